@@ -1,0 +1,5 @@
+"""`python -m hetero`."""
+
+from hetero.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Workers, the Ray actors that hold them, and the links between them."""

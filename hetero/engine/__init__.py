@@ -1,0 +1,1 @@
+"""What Python users call: the pipeline, training and checkpoints."""

@@ -1,0 +1,163 @@
+"""Every error that hetero raises. A message is one sentence: the place, the cause, the fix."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import ClassVar
+
+
+class HeteroError(Exception):
+    """The base of hetero's errors. `field` is the spec field or input at fault, if one is."""
+
+    code: ClassVar[str] = "internal"
+    _by_code: ClassVar[dict[str, type["HeteroError"]]] = {}
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+    def __init_subclass__(cls) -> None:
+        HeteroError._by_code.setdefault(cls.code, cls)
+
+    @staticmethod
+    def from_code(code: str, message: str, field: str | None = None) -> "HeteroError":
+        """Rebuild an error that was raised in another process."""
+        return HeteroError._by_code.get(code, HeteroError)(message, field)
+
+
+class UserError(HeteroError):
+    """What the user gave is wrong, and the same call will fail again."""
+
+    code = "invalid"
+
+
+class UnreadableError(UserError, ValueError):
+    """A file or a request body cannot be parsed."""
+
+    code = "unreadable"
+
+
+class SpecError(UserError, ValueError):
+    """A spec, a device map or an option is wrong."""
+
+    code = "invalid_spec"
+
+
+class InputError(UserError, ValueError):
+    """An input or a weight has the wrong name, shape, type or value."""
+
+    code = "invalid_input"
+
+
+class ConversionError(UserError, TypeError):
+    """A value cannot be converted to the device or type asked for."""
+
+    code = "cannot_convert"
+
+
+class ModuleError(UserError, RuntimeError):
+    """A module raised, or a training step gave no usable loss."""
+
+    code = "module_failed"
+
+
+class PlacementError(UserError):
+    """The cluster has no room for the workers."""
+
+    code = "cannot_place"
+
+
+class CheckpointError(UserError):
+    """A checkpoint or a state folder is damaged, or belongs to something else."""
+
+    code = "bad_checkpoint"
+
+
+class UnauthorizedError(UserError):
+    """The token is missing or wrong."""
+
+    code = "unauthorized"
+
+
+class NotAllowedError(UserError):
+    """The operator has not allowed this."""
+
+    code = "not_allowed"
+
+
+class NotFoundError(UserError):
+    """No pipeline has this name."""
+
+    code = "not_found"
+
+
+class ConflictError(UserError):
+    """A name, a key or a folder is already in use."""
+
+    code = "conflict"
+
+
+class TooLargeError(UserError):
+    """A limit on size or number is exceeded."""
+
+    code = "too_large"
+
+
+class QueueFullError(HeteroError):
+    """Too many requests are waiting; try again later."""
+
+    code = "queue_full"
+
+
+class DeadlineError(HeteroError, TimeoutError):
+    """The work did not finish in time."""
+
+    code = "deadline"
+
+
+class WorkerLostError(HeteroError):
+    """A worker died or hung, and took this call with it."""
+
+    code = "worker_lost"
+
+
+class UnavailableError(HeteroError):
+    """The pipeline is closed, or has failed for good."""
+
+    code = "unavailable"
+
+
+class ClusterError(HeteroError):
+    """Ray cannot be started or reached, or a node cannot run hetero."""
+
+    code = "cluster"
+
+
+class KernelError(HeteroError):
+    """The CUDA kernel cannot be compiled, loaded or launched."""
+
+    code = "kernel"
+
+
+class StorageError(HeteroError):
+    """A write failed, as on a full disk. Nothing was acknowledged."""
+
+    code = "storage"
+
+
+class WireError(HeteroError):
+    """A frame between two processes is malformed."""
+
+    code = "wire"
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """The end of a sentence that suggests the nearest choice, or "" if none is near."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    nearest = get_close_matches(word.casefold(), by_folded, n=1)
+    return f"; did you mean '{by_folded[nearest[0]]}'?" if nearest else ""
+
+
+def summarize(error: BaseException) -> str:
+    """Someone else's exception, on one line."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

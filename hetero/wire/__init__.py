@@ -1,0 +1,1 @@
+"""The wire format: messages and nested values as frames of bytes."""
