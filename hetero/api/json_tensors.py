@@ -1,0 +1,167 @@
+"""Tensors to and from JSON, in pieces.
+
+A JSON parser holds the GIL until it is done, so even in a thread one large body would stall every
+other request. Here an envelope is decoded with its tensors left as `msgspec.Raw`, and each tensor
+is then converted a few thousand numbers at a time, which also spares a Python object per number.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+import msgspec
+import torch
+
+from hetero.data import conform, dump_json
+from hetero.errors import InputError, TooLargeError, UnreadableError
+from hetero.spec import InputSpec
+
+T = TypeVar("T")
+
+PIECE_BYTES = 64 * 1024
+PIECE_ELEMENTS = 8192
+
+_ALL_BUT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))
+
+
+def decode_json(body: bytes | memoryview | msgspec.Raw, decoder: "msgspec.json.Decoder[T]") -> T:
+    try:
+        return decoder.decode(body)
+    except msgspec.ValidationError as error:
+        raise InputError(f"The body has the wrong form ({error}); /docs has an example.") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise UnreadableError(
+            f"The body is not valid JSON ({error}); send UTF-8 JSON, with non-finite numbers "
+            'as "NaN", "Infinity" and "-Infinity".'
+        ) from None
+    except RecursionError:
+        raise TooLargeError("The body is nested too deeply; send a flatter one.") from None
+
+
+def tensor_from_json(
+    name: str, declared: InputSpec, raw: msgspec.Raw, max_depth: int
+) -> torch.Tensor | list[str]:
+    """Nested JSON lists as the declared input. `raw` is known to be valid JSON."""
+    if declared.dtype == "string":
+        return conform(name, declared, decode_json(raw, _ANY))
+    if len(raw) <= PIECE_BYTES:
+        text = bytes(raw)
+        if text.count(b"[") > max_depth:
+            _check_depth(name, text.translate(None, _ALL_BUT_PUNCTUATION), max_depth)
+        return conform(name, declared, decode_json(text, _ANY))
+
+    pieces = list(_cut_at_commas(name, memoryview(raw)))
+    punctuation = b"".join(piece.translate(None, _ALL_BUT_PUNCTUATION) for piece in pieces)
+    _check_depth(name, punctuation, max_depth)
+    shape = _shape_from_punctuation(name, punctuation)
+    any_shape = declared.model_copy(update={"shape": None})
+    values = [conform(name, any_shape, _numbers_in(name, piece)) for piece in pieces]
+    flat = torch.cat(values)  # type: ignore[arg-type]
+    if flat.numel() != math.prod(shape):
+        raise _not_an_array(name)
+    return conform(name, declared, flat.reshape(shape))
+
+
+def encode_json(value: Any) -> bytes:
+    """As `dump_json`, for a value of any size."""
+    return b"".join(_encode_in_pieces(value))
+
+
+def result_bytes(value: Any) -> int:
+    """The size of nested tensors. An empty axis counts as 1, since JSON spells out `[[], []]`."""
+    if isinstance(value, torch.Tensor):
+        return _cells(value) * value.element_size()
+    if isinstance(value, Mapping):
+        return sum(map(result_bytes, value.values()))
+    if isinstance(value, list | tuple):
+        return sum(map(result_bytes, value))
+    return len(value) if isinstance(value, str) else 8
+
+
+_ANY = msgspec.json.Decoder()
+
+
+def _cut_at_commas(name: str, text: memoryview) -> Iterator[bytes]:
+    """Each piece but the last ends with its comma."""
+    start = 0
+    while len(text) - start > PIECE_BYTES:
+        piece = bytes(text[start : start + PIECE_BYTES])
+        length = piece.rfind(b",") + 1
+        if length == 0:
+            raise _not_an_array(name)
+        yield piece[:length]
+        start += length
+    yield bytes(text[start:])
+
+
+def _numbers_in(name: str, piece: bytes) -> list[Any]:
+    try:
+        return _ANY.decode(b"[%b]" % piece.translate(None, b"[]").removesuffix(b","))
+    except (ValueError, RecursionError):
+        raise _not_an_array(name) from None
+
+
+def _check_depth(name: str, punctuation: bytes, max_depth: int) -> None:
+    if punctuation.startswith(b"[" * (max_depth + 1)):
+        raise TooLargeError(
+            f"Input '{name}' is nested more than {max_depth} deep; "
+            "send a flatter one, or raise HETERO_MAX_DEPTH.",
+            name,
+        )
+
+
+def _shape_from_punctuation(name: str, punctuation: bytes) -> list[int]:
+    """`[[,,],[,,]]` is 2×3. Read the sizes off the first entry, and see that the rest agree."""
+    rank = len(punctuation) - len(punctuation.lstrip(b"["))
+    shape: list[int] = []
+    entry_length = 0
+    for axis in reversed(range(rank)):
+        closers = rank - axis
+        length = punctuation.find(b"]" * closers) + closers - axis
+        size = (length - 1) // (entry_length + 1)
+        entry = punctuation[axis + 1 : axis + 1 + entry_length]
+        expected = b"[%b%b]" % ((entry + b",") * (size - 1), entry)
+        if len(expected) != length or not punctuation.startswith(expected, axis):
+            raise _not_an_array(name)
+        shape.insert(0, size)
+        entry_length = length
+    if entry_length != len(punctuation):
+        raise _not_an_array(name)
+    return shape
+
+
+def _not_an_array(name: str) -> InputError:
+    return InputError(
+        f"Input '{name}' is ragged or holds something other than numbers; "
+        "give every list at one depth the same length.",
+        name,
+    )
+
+
+def _cells(tensor: torch.Tensor) -> int:
+    return tensor.numel() or math.prod(size or 1 for size in tensor.shape)
+
+
+def _encode_in_pieces(value: Any) -> Iterator[bytes]:
+    if result_bytes(value) <= PIECE_BYTES:
+        yield dump_json(value)
+    elif isinstance(value, Mapping):
+        for index, (key, entry) in enumerate(value.items()):
+            yield (b"," if index else b"{") + dump_json(str(key)) + b":"
+            yield from _encode_in_pieces(entry)
+        yield b"}"
+    elif isinstance(value, torch.Tensor) and value.is_sparse:
+        yield from _encode_in_pieces(value.to_dense())
+    elif isinstance(value, torch.Tensor) and len(value) == 0:
+        yield b"[]"
+    elif isinstance(value, torch.Tensor) and (rows := PIECE_ELEMENTS // _cells(value[0])):
+        for start in range(0, len(value), rows):
+            yield (b"," if start else b"[") + dump_json(value[start : start + rows])[1:-1]
+        yield b"]"
+    elif isinstance(value, torch.Tensor | list | tuple):
+        for index, entry in enumerate(value):
+            yield b"," if index else b"["
+            yield from _encode_in_pieces(entry)
+        yield b"]"
+    else:
+        yield dump_json(value)

@@ -1,0 +1,1 @@
+"""Named pipelines behind a server: admission, batching and the state folder."""

@@ -1,0 +1,74 @@
+"""What an operator can set. Each field `x_y` is also the variable HETERO_X_Y."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    DirectoryPath,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+    field_validator,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from hetero.errors import SpecError
+
+MIB = 2**20
+GIB = 2**30
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="HETERO_", env_ignore_empty=True, frozen=True)
+
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    state_dir: Path | None = None
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    address: str | None = None
+    fallback: Literal["cpu"] | None = None
+    wait_for_nodes: NonNegativeFloat = 0.0
+
+    token: SecretStr | None = None
+    allow_no_token: bool = False
+    allow_host: Annotated[list[str], NoDecode] = []
+    allow_import: Annotated[list[str], NoDecode] = []
+    allow_folder: Annotated[list[DirectoryPath], NoDecode] = []
+    allow_hub: bool = False
+
+    max_body_bytes: PositiveInt = 128 * MIB
+    max_buffered_bytes: PositiveInt = 2 * GIB
+    max_spec_bytes: PositiveInt = MIB // 4
+    max_depth: Annotated[int, Field(ge=8, le=200)] = 32
+    max_aliases: PositiveInt = 100
+    max_modules: PositiveInt = 1000
+    max_layers: PositiveInt = 256
+    max_workers: PositiveInt = 32
+    max_pipelines: PositiveInt = 32
+    max_weight_bytes: PositiveInt = 8 * GIB
+    max_result_bytes: PositiveInt = GIB
+    max_queue: PositiveInt = 256
+    deadline: PositiveFloat = 60.0
+
+    @field_validator("allow_host", "allow_import", "allow_folder", mode="before")
+    @classmethod
+    def _split_at_commas(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return [part.strip() for part in value.split(",") if part.strip()]
+        return value
+
+
+def read_settings(**flags: Any) -> Settings:
+    """Flags that were given win over the environment."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    try:
+        return Settings(**given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        source = f"--{name.replace('_', '-')}" if name in given else f"HETERO_{name.upper()}"
+        raise SpecError(f"{source} cannot be '{problem['input']}': {problem['msg']}.") from None
