@@ -1,0 +1,103 @@
+"""Brings what a caller passes to the type and shape that the spec declares."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hetero.data.faults import element_error, input_error
+from hetero.data.narrowing import narrow
+from hetero.data.nested import flatten, from_nested
+from hetero.errors import InputError, did_you_mean
+from hetero.spec import InputSpec, PipelineSpec
+
+Value = Tensor | list[str]
+
+
+def conform_inputs(
+    spec: PipelineSpec, inputs: Mapping[str, Any], needed: Collection[str]
+) -> dict[str, Value]:
+    """The needed inputs, each conformed. Those declared but not needed are dropped."""
+    declared = spec.inputs
+    if not isinstance(inputs, Mapping):
+        raise InputError(
+            f"inputs must be a map by name ({', '.join(declared)}), not a {type(inputs).__name__}",
+            "inputs",
+        )
+    for name in inputs:
+        if name not in declared:
+            name = f"{name!s:.100}"
+            hint = did_you_mean(name, declared) or f"; its inputs are: {', '.join(declared)}"
+            raise InputError(f"the pipeline has no input {name!r}{hint}", f"inputs.{name}")
+    conformed = {}
+    for name, input_spec in declared.items():
+        if name in needed:
+            if name not in inputs:
+                raise input_error(name, f"is missing; pass it as {_describe(input_spec)}")
+            conformed[name] = conform(name, input_spec, inputs[name])
+    return conformed
+
+
+def conform(name: str, declared: InputSpec, value: Any) -> Value:
+    """A tensor, an array or nested lists as the declared input. A tensor keeps its autograd."""
+    if declared.dtype == "string":
+        return _texts(name, declared, value)
+    dtype = getattr(torch, declared.dtype)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        value = _from_array(value)
+    if isinstance(value, Tensor):
+        _check_shape(name, declared, value.shape)
+        return value if value.dtype is dtype else narrow(name, value, dtype)
+    tensor = from_nested(name, value, dtype)
+    if declared.shape and 0 in tensor.shape:
+        # `[]` cannot say how wide its missing rows are.
+        unsaid = [max(size, 0) for size in declared.shape[tensor.ndim :]]
+        tensor = tensor.reshape([*tensor.shape, *unsaid])
+    _check_shape(name, declared, tensor.shape)
+    return tensor
+
+
+def _from_array(array: np.ndarray) -> Tensor:
+    """Shares the array's memory where torch can, which is not if it is read-only or reversed."""
+    if array.dtype.kind == "f" and array.itemsize > 8:
+        array = array.astype(np.float64)
+    native = np.dtype(array.dtype.str).newbyteorder("=")
+    return torch.from_numpy(np.require(array, native, ["C", "W", "A"]).view(native))
+
+
+def _texts(name: str, declared: InputSpec, value: Any) -> list[str]:
+    shape, texts, types = flatten(name, [value] if isinstance(value, str) else value)
+    if not types <= {str}:
+        for index, text in enumerate(texts):
+            if not isinstance(text, str):
+                raise element_error(name, shape, index, text, "is not text; pass a list of strings")
+    if shape[1:] not in ([], [1]):
+        raise input_error(name, f"has shape {shape}; pass a flat list of strings")
+    if declared.shape:
+        _check_shape(name, declared, [len(texts), *declared.shape[1:]])
+    return list(texts)
+
+
+def _check_shape(name: str, declared: InputSpec, shape: Sequence[int]) -> None:
+    if declared.shape is None or fits_shape(shape, declared.shape):
+        return
+    one_row = bool(declared.shape) and fits_shape(shape, declared.shape[1:])
+    fix = "wrap a single row in a batch of one" if one_row else "reshape it"
+    raise input_error(
+        name, f"has shape {list(shape)}, but the spec declares {declared.shape}; {fix}"
+    )
+
+
+def fits_shape(shape: Sequence[int], declared: Sequence[int]) -> bool:
+    if len(shape) != len(declared):
+        return False
+    for size, wanted in zip(shape, declared, strict=True):
+        if size != wanted and wanted != -1:
+            return False
+    return True
+
+
+def _describe(declared: InputSpec) -> str:
+    return declared.dtype + ("" if declared.shape is None else f" of shape {declared.shape}")

@@ -1,0 +1,107 @@
+"""Nested lists, as JSON gives them, into tensors.
+
+Lists are flattened level by level, with the loops in C. Left to guess, NumPy would turn a ragged
+list into objects, and one long text among numbers into gigabytes of strings.
+"""
+
+import math
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hetero.data.faults import element_error, input_error
+from hetero.data.narrowing import misfit_reason, narrow
+
+NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+
+_MAX_DIMENSIONS = 64
+_SEQUENCES = {list, tuple}
+_NUMBERS = {int, float, bool}
+_NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
+
+
+def flatten(name: str, value: Any) -> tuple[list[int], list[Any], set[type]]:
+    """The shape of nested lists, their elements in row-major order, and the types among those."""
+    shape: list[int] = []
+    level = [value]
+    while True:
+        types = set(map(type, level))
+        if not types <= _NUMBERS and any(hasattr(kind, "tolist") for kind in types):
+            level = [item.tolist() if hasattr(item, "tolist") else item for item in level]
+            types = set(map(type, level))
+        if not types & _SEQUENCES:
+            return shape, level, types
+        if not types <= _SEQUENCES or len(set(map(len, level))) > 1:
+            raise _ragged(name, shape, level)
+        if len(shape) == _MAX_DIMENSIONS:
+            raise input_error(name, f"is nested more than {_MAX_DIMENSIONS} deep; flatten it")
+        shape.append(len(level[0]))
+        level = level[0] if len(level) == 1 else list(chain.from_iterable(level))
+
+
+def from_nested(name: str, value: Any, dtype: torch.dtype) -> Tensor:
+    shape, elements, types = flatten(name, value)
+    if not types <= _NUMBERS:
+        elements = [_number(name, shape, index, item, dtype) for index, item in enumerate(elements)]
+        types = set(map(type, elements))
+    if dtype.is_floating_point or dtype.is_complex:
+        return _floating(name, shape, elements, dtype)
+    if float in types:
+        # Going through doubles would round the large integers among these.
+        elements = [_whole(name, shape, index, item, dtype) for index, item in enumerate(elements)]
+    wide = np.uint64 if dtype is torch.uint64 else np.int64
+    tensor = torch.from_numpy(_array(name, shape, elements, wide, dtype))
+    return tensor if tensor.dtype is dtype else narrow(name, tensor, dtype)
+
+
+def _floating(name: str, shape: list[int], elements: list[Any], dtype: torch.dtype) -> Tensor:
+    wide = _array(name, shape, elements, np.complex128 if dtype.is_complex else np.float64, dtype)
+    # For the few values of a typical request, NumPy is several times quicker than torch.
+    if dtype in _NUMPY_TYPES and np.abs(wide).max(initial=0) < 3e38:
+        return torch.from_numpy(wide.astype(_NUMPY_TYPES[dtype], copy=False))
+    return narrow(name, torch.from_numpy(wide), dtype)
+
+
+def _array(
+    name: str, shape: list[int], elements: list[Any], wide: type, dtype: torch.dtype
+) -> np.ndarray:
+    remaining = iter(elements)
+    try:
+        return np.fromiter(remaining, wide, len(elements)).reshape(shape)
+    except OverflowError:
+        index = len(elements) - sum(1 for _ in remaining) - 1
+        raise element_error(name, shape, index, elements[index], misfit_reason(dtype)) from None
+
+
+def _number(name: str, shape: list[int], index: int, item: Any, dtype: torch.dtype) -> Any:
+    if isinstance(item, int | float) or (dtype.is_complex and isinstance(item, complex)):
+        return item
+    if isinstance(item, str) and item in NON_FINITE:
+        return NON_FINITE[item]
+    reason = 'is not a number; use numbers, "NaN", "Infinity" or "-Infinity"'
+    raise element_error(name, shape, index, item, reason)
+
+
+def _whole(name: str, shape: list[int], index: int, item: float, dtype: torch.dtype) -> int:
+    if isinstance(item, float) and not item.is_integer():
+        raise element_error(name, shape, index, item, misfit_reason(dtype))
+    return int(item)
+
+
+def _ragged(name: str, shape: list[int], level: list[Any]) -> Exception:
+    def size(item: Any) -> str:
+        return f"has length {len(item)}" if type(item) in _SEQUENCES else "is a single value"
+
+    def place(index: int) -> str:
+        return "".join(f"[{step}]" for step in np.unravel_index(index, shape))
+
+    first = size(level[0])
+    odd = next(index for index, item in enumerate(level) if size(item) != first)
+    return input_error(
+        name,
+        f"is ragged: {place(0)} {first}, but {place(odd)} {size(level[odd])}; "
+        "give every row the same length",
+    )

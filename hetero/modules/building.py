@@ -1,0 +1,59 @@
+"""Builds a module with weights that depend on the seed and its name alone."""
+
+import hashlib
+import threading
+from copy import deepcopy
+
+import torch
+from torch import nn
+
+from hetero.errors import HeteroError, SpecError, summarize
+from hetero.modules.arguments import check_arguments
+from hetero.modules.catalogue import Factory, is_foreign
+from hetero.spec import ModuleSpec
+
+# Initializers draw from torch's one global generator, so only one build may run at a time.
+_generator_lock = threading.RLock()
+
+
+def build(module: ModuleSpec, factory: Factory, *, seed: int, dtype: str) -> nn.Module:
+    """The module, in its own type or else `dtype`, and in eval mode."""
+    digest = hashlib.sha256(f"{seed}/{module.name}".encode()).digest()
+    with _generator_lock, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int.from_bytes(digest[:8], "little"))
+        return construct(module, factory, dtype)
+
+
+def check_module_arguments(module: ModuleSpec, factory: Factory) -> None:
+    field = f"modules.{module.name}.args"
+    takes_own_dtype = module.type == "Cast" or is_foreign(module.type)
+    for key in ["device"] if takes_own_dtype else ["device", "dtype"]:
+        if key in module.args:
+            raise SpecError(
+                f"{field}.{key}: hetero sets a module's {key} itself; "
+                f"move {key} out of args, beside the module's type",
+                f"{field}.{key}",
+            )
+    check_arguments(factory, module.args, field)
+
+
+def construct(module: ModuleSpec, factory: Factory, dtype: str) -> nn.Module:
+    """As `build`, but with whatever random state and default device are in force."""
+    check_module_arguments(module, factory)
+    field = f"modules.{module.name}.args"
+    try:
+        built = factory(**deepcopy(module.args))
+    except Exception as error:
+        cause = str(error) if isinstance(error, HeteroError) else summarize(error)
+        raise SpecError(
+            f"{field}: {module.type} cannot be built with these args ({cause:.300})", field
+        ) from error
+    if not isinstance(built, nn.Module):
+        field = f"modules.{module.name}.type"
+        raise SpecError(
+            f"{field}: {module.type} returned a {type(built).__name__}; return an nn.Module", field
+        )
+    built.to(getattr(torch, module.dtype or dtype))
+    if module.frozen:
+        built.requires_grad_(False)
+    return built.eval()

@@ -1,0 +1,68 @@
+"""One call of one module, and the picks that feed it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from hetero.adapters import adapt
+from hetero.errors import ModuleError, did_you_mean
+from hetero.spec import ModuleSpec, path_of, source_of
+
+
+def call_module(
+    spec: ModuleSpec,
+    module: nn.Module,
+    arguments: list[Any] | dict[str, Any],
+    pipeline_dtype: torch.dtype,
+) -> Any:
+    """Call a module under the adapter rule: in its own type, whatever surrounds it."""
+    own = getattr(torch, spec.dtype) if spec.dtype else pipeline_dtype
+    if isinstance(arguments, dict):
+        result = module(
+            **(adapt(arguments, None, own, strict=False) if spec.cast_in else arguments)
+        )
+    elif spec.cast_in:
+        result = module(*[adapt(value, None, own, strict=False) for value in arguments])
+    else:
+        result = module(*arguments)
+    return adapt(result, None, pipeline_dtype, strict=False) if spec.casts_out else result
+
+
+def pick(value: Any, reference: str) -> Any:
+    """The part of a module's result that a reference such as `lstm.1.0` names."""
+    if "." not in reference:
+        return value
+    reached = source_of(reference)
+    for step in path_of(reference):
+        parts = parts_of(value)
+        if step not in parts:
+            raise ModuleError(
+                f"'{reference}' cannot be picked, as '{reached}' {_holds(value, parts, step)}",
+                f"modules.{source_of(reference)}",
+            )
+        value = parts[step]
+        reached += f".{step}"
+    return value
+
+
+def parts_of(value: Any) -> dict[str, Any]:
+    """What a container holds, under every position, key or field that picks it."""
+    if isinstance(value, Mapping):
+        return {str(key): part for key, part in value.items()}
+    if isinstance(value, tuple | list):
+        parts = {str(index): part for index, part in enumerate(value)}
+        # Named tuples and the results of torch.max, torch.sort and the like name their parts too.
+        return parts | dict(zip(getattr(value, "__match_args__", ()), value, strict=False))
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {}
+
+
+def _holds(value: Any, parts: Mapping[str, Any], step: str) -> str:
+    if not parts:
+        return f"is a {type(value).__name__} with no parts; drop '.{step}'"
+    hint = did_you_mean(step, parts) or "; pick one of those"
+    return f"holds only {', '.join(list(parts)[:20])}{hint}"

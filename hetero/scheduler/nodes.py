@@ -1,0 +1,143 @@
+"""Chooses a node for each bundle, in time that grows with bundles plus nodes, not their product."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+
+from hetero.scheduler.bundles import WHOLE, BundleRequest, to_units
+from hetero.scheduler.plan import Node, Resources
+
+
+class NoRoom(Exception):
+    """No node is left for this bundle."""
+
+    def __init__(self, bundle: BundleRequest) -> None:
+        self.bundle = bundle
+
+
+def matches(node: Node, selector: Mapping[str, str]) -> bool:
+    return all(node.labels.get(label) == value for label, value in selector.items())
+
+
+class _Room:
+    """What is still free on a node."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.cpus = to_units(node.free_cpus)
+        # Ray reports only a total. It fills one GPU before the next, so assume that it has.
+        self.whole_gpus, part = divmod(to_units(node.free_gpus), WHOLE)
+        self.gpu_parts = [part] if part else []
+
+    def fits(self, bundle: BundleRequest) -> bool:
+        has_gpu = bundle.gpus <= self.whole_gpus * WHOLE or any(
+            bundle.gpus <= part for part in self.gpu_parts
+        )
+        return bundle.cpus <= self.cpus and has_gpu and matches(self.node, bundle.selector)
+
+    def take(self, bundle: BundleRequest) -> None:
+        self.cpus -= bundle.cpus
+        if bundle.gpus >= WHOLE:
+            self.whole_gpus -= bundle.gpus // WHOLE
+        elif bundle.gpus:
+            part = min((part for part in self.gpu_parts if bundle.gpus <= part), default=WHOLE)
+            if part == WHOLE:
+                self.whole_gpus -= 1
+            else:
+                self.gpu_parts.remove(part)
+            self.gpu_parts.append(part - bundle.gpus)
+
+
+class _Rooms:
+    """Every node's room, in order of preference."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._all = [_Room(node) for node in nodes]
+        self._by_label = defaultdict(list)
+        for room in self._all:
+            for pair in room.node.labels.items():
+                self._by_label[pair].append(room)
+        self._first_candidate: dict[Hashable, int] = {}
+
+    def first_fit(self, bundle: BundleRequest) -> _Room:
+        """Room only shrinks, so a search goes on from where the last one like it ended."""
+        pairs = tuple(bundle.selector.items())
+        rooms = min((self._by_label[pair] for pair in pairs), key=len, default=self._all)
+        kind = (bundle.cpus, bundle.gpus, pairs)
+        for index in range(self._first_candidate.get(kind, 0), len(rooms)):
+            if rooms[index].fits(bundle):
+                self._first_candidate[kind] = index
+                return rooms[index]
+        raise NoRoom(bundle)
+
+
+def choose_nodes(
+    bundles: Sequence[BundleRequest], neighbours: Sequence[Sequence[int]], resources: Resources
+) -> list[Node]:
+    """All on one node if they fit; else beside their neighbours; else wherever they fit.
+
+    `neighbours` lists, for each bundle, those that it exchanges tensors with.
+    """
+    # The caller's node comes first. GPU nodes come last, to keep their cores for GPU workers.
+    nodes = sorted(resources.nodes, key=lambda node: (node.id != resources.caller_node, node.gpus))
+    hardest_first = sorted(range(len(bundles)), key=lambda index: _ease(bundles[index]))
+    if node := _node_for_all([bundles[index] for index in hardest_first], nodes):
+        return [node] * len(bundles)
+    try:
+        return _assign(bundles, list(_outwards(bundles, neighbours)), neighbours, nodes)
+    except NoRoom:
+        return _assign(bundles, hardest_first, [()] * len(bundles), nodes)
+
+
+def _ease(bundle: BundleRequest) -> tuple[int, int, int]:
+    return -len(bundle.selector), -bundle.gpus, -bundle.cpus
+
+
+def _node_for_all(bundles: Sequence[BundleRequest], nodes: Sequence[Node]) -> Node | None:
+    cpus = sum(bundle.cpus for bundle in bundles)
+    gpus = sum(bundle.gpus for bundle in bundles)
+    for node in nodes:
+        if cpus <= to_units(node.free_cpus) and gpus <= to_units(node.free_gpus):
+            room = _Room(node)
+            for bundle in bundles:
+                if not room.fits(bundle):
+                    break
+                room.take(bundle)
+            else:
+                return node
+    return None
+
+
+def _outwards(
+    bundles: Sequence[BundleRequest], neighbours: Sequence[Sequence[int]]
+) -> Iterator[int]:
+    """First the bundles that only some nodes can hold, then the others, spreading out from them."""
+    choosy = [index for index, bundle in enumerate(bundles) if bundle.gpus or bundle.selector]
+    choosy.sort(key=lambda index: not bundles[index].selector)
+    seen = set(choosy)
+    queue = deque(choosy)
+    unseen = (index for index in range(len(bundles)) if index not in seen)
+    for _ in bundles:
+        index = queue.popleft() if queue else next(unseen)
+        seen.add(index)
+        yield index
+        for neighbour in neighbours[index]:
+            if neighbour not in seen:
+                seen.add(neighbour)
+                queue.append(neighbour)
+
+
+def _assign(
+    bundles: Sequence[BundleRequest],
+    order: Sequence[int],
+    neighbours: Sequence[Sequence[int]],
+    nodes: Sequence[Node],
+) -> list[Node]:
+    rooms = _Rooms(nodes)
+    chosen: dict[int, _Room] = {}
+    for index in order:
+        bundle = bundles[index]
+        nearby = Counter(chosen[other] for other in neighbours[index] if other in chosen)
+        beside = (room for room, _ in nearby.most_common() if room.fits(bundle))
+        chosen[index] = next(beside, None) or rooms.first_fit(bundle)
+        chosen[index].take(bundle)
+    return [chosen[index].node for index in range(len(bundles))]

@@ -1,0 +1,174 @@
+"""Reads YAML or JSON into plain data, within limits, refusing what a parser would let slip."""
+
+import json
+import re
+from collections.abc import Hashable
+from typing import Any, ClassVar
+
+import yaml
+
+from hetero.errors import SpecError, TooLargeError, UnreadableError
+
+MAX_DEPTH = 64
+MAX_ALIASES = 10_000
+# An alias may stand for a value that itself holds aliases, so their number bounds nothing.
+VALUES_PER_ALIAS = 100
+
+_TAG = "tag:yaml.org,2002:"
+_PLAIN_TAGS = {f"{_TAG}{name}" for name in ("null", "bool", "int", "float", "str", "seq", "map")}
+_SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class _Loader(_SafeLoader):
+    """YAML with numbers as people mean them: `1e-3` is one, `010` is ten, `1:30` is text."""
+
+    yaml_implicit_resolvers: ClassVar = {
+        first: [pair for pair in pairs if pair[0].endswith(("null", "bool", "merge"))]
+        for first, pairs in _SafeLoader.yaml_implicit_resolvers.items()
+    }
+    yaml_constructors: ClassVar = {
+        tag: construct
+        for tag, construct in _SafeLoader.yaml_constructors.items()
+        if tag is None or tag in _PLAIN_TAGS
+    }
+
+    def construct_integer(self, node: yaml.ScalarNode) -> int:
+        text = self.construct_scalar(node)
+        return int(text, 16 if "x" in text else 10)
+
+
+_Loader.add_constructor(f"{_TAG}int", _Loader.construct_integer)
+_Loader.add_implicit_resolver(
+    f"{_TAG}int", re.compile(r"[-+]?([0-9]+(_[0-9]{3})*|0x[0-9a-fA-F]+)$"), list("-+0123456789")
+)
+_Loader.add_implicit_resolver(
+    f"{_TAG}float",
+    re.compile(
+        r"([-+]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?|\.(inf|Inf|INF))|\.(nan|NaN|NAN))$"
+    ),
+    list("-+.0123456789"),
+)
+
+
+def parse_document(text: str, place: str, max_depth: int, max_aliases: int) -> Any:
+    """JSON goes to its own parser, because YAML's refuses some of it, such as escaped emoji."""
+    try:
+        document = json.loads(text, object_pairs_hook=lambda pairs: _unique(pairs, place))
+    except RecursionError:
+        raise _too_deep(place, max_depth) from None
+    except SpecError:
+        raise
+    except ValueError:
+        return _parse_yaml(text, place, max_depth, max_aliases)
+    _check_depth(document, place, max_depth)
+    return document
+
+
+def _unique(pairs: list[tuple[str, Any]], place: str) -> dict[str, Any]:
+    mapping = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise _repeated(key, place)
+        mapping[key] = value
+    return mapping
+
+
+def _check_depth(document: Any, place: str, max_depth: int) -> None:
+    level = [document]
+    for _ in range(max_depth + 1):
+        containers = [value for value in level if isinstance(value, dict | list)]
+        if not containers:
+            return
+        level = [
+            item
+            for container in containers
+            for item in (container.values() if isinstance(container, dict) else container)
+        ]
+    raise _too_deep(place, max_depth)
+
+
+def _parse_yaml(text: str, place: str, max_depth: int, max_aliases: int) -> Any:
+    try:
+        _check_events(text, place, max_depth, max_aliases)
+        document = yaml.load(text, _Loader)
+    except (SpecError, TooLargeError):
+        raise
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(error, text, place) from None
+    except (yaml.YAMLError, ValueError, LookupError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UnreadableError(f"{place}: not valid YAML or JSON ({cause:.200})") from None
+    _check_depth(document, place, max_depth)
+    return document
+
+
+class _OpenCollection:
+    """A list or a map that the parser is inside of."""
+
+    def __init__(self, anchor: str | None, is_map: bool, values_before: int) -> None:
+        self.anchor = anchor
+        self.is_map = is_map
+        self.values_before = values_before
+        self.items = 0
+        self.keys: set[Hashable] = set()
+
+    def add(self, event: yaml.Event, place: str) -> None:
+        if self.is_map and self.items % 2 == 0 and isinstance(event, yaml.ScalarEvent):
+            if event.value in self.keys:
+                raise _repeated(event.value, _line_of(event.start_mark, place))
+            self.keys.add(event.value)
+        self.items += 1
+
+
+def _check_events(text: str, place: str, max_depth: int, max_aliases: int) -> None:
+    """Walk the text before building from it: building recurses, and expands each alias."""
+    stack = [_OpenCollection(None, False, 0)]
+    size_of_anchor: dict[str | None, int] = {}
+    values = aliases = aliased_values = 0
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.CollectionEndEvent):
+            closed = stack.pop()
+            size_of_anchor[closed.anchor] = values - closed.values_before
+        elif isinstance(event, yaml.NodeEvent):
+            stack[-1].add(event, place)
+            size = 1
+            if isinstance(event, yaml.CollectionStartEvent):
+                is_map = isinstance(event, yaml.MappingStartEvent)
+                stack.append(_OpenCollection(event.anchor, is_map, values))
+                if len(stack) > max_depth + 1:
+                    raise _too_deep(place, max_depth)
+            elif isinstance(event, yaml.AliasEvent):
+                if any(event.anchor == outer.anchor for outer in stack):
+                    raise SpecError(
+                        f"{_line_of(event.start_mark, place)}: the alias *{event.anchor} stands "
+                        "inside the value that it names; write the value out"
+                    )
+                size = size_of_anchor.get(event.anchor, 1)
+                aliases += 1
+                aliased_values += size
+                if aliases > max_aliases or aliased_values > max_aliases * VALUES_PER_ALIAS:
+                    raise TooLargeError(
+                        f"{place}: YAML aliases are limited to {max_aliases}, standing for "
+                        f"{max_aliases * VALUES_PER_ALIAS} values in all; use fewer"
+                    )
+            values += size
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, text: str, place: str) -> UnreadableError:
+    mark = error.problem_mark
+    cause = ", ".join(part for part in (error.context, error.problem) if part)
+    line = "".join(text.splitlines()[mark.line : mark.line + 1]) if mark else ""
+    fix = "indent with spaces, not tabs" if line.startswith("\t") else "correct the syntax there"
+    return UnreadableError(f"{_line_of(mark, place)}: not valid YAML or JSON ({cause:.200}); {fix}")
+
+
+def _line_of(mark: Any, place: str) -> str:
+    return f"{place}, line {mark.line + 1}, column {mark.column + 1}" if mark else place
+
+
+def _repeated(key: str, place: str) -> SpecError:
+    return SpecError(f"{place}: the key {key!r:.100} is repeated; keep one of the two", key[:100])
+
+
+def _too_deep(place: str, max_depth: int) -> TooLargeError:
+    return TooLargeError(f"{place}: values are nested more than {max_depth} deep; flatten them")

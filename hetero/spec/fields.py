@@ -1,0 +1,125 @@
+"""The small types that a spec is made of, each with the spellings that people use for it."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from hetero.errors import did_you_mean
+
+FLOATING_DTYPES = ("float16", "bfloat16", "float32", "float64")
+INPUT_DTYPES = (
+    *FLOATING_DTYPES,
+    *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("bool", "complex64", "complex128", "string"),
+)
+_DTYPE_ALIASES = {
+    "half": "float16",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "float": "float32",
+    "fp32": "float32",
+    "double": "float64",
+    "fp64": "float64",
+    "short": "int16",
+    "int": "int32",
+    "long": "int64",
+    "str": "string",
+}
+_NAME = re.compile(r"\w[\w-]{0,99}")
+_DEVICE = re.compile(r"cpu(?::0)?|(?:cuda|gpu)(?::([0-9]{1,6}))?")
+
+
+def source_of(reference: str) -> str:
+    """The input or module that a reference such as `lstm.1.0` starts from."""
+    return reference.partition(".")[0]
+
+
+def path_of(reference: str) -> list[str]:
+    """The positions and keys that a reference picks, after its name."""
+    return reference.split(".")[1:]
+
+
+def canonical_dtype(text: str) -> str:
+    name = text.strip().lower().removeprefix("torch.")
+    return _DTYPE_ALIASES.get(name, name)
+
+
+def canonical_device(text: str) -> str | None:
+    """`cpu`, `cuda` or `cuda:N` with N above 0, or None if the text names no device."""
+    match = _DEVICE.fullmatch(text.strip().lower())
+    if not match:
+        return None
+    if match[0].startswith("cpu"):
+        return "cpu"
+    return f"cuda:{index}" if (index := int(match[1] or 0)) else "cuda"
+
+
+def _device(text: str) -> str:
+    if device := canonical_device(text):
+        return device
+    hint = did_you_mean(text, ["cpu", "cuda"]) or "; use cpu, cuda or cuda:N"
+    raise ValueError(f"{text!r:.60} is not a device{hint}")
+
+
+def _dtype_among(choices: tuple[str, ...], kind: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if (name := canonical_dtype(text)) in choices:
+            return name
+        hint = "" if name in INPUT_DTYPES else did_you_mean(name, choices)
+        hint = hint or f"; use one of {', '.join(choices)}"
+        raise ValueError(f"{text!r:.60} is not {kind}{hint}")
+
+    return AfterValidator(check)
+
+
+def _name(text: str) -> str:
+    if not _NAME.fullmatch(text):
+        raise ValueError(f"{text!r:.60} is not a name; use up to 100 letters, digits, '_' and '-'")
+    return text
+
+
+def _worker_name(text: str) -> str:
+    """A worker is named like anything else, or after its device."""
+    return _device(text) if ":" in text else _name(text)
+
+
+def _reference(text: str) -> str:
+    if not all(text.split(".")):
+        raise ValueError(f"{text!r:.60} is not a reference; write name, name.0 or name.key")
+    return text
+
+
+def _quantity(amount: float) -> float:
+    """Ray counts in ten-thousandths, and shares out only a single CPU or GPU."""
+    if amount > 1 and not amount.is_integer():
+        raise ValueError(f"{amount:g} cannot be reserved; above 1, use a whole number")
+    if 0 < amount < 0.0001:
+        raise ValueError(f"{amount:g} cannot be reserved; use at least 0.0001")
+    return amount
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {str(value).lower()}")
+    return value
+
+
+def listed(value: Any) -> Any:
+    """A lone name stands for a list of one."""
+    return [value] if isinstance(value, str) else value
+
+
+def lowered(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+Name = Annotated[str, AfterValidator(_name)]
+WorkerName = Annotated[str, AfterValidator(_worker_name)]
+Reference = Annotated[str, AfterValidator(_reference)]
+Device = Annotated[str, AfterValidator(_device)]
+FloatingDtype = Annotated[str, _dtype_among(FLOATING_DTYPES, "a floating type")]
+InputDtype = Annotated[str, _dtype_among(INPUT_DTYPES, "a type of input")]
+Integer = Annotated[int, Field(ge=-(2**63), le=2**63 - 1), BeforeValidator(_not_a_flag)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_flag)]
+Quantity = Annotated[Number, Field(ge=0, le=100_000), AfterValidator(_quantity)]

@@ -1,0 +1,131 @@
+"""Turns modules as they were written into a graph: every default filled in, in running order."""
+
+import heapq
+from collections.abc import Collection, Sequence
+
+from hetero.errors import SpecError, did_you_mean
+from hetero.spec.fields import canonical_device, source_of
+from hetero.spec.parts import ModuleSpec
+
+
+def resolve_modules(written: Sequence[ModuleSpec], inputs: Collection[str]) -> list[ModuleSpec]:
+    """Copies of the modules, connected, ordered and each given its worker."""
+    modules = [module.model_copy() for module in written]
+    _check_names_are_unique(modules, inputs)
+    _connect(modules, inputs)
+    ordered = _in_running_order(modules)
+    _assign_workers(ordered)
+    return ordered
+
+
+def check_reference(reference: str, inputs: Collection[str], names: set[str], field: str) -> None:
+    """`names` holds those of the inputs and of the modules."""
+    source = source_of(reference)
+    if source not in names:
+        hint = did_you_mean(source, names) or "; declare it under inputs or modules"
+        raise SpecError(f"{field}: no input or module is named {source!r:.100}{hint}", field)
+    if source in inputs and source != reference:
+        raise SpecError(
+            f"{field}: {reference!r:.100} picks from an input, which is no tuple or dict; "
+            f"write '{source}', or put a Split in between",
+            field,
+        )
+
+
+def _check_names_are_unique(modules: Sequence[ModuleSpec], inputs: Collection[str]) -> None:
+    seen = set(inputs)
+    for module in modules:
+        if module.name in seen:
+            field = f"modules.{module.name}.name"
+            holder = "an input" if module.name in inputs else "another module"
+            raise SpecError(
+                f"{field}: the name '{module.name}' is repeated, as {holder} has it; rename one",
+                field,
+            )
+        seen.add(module.name)
+
+
+def _connect(modules: Sequence[ModuleSpec], inputs: Collection[str]) -> None:
+    names = {*inputs, *(module.name for module in modules)}
+    previous = next(iter(inputs)) if len(inputs) == 1 else None
+    for module in modules:
+        field = f"modules.{module.name}.inputs"
+        if "inputs" not in module.model_fields_set:
+            if previous is None:
+                fix = f"list which of {', '.join(inputs)} it takes" if inputs else "declare one"
+                raise SpecError(
+                    f"{field}: the first module has no default, as the pipeline has "
+                    f"{len(inputs)} inputs; {fix}",
+                    field,
+                )
+            module.inputs = [previous]
+        for reference in module.references:
+            check_reference(reference, inputs, names, field)
+        previous = module.name
+
+
+def _in_running_order(modules: Sequence[ModuleSpec]) -> list[ModuleSpec]:
+    """The written order wherever it is valid, so that ordering twice changes nothing."""
+    position = {module.name: index for index, module in enumerate(modules)}
+    waits_for = [
+        {position[name] for name in map(source_of, module.references) if name in position}
+        for module in modules
+    ]
+    consumers: list[list[int]] = [[] for _ in modules]
+    for index, sources in enumerate(waits_for):
+        for source in sources:
+            consumers[source].append(index)
+
+    ready = [index for index, sources in enumerate(waits_for) if not sources]
+    ordered = []
+    while ready:
+        index = heapq.heappop(ready)
+        ordered.append(modules[index])
+        for consumer in consumers[index]:
+            waits_for[consumer].remove(index)
+            if not waits_for[consumer]:
+                heapq.heappush(ready, consumer)
+    if len(ordered) < len(modules):
+        raise _cycle_error(modules, waits_for)
+    return ordered
+
+
+def _cycle_error(modules: Sequence[ModuleSpec], waits_for: Sequence[set[int]]) -> SpecError:
+    """Every module left waits for another one left, so walking backwards must come round."""
+    index = next(index for index, sources in enumerate(waits_for) if sources)
+    step_of: dict[int, int] = {}
+    while index not in step_of:
+        step_of[index] = len(step_of)
+        index = min(waits_for[index])
+    backwards = list(step_of)[step_of[index] :]
+    names = [modules[member].name for member in (index, *reversed(backwards))]
+    shown = names if len(names) <= 12 else [*names[:6], "…", *names[-5:]]
+    field = f"modules.{names[0]}.inputs"
+    return SpecError(
+        f"{field}: the modules form a cycle, {' → '.join(shown)}; remove one of these connections",
+        field,
+    )
+
+
+def _assign_workers(ordered: Sequence[ModuleSpec]) -> None:
+    # A device that is written anywhere holds for the whole worker, even for its earlier modules.
+    device_of_worker = {
+        module.worker: module.device for module in reversed(ordered) if module.device
+    }
+    placed: dict[str, ModuleSpec] = {}
+    for module in ordered:
+        first = placed.get(source_of(module.references[0])) if module.references else None
+        if not module.worker:
+            module.worker = module.device or (first.worker if first else "cpu")
+        if canonical_device(module.worker) == module.worker:
+            device_of_worker[module.worker] = module.worker
+        device = device_of_worker.setdefault(module.worker, first.device if first else "cpu")
+        if module.device and module.device != device:
+            field = f"modules.{module.name}.device"
+            raise SpecError(
+                f"{field}: worker '{module.worker}' is on {device}, so it cannot hold a module "
+                f"on {module.device}; give this module another worker",
+                field,
+            )
+        module.device = device
+        placed[module.name] = module

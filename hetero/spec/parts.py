@@ -1,0 +1,166 @@
+"""The sections of a spec. Each checks its own fields; `PipelineSpec` checks how they connect."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    field_validator,
+    model_validator,
+)
+
+from hetero.errors import did_you_mean
+from hetero.spec.fields import (
+    Device,
+    FloatingDtype,
+    InputDtype,
+    Integer,
+    Name,
+    Number,
+    Quantity,
+    Reference,
+    WorkerName,
+    listed,
+    lowered,
+)
+
+MAX_REPLICAS = 10_000
+
+# The tags keep pydantic from reporting one fault once for each member of a union.
+LIST_TAG, OTHER_TAG = "<list>", "<other>"
+_BY_KIND = Discriminator(lambda value: LIST_TAG if isinstance(value, list | tuple) else OTHER_TAG)
+Connections = Annotated[
+    Annotated[list[Reference], Tag(LIST_TAG)] | Annotated[dict[str, Reference], Tag(OTHER_TAG)],
+    _BY_KIND,
+    BeforeValidator(listed),
+]
+Columns = Annotated[
+    Annotated[list[str], Field(min_length=1), Tag(LIST_TAG)] | Annotated[str, Tag(OTHER_TAG)],
+    _BY_KIND,
+]
+
+
+class Section(BaseModel):
+    """A map of known fields, in which an empty value means the default."""
+
+    model_config = ConfigDict(
+        extra="forbid", coerce_numbers_to_str=True, ser_json_inf_nan="constants"
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_known_fields(cls, fields: Any) -> Any:
+        if fields is None:
+            return {}
+        if not isinstance(fields, Mapping):
+            return fields
+        known = cls.model_fields
+        for key in fields:
+            if key not in known:
+                hint = did_you_mean(str(key), known) or f"; the fields are {', '.join(known)}"
+                raise UnknownField(str(key), hint)
+        return {key: value for key, value in fields.items() if value is not None}
+
+
+class UnknownField(ValueError):
+    def __init__(self, key: str, hint: str) -> None:
+        super().__init__(f"there is no such field{hint}")
+        self.key = key
+
+
+class InputSpec(Section):
+    """One input of the pipeline."""
+
+    dtype: InputDtype = Field("", description="A torch type, or string. Default: the pipeline's.")
+    shape: list[Annotated[Integer, Field(ge=-1)]] | None = Field(
+        None, max_length=64, description="-1 is any size."
+    )
+    columns: Columns | None = Field(None, description="CSV columns: a list, or 'first:last'.")
+
+    @model_validator(mode="after")
+    def _check_texts_are_a_flat_batch(self) -> "InputSpec":
+        if self.dtype == "string" and self.shape is not None and self.shape[1:] not in ([], [1]):
+            raise ValueError(f"a string input holds one text a row, not {self.shape}; use [-1]")
+        return self
+
+
+class ModuleSpec(Section):
+    """One module. Within a `PipelineSpec`, `inputs`, `device` and `worker` are filled in."""
+
+    name: Name
+    type: str = Field(max_length=500, description="A torch.nn class, a built-in or module:Name.")
+    args: dict[str, Any] = Field(default_factory=dict, description="The constructor's keywords.")
+    inputs: Connections = Field(
+        default_factory=list, description="Default: the module before, or the only input."
+    )
+    device: Device = Field("", description="cpu, cuda or cuda:N. Default: its first input's.")
+    worker: WorkerName = Field("", description="The actor that holds it. Default: by device.")
+    dtype: FloatingDtype | None = None
+    cast_in: bool = True
+    cast_out: bool | None = None
+    frozen: bool = False
+    reduction: Annotated[Literal["mean", "sum"] | None, BeforeValidator(lowered)] = Field(
+        None, description="How a loss reduces over rows, where the module does not say."
+    )
+
+    @property
+    def references(self) -> tuple[str, ...]:
+        return tuple(self.inputs.values() if isinstance(self.inputs, dict) else self.inputs)
+
+    @property
+    def casts_out(self) -> bool:
+        """A module of the pipeline's type has nothing to undo, so a Cast's result is left alone."""
+        if self.cast_out is not None:
+            return self.cast_out
+        return self.cast_in and self.dtype is not None
+
+
+class WorkerSpec(Section):
+    """What one worker reserves, and where it may run."""
+
+    cpus: Quantity | None = None
+    gpus: Quantity | None = None
+    replicas: Integer = Field(1, ge=1, le=MAX_REPLICAS)
+    accelerator: str | None = Field(None, description="Ray's accelerator type, such as H100.")
+    labels: dict[str, str] = Field(default_factory=dict, description="Labels its node must have.")
+
+    @field_validator("labels", mode="before")
+    @classmethod
+    def _spell_flags(cls, labels: Any) -> Any:
+        """Ray's labels are text, but YAML reads `spot: true` as a flag."""
+        if not isinstance(labels, Mapping):
+            return labels
+        return {
+            key: str(value).lower() if isinstance(value, bool) else value
+            for key, value in labels.items()
+        }
+
+
+class OptimizerSpec(Section):
+    """A torch.optim class and its keywords."""
+
+    type: str = Field(max_length=500)
+    args: dict[str, Any] = Field(default_factory=dict)
+    clip_norm: Annotated[Number, Field(gt=0)] | None = None
+    update_during_backward: bool = False
+
+    @model_validator(mode="after")
+    def _check_clipping_has_gradients(self) -> "OptimizerSpec":
+        if self.update_during_backward and self.clip_norm is not None:
+            raise ValueError(
+                "clip_norm needs every gradient at once, which update_during_backward does not "
+                "keep; drop one of the two"
+            )
+        return self
+
+
+class BatchingSpec(Section):
+    """The author's word that rows are independent, so that requests may be merged."""
+
+    max_size: Integer = Field(32, ge=1, description="The most rows in a merged batch.")
+    max_wait_ms: Number = Field(2.0, ge=0, le=60_000)

@@ -1,0 +1,130 @@
+"""The whole spec."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from hetero.errors import SpecError, did_you_mean
+from hetero.spec.fields import (
+    FloatingDtype,
+    Integer,
+    Name,
+    Number,
+    Reference,
+    WorkerName,
+    canonical_device,
+    listed,
+    lowered,
+    source_of,
+)
+from hetero.spec.graph import check_reference, resolve_modules
+from hetero.spec.parts import (
+    BatchingSpec,
+    InputSpec,
+    ModuleSpec,
+    OptimizerSpec,
+    Section,
+    WorkerSpec,
+)
+
+
+class PipelineSpec(Section):
+    """A pipeline. Once validated it has every default filled in, and modules in running order."""
+
+    name: Name = "pipeline"
+    dtype: FloatingDtype = "float32"
+    seed: Integer = 0
+    fallback: Annotated[Literal["cpu"] | None, BeforeValidator(lowered)] = Field(
+        None, description="With no GPU in the cluster, run each cuda worker as a CPU actor."
+    )
+    inputs: dict[Name, InputSpec] = Field(default_factory=dict)
+    modules: list[ModuleSpec] = Field(min_length=1)
+    outputs: Annotated[list[Reference], Field(min_length=1), BeforeValidator(listed)] = Field(
+        default_factory=list, description="Default: the last module."
+    )
+    loss: dict[Reference, Number] = Field(
+        default_factory=dict, description="The weight of each scalar in the training loss."
+    )
+    optimizer: OptimizerSpec | None = None
+    workers: dict[WorkerName, WorkerSpec] = Field(default_factory=dict)
+    weights: str | None = Field(None, description="A safetensors file, relative to the spec.")
+    batching: BatchingSpec | None = None
+
+    def needed(self, references: Iterable[str]) -> set[str]:
+        """The modules and inputs that these references depend on, their own sources included."""
+        names = set(map(source_of, references))
+        for module in reversed(self.modules):
+            if module.name in names:
+                names.update(map(source_of, module.references))
+        return names
+
+    @field_validator("loss", mode="before")
+    @classmethod
+    def _weigh_bare_terms(cls, loss: Any) -> Any:
+        terms = listed(loss)
+        if isinstance(terms, list) and all(isinstance(term, str) for term in terms):
+            return dict.fromkeys(terms, 1.0)
+        return loss
+
+    @field_validator("optimizer", mode="before")
+    @classmethod
+    def _take_bare_type(cls, optimizer: Any) -> Any:
+        return {"type": optimizer} if isinstance(optimizer, str) else optimizer
+
+    @field_validator("weights", mode="before")
+    @classmethod
+    def _take_path(cls, weights: Any) -> Any:
+        return str(weights) if isinstance(weights, Path) else weights
+
+    @model_validator(mode="after")
+    def _resolve(self) -> "PipelineSpec":
+        self.inputs = {
+            name: declared.model_copy(update={"dtype": declared.dtype or self.dtype})
+            for name, declared in self.inputs.items()
+        }
+        self.outputs = self.outputs or [self.modules[-1].name]
+        self.modules = resolve_modules(self.modules, self.inputs)
+        self._check_results()
+        self._resolve_workers()
+        return self
+
+    def _check_results(self) -> None:
+        names = {*self.inputs, *(module.name for module in self.modules)}
+        seen = set()
+        for reference in self.outputs:
+            check_reference(reference, self.inputs, names, "outputs")
+            if reference in seen:
+                raise SpecError(f"outputs: '{reference}' is repeated; list it once", "outputs")
+            seen.add(reference)
+        for reference in self.loss:
+            check_reference(reference, self.inputs, names, "loss")
+            if reference in self.inputs:
+                raise SpecError(f"loss: '{reference}' is an input; name a scalar module", "loss")
+
+    def _resolve_workers(self) -> None:
+        devices = {module.worker: module.device for module in self.modules}
+        resolved = {}
+        for written, worker in self.workers.items():
+            field = f"workers.{written}"
+            name = written if written in devices else canonical_device(written)
+            if name not in devices:
+                hint = did_you_mean(written, devices) or "; name it in a module's worker field"
+                raise SpecError(f"{field}: no module runs on a worker of this name{hint}", field)
+            if name in resolved:
+                raise SpecError(f"{field}: worker '{name}' is repeated; merge the two", field)
+            if devices[name] == "cpu" and worker.gpus:
+                raise SpecError(
+                    f"{field}.gpus: a worker on the CPU cannot use a GPU; "
+                    "drop gpus, or give its modules device: cuda",
+                    f"{field}.gpus",
+                )
+            if devices[name] != "cpu" and worker.gpus == 0:
+                raise SpecError(
+                    f"{field}.gpus: a worker on {devices[name]} needs some of a GPU; "
+                    "ask for more than 0, or give its modules device: cpu",
+                    f"{field}.gpus",
+                )
+            resolved[name] = worker
+        self.workers = resolved

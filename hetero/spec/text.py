@@ -1,0 +1,25 @@
+"""The text of the files that people hand in: specs and data."""
+
+import json
+from pathlib import Path
+
+from hetero.errors import UnreadableError
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UnreadableError(f"{path}: cannot be read ({cause}); check the path") from None
+
+
+def decode(data: bytes, place: str) -> str:
+    """UTF-8, UTF-16 or UTF-32, with a byte order mark or without."""
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UnreadableError(
+            f"{place}, line {line}: this is not UTF-8 or UTF-16 text; save the file as UTF-8"
+        ) from None
