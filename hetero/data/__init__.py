@@ -2,5 +2,6 @@
 
 from hetero.data.conforming import conform, conform_inputs
 from hetero.data.jsonable import dump_json, to_jsonable
+from hetero.data.reading import read_data
 
-__all__ = ["conform", "conform_inputs", "dump_json", "to_jsonable"]
+__all__ = ["conform", "conform_inputs", "dump_json", "read_data", "to_jsonable"]

@@ -3,15 +3,14 @@
 from hetero.modules.blueprint import Blueprint
 from hetero.modules.building import build
 from hetero.modules.calling import call_module, pick
-from hetero.modules.catalogue import is_foreign, resolve
-from hetero.modules.optimizers import resolve_optimizer
+from hetero.modules.catalogue import is_foreign, is_pretrained, resolve
 
 __all__ = [
     "Blueprint",
     "build",
     "call_module",
     "is_foreign",
+    "is_pretrained",
     "pick",
     "resolve",
-    "resolve_optimizer",
 ]

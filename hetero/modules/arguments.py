@@ -1,9 +1,13 @@
 """Checks a spec's `args` against a constructor's signature, for messages that name the keyword."""
 
 import inspect
+import re
 from collections.abc import Callable, Collection, Mapping
+from copy import deepcopy
 from functools import lru_cache
 from typing import Any
+
+import torch
 
 from hetero.errors import SpecError, did_you_mean
 
@@ -30,9 +34,8 @@ def check_arguments(
             offered = ", ".join(name for name in keywords if name not in ("device", "dtype"))
             hint = did_you_mean(key, keywords) or f"; it takes {offered or 'no args'}"
             raise SpecError(f"{place}: {owner} has no argument {key!r}{hint}", place)
-        # Any text counts as true, so `bias: "false"` would silently mean the opposite.
-        if isinstance(value, str) and key in keywords and _is_flag(keywords[key]):
-            raise SpecError(f"{place}: expected true or false, not the text {value!r:.60}", place)
+        if key in keywords and (wanted := _mismatch(factory, keywords[key], value)):
+            raise SpecError(f"{place}: expected {wanted}, not {value!r:.60}", place)
     missing = [
         name
         for name, parameter in keywords.items()
@@ -42,8 +45,40 @@ def check_arguments(
         raise SpecError(f"{field}: {owner} needs {' and '.join(missing)}; add to its args", field)
 
 
-def _is_flag(parameter: inspect.Parameter) -> bool:
-    return isinstance(parameter.default, bool) and "str" not in str(parameter.annotation)
+def prepare_arguments(factory: Callable[..., Any], args: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy for the constructor to keep, with tensors where torch wants them (class weights)."""
+    prepared = deepcopy(dict(args))
+    if _is_torchs(factory):
+        for parameter in _parameters(factory) or ():
+            value = prepared.get(parameter.name)
+            if "Tensor" in _kinds(parameter) and isinstance(value, list | int | float):
+                prepared[parameter.name] = torch.tensor(value, dtype=torch.float32)
+    return prepared
+
+
+def _mismatch(factory: Callable[..., Any], parameter: inspect.Parameter, value: Any) -> str | None:
+    """What was expected, for a value that the constructor would take and misread."""
+    kinds = _kinds(parameter)
+    if kinds & {"str", "Literal"}:
+        return None
+    if isinstance(parameter.default, bool):
+        # Any text counts as true, so `bias: "false"` would mean its opposite.
+        return "true or false" if isinstance(value, str) else None
+    # Python multiplies texts and lists as readily as numbers, at any cost in memory.
+    items = value if isinstance(value, list | tuple) else [value]
+    is_numeric = not any(isinstance(item, str | list | dict) for item in items)
+    if _is_torchs(factory) and kinds & {"int", "float"} and not is_numeric:
+        return "a number, or a list such as [3, 3]" if "tuple" in kinds else "a number"
+    return None
+
+
+def _is_torchs(factory: Callable[..., Any]) -> bool:
+    return getattr(factory, "__module__", "").startswith("torch.")
+
+
+def _kinds(parameter: inspect.Parameter) -> set[str]:
+    """The words of its annotation."""
+    return set(re.findall(r"\w+", str(parameter.annotation)))
 
 
 @lru_cache(maxsize=512)

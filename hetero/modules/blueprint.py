@@ -1,32 +1,133 @@
 """The modules of a spec on the meta device: their sizes and shapes, with nothing allocated."""
 
-import torch
-from torch import nn
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
-from hetero.modules.building import construct
-from hetero.modules.catalogue import is_pretrained, resolve
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from hetero.errors import SpecError
+from hetero.modules.building import check_module_arguments, construct
+from hetero.modules.catalogue import is_foreign, is_pretrained, resolve
+from hetero.modules.checks import check_weights_stay_on_one_worker, check_wiring
 from hetero.modules.optimizers import check_optimizer
-from hetero.spec import PipelineSpec
+from hetero.modules.probing import Probes, Shape
+from hetero.modules.shortcuts import is_reducing
+from hetero.modules.tracing import Trace, is_beyond_measure, tensors_in
+from hetero.spec import ModuleSpec, PipelineSpec, source_of
 
 
 class Blueprint:
+    """`modules` lacks those that cannot be built on the meta device; their actors judge them."""
+
     def __init__(self, spec: PipelineSpec) -> None:
         self.spec = spec
-        self.modules: dict[str, nn.Module] = {}
-        for module in spec.modules:
-            factory = resolve(module)
-            if not is_pretrained(module.type):
-                with torch.device("meta"):
-                    self.modules[module.name] = construct(module, factory, spec.dtype)
+        built = {module.name: _build_on_meta(module, spec.dtype) for module in spec.modules}
+        self.modules = {name: module for name, module in built.items() if module is not None}
 
-    @property
+    @cached_property
     def weight_bytes(self) -> int:
-        return sum(
-            tensor.nbytes
+        """Parameters and buffers, for one replica of each worker."""
+        sizes = {
+            id(tensor): _bytes(tensor)
             for module in self.modules.values()
             for tensor in (*module.parameters(), *module.buffers())
-        )
+        }
+        return sum(sizes.values())
 
     def check(self) -> None:
+        """Raise a `SpecError` for whatever is sure to fail once the actors have started."""
         if self.spec.optimizer:
             check_optimizer(self.spec.optimizer)
+        check_weights_stay_on_one_worker(self.spec, self.modules)
+        check_wiring(self.spec, self.modules, self._probes)
+
+    def outputs(self) -> dict[str, tuple[str | None, Shape | None]]:
+        """Each output's type, and its shape with -1 for any size, or None where not known."""
+        described: dict[str, tuple[str | None, Shape | None]] = {}
+        for reference in self.spec.outputs:
+            if declared := self.spec.inputs.get(reference):
+                shape = None if declared.shape is None else tuple(declared.shape)
+                described[reference] = declared.dtype, shape
+            elif (shape := self._probes.shape(reference)) is not None:
+                dtype = self._probes.small.value(reference).dtype
+                described[reference] = str(dtype).removeprefix("torch."), shape
+            else:
+                described[reference] = None, None
+        return described
+
+    def keeps_rows(self) -> dict[str, bool]:
+        """By output: False if it is known not to have one row of its own for each row of input.
+
+        That includes an output with rows that is computed from a sum over all of them.
+        """
+        from_inputs = set(self.spec.inputs)
+        mixed = set()
+        for module in self.spec.modules:
+            sources = set(map(source_of, module.references))
+            if not sources.isdisjoint(from_inputs):
+                from_inputs.add(module.name)
+                if not sources.isdisjoint(mixed) or self._loses_rows(module):
+                    mixed.add(module.name)
+        return {
+            reference: source_of(reference) in from_inputs - mixed
+            and self._probes.starts_with_rows(reference) is not False
+            for reference in self.spec.outputs
+        }
+
+    def largest_value_bytes(self, input_shapes: Mapping[str, Sequence[int]]) -> int:
+        """The most bytes that any one module's result would hold, as far as can be told.
+
+        A view counts as the copy that a link would make of it. Safe to call from several threads.
+        """
+        trace = Trace(self.spec, self.modules, input_shapes)
+        if any(map(is_beyond_measure, trace.failures.values())):
+            return sys.maxsize
+        return max(
+            (sum(map(_bytes, tensors_in(each))) for each in trace.values.values()), default=0
+        )
+
+    def _loses_rows(self, module: ModuleSpec) -> bool:
+        built = self.modules.get(module.name)
+        reduces = module.reduction is not None or (built is not None and is_reducing(built))
+        return reduces or self._probes.is_fixed(module.name)
+
+    @cached_property
+    def _probes(self) -> Probes:
+        return Probes(self.spec, self.modules)
+
+
+class _SkipInitializers(TorchFunctionMode):
+    """Meta tensors have no values to set, and the kernels that pretend to are slow to load."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") in ("normal_", "uniform_", "kaiming_uniform_", "fill_"):
+            target = args[0] if args else kwargs["tensor"]
+            if target.is_meta:
+                return target
+        return func(*args, **kwargs)
+
+
+def _build_on_meta(module: ModuleSpec, dtype: str) -> nn.Module | None:
+    factory = resolve(module)
+    check_module_arguments(module, factory)
+    if is_pretrained(module.type):
+        return None
+    try:
+        with torch.device("meta"), _SkipInitializers():
+            return construct(module, factory, dtype)
+    except SpecError as error:
+        # The user's constructor may need real values, or a file that only its worker's node has.
+        if is_foreign(module.type) and error.__cause__ is not None:
+            return None
+        raise
+
+
+def _bytes(tensor: Tensor) -> int:
+    return 0 if nn.parameter.is_lazy(tensor) else tensor.numel() * tensor.element_size()

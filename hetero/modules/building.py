@@ -2,13 +2,12 @@
 
 import hashlib
 import threading
-from copy import deepcopy
 
 import torch
 from torch import nn
 
 from hetero.errors import HeteroError, SpecError, summarize
-from hetero.modules.arguments import check_arguments
+from hetero.modules.arguments import check_arguments, prepare_arguments
 from hetero.modules.catalogue import Factory, is_foreign
 from hetero.spec import ModuleSpec
 
@@ -18,6 +17,7 @@ _generator_lock = threading.RLock()
 
 def build(module: ModuleSpec, factory: Factory, *, seed: int, dtype: str) -> nn.Module:
     """The module, in its own type or else `dtype`, and in eval mode."""
+    check_module_arguments(module, factory)
     digest = hashlib.sha256(f"{seed}/{module.name}".encode()).digest()
     with _generator_lock, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int.from_bytes(digest[:8], "little"))
@@ -39,10 +39,9 @@ def check_module_arguments(module: ModuleSpec, factory: Factory) -> None:
 
 def construct(module: ModuleSpec, factory: Factory, dtype: str) -> nn.Module:
     """As `build`, but with whatever random state and default device are in force."""
-    check_module_arguments(module, factory)
     field = f"modules.{module.name}.args"
     try:
-        built = factory(**deepcopy(module.args))
+        built = factory(**prepare_arguments(factory, module.args))
     except Exception as error:
         cause = str(error) if isinstance(error, HeteroError) else summarize(error)
         raise SpecError(

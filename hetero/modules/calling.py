@@ -1,11 +1,10 @@
 """One call of one module, and the picks that feed it."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
 
 from hetero.adapters import adapt
 from hetero.errors import ModuleError, did_you_mean
@@ -14,7 +13,7 @@ from hetero.spec import ModuleSpec, path_of, source_of
 
 def call_module(
     spec: ModuleSpec,
-    module: nn.Module,
+    module: Callable[..., Any],
     arguments: list[Any] | dict[str, Any],
     pipeline_dtype: torch.dtype,
 ) -> Any:

@@ -56,7 +56,7 @@ def resolve(module: ModuleSpec) -> Factory:
 
 
 def _find_in_torch(module: ModuleSpec) -> Factory:
-    name = module.type.removeprefix("torch.").removeprefix("nn.")
+    name = module.type
     if name in _CONTAINERS:
         raise _bad_type(module, "only holds other modules; list those in the spec instead")
     if name not in _TORCH_TYPES:

@@ -17,8 +17,8 @@ _OPTIMIZERS = {
 }
 
 
-def resolve_optimizer(spec: OptimizerSpec) -> type[Optimizer]:
-    name = spec.type.removeprefix("torch.").removeprefix("optim.")
+def _resolve(spec: OptimizerSpec) -> type[Optimizer]:
+    name = spec.type
     field = "optimizer.type"
     if name not in _OPTIMIZERS:
         hint = did_you_mean(name, _OPTIMIZERS) or f"; use one of {', '.join(_OPTIMIZERS)}"
@@ -35,7 +35,7 @@ def resolve_optimizer(spec: OptimizerSpec) -> type[Optimizer]:
 
 def check_optimizer(spec: OptimizerSpec) -> None:
     """Let the optimizer's own constructor judge the args, on a dummy weight."""
-    optimizer = resolve_optimizer(spec)
+    optimizer = _resolve(spec)
     field = "optimizer.args"
     check_arguments(optimizer, spec.args, field, given=["params"])
 

@@ -100,3 +100,8 @@ class Plan:
     stages: tuple[Stage, ...]
     crossings: tuple[Crossing, ...]
     bundles: tuple[Bundle, ...]
+
+    def __str__(self) -> str:
+        from hetero.scheduler.table import to_table  # That module imports this one.
+
+        return to_table(self)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import yaml
 
 from hetero.errors import SpecError, TooLargeError, UnreadableError
+from hetero.spec.text import RepeatedKey, unique_keys
 
 MAX_DEPTH = 64
 MAX_ALIASES = 10_000
@@ -53,24 +54,15 @@ _Loader.add_implicit_resolver(
 def parse_document(text: str, place: str, max_depth: int, max_aliases: int) -> Any:
     """JSON goes to its own parser, because YAML's refuses some of it, such as escaped emoji."""
     try:
-        document = json.loads(text, object_pairs_hook=lambda pairs: _unique(pairs, place))
+        document = json.loads(text, object_pairs_hook=unique_keys)
     except RecursionError:
         raise _too_deep(place, max_depth) from None
-    except SpecError:
-        raise
+    except RepeatedKey as repeated:
+        raise _repeated(repeated.key, place) from None
     except ValueError:
         return _parse_yaml(text, place, max_depth, max_aliases)
     _check_depth(document, place, max_depth)
     return document
-
-
-def _unique(pairs: list[tuple[str, Any]], place: str) -> dict[str, Any]:
-    mapping = {}
-    for key, value in pairs:
-        if key in mapping:
-            raise _repeated(key, place)
-        mapping[key] = value
-    return mapping
 
 
 def _check_depth(document: Any, place: str, max_depth: int) -> None:
@@ -167,7 +159,7 @@ def _line_of(mark: Any, place: str) -> str:
 
 
 def _repeated(key: str, place: str) -> SpecError:
-    return SpecError(f"{place}: the key {key!r:.100} is repeated; keep one of the two", key[:100])
+    return SpecError(f"{place}: {RepeatedKey(key)}", key[:100])
 
 
 def _too_deep(place: str, max_depth: int) -> TooLargeError:

@@ -84,6 +84,11 @@ def _worker_name(text: str) -> str:
     return _device(text) if ":" in text else _name(text)
 
 
+def _type_name(text: str) -> str:
+    """`torch.nn.Linear` is `Linear`, and `torch.optim.Adam` is `Adam`."""
+    return re.sub(r"^(torch\.)?(nn|optim)\.(?=\w+$)", "", text.strip())
+
+
 def _reference(text: str) -> str:
     if not all(text.split(".")):
         raise ValueError(f"{text!r:.60} is not a reference; write name, name.0 or name.key")
@@ -116,6 +121,7 @@ def lowered(value: Any) -> Any:
 
 Name = Annotated[str, AfterValidator(_name)]
 WorkerName = Annotated[str, AfterValidator(_worker_name)]
+TypeName = Annotated[str, Field(max_length=500), AfterValidator(_type_name)]
 Reference = Annotated[str, AfterValidator(_reference)]
 Device = Annotated[str, AfterValidator(_device)]
 FloatingDtype = Annotated[str, _dtype_among(FLOATING_DTYPES, "a floating type")]

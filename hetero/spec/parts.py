@@ -24,6 +24,7 @@ from hetero.spec.fields import (
     Number,
     Quantity,
     Reference,
+    TypeName,
     WorkerName,
     listed,
     lowered,
@@ -93,7 +94,7 @@ class ModuleSpec(Section):
     """One module. Within a `PipelineSpec`, `inputs`, `device` and `worker` are filled in."""
 
     name: Name
-    type: str = Field(max_length=500, description="A torch.nn class, a built-in or module:Name.")
+    type: TypeName = Field(description="A torch.nn class, a built-in or module:Name.")
     args: dict[str, Any] = Field(default_factory=dict, description="The constructor's keywords.")
     inputs: Connections = Field(
         default_factory=list, description="Default: the module before, or the only input."
@@ -144,7 +145,7 @@ class WorkerSpec(Section):
 class OptimizerSpec(Section):
     """A torch.optim class and its keywords."""
 
-    type: str = Field(max_length=500)
+    type: TypeName
     args: dict[str, Any] = Field(default_factory=dict)
     clip_norm: Annotated[Number, Field(gt=0)] | None = None
     update_during_backward: bool = False

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from hetero.errors import UnreadableError
 
@@ -23,3 +24,19 @@ def decode(data: bytes, place: str) -> str:
         raise UnreadableError(
             f"{place}, line {line}: this is not UTF-8 or UTF-16 text; save the file as UTF-8"
         ) from None
+
+
+class RepeatedKey(Exception):
+    def __init__(self, key: str) -> None:
+        super().__init__(f"the key {key!r:.100} is repeated; keep one of the two")
+        self.key = key
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """For `json.loads`, which would otherwise keep the last of two values without a word."""
+    mapping = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise RepeatedKey(key)
+        mapping[key] = value
+    return mapping

@@ -1,0 +1,45 @@
+"""The `hetero` command: its subcommands, and how an error becomes an exit status."""
+
+import sys
+from typing import Annotated
+
+from typer import Exit, Option, Typer, echo
+
+from hetero import __version__
+from hetero.cli.plan import plan
+from hetero.cli.run import run
+from hetero.cli.serve import serve
+from hetero.errors import HeteroError, UserError
+
+app = Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (plan, run, serve):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        echo(f"hetero {__version__}")
+        raise Exit
+
+
+@app.callback()
+def _describe(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Run, train and serve one PyTorch model across CPU and GPU Ray actors."""
+
+
+def main() -> None:
+    """Exits with 0 when done, 2 if the user's input is wrong, and 1 for anything else."""
+    try:
+        app(prog_name="hetero")
+    except HeteroError as error:
+        echo(f"error: {error}", err=True)
+        sys.exit(2 if isinstance(error, UserError) else 1)

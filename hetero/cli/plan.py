@@ -1,0 +1,38 @@
+"""`hetero plan`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option, echo
+
+from hetero.cli import options
+from hetero.cli.loading import open_spec
+from hetero.errors import SpecError
+
+
+def plan(
+    spec: options.Spec,
+    as_json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
+    svg: Annotated[Path | None, Option(help="Also draw the plan into this file.")] = None,
+    address: options.Address = None,
+    fallback: options.Fallback = None,
+    weights: options.Weights = None,
+) -> None:
+    """Check a spec, and show its workers, stages, crossings and casts. Starts no actor."""
+    loaded = open_spec(spec, fallback=fallback, weights=weights)
+
+    from hetero.engine import planning
+    from hetero.scheduler import to_json, to_svg, to_table
+
+    planned = planning.plan(loaded, address=address)
+    if svg is not None:
+        try:
+            svg.write_text(to_svg(planned), encoding="utf-8")
+        except OSError as error:
+            raise SpecError(
+                f"{svg}: cannot be written ({error.strerror}); check the path"
+            ) from None
+    echo(
+        json.dumps(to_json(planned), indent=2, ensure_ascii=False) if as_json else to_table(planned)
+    )

@@ -1,0 +1,100 @@
+"""The numbers in a CSV file's cells, as spreadsheets of any locale write them."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
+from functools import cached_property
+from itertools import chain
+
+_FLAGS = {"true": "1", "false": "0"}
+_SPACED_THOUSANDS = re.compile(r"[-+]?\d{1,3}([\s'\u2019]\d{3})+([.,]\d*)?")
+_EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+# By decimal mark: a number whose thousands are grouped with the other mark.
+_GROUPED = {
+    ".": re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
+    ",": re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
+}
+
+
+class BadCell(Exception):
+    def __init__(self, index: int, fault: str) -> None:
+        self.index = index
+        self.fault = fault
+
+
+class Numbers:
+    """Reads cells. Whether `1,234` is over a thousand is told by the file's other cells."""
+
+    def __init__(self, delimiter: str, all_cells: Sequence[Sequence[str]]) -> None:
+        self._delimiter = delimiter
+        self._all_cells = all_cells
+
+    def read(self, cells: Sequence[str], whole: bool) -> list[int] | list[float]:
+        """`whole` keeps integers exact, as ids beyond 2^53 need."""
+        joined = "".join(cells)
+        if "_" not in joined and not (self._delimiter == ";" and "." in joined):
+            with suppress(ValueError):
+                return list(map(int, cells)) if whole else list(map(float, cells))
+        return [self._read_one(index, cell, whole) for index, cell in enumerate(cells)]
+
+    def _read_one(self, index: int, cell: str, whole: bool) -> float:
+        text = _tidy(cell)
+        if not text:
+            raise BadCell(index, "the cell is empty; fill it in, or remove the row")
+        mark = _decimal_mark(text)
+        if _EITHER_WAY.fullmatch(text):
+            mark = self._decimal_mark_of_file or self._usual_mark(text)
+            if mark is None:
+                plain = re.sub("[.,]", "", text)
+                raise BadCell(
+                    index,
+                    f"{cell!r} may mean {plain} or {text.replace(',', '.')}; "
+                    f"write {plain} or {text}0",
+                )
+        number = _parse(text, mark or ".")
+        if number is None:
+            raise BadCell(index, f"{cell!r:.60} is not a number; correct it, or remove the row")
+        is_whole = whole and number.is_finite() and number.adjusted() < 20 and number % 1 == 0
+        return int(number) if is_whole else float(number)
+
+    def _usual_mark(self, text: str) -> str | None:
+        """Only where semicolons divide the cells is a point ever likely to group thousands."""
+        return "." if "." in text and self._delimiter != ";" else None
+
+    @cached_property
+    def _decimal_mark_of_file(self) -> str | None:
+        texts = map(_tidy, set(chain.from_iterable(self._all_cells)))
+        marks = {_decimal_mark(text) for text in texts if not _EITHER_WAY.fullmatch(text)} - {None}
+        return marks.pop() if len(marks) == 1 else None
+
+
+def is_number(cell: str) -> bool:
+    text = _tidy(cell)
+    return _parse(text, _decimal_mark(text) or ".") is not None
+
+
+def _tidy(cell: str) -> str:
+    text = cell.strip().replace("\N{MINUS SIGN}", "-")
+    if _SPACED_THOUSANDS.fullmatch(text):
+        return re.sub(r"[\s'\u2019]", "", text)
+    return _FLAGS.get(text.lower(), text)
+
+
+def _decimal_mark(text: str) -> str | None:
+    """The mark that this number alone points to, if it has any."""
+    if "." not in text and "," not in text:
+        return None
+    last = "." if text.rfind(".") > text.rfind(",") else ","
+    return last if text.count(last) == 1 else ".,".replace(last, "")
+
+
+def _parse(text: str, mark: str) -> Decimal | None:
+    other = ".,".replace(mark, "")
+    if "_" in text or (other in text and not _GROUPED[mark].fullmatch(text)):
+        return None
+    try:
+        number = Decimal(text.replace(other, "").replace(mark, "."))
+    except InvalidOperation:
+        return None
+    return None if number.is_snan() else number

@@ -1,0 +1,95 @@
+"""Which named columns feed an input, and the shape that they give it."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from hetero.data.conforming import fits_shape
+from hetero.errors import InputError, did_you_mean
+from hetero.spec import InputSpec
+
+
+def fold(name: str) -> str:
+    """Column names match whatever their case and spacing."""
+    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+
+
+class Header:
+    def __init__(self, names: Sequence[str], place: str) -> None:
+        self.names = [name.strip() for name in names]
+        self._place = place
+        self._by_folded = defaultdict(list)
+        for position, name in enumerate(self.names):
+            self._by_folded[fold(name)].append(position)
+
+    def has(self, name: str) -> bool:
+        return fold(name) in self._by_folded
+
+    def named_by(self, name: str, declared: InputSpec) -> list[str]:
+        """The column names that an input's declaration spells out."""
+        if declared.columns is None:
+            return [name]
+        if isinstance(declared.columns, list):
+            return declared.columns
+        return declared.columns.split(":", 1) if self._is_range(declared) else [declared.columns]
+
+    def positions(self, name: str, declared: InputSpec) -> list[int]:
+        positions = [self._position(column, name) for column in self.named_by(name, declared)]
+        if not self._is_range(declared):
+            return positions
+        first, last = positions
+        if first > last:
+            raise InputError(
+                f"{self._place}: column '{self.names[last]}' comes before '{self.names[first]}', "
+                f"so the range {declared.columns} is empty; swap its ends, or list the columns",
+                f"inputs.{name}.columns",
+            )
+        return [position for position in range(first, last + 1) if self.names[position]]
+
+    def _is_range(self, declared: InputSpec) -> bool:
+        columns = declared.columns
+        return isinstance(columns, str) and ":" in columns and not self.has(columns)
+
+    def _position(self, column: str, input_name: str) -> int:
+        alike = self._by_folded.get(fold(column), [])
+        exact = [position for position in alike if self.names[position] == column]
+        found = exact or alike
+        if len(found) == 1:
+            return found[0]
+        if found:
+            fault = (
+                f"columns {found[0] + 1} and {found[1] + 1} are both named '{column}'; rename one"
+            )
+        else:
+            hint = did_you_mean(column, self.names) or (
+                f"; set its `columns` to some of {', '.join(self.names):.200}"
+            )
+            fault = f"there is no column '{column}' for input '{input_name}'{hint}"
+        raise InputError(f"{self._place}: {fault}", f"inputs.{input_name}.columns")
+
+
+def shape_of_table(name: str, declared: InputSpec, rows: int, width: int, place: str) -> list[int]:
+    """A row's cells fill the declared dimensions after the first, so 64 can become 8 × 8."""
+    if declared.shape is None:
+        is_flat = width == 1 and (
+            declared.dtype == "string" or not isinstance(declared.columns, list)
+        )
+        return [rows] if is_flat else [rows, width]
+    shape = [rows, *_filled(declared.shape[1:], width)]
+    if math.prod(shape) == rows * width and fits_shape(shape, declared.shape):
+        return shape
+    if rows == 1 and -1 not in declared.shape and math.prod(declared.shape) == width:
+        return declared.shape
+    raise InputError(
+        f"{place}: input '{name}' gets {rows} row(s) of {width} column(s), but the spec declares "
+        f"the shape {declared.shape}; correct its `columns` or its `shape`",
+        f"inputs.{name}",
+    )
+
+
+def _filled(sizes: Sequence[int], total: int) -> list[int]:
+    if sizes.count(-1) > 1:
+        return [0]
+    known = math.prod(size for size in sizes if size != -1)
+    return [total // max(known, 1) if size == -1 else size for size in sizes]
