@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections import UserDict
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from numbers import Number
 from typing import Any
@@ -13,22 +14,27 @@ from torch.nn.utils.rnn import PackedSequence
 
 from hetero.errors import ConversionError
 
-TensorFunction = Callable[[Tensor], Any]
-
 _HOLDS_NO_TENSOR = (
     type(None), str, bytes, Number, Enum, range, slice, type(...), torch.dtype, torch.device,
 )  # fmt: skip
 
 
-def map_tensors(function: TensorFunction, value: Any, *, strict: bool = True) -> Any:
+def map_tensors(
+    function: Callable[[Any], Any],
+    value: Any,
+    *,
+    strict: bool = True,
+    leaves: type | tuple[type, ...] = Tensor,
+) -> Any:
     """`value` with each tensor in it, at any depth, replaced by `function(tensor)`.
 
     Tuples, lists, mappings, named tuples and dataclasses keep their class, and come back as the
     same object if nothing in them changed. `value` itself is never modified. Any other object
-    might hide a tensor, so it is an error; with `strict=False` it passes through.
+    might hide a tensor, so it is an error; with `strict=False` it passes through. `leaves` is what
+    counts as a tensor.
     """
     try:
-        return _map(function, value, strict)
+        return _map(value, function, strict, leaves)
     except RecursionError:
         raise ConversionError(
             f"cannot convert a '{type(value).__qualname__}' that contains itself or is nested "
@@ -36,63 +42,74 @@ def map_tensors(function: TensorFunction, value: Any, *, strict: bool = True) ->
         ) from None
 
 
-def _map(function: TensorFunction, value: Any, strict: bool) -> Any:
-    if isinstance(value, Tensor):
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors that can be reached in `value`, in order."""
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, value, strict=False)
+    return found
+
+
+def _map(
+    value: Any, function: Callable[[Any], Any], strict: bool, leaves: type | tuple[type, ...]
+) -> Any:
+    if isinstance(value, leaves):
         return function(value)
-    if isinstance(value, tuple | list):
-        items = [_map(function, item, strict) for item in value]
-        unchanged = all(new is old for new, old in zip(items, value, strict=True))
-        return value if unchanged else _rebuild_sequence(value, items)
+    entries = _entries(value)
+    if entries is None:
+        if strict and not isinstance(value, _HOLDS_NO_TENSOR):
+            raise ConversionError(
+                f"cannot convert a value of type '{type(value).__qualname__}'; pass tensors, "
+                "numbers, strings or None, or tuples, lists, dicts or dataclasses of them"
+            )
+        return value
+    changes = {}
+    for key, old in entries:
+        new = _map(old, function, strict, leaves)
+        if new is not old:
+            changes[key] = new
+    return _rebuild(value, changes) if changes else value
+
+
+def _entries(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """A container's keys with their items, or None for anything else."""
+    if isinstance(value, (tuple, list)):
+        return enumerate(value)
     # Mappings before dataclasses: a transformers ModelOutput is both, and only setting an item
     # updates both views of it.
     if isinstance(value, Mapping):
-        changes = _changed_entries(function, value, strict)
-        return _rebuild_mapping(value, changes) if changes else value
-    if isinstance(value, _HOLDS_NO_TENSOR):
-        return value
+        return value.items()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {
-            field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)
-        }
-        changes = _changed_entries(function, fields, strict)
-        return _rebuild_dataclass(value, changes) if changes else value
-    if strict:
-        raise ConversionError(
-            f"cannot convert a value of type '{type(value).__qualname__}'; pass tensors, numbers, "
-            "strings or None, or tuples, lists, dicts or dataclasses of them"
-        )
-    return value
+        return [(item.name, getattr(value, item.name, None)) for item in dataclasses.fields(value)]
+    return None
 
 
-def _changed_entries(function: TensorFunction, entries: Mapping, strict: bool) -> dict:
-    return {
-        key: new for key, old in entries.items() if (new := _map(function, old, strict)) is not old
-    }
+def _rebuild(original: Any, changes: dict) -> Any:
+    if isinstance(original, tuple):
+        return _rebuild_tuple(original, [changes.get(i, item) for i, item in enumerate(original)])
+    if type(original) is dict:
+        return {**original, **changes}
+    if isinstance(original, Mapping) and not isinstance(original, (dict, UserDict)):
+        return type(original)({**original, **changes})  # a copy might share its items' storage
+    if type(original) is list:
+        return [changes.get(i, item) for i, item in enumerate(original)]
+    # A copy keeps what a constructor would not: a defaultdict's factory, or init=False fields.
+    rebuilt = copy.copy(original)
+    for key, item in changes.items():
+        if isinstance(rebuilt, (list, dict, UserDict)):
+            rebuilt[key] = item
+        else:
+            object.__setattr__(rebuilt, key, item)  # a dataclass may be frozen
+    return rebuilt
 
 
-def _rebuild_sequence(original: tuple | list, items: list) -> Any:
-    if isinstance(original, list):
-        rebuilt = copy.copy(original)
-        rebuilt[:] = items
-        return rebuilt
+def _rebuild_tuple(original: tuple, items: list) -> tuple:
     if isinstance(original, PackedSequence) and isinstance(items[1], Tensor):
         items[1] = items[1].cpu()  # torch keeps batch_sizes on the CPU, wherever the data is
-    # A named tuple takes its fields one by one, so it is made through _make.
-    return getattr(original, "_make", type(original))(items)
-
-
-def _rebuild_mapping(original: Any, changes: dict) -> Mapping:
-    if not isinstance(original, MutableMapping):
-        return type(original)({**original, **changes})
-    rebuilt = copy.copy(original)  # keeps attributes, such as a defaultdict's factory
-    for key, item in changes.items():
-        rebuilt[key] = item
-    return rebuilt
-
-
-def _rebuild_dataclass(original: Any, changes: dict) -> Any:
-    # Not dataclasses.replace, which runs __post_init__ again and refuses init=False fields.
-    rebuilt = copy.copy(original)
-    for name, item in changes.items():
-        object.__setattr__(rebuilt, name, item)
-    return rebuilt
+    if hasattr(original, "_make"):  # a named tuple's constructor takes its fields one by one
+        return original._make(items)
+    return type(original)(items)

@@ -8,11 +8,13 @@ always a tensor of its own, no later copy can change it.
 import functools
 import threading
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from hetero.adapters.layout import in_memory_order, without_gaps
 
 BUFFER_BYTES = 4 << 20
 BUFFER_COUNT = 4
@@ -52,7 +54,7 @@ class CopyStream:
 @dataclass
 class _Buffer:
     memory: Tensor
-    last_copy: Any = None
+    last_copy: torch.cuda.Event | None = None
 
     def once_idle(self, like: Tensor) -> Tensor:
         """The buffer in the size and type of `like`, once the GPU has finished with it."""
@@ -76,7 +78,7 @@ class Staging:
 
     def upload(self, source: Tensor) -> Tensor:
         """A copy on the GPU. `source` has been read in full by the time that this returns."""
-        source = _without_gaps(source)
+        source = without_gaps(source.detach())
         target = self._stream.allocate_like(source)
         with self._lock:
             for source_piece, target_piece in self._pieces(source, target):
@@ -88,7 +90,7 @@ class Staging:
 
     def download(self, source: Tensor) -> Tensor:
         """A copy in ordinary CPU memory, complete by the time that this returns."""
-        source = _without_gaps(source)
+        source = without_gaps(source.detach())
         target = torch.empty_like(source, device="cpu")
         arriving: deque[tuple[_Buffer, Tensor]] = deque()
 
@@ -113,18 +115,14 @@ class Staging:
         self._buffers.rotate()
         return self._buffers[0]
 
-    def _pieces(self, *tensors: Tensor) -> "zip[tuple[Tensor, ...]]":
-        """Matching runs of memory, each at most a buffer long, of tensors with one layout."""
-        length = self._buffer_bytes // tensors[0].element_size()
-        runs = (tensor.as_strided((tensor.numel(),), (1,)).split(length) for tensor in tensors)
-        return zip(*runs, strict=True)
-
-
-def _without_gaps(tensor: Tensor) -> Tensor:
-    """`tensor` as one run of memory. A transposed or channels-last tensor already is one."""
-    tensor = tensor.detach().resolve_conj().resolve_neg()
-    is_dense = torch.empty_like(tensor, device="meta").stride() == tensor.stride()
-    return tensor if is_dense else tensor.clone()
+    def _pieces(self, source: Tensor, target: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Matching runs of memory, each at most a buffer long, of two tensors with one layout."""
+        length = self._buffer_bytes // source.element_size()
+        return zip(
+            in_memory_order(source).split(length),
+            in_memory_order(target).split(length),
+            strict=True,
+        )
 
 
 @functools.cache

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hetero.adapters.staging import staging_for
+from hetero.adapters.transforms import is_transformed
 from hetero.errors import ConversionError
 
 # The CUDA driver sends a host copy of up to 64 KiB inline with its command, so staging one would
@@ -15,8 +16,7 @@ LARGEST_DIRECT_COPY_BYTES = 64 << 10
 
 def transfer(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor` on `device`, through the pinned staging buffers where they help."""
-    if device.type == "cuda":
-        device = _existing_gpu(device)
+    device = existing_device(device)
     if tensor.is_meta and device.type != "meta":
         raise ConversionError(
             f"cannot move a meta tensor to {device}, as it holds no data; pass a real tensor"
@@ -26,11 +26,14 @@ def transfer(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
-def _existing_gpu(device: torch.device) -> torch.device:
+def existing_device(device: torch.device) -> torch.device:
+    """`device`, with a bare "cuda" resolved to the current GPU; an error if there is none."""
+    if device.type != "cuda":
+        return device
     count = torch.cuda.device_count()
     if (device.index or 0) >= count:
         raise ConversionError(
-            f"cannot move a tensor to {device}, as torch sees {count} GPU(s) here; "
+            f"cannot use {device}, as torch sees {count} GPU(s) here; "
             "choose another device, or run `hetero doctor` to see what is missing"
         )
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
@@ -44,6 +47,7 @@ def _is_worth_staging(tensor: Tensor, device: torch.device) -> bool:
         and tensor.layout == torch.strided
         and not (tensor.is_nested or tensor.is_quantized)
         and tensor.nbytes > LARGEST_DIRECT_COPY_BYTES
+        and not is_transformed(tensor)
     )
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hetero.adapters.nested import map_tensors
 from hetero.adapters.rule import adapt
+from hetero.adapters.transfer import existing_device
 from hetero.errors import ConversionError, did_you_mean
 
 _TORCH7_WORDS = {
@@ -74,6 +75,14 @@ def dtype_of(type_: torch.dtype | Tensor | str) -> torch.dtype:
     return dtype
 
 
+def device_of(place: torch.device | Tensor | str) -> torch.device:
+    """The device, which must exist, that is given in any of the ways that `convert` takes."""
+    device, _ = _target(place)
+    if device is None:
+        raise ConversionError(f"'{place}' is a type, not a device; name one such as cpu or cuda")
+    return existing_device(device)
+
+
 def _target(to: Any) -> tuple[torch.device | None, torch.dtype | None]:
     match to:
         case torch.dtype():
@@ -84,6 +93,8 @@ def _target(to: Any) -> tuple[torch.device | None, torch.dtype | None]:
             return to.device, to.dtype
         case str():
             return _named_target(to)
+        case type() if to.__module__ in ("torch", "torch.cuda"):  # such as torch.FloatTensor
+            return _named_target(f"{to.__module__}.{to.__name__}")
     raise ConversionError(
         f"cannot convert to a value of type '{type(to).__qualname__}'; "
         "pass a dtype, a device, a tensor to match or a type name"
