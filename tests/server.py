@@ -93,7 +93,6 @@ class Server:
         return self
 
     def start(self):
-        """Returns once no pipeline is starting any more."""
         self.launch()
         wait_until(self._has_started)
         return self
@@ -121,7 +120,6 @@ class Server:
     def _has_started(self):
         assert self.process.poll() is None, f"the server exited:\n{self.log}"
         try:
-            pipelines = self.http.get("/v1/pipelines").raise_for_status().json()
+            return self.http.get("/healthz").is_success
         except httpx.TransportError:
             return False
-        return all(pipeline["state"] != "starting" for pipeline in pipelines)

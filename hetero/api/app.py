@@ -3,12 +3,14 @@
 from fastapi import FastAPI
 
 from hetero import __version__
-from hetero.api import errors, inference, observe
+from hetero.api import compute, errors, health, inference, observe, openapi, pipelines, weights
+from hetero.api.access import AccessControl
+from hetero.api.bodies import BodyBudget
 from hetero.service.service import Service
 
 
 def create_app(service: Service) -> FastAPI:
-    """The caller starts and closes the service. Middleware added later runs further out."""
+    """The caller starts and closes the service."""
     app = FastAPI(
         title="hetero",
         version=__version__,
@@ -19,6 +21,14 @@ def create_app(service: Service) -> FastAPI:
     )
     app.state.service = service
     errors.install(app)
-    inference.install(app, service)
+    openapi.install(app)
+    # Routes are tried in order, so the busiest come first.
+    for routes in (compute, pipelines, weights, health):
+        app.include_router(routes.router)
+    inference.install(app)
+    # Middleware added later runs further out, and so the observer also sees what is refused.
+    settings = service.settings
+    app.add_middleware(BodyBudget, most=max(settings.max_buffered_bytes, settings.max_body_bytes))
+    app.add_middleware(AccessControl, settings=settings)
     observe.install(app, service)
     return app

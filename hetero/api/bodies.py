@@ -2,22 +2,24 @@
 
 import asyncio
 import zlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, TypeVar
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hetero.api.routing import header, service_of
-from hetero.errors import TooLargeError, UnreadableError
+from hetero.errors import QueueFullError, TooLargeError, UnreadableError
 
 T = TypeVar("T")
 
 SMALL_BYTES = 64 * 1024
 """Up to here, handing work to a thread costs more than doing it."""
 
+_RESERVE = "hetero.reserve"
 _INFLATED_PIECE_BYTES = 2**20
-_WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
+WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
 async def off_loop(size: int, function: Callable[..., T], *arguments: Any) -> T:
@@ -30,79 +32,123 @@ async def off_loop(size: int, function: Callable[..., T], *arguments: Any) -> T:
     return await asyncio.to_thread(function, *arguments)
 
 
-async def read_body(request: Request, limit: str = "max_body_bytes") -> bytes:
-    """The whole body, decompressed, if it is within the setting named `limit`."""
-    pieces = [piece async for piece in stream_body(request, limit)]
-    if len(pieces) == 1:
-        return pieces[0]
-    return await off_loop(sum(map(len, pieces)), b"".join, pieces)
+async def read_body(
+    request: Request, limit: str = "max_body_bytes", *, padding: int = 0
+) -> bytearray:
+    """The whole body, decompressed, if it is within the setting named `limit`.
+
+    It comes after `padding` zeros, with which a caller can align the tensors inside it.
+    """
+    body = bytearray(padding)
+    async for piece in stream_body(request, limit):
+        request.scope[_RESERVE](len(piece))
+        body += piece
+    return body
 
 
-async def stream_body(request: Request, limit: str) -> AsyncIterator[bytes]:
-    """The decompressed body in pieces, up to the setting named `limit`."""
-    most = getattr(service_of(request).settings, limit)
+async def stream_body(request: Request, limit: str, allowance: int = 0) -> AsyncIterator[bytes]:
+    """The decompressed body in pieces, up to the setting named `limit` plus `allowance`."""
+    settings = service_of(request).settings
+    most = getattr(settings, limit) + allowance
     if int(header(request, b"content-length") or 0) > most:
         raise _too_large(limit, most)
     encoding = (header(request, b"content-encoding") or "identity").strip().lower()
     inflater = None if encoding == "identity" else _Inflater(encoding)
     received = inflated = 0
-    more = True
-    while more:
-        message = await request.receive()
-        if message["type"] == "http.disconnect":
-            raise ClientDisconnect
-        more = message.get("more_body", False)
+    message = await request.receive()
+    while message["type"] != "http.disconnect":
         data = message.get("body", b"")
         received += len(data)
         if received > most:
             raise _too_large(limit, most)
         if inflater is None:
             yield data
-            continue
-        while piece := inflater.inflate(data):
-            data = b""
-            inflated += len(piece)
-            if inflated > most:
-                raise _too_large(limit, most)
-            yield piece
-            await asyncio.sleep(0)
-    if inflater is not None:
-        inflater.finish()
+        else:
+            for piece in inflater.inflate(data):
+                inflated += len(piece)
+                if inflated > most:
+                    raise _too_large(limit, most)
+                yield piece
+                await asyncio.sleep(0)
+        if not message.get("more_body"):
+            if inflater is not None:
+                inflater.finish()
+            return
+        message = await _receive_more(request, settings.deadline)
+    raise ClientDisconnect
+
+
+class BodyBudget:
+    """ASGI middleware that bounds the bytes of all the bodies in hand together."""
+
+    def __init__(self, app: ASGIApp, most: int) -> None:
+        self._app = app
+        self._free = most
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        held = 0
+
+        def reserve(size: int) -> None:
+            nonlocal held
+            if size > self._free:
+                raise QueueFullError(
+                    "the server holds as many bytes of requests as it may; "
+                    "try again shortly, or raise HETERO_MAX_BUFFERED_BYTES"
+                )
+            self._free -= size
+            held += size
+
+        scope[_RESERVE] = reserve
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self._free += held
+
+
+async def _receive_more(request: Request, seconds: float) -> Message:
+    """A client that stops halfway must not hold its share of the budget for ever."""
+    try:
+        async with asyncio.timeout(seconds):
+            return await request.receive()
+    except TimeoutError:
+        raise UnreadableError(
+            f"the rest of the body did not arrive within {seconds:g} s; send it again"
+        ) from None
 
 
 class _Inflater:
     """Gives a bounded piece at a time, so that a decompression bomb is caught while small."""
 
     def __init__(self, encoding: str) -> None:
-        if encoding not in _WINDOW_BITS:
+        if encoding not in WINDOW_BITS:
             raise UnreadableError(
-                f"Content-Encoding '{encoding}' is not supported; use gzip, deflate or none."
+                f"Content-Encoding '{encoding}' is not supported; use gzip, deflate or none"
             )
         self._encoding = encoding
-        self._stream = zlib.decompressobj(_WINDOW_BITS[encoding])
+        self._stream = zlib.decompressobj(WINDOW_BITS[encoding])
 
-    def inflate(self, data: bytes) -> bytes:
+    def inflate(self, data: bytes) -> Iterator[bytes]:
         try:
-            return self._stream.decompress(
-                self._stream.unconsumed_tail + data, _INFLATED_PIECE_BYTES
-            )
+            while piece := self._stream.decompress(data, _INFLATED_PIECE_BYTES):
+                yield piece
+                data = self._stream.unconsumed_tail
         except zlib.error as error:
             raise self._broken(str(error)) from None
+        if self._stream.unused_data:
+            raise self._broken("other data follows it")
 
     def finish(self) -> None:
         if not self._stream.eof:
             raise self._broken("it ends early")
-        if self._stream.unused_data:
-            raise self._broken("other data follows it")
 
     def _broken(self, cause: str) -> UnreadableError:
         return UnreadableError(
-            f"The body is not a valid {self._encoding} stream ({cause}); compress it again."
+            f"the body is not a valid {self._encoding} stream ({cause}); compress it again"
         )
 
 
 def _too_large(limit: str, most: int) -> TooLargeError:
     return TooLargeError(
-        f"The body is larger than the limit of {most:,} bytes; "
-        f"send less, or raise HETERO_{limit.upper()}."
+        f"the body is larger than the limit of {most:,} bytes; "
+        f"send less, or raise HETERO_{limit.upper()}"
     )

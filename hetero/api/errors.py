@@ -71,7 +71,7 @@ async def _answer_hetero_error(request: Request, error: HeteroError) -> Response
 
 async def _answer_unknown_route(request: Request, error: HTTPException) -> Response:
     path = request.scope["path"]
-    message = f"This server has no route {request.method} {path}; /docs lists those that it has."
+    message = f"there is no route {request.method} {path[:200]}; /docs lists the routes"
     code = "method_not_allowed" if error.status_code == 405 else errors.NotFoundError.code
     response = _respond(path, error.status_code, message, code)
     response.headers.update(error.headers or {})
@@ -84,5 +84,5 @@ async def _answer_nobody(request: Request, error: ClientDisconnect) -> Response:
 
 async def _answer_bug(request: Request, error: Exception) -> Response:
     """Starlette raises the error again after this, and uvicorn logs its traceback."""
-    failure = HeteroError(f"The server failed with {type(error).__name__}; its log has the cause.")
+    failure = HeteroError(f"the server failed with {type(error).__name__}; its log has the cause")
     return error_response(failure, request.scope["path"])

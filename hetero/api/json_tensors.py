@@ -6,6 +6,8 @@ is then converted a few thousand numbers at a time, which also spares a Python o
 """
 
 import math
+import re
+import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -13,7 +15,8 @@ import msgspec
 import torch
 
 from hetero.data import conform, dump_json
-from hetero.errors import InputError, TooLargeError, UnreadableError
+from hetero.data.faults import ElementError, element_error, input_error
+from hetero.errors import InputError, TooLargeError, UnreadableError, did_you_mean
 from hetero.spec import InputSpec
 
 T = TypeVar("T")
@@ -24,18 +27,24 @@ PIECE_ELEMENTS = 8192
 _ALL_BUT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))
 
 
-def decode_json(body: bytes | memoryview | msgspec.Raw, decoder: "msgspec.json.Decoder[T]") -> T:
+def decode_json(
+    body: bytes | bytearray | memoryview | msgspec.Raw, decoder: "msgspec.json.Decoder[T]"
+) -> T:
     try:
         return decoder.decode(body)
     except msgspec.ValidationError as error:
-        raise InputError(f"The body has the wrong form ({error}); /docs has an example.") from None
+        unknown = re.fullmatch("Object contains unknown field `(.{,100})`", str(error))
+        hint = unknown and did_you_mean(unknown[1], getattr(decoder.type, "__struct_fields__", ()))
+        raise InputError(
+            f"the body has the wrong form ({error!s:.200}){hint or '; /docs has an example'}"
+        ) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise UnreadableError(
-            f"The body is not valid JSON ({error}); send UTF-8 JSON, with non-finite numbers "
-            'as "NaN", "Infinity" and "-Infinity".'
+            f"the body is not valid JSON ({error}); send UTF-8 JSON, with non-finite numbers "
+            'as "NaN", "Infinity" and "-Infinity"'
         ) from None
     except RecursionError:
-        raise TooLargeError("The body is nested too deeply; send a flatter one.") from None
+        raise TooLargeError("the body is nested too deeply; send a flatter one") from None
 
 
 def tensor_from_json(
@@ -55,9 +64,21 @@ def tensor_from_json(
     _check_depth(name, punctuation, max_depth)
     shape = _shape_from_punctuation(name, punctuation)
     any_shape = declared.model_copy(update={"shape": None})
-    values = [conform(name, any_shape, _numbers_in(name, piece)) for piece in pieces]
-    flat = torch.cat(values)  # type: ignore[arg-type]
-    if flat.numel() != math.prod(shape):
+    if not any(piece.strip(b"[], \t\r\n") for piece in pieces):  # rows of no width
+        empty = torch.empty([*shape[:-1], 0], dtype=getattr(torch, declared.dtype))
+        return conform(name, declared, empty)
+    flat = torch.empty(math.prod(shape), dtype=getattr(torch, declared.dtype))
+    filled = 0
+    for piece in pieces:
+        numbers = _numbers_in(name, piece)
+        try:
+            flat[filled : filled + len(numbers)] = conform(name, any_shape, numbers)  # type: ignore[assignment]
+        except ElementError as error:  # its position counts from the start of the piece
+            index = error.position[0]
+            reason = error.fault.removeprefix(f"{reprlib.repr(numbers[index])} ")
+            raise element_error(name, shape, filled + index, numbers[index], reason) from None
+        filled += len(numbers)
+    if filled != len(flat):
         raise _not_an_array(name)
     return conform(name, declared, flat.reshape(shape))
 
@@ -104,9 +125,9 @@ def _numbers_in(name: str, piece: bytes) -> list[Any]:
 def _check_depth(name: str, punctuation: bytes, max_depth: int) -> None:
     if punctuation.startswith(b"[" * (max_depth + 1)):
         raise TooLargeError(
-            f"Input '{name}' is nested more than {max_depth} deep; "
-            "send a flatter one, or raise HETERO_MAX_DEPTH.",
-            name,
+            f"input '{name}' is nested more than {max_depth} deep; "
+            "send a flatter one, or raise HETERO_MAX_DEPTH",
+            f"inputs.{name}",
         )
 
 
@@ -131,10 +152,8 @@ def _shape_from_punctuation(name: str, punctuation: bytes) -> list[int]:
 
 
 def _not_an_array(name: str) -> InputError:
-    return InputError(
-        f"Input '{name}' is ragged or holds something other than numbers; "
-        "give every list at one depth the same length.",
-        name,
+    return input_error(
+        name, "is ragged, or holds something other than numbers; give every row the same length"
     )
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import (
     DirectoryPath,
     Field,
+    FilePath,
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
@@ -28,6 +29,7 @@ class Settings(BaseSettings):
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     state_dir: Path | None = None
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["json", "text"] = "json"
 
     address: str | None = None
     fallback: Literal["cpu"] | None = None
@@ -39,6 +41,9 @@ class Settings(BaseSettings):
     allow_import: Annotated[list[str], NoDecode] = []
     allow_folder: Annotated[list[DirectoryPath], NoDecode] = []
     allow_hub: bool = False
+    ssl_certfile: FilePath | None = None
+    ssl_keyfile: FilePath | None = None
+    ssl_keyfile_password: SecretStr | None = None
 
     max_body_bytes: PositiveInt = 128 * MIB
     max_buffered_bytes: PositiveInt = 2 * GIB
@@ -64,11 +69,11 @@ class Settings(BaseSettings):
 
 def read_settings(**flags: Any) -> Settings:
     """Flags that were given win over the environment."""
-    given = {name: value for name, value in flags.items() if value is not None}
+    given = {name: value for name, value in flags.items() if value not in (None, [])}
     try:
         return Settings(**given)
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
         source = f"--{name.replace('_', '-')}" if name in given else f"HETERO_{name.upper()}"
-        raise SpecError(f"{source} cannot be '{problem['input']}': {problem['msg']}.") from None
+        raise SpecError(f"{source} cannot be '{problem['input']}': {problem['msg']}") from None

@@ -1,0 +1,106 @@
+"""The bodies and answers of `run` and `train`, in JSON or safetensors."""
+
+from typing import Annotated, Any, Generic, TypeVar
+
+import msgspec
+from fastapi import Request, Response
+
+from hetero.api.bodies import off_loop, read_body
+from hetero.api.json_tensors import decode_json, encode_json, result_bytes, tensor_from_json
+from hetero.api.routing import header, service_of
+from hetero.data import conform, conform_inputs
+from hetero.errors import InputError, TooLargeError
+from hetero.service.packing import SAFETENSORS, pack_answer, unpack_tensors
+from hetero.spec import InputSpec, PipelineSpec
+
+JSON = "application/json"
+MAX_MICRO_BATCHES = 4096
+
+Names = Annotated[list[str], msgspec.Meta(min_length=1)]
+
+
+class Gradients(msgspec.Struct, forbid_unknown_fields=True):
+    of: str
+    wrt: Names
+
+
+class Body(msgspec.Struct, forbid_unknown_fields=True):
+    inputs: dict[str, msgspec.Raw]
+
+
+class RunBody(Body):
+    outputs: Names | None = None
+    gradients: Gradients | None = None
+
+
+class TrainBody(Body):
+    micro_batches: Annotated[int, msgspec.Meta(ge=1, le=MAX_MICRO_BATCHES)] = 1
+
+
+B = TypeVar("B", bound=Body)
+
+
+class Reader(Generic[B]):
+    """Reads a request into its options and its inputs, as the pipeline declares them."""
+
+    def __init__(self, form: type[B]) -> None:
+        self._form = form
+        self._decoder = msgspec.json.Decoder(form)
+
+    async def read(self, request: Request) -> tuple[B, dict[str, Any]]:
+        service = service_of(request)
+        served = service.get(request.path_params["name"])
+        served.check_room()  # under overload, refuse before paying for the body
+        body = await read_body(request)
+        if SAFETENSORS in (header(request, b"content-type") or "").lower():
+            options = self._options_from_query(request)
+            return options, await off_loop(len(body), _read_safetensors, body, served.spec)
+        max_depth = service.settings.max_depth
+        return await off_loop(len(body), self._read_json, body, served.spec, max_depth)
+
+    def _read_json(
+        self, body: bytearray, spec: PipelineSpec, max_depth: int
+    ) -> tuple[B, dict[str, Any]]:
+        options = decode_json(body, self._decoder)
+        return options, {
+            name: tensor_from_json(name, _declared(spec, name), raw, max_depth)
+            for name, raw in options.inputs.items()
+        }
+
+    def _options_from_query(self, request: Request) -> B:
+        """A safetensors body holds inputs alone, so the rest comes as `?of=cost&wrt=x`."""
+        query = request.query_params
+        options: dict[str, Any] = {**query, "inputs": {}}
+        if "outputs" in query:
+            options["outputs"] = query.getlist("outputs")
+        if "of" in query or "wrt" in query:
+            options.pop("wrt", None)
+            options["gradients"] = {"of": options.pop("of", None), "wrt": query.getlist("wrt")}
+        try:
+            return msgspec.convert(options, self._form, strict=False)
+        except msgspec.ValidationError as error:
+            raise InputError(f"the query is wrong ({error}); /docs lists its keys") from None
+
+
+async def write_answer(request: Request, answer: dict[str, Any]) -> Response:
+    size = result_bytes(answer)
+    most = service_of(request).settings.max_result_bytes
+    if size > most:
+        raise TooLargeError(
+            f"the answer would take {size:,} bytes, over the limit of {most:,}; "
+            "send fewer rows, or raise HETERO_MAX_RESULT_BYTES"
+        )
+    if SAFETENSORS in (header(request, b"accept") or "").lower():
+        return Response(await off_loop(size, pack_answer, answer), media_type=SAFETENSORS)
+    return Response(await off_loop(size, encode_json, answer), media_type=JSON)
+
+
+def _read_safetensors(body: bytearray, spec: PipelineSpec) -> dict[str, Any]:
+    tensors = unpack_tensors(body)
+    return {name: conform(name, _declared(spec, name), tensors[name]) for name in tensors}
+
+
+def _declared(spec: PipelineSpec, name: str) -> InputSpec:
+    if name not in spec.inputs:
+        conform_inputs(spec, {name: None}, needed=())  # raises, naming the nearest input
+    return spec.inputs[name]

@@ -1,0 +1,192 @@
+"""What the OpenAPI document says of each route.
+
+The examples work in order: create the pipeline `example`, then run it and train it.
+"""
+
+from typing import Any
+
+from fastapi import FastAPI
+
+from hetero.api.access import is_public
+from hetero.api.messages import JSON, MAX_MICRO_BATCHES
+from hetero.service.packing import SAFETENSORS
+from hetero.spec import PipelineSpec
+
+Schema = dict[str, Any]
+
+EXAMPLE_SPEC = {
+    "name": "example",
+    "fallback": "cpu",
+    "inputs": {"x": {"dtype": "float32", "shape": [-1, 2]}},
+    "modules": [
+        {"name": "scaled", "type": "Scale", "args": {"factor": 0.5}, "device": "cpu"},
+        {
+            "name": "code",
+            "type": "Linear",
+            "args": {"in_features": 2, "out_features": 3},
+            "device": "cuda",
+        },
+        {"name": "cost", "type": "L1Cost"},
+    ],
+    "outputs": ["code", "cost"],
+    "loss": {"cost": 1.0},
+    "optimizer": {"type": "SGD", "args": {"lr": 0.01}},
+}
+_EXAMPLE_INPUTS = {"x": [[1.0, 2.0], [3.0, 4.0]]}
+
+_MEANINGS = {
+    400: "The body cannot be read.",
+    401: "The token is missing or wrong.",
+    403: "The operator has not allowed this.",
+    404: "There is no such pipeline.",
+    409: "The name or key is taken, or the cluster has no room.",
+    413: "A limit on size or number is exceeded.",
+    422: "The spec or an input is wrong.",
+    429: "The queue is full; see Retry-After.",
+    503: "The pipeline is recovering or has failed.",
+    504: "The deadline passed.",
+    507: "The disk is full, and nothing was changed.",
+}
+
+
+def install(app: FastAPI) -> None:
+    """Add the shared schemas and the token to the document, when it is first asked for."""
+    generate = app.openapi
+
+    def generate_with_components() -> Schema:
+        if app.openapi_schema is None:
+            _add_components(generate())
+        return app.openapi_schema or {}
+
+    app.openapi = generate_with_components  # type: ignore[method-assign]
+
+
+def _add_components(document: Schema) -> None:
+    spec = PipelineSpec.model_json_schema(ref_template="#/components/schemas/{model}")
+    components = document.setdefault("components", {})
+    components.setdefault("schemas", {}).update(spec.pop("$defs", {}), Spec=spec, **_SCHEMAS)
+    components["securitySchemes"] = {
+        "token": {"type": "http", "scheme": "bearer", "description": "HETERO_TOKEN, if it is set."}
+    }
+    for path, operations in document["paths"].items():
+        if not is_public(path):
+            for operation in operations.values():
+                operation["security"] = [{"token": []}]
+
+
+def _reference(name: str) -> Schema:
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+def _object(required: dict[str, Schema], **optional: Schema) -> Schema:
+    return {"type": "object", "required": list(required), "properties": required | optional}
+
+
+def _parameter(name: str, place: str, description: str, schema: Schema) -> Schema:
+    return {"name": name, "in": place, "description": description, "schema": schema}
+
+
+def _json(schema: Schema, **examples: Any) -> Schema:
+    shown = {"examples": {name: {"value": examples[name]} for name in examples}} if examples else {}
+    return {JSON: {"schema": schema, **shown}}
+
+
+def _operation(
+    answer: Schema | None,
+    *errors: int,
+    status: int = 200,
+    body: Schema | None = None,
+    parameters: tuple[Schema, ...] = (),
+) -> Schema:
+    responses: Schema = {
+        str(code): {"description": _MEANINGS[code], "content": _json(_reference("Error"))}
+        for code in errors
+    }
+    responses[str(status)] = {"description": "Done.", **({"content": answer} if answer else {})}
+    operation: Schema = {"parameters": list(parameters), "responses": responses}
+    if body is not None:
+        operation["requestBody"] = {"required": True, "content": body}
+    return operation
+
+
+_TEXT = {"type": "string"}
+_NAMES = {"type": "array", "items": _TEXT, "minItems": 1}
+_NUMBER = {"anyOf": [{"type": "number"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]}
+_MICRO_BATCHES = {"type": "integer", "minimum": 1, "maximum": MAX_MICRO_BATCHES, "default": 1}
+_TENSORS = {
+    "type": "object",
+    "description": 'Nested lists by name. "NaN", "Infinity" and "-Infinity" count as numbers.',
+}
+_SCHEMAS = {
+    "Error": _object({"error": _TEXT, "code": _TEXT}, field=_TEXT),
+    "Description": _object(
+        {
+            "name": _TEXT,
+            "state": {"enum": ["ready", "recovering", "failed"]},
+            "failure": {"type": ["string", "null"]},
+            "step": {"type": ["integer", "null"]},
+            "spec": {"type": "object"},
+            "plan": {"type": ["object", "null"]},
+            "workers": {"type": "array", "items": {"type": "object"}},
+        }
+    ),
+}
+
+_NAME = _parameter("name", "path", "The pipeline's name.", _TEXT) | {
+    "required": True,
+    "example": EXAMPLE_SPEC["name"],
+}
+_BINARY = {SAFETENSORS: {"schema": {"type": "string", "format": "binary"}}}
+_SPEC = _json(_reference("Spec"), example=EXAMPLE_SPEC) | {
+    "application/yaml": {"schema": _reference("Spec")}
+}
+_DESCRIPTION = _json(_reference("Description"))
+_STATUS = _json(_object({"status": _TEXT}))
+_ACCESS = (401, 403)
+_BODY = (*_ACCESS, 400, 413, 422, 429)
+_WITH_SAFETENSORS = "With a safetensors body, which holds the inputs alone: "
+
+ALIVE = _operation(_STATUS)
+READY = _operation(_STATUS, 503)
+PLAN = _operation(_json({"type": "object"}), *_BODY, 409, 503, body=_SPEC)
+CREATE = _operation(_DESCRIPTION, *_BODY, 409, 503, 504, 507, status=201, body=_SPEC)
+LIST = _operation(_json({"type": "array", "items": _reference("Description")}), *_ACCESS)
+DESCRIBE = _operation(_DESCRIPTION, *_ACCESS, 404, parameters=(_NAME,))
+REPLACE = _operation(_DESCRIPTION, *_BODY, 404, 409, 503, 504, 507, body=_SPEC, parameters=(_NAME,))
+DELETE = _operation(None, *_ACCESS, 404, 409, 507, status=204, parameters=(_NAME,))
+GET_WEIGHTS = _operation(_BINARY, *_ACCESS, 404, 429, 503, 504, 507, parameters=(_NAME,))
+PUT_WEIGHTS = _operation(
+    None, *_BODY, 404, 503, 504, 507, status=204, body=_BINARY, parameters=(_NAME,)
+)
+RUN = _operation(
+    _json(_object({"outputs": _TENSORS}, gradients=_TENSORS)) | _BINARY,
+    *(*_BODY, 404, 503, 504),
+    body=_json(
+        _object(
+            {"inputs": _TENSORS}, outputs=_NAMES, gradients=_object({"of": _TEXT, "wrt": _NAMES})
+        ),
+        outputs={"inputs": _EXAMPLE_INPUTS},
+        gradients={"inputs": _EXAMPLE_INPUTS, "gradients": {"of": "cost", "wrt": ["x"]}},
+    )
+    | _BINARY,
+    parameters=(
+        _NAME,
+        _parameter("outputs", "query", _WITH_SAFETENSORS + "the outputs wanted.", _NAMES),
+        _parameter("of", "query", _WITH_SAFETENSORS + "the output to differentiate.", _TEXT),
+        _parameter("wrt", "query", _WITH_SAFETENSORS + "whose gradients to give.", _NAMES),
+    ),
+)
+TRAIN = _operation(
+    _json(_object({"loss": _NUMBER, "step": {"type": "integer"}}, terms={"type": "object"})),
+    *(*_BODY, 404, 409, 503, 504, 507),
+    body=_json(
+        _object({"inputs": _TENSORS}, micro_batches=_MICRO_BATCHES),
+        example={"inputs": _EXAMPLE_INPUTS, "micro_batches": 2},
+    )
+    | _BINARY,
+    parameters=(
+        _NAME,
+        _parameter("Idempotency-Key", "header", "A step is applied once per key.", _TEXT),
+        _parameter("micro_batches", "query", _WITH_SAFETENSORS + "as in JSON.", _MICRO_BATCHES),
+    ),
+)

@@ -1,0 +1,81 @@
+"""`hetero serve`. A flag that is left out falls back on its HETERO_* variable, then its default."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from hetero.cli import options
+from hetero.errors import SpecError
+
+
+def _access(text: str, *names: str) -> Any:
+    return Option(*names, help=text, rich_help_panel="Access")
+
+
+def _limit(text: str) -> Any:
+    return Option(help=text, rich_help_panel="Limits")
+
+
+def serve(
+    specs: Annotated[
+        list[Path] | None, Argument(metavar="[SPEC]...", help="Pipelines to start with.")
+    ] = None,
+    host: Annotated[str | None, Option(help="Default: 127.0.0.1.")] = None,
+    port: Annotated[int | None, Option(help="Default: 8000. 0 picks a free one.")] = None,
+    state_dir: Annotated[
+        Path | None, Option(help="Keep specs, weights and training steps in this folder.")
+    ] = None,
+    address: options.Address = None,
+    fallback: options.Fallback = None,
+    weights: options.Weights = None,
+    wait_for_nodes: options.WaitForNodes = 0.0,
+    log_level: Annotated[str | None, Option(help="debug, info (default), warning, error.")] = None,
+    log_format: Annotated[str | None, Option(help="json (default) or text.")] = None,
+    allow_import: Annotated[
+        list[str] | None, _access("A package whose modules REST specs may name.")
+    ] = None,
+    allow_folder: Annotated[
+        list[Path] | None, _access("A folder whose files REST specs may name.")
+    ] = None,
+    allow_hub: Annotated[
+        bool | None, _access("Let REST specs name Hugging Face hub models.", "--allow-hub")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, _access("With no token: another host name to answer to.")
+    ] = None,
+    allow_no_token: Annotated[
+        bool | None, _access("Listen beyond loopback without HETERO_TOKEN.", "--allow-no-token")
+    ] = None,
+    ssl_certfile: Annotated[Path | None, _access("Serve TLS with this PEM certificate.")] = None,
+    ssl_keyfile: Annotated[Path | None, _access("The certificate's key.")] = None,
+    max_body_bytes: Annotated[int | None, _limit("A request, also decompressed.")] = None,
+    max_buffered_bytes: Annotated[int | None, _limit("All requests in hand together.")] = None,
+    max_spec_bytes: Annotated[int | None, _limit("A spec.")] = None,
+    max_depth: Annotated[int | None, _limit("Nesting in a spec or an input.")] = None,
+    max_aliases: Annotated[int | None, _limit("YAML aliases in a spec.")] = None,
+    max_modules: Annotated[int | None, _limit("Modules in a spec.")] = None,
+    max_layers: Annotated[int | None, _limit("Layers that a spec's args ask for.")] = None,
+    max_workers: Annotated[int | None, _limit("Actors of a spec, replicas included.")] = None,
+    max_pipelines: Annotated[int | None, _limit("Pipelines in the server.")] = None,
+    max_weight_bytes: Annotated[int | None, _limit("A spec's weights.")] = None,
+    max_result_bytes: Annotated[int | None, _limit("A value that a request computes.")] = None,
+    max_queue: Annotated[int | None, _limit("Requests in hand for each pipeline.")] = None,
+    deadline: Annotated[float | None, _limit("Seconds that a request may take.")] = None,
+) -> None:
+    """Serve pipelines over REST and the Open Inference Protocol."""
+    flags = dict(locals(), wait_for_nodes=wait_for_nodes or None)
+    del flags["specs"], flags["weights"]
+    from hetero.service.settings import read_settings
+    from hetero.spec import load_spec
+
+    settings = read_settings(**flags)
+    if weights is not None and len(specs or []) != 1:
+        raise SpecError("--weights belongs to one pipeline; give exactly one spec with it")
+    loaded = [load_spec(path, weights=weights) for path in specs or []]
+
+    from hetero.api.observe import configure_logging
+    from hetero.api.server import run_server
+
+    configure_logging(settings.log_level, settings.log_format)
+    run_server(settings, loaded)

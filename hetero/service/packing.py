@@ -1,0 +1,82 @@
+"""Tensors as one safetensors body, for the server and its client.
+
+An answer's keys are references (`code`, `pieces.0`) and `gradients.<input>`, which is all that
+another client needs. Its metadata holds the nesting and whatever is not a tensor.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from hetero.errors import TooLargeError, UnreadableError, summarize
+
+SAFETENSORS = "application/x-safetensors"
+MAX_HEADER_BYTES = 4 * 2**20
+
+_TENSOR = "$tensor"
+
+
+def pack_tensors(
+    tensors: Mapping[str, torch.Tensor], metadata: dict[str, str] | None = None
+) -> bytes:
+    storages: set[int] = set()
+
+    def own_memory(tensor: torch.Tensor) -> torch.Tensor:
+        """safetensors takes only dense tensors that share no storage."""
+        tensor = tensor.detach().cpu().to_dense().contiguous()
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() in storages or storage.nbytes() != tensor.nbytes:
+            return tensor.clone()
+        storages.add(storage.data_ptr())
+        return tensor
+
+    return safetensors.torch.save({key: own_memory(tensors[key]) for key in tensors}, metadata)
+
+
+def unpack_tensors(body: bytes | bytearray) -> dict[str, torch.Tensor]:
+    if MAX_HEADER_BYTES < _header_length(body) < len(body):
+        raise TooLargeError(
+            f"the safetensors header is over {MAX_HEADER_BYTES:,} bytes; send fewer tensors"
+        )
+    try:
+        return safetensors.torch.load(bytes(body))
+    except (safetensors.SafetensorError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise UnreadableError(
+            f"the body is not valid safetensors ({summarize(error)}); "
+            "write it with safetensors.torch.save"
+        ) from None
+
+
+def pack_answer(answer: Mapping[str, Mapping[str, Any]]) -> bytes:
+    """`answer` has `outputs`, and perhaps `gradients`."""
+    tensors: dict[str, torch.Tensor] = {}
+
+    def set_aside(value: Any, path: tuple[str, ...]) -> Any:
+        if isinstance(value, torch.Tensor):
+            key = ".".join(path).removeprefix("outputs.")
+            tensors[key] = value
+            return {_TENSOR: key}
+        if isinstance(value, Mapping):
+            return {str(key): set_aside(value[key], (*path, str(key))) for key in value}
+        if isinstance(value, list | tuple):
+            return [set_aside(item, (*path, str(index))) for index, item in enumerate(value)]
+        return value
+
+    structure = json.dumps(set_aside(answer, ()), default=str)
+    return pack_tensors(tensors, {"structure": structure})
+
+
+def unpack_answer(body: bytes) -> dict[str, dict[str, Any]]:
+    tensors = unpack_tensors(body)
+    header = json.loads(body[8 : 8 + _header_length(body)])
+    return json.loads(
+        header["__metadata__"]["structure"],
+        object_hook=lambda entry: tensors[entry[_TENSOR]] if _TENSOR in entry else entry,
+    )
+
+
+def _header_length(body: bytes | bytearray) -> int:
+    return int.from_bytes(body[:8], "little")

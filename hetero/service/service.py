@@ -1,0 +1,201 @@
+"""The named pipelines of one server, and the changes to them."""
+
+import asyncio
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from hetero.actors.cluster import connect
+from hetero.engine.pipeline import Pipeline
+from hetero.engine.planning import plan
+from hetero.errors import (
+    ConflictError,
+    HeteroError,
+    NotFoundError,
+    StorageError,
+    TooLargeError,
+    did_you_mean,
+)
+from hetero.scheduler.plan import Plan
+from hetero.service.batching import Values
+from hetero.service.served import ServedPipeline
+from hetero.service.settings import Settings
+from hetero.service.state import Record, StateFolder
+from hetero.service.vetting import vet
+from hetero.spec import PipelineSpec, load_spec
+
+logger = logging.getLogger(__name__)
+
+
+class Service:
+    """`start` and `close` block; everything between them belongs on one event loop.
+
+    Requests name their pipeline, and find it and join its queue with no `await` in between.
+    So none can reach a pipeline that has been replaced and is closing.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.pipelines: dict[str, ServedPipeline] = {}
+        self._changing: set[str] = set()
+        self._state: StateFolder | None = None
+        self._resources = ExitStack()
+
+    def start(self, specs: Sequence[PipelineSpec]) -> None:
+        """Start the operator's own specs, which are not vetted, and the stored ones."""
+        names = [spec.name for spec in specs]
+        if repeated := {name for name in names if names.count(name) > 1}:
+            raise ConflictError(f"two specs are named '{min(repeated)}'; rename one", "name")
+        if self.settings.state_dir is None:
+            logger.warning("no --state-dir: pipelines and their weights will not outlive this run")
+            records = [Record(spec) for spec in specs]
+        else:
+            self._state = self._resources.enter_context(StateFolder(self.settings.state_dir))
+            records = self._state.reconcile(specs)
+        self._resources.enter_context(connect(self.settings.address))
+        for record in records:
+            name = record.spec.name
+            try:
+                self.pipelines[name] = self._launch(record)
+            except HeteroError as error:
+                if name in names:
+                    raise
+                logger.error("stored pipeline '%s' cannot start: %s", name, error)
+                self.pipelines[name] = ServedPipeline(record.spec, self.settings, None, str(error))
+
+    def close(self) -> None:
+        while self.pipelines:
+            self._resources.callback(self.pipelines.popitem()[1].close)
+        self._resources.close()
+
+    @property
+    def ready(self) -> bool:
+        return all(served.state == "ready" for served in self.pipelines.values())
+
+    def get(self, name: str) -> ServedPipeline:
+        if name not in self.pipelines:
+            hint = did_you_mean(name[:100], self.pipelines) or "; GET /v1/pipelines lists them"
+            raise NotFoundError(f"there is no pipeline {name[:100]!r}{hint}")
+        return self.pipelines[name]
+
+    async def infer(
+        self,
+        name: str,
+        inputs: Values,
+        outputs: Sequence[str] | None = None,
+        timeout: float | None = None,
+    ) -> Values:
+        """`timeout`, in seconds, can only shorten the server's deadline."""
+        return await self.get(name).infer(inputs, outputs, timeout)
+
+    async def gradients(
+        self, name: str, inputs: Values, of: str, wrt: Sequence[str], outputs: Sequence[str] | None
+    ) -> tuple[Values, Values]:
+        return await self.get(name).gradients(inputs, of, wrt, outputs)
+
+    async def train(
+        self, name: str, inputs: Values, micro_batches: int, key: str | None
+    ) -> dict[str, Any]:
+        return await self.get(name).train(inputs, micro_batches, key)
+
+    async def plan(self, spec: PipelineSpec) -> Plan:
+        spec = await asyncio.to_thread(vet, spec, self.settings)
+        return await asyncio.to_thread(plan, self._with_fallback(spec))
+
+    async def create(self, spec: PipelineSpec) -> ServedPipeline:
+        """The pipeline is listed only once it is ready, so that /readyz is not disturbed."""
+        if spec.name in self.pipelines:
+            raise ConflictError(
+                f"pipeline '{spec.name}' exists; choose another name, or replace it with PUT",
+                "name",
+            )
+        with self._changing_alone(spec.name):
+            if len(self.pipelines.keys() | self._changing) > self.settings.max_pipelines:
+                raise TooLargeError(
+                    f"the server has reached its limit of {self.settings.max_pipelines} "
+                    "pipelines; delete one, or raise HETERO_MAX_PIPELINES"
+                )
+            self.pipelines[spec.name] = await asyncio.to_thread(self._vet_and_launch, spec)
+            return self.pipelines[spec.name]
+
+    async def replace(self, spec: PipelineSpec) -> ServedPipeline:
+        old = self.get(spec.name)
+        with self._changing_alone(spec.name):
+            new = await asyncio.to_thread(self._vet_and_launch, spec)
+            new.usage = old.usage
+            self.pipelines[spec.name] = new
+            await self._retire(old)
+            return new
+
+    async def delete(self, name: str) -> None:
+        old = self.get(name)
+        with self._changing_alone(name):
+            if self._state is not None:
+                await asyncio.to_thread(self._state.delete, name)
+            del self.pipelines[name]
+            await self._retire(old)
+
+    @contextmanager
+    def scratch_file(self) -> Iterator[Path]:
+        """A path for weights on their way in or out."""
+        parent = None if self._state is None else self._state.scratch
+        try:
+            with TemporaryDirectory(prefix="hetero-", dir=parent) as folder:
+                yield Path(folder) / "weights.safetensors"
+        except OSError as error:
+            raise StorageError(
+                f"the server cannot write the weights to disk ({error.strerror}); free some space"
+            ) from error
+
+    def _vet_and_launch(self, spec: PipelineSpec) -> ServedPipeline:
+        return self._launch(Record(vet(spec, self.settings)))
+
+    def _launch(self, record: Record) -> ServedPipeline:
+        """Start a pipeline and then store it. If either fails, what was stored before stands."""
+        with ExitStack() as undo:
+            history = None if self._state is None else self._state.history(record)
+            if self._state is not None:
+                undo.callback(self._state.release, record)
+            pipeline = Pipeline(
+                self._with_fallback(record.spec),
+                timeout=self.settings.deadline,
+                retry=True,
+                history=history,
+                wait_for_nodes=self.settings.wait_for_nodes,
+                max_result_bytes=self.settings.max_result_bytes,
+            )
+            undo.callback(pipeline.close)
+            served = ServedPipeline(record.spec, self.settings, pipeline)
+            if self._state is not None:
+                self._state.save(record)
+            undo.pop_all()
+        for worker in pipeline.plan.workers:
+            if worker.device == "cpu" != worker.declared_device:
+                logger.warning(
+                    "no GPU: worker '%s' of '%s' runs on the CPU", worker.name, served.name
+                )
+        logger.info("pipeline '%s' is ready at step %d", served.name, pipeline.step)
+        return served
+
+    def _with_fallback(self, spec: PipelineSpec) -> PipelineSpec:
+        return load_spec(spec, fallback=self.settings.fallback)
+
+    async def _retire(self, served: ServedPipeline) -> None:
+        await served.drain()
+        await asyncio.to_thread(served.close)
+
+    @contextmanager
+    def _changing_alone(self, name: str) -> Iterator[None]:
+        if name in self._changing:
+            raise ConflictError(
+                f"pipeline '{name}' is being created, replaced or deleted; wait for that to end",
+                "name",
+            )
+        self._changing.add(name)
+        try:
+            yield
+        finally:
+            self._changing.discard(name)

@@ -1,0 +1,126 @@
+"""What a spec from a client may name, and how large it may be.
+
+The checks run from the cheapest up, so that each bounds the cost of the next.
+"""
+
+import inspect
+import os
+import re
+from pathlib import Path
+
+from hetero.errors import NotAllowedError, TooLargeError
+from hetero.modules import Blueprint, is_foreign, is_pretrained, resolve
+from hetero.service.settings import Settings
+from hetero.spec import ModuleSpec, PipelineSpec
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def vet(spec: PipelineSpec, settings: Settings) -> PipelineSpec:
+    """The spec with each of its files named by its real path, if it is allowed."""
+    _check_limit(settings, "max_modules", len(spec.modules), "modules", "modules")
+    replicas = {
+        module.worker: spec.workers[module.worker].replicas if module.worker in spec.workers else 1
+        for module in spec.modules
+    }
+    _check_limit(settings, "max_workers", sum(replicas.values()), "actors", "workers")
+    _check_limit(settings, "max_layers", sum(map(_layers, spec.modules)), "layers", "modules")
+
+    weights = spec.weights
+    if weights is not None:
+        weights = _allowed_path(weights, settings, "weights")
+    modules = [_allowed_module(module, settings) for module in spec.modules]
+    spec = spec.model_copy(update={"weights": weights, "modules": modules})
+
+    built = Blueprint(spec).modules
+    weight_bytes = sum(
+        replicas[module.worker] * tensor.nbytes
+        for module in spec.modules
+        if module.name in built
+        for tensor in (*built[module.name].parameters(), *built[module.name].buffers())
+    )
+    _check_limit(settings, "max_weight_bytes", weight_bytes, "bytes of weights", "modules")
+    return spec
+
+
+def _check_limit(settings: Settings, limit: str, amount: int, unit: str, field: str) -> None:
+    most = getattr(settings, limit)
+    if amount > most:
+        raise TooLargeError(
+            f"{field}: the spec asks for {amount:,} {unit}, over the limit of {most:,}; "
+            f"make it smaller, or raise HETERO_{limit.upper()}",
+            field,
+        )
+
+
+def _layers(module: ModuleSpec) -> int:
+    """Some constructors loop over an argument, which is slow even on the meta device."""
+    return sum(
+        len(value) if isinstance(value, list) else max(value, 0)
+        for key, value in module.args.items()
+        if (key.endswith("_layers") or key == "cutoffs") and isinstance(value, int | list)
+    )
+
+
+def _allowed_module(module: ModuleSpec, settings: Settings) -> ModuleSpec:
+    if is_foreign(module.type):
+        _check_import(module, settings.allow_import)
+    elif is_pretrained(module.type):
+        name = _allowed_model(str(module.args.get("name", "")), settings, module.name)
+        return module.model_copy(update={"args": {**module.args, "name": name}})
+    return module
+
+
+def _check_import(module: ModuleSpec, packages: list[str]) -> None:
+    def is_allowed(path: str) -> bool:
+        return any(f"{path}.".startswith(f"{package}.") for package in packages)
+
+    field = f"modules.{module.name}.type"
+    path = module.type.partition(":")[0]
+    # Importing a package's __main__ would run its program.
+    if not is_allowed(path) or "__main__" in path.split("."):
+        raise NotAllowedError(
+            f"{field}: {module.type!r} is neither a torch.nn nor a built-in type; "
+            "the operator may allow its package with --allow-import",
+            field,
+        )
+    factory = resolve(module)
+    is_definition = inspect.isclass(factory) or inspect.isroutine(factory)
+    if not (is_definition and is_allowed(getattr(factory, "__module__", None) or "")):
+        raise NotAllowedError(
+            f"{field}: {module.type!r} is not a class or function that an allowed package "
+            "defines; name one that it does, not one that it imports",
+            field,
+        )
+
+
+def _allowed_model(name: str, settings: Settings, module: str) -> str:
+    """transformers prefers a local folder to the hub, so a name that is one counts as one."""
+    field = f"modules.{module}.args.name"
+    flags = "--allow-folder, or hub models with --allow-hub"
+    is_local = any(os.path.exists(folder / name) for folder in [Path(), *settings.allow_folder])
+    if is_local or not _HUB_NAME.fullmatch(name):
+        return _allowed_path(name, settings, field, flags)
+    if not settings.allow_hub:
+        raise _outside(name, field, flags)
+    return name
+
+
+def _allowed_path(text: str, settings: Settings, field: str, flags: str = "--allow-folder") -> str:
+    """A relative path is looked for in each allowed folder. Links and `..` are followed first."""
+    if "\0" in text:
+        raise _outside(text, field, flags)
+    folders = [folder.resolve() for folder in settings.allow_folder]
+    candidates = [Path(os.path.realpath(folder / text)) for folder in folders]
+    inside = [path for path in candidates if any(map(path.is_relative_to, folders))]
+    if not inside:
+        raise _outside(text, field, flags)
+    return str(max(inside, key=os.path.exists))
+
+
+def _outside(text: str, field: str, flags: str) -> NotAllowedError:
+    return NotAllowedError(
+        f"{field}: {text!r:.200} is not in a folder that specs may read; "
+        f"the operator may allow one with {flags}",
+        field,
+    )
