@@ -1,0 +1,149 @@
+"""The CPU and GPU Ray actors: a process around one worker.
+
+Nothing here imports torch at the top, because the environment must be set before torch loads.
+"""
+
+import os
+import pickle
+import sys
+import threading
+import traceback
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import psutil
+import ray
+
+from hetero.actors.meter import Meter, Reading
+from hetero.errors import HeteroError, PlacementError, SpecError, summarize
+
+if TYPE_CHECKING:
+    import torch
+
+    from hetero.actors.exchange import Endpoint
+    from hetero.wire.frames import Frame
+
+POLL_SECONDS = 1.0
+
+# Calls outside these groups run one at a time and in order, which `deliver` relies on.
+CONCURRENCY_GROUPS = {"poll": 1, "report": 1}
+
+
+@dataclass(frozen=True)
+class Orders:
+    """How to set up an actor's process."""
+
+    address: str
+    replica: int
+    threads: int
+    secret: bytes
+    environment: dict[str, str]
+    import_paths: list[str]
+    may_fall_back: bool
+    traces: bool
+
+
+@dataclass(frozen=True)
+class Started:
+    pid: int
+    born: float  # tells this process from a later one with the same id
+    device: str
+    endpoint: "Endpoint"
+
+
+class CpuActor:
+    # Page faults on fresh memory dominate the cost of large tensors; huge pages cut them.
+    default_environment: ClassVar = {"THP_MEM_ALLOC_ENABLE": "1"}
+
+    def __init__(self, orders: Orders) -> None:
+        self._orders = orders
+        self._meter = Meter(orders.traces)
+        os.environ.update(self.default_environment | dict(os.environ) | orders.environment)
+        os.environ["OMP_NUM_THREADS"] = str(orders.threads)
+        sys.path += [path for path in orders.import_paths if path not in sys.path]
+        sys.stdout = sys.stderr  # Ray copies both to the caller, whose stdout is for results
+
+    def start(self, make_worker: bytes) -> "Started | HeteroError":
+        """Build the worker and start its thread. Ray would wrap a raised error, so it returns."""
+        try:
+            device = self._take_device()
+            self._build(make_worker, device)
+        except HeteroError as error:
+            return error
+        except Exception as error:
+            return SpecError(f"worker '{self._orders.address}' could not start: {summarize(error)}")
+        threading.Thread(target=self._compute, name="hetero-compute", daemon=True).start()
+        born = psutil.Process().create_time()
+        return Started(os.getpid(), born, device.type, self._worker.exchange.endpoint)
+
+    def link(self, peers: dict[str, Any]) -> None:
+        """A peer is an `Endpoint`, an actor's handle, or None for a caller that polls."""
+        from hetero.actors.exchange import Endpoint
+        from hetero.actors.links.through_ray import RayLink
+
+        for address, peer in peers.items():
+            if not isinstance(peer, Endpoint):
+                peer = self._mailbox if peer is None else RayLink(peer)
+            self._worker.exchange.link(address, peer)
+
+    def deliver(self, frame: "Frame") -> None:
+        """The receiving end of the Ray link."""
+        self._worker.exchange.deliver(self._read(frame))
+
+    @ray.method(concurrency_group="poll")
+    def poll(self) -> tuple[list["Frame"], float]:
+        """Frames for the caller, and the age of the task in hand. It doubles as a heartbeat."""
+        return self._mailbox.collect(POLL_SECONDS), self._worker.busy_seconds
+
+    @ray.method(concurrency_group="report")
+    def report(self) -> Reading:
+        reading = self._meter.read()
+        reading.memory = psutil.Process().memory_info().rss
+        return reading
+
+    def _take_device(self) -> "torch.device":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray leaves a node's GPUs visible to all
+        import torch
+
+        return torch.device("cpu")
+
+    def _build(self, make_worker: bytes, device: "torch.device") -> None:
+        import torch
+
+        from hetero.actors.exchange import Exchange
+        from hetero.actors.links.through_ray import Mailbox, read
+        from hetero.actors.worker import Seat
+
+        orders = self._orders
+        torch.set_num_threads(orders.threads)
+        self._mailbox, self._read = Mailbox(), read
+        exchange = Exchange(orders.address, orders.secret, self._meter)
+        self._worker = pickle.loads(make_worker)(Seat(exchange, device, orders.replica))
+
+    def _compute(self) -> None:
+        try:
+            self._worker.serve()
+        except BaseException:
+            traceback.print_exc()
+        os._exit(1)  # a worker without its thread must look dead, not idle
+
+
+class GpuActor(CpuActor):
+    """Adds CUDA. Its tensors come and go through the adapters' pinned buffers and copy stream."""
+
+    def _take_device(self) -> "torch.device":
+        import torch
+
+        from hetero.kernels import load_kernel
+
+        if torch.cuda.is_available():
+            device = torch.device("cuda", 0)  # Ray shows an actor only the GPU that it was given
+            load_kernel(device)  # now, so that a failure shows at the start
+            return device
+        if self._orders.may_fall_back:
+            return torch.device("cpu")
+        raise PlacementError(
+            f"worker '{self._orders.address}' was given a GPU by Ray, but torch "
+            f"{torch.__version__} finds none there; install a CUDA build and driver, or set "
+            "`fallback: cpu`"
+        )

@@ -1,0 +1,314 @@
+"""The actors of one pipeline: reserved together, linked to each other, replaced and ended."""
+
+import contextlib
+import itertools
+import logging
+import secrets
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import ray
+from ray.exceptions import RayError
+
+from hetero.actors.actor import Orders
+from hetero.actors.cluster import Connection
+from hetero.actors.exchange import CALLER_ADDRESS, Exchange, Message
+from hetero.actors.links.through_ray import RayLink
+from hetero.actors.member import Member
+from hetero.actors.meter import Meter, Reading
+from hetero.actors.reservation import Reservation
+from hetero.actors.worker import Seat, Worker
+from hetero.errors import HeteroError, UnavailableError, WorkerLostError
+from hetero.scheduler import plan
+from hetero.wire.messages import Call, Failure, Reply
+from hetero.wire.values import pack
+
+logger = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.05
+_START_SECONDS = 600.0  # modules may have to download their weights
+
+
+class NodeLostError(WorkerLostError):
+    """A reserved node is gone, so the workers must be planned anew."""
+
+
+@dataclass(frozen=True)
+class CrewOptions:
+    timeout: float = 300.0  # a worker that spends longer on one task counts as hung
+    shared_memory: bool = True
+    may_fall_back: bool = False
+    traces: bool = False
+
+
+class Listener:
+    """What a crew tells its owner, on the crew's own threads. None of these may block."""
+
+    def on_message(self, message: Message) -> None:
+        """Anything but the answer to a call."""
+
+    def on_loss(self, address: str, error: WorkerLostError) -> None: ...
+
+    def on_tick(self) -> None: ...
+
+
+class Crew:
+    def __init__(
+        self,
+        connection: Connection,
+        make_worker: Callable[[str, Seat], Worker],
+        options: CrewOptions,
+        listener: Listener,
+    ) -> None:
+        """`make_worker` is pickled, and runs in each actor with the worker's name."""
+        self.members: dict[str, Member] = {}
+        self.lost: dict[str, WorkerLostError] = {}
+        self.ids = itertools.count()  # for calls and runs alike
+        self._connection = connection
+        self._make_worker = make_worker
+        self._options = options
+        self._listener = listener
+        self._secret = secrets.token_bytes(32)
+        self._reservation: Reservation | None = None
+        self._calls: dict[int, tuple[str, Future[Any]]] = {}
+        self._lock = threading.RLock()
+        self._closed = False
+        self.exchange = Exchange(CALLER_ADDRESS, self._secret, Meter(options.traces))
+        self._receiver = threading.Thread(target=self._receive, name="hetero-caller", daemon=True)
+        self._receiver.start()
+
+    def assemble(self, workers: Sequence[plan.Worker], bundles: Sequence[plan.Bundle]) -> None:
+        """Reserve the bundles and start every replica of every worker."""
+        self._resources = self._connection.resources()
+        with self._lock:
+            self._check_open()
+            self._reservation = Reservation(bundles)
+        self._start([(worker, replica) for worker in workers for replica in worker.replicas])
+
+    def replace(self, addresses: Collection[str]) -> None:
+        """Start new actors, with newly built workers, in the places of these."""
+        members = [self.members[address] for address in addresses]
+        self._dismiss(members)
+        self._start([(member.worker, member.replica) for member in members])
+
+    def disband(self) -> None:
+        """End every actor and give the reservation back."""
+        with self._lock:
+            members, reservation, self._reservation = (
+                [*self.members.values()],
+                self._reservation,
+                None,
+            )
+        self._dismiss(members)
+        if reservation is not None and ray.is_initialized():
+            reservation.release()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self._fail_calls(UnavailableError("the workers were closed during the call"))
+        self.disband()
+        self.exchange.wake()
+        if threading.current_thread() is not self._receiver:
+            self._receiver.join()
+
+    def call(self, address: str, method: str, *arguments: Any) -> Future[Any]:
+        """Run a worker's method, such as "weights.gradients", on its compute thread, in order."""
+        future: Future[Any] = Future()
+        id = next(self.ids)
+        with self._lock:
+            self._check_open()
+            if address in self.lost:
+                raise WorkerLostError(str(self.lost[address]))
+            self._calls[id] = address, future
+        try:
+            self.exchange.send(address, Call(id, method), pack(arguments))
+        except BaseException:
+            self._calls.pop(id, None)
+            raise
+        return future
+
+    def call_each(self, addresses: Iterable[str], method: str, *arguments: Any) -> list[Any]:
+        """The same call on several workers at once; their results."""
+        futures = [self.call(address, method, *arguments) for address in addresses]
+        return [future.result() for future in futures]
+
+    def describe(self) -> list[dict[str, Any]]:
+        return [member.describe() for member in list(self.members.values())]
+
+    def readings(self, timeout: float) -> dict[str, Reading]:
+        """The meters of the caller and of every worker that answers in time."""
+        asked = {
+            address: member.handle.report.remote()
+            for address, member in list(self.members.items())
+            if address not in self.lost and not self._closed
+        }
+        ray.wait(list(asked.values()), num_returns=len(asked), timeout=timeout)
+        readings = {CALLER_ADDRESS: self.exchange.meter.read()}
+        for address, answer in asked.items():
+            with contextlib.suppress(RayError):
+                readings[address] = ray.get(answer, timeout=0)
+        return readings
+
+    def _start(self, places: Sequence[tuple[plan.Worker, plan.Replica]]) -> None:
+        with self._lock:
+            self._check_open()
+            members = [self._launch(worker, replica) for worker, replica in places]
+            self.members |= {member.replica.address: member for member in members}
+        building = {
+            member.handle.start.remote(
+                cloudpickle.dumps(partial(self._make_worker, member.worker.name))
+            ): member
+            for member in members
+        }
+        for member, started in self._await(building):
+            member.started = started
+            if started.device == "cpu" != member.worker.device:
+                logger.warning("worker '%s' has no GPU and runs on the CPU", member.replica.address)
+        for member in members:
+            self._link_caller(member)
+        linking = {
+            member.handle.link.remote(self._peers_of(member)): member
+            for member in self.members.values()
+        }
+        self._await(linking)
+        for member in members:
+            self.lost.pop(member.replica.address, None)
+            member.watch(self._options.timeout, self._dispatch, self._lose)
+
+    def _launch(self, worker: plan.Worker, replica: plan.Replica) -> Member:
+        assert self._reservation is not None
+        is_local = replica.node == self._resources.caller_node
+        orders = Orders(
+            replica.address,
+            worker.replicas.index(replica),
+            replica.threads,
+            self._secret,
+            self._connection.worker_environment(),
+            [str(Path(path).absolute()) for path in sys.path] if is_local else [],
+            self._options.may_fall_back,
+            self._options.traces,
+        )
+        return Member(worker, replica, orders, self._reservation.options_for(replica))
+
+    def _await(self, pending: dict[Any, Member]) -> list[tuple[Member, Any]]:
+        """Results of actor calls. Ray would wait for ever for an actor whose node is gone."""
+        give_up = time.monotonic() + max(_START_SECONDS, self._options.timeout)
+        results = []
+        while pending:
+            done, _ = ray.wait(list(pending), timeout=0.5)
+            self._check_open()
+            for answer in done:
+                member = pending.pop(answer)
+                results.append((member, self._outcome(answer, member)))
+            if done:
+                continue
+            if self._reservation is not None and (nodes := self._reservation.lost_nodes()):
+                raise NodeLostError(f"node {min(nodes)[:8]} left the cluster")
+            for member in pending.values():
+                if member.is_lost or time.monotonic() > give_up:
+                    raise self._lose(member, "did not start in time")
+        return results
+
+    def _outcome(self, answer: Any, member: Member) -> Any:
+        try:
+            result = ray.get(answer)
+        except RayError as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise self._lose(member, f"died while starting ({cause})") from error
+        if isinstance(result, HeteroError):
+            raise result
+        return result
+
+    def _shares_memory(self, node: str | None, other: str | None) -> bool:
+        kind = self._resources.link_between(node, other)
+        return self._options.shared_memory and kind == "shared-memory"
+
+    def _link_caller(self, member: Member) -> None:
+        is_near = self._shares_memory(member.replica.node, self._resources.caller_node)
+        link = member.started.endpoint if is_near else RayLink(member.handle)
+        self.exchange.link(member.replica.address, link)
+
+    def _peers_of(self, member: Member) -> dict[str, Any]:
+        is_near = partial(self._shares_memory, member.replica.node)
+        peers = {
+            address: peer.started.endpoint if is_near(peer.replica.node) else peer.handle
+            for address, peer in self.members.items()
+            if peer is not member
+        }
+        caller = self.exchange.endpoint if is_near(self._resources.caller_node) else None
+        return peers | {CALLER_ADDRESS: caller}
+
+    def _dismiss(self, members: Sequence[Member]) -> None:
+        for member in members:
+            member.dismiss()
+        for member in members:
+            if member.replica.node == self._resources.caller_node:
+                member.wait_until_gone()
+
+    def _receive(self) -> None:
+        next_tick = 0.0
+        while not self._closed:
+            self._take_in()
+            if (now := time.monotonic()) >= next_tick:
+                next_tick = now + _TICK_SECONDS
+                self._listener.on_tick()
+        self.exchange.close()
+
+    def _take_in(self) -> None:
+        for message in self.exchange.receive(_TICK_SECONDS):
+            self._dispatch(message)
+
+    def _dispatch(self, message: Message) -> None:
+        header, parcel = message
+        call = self._calls.pop(header.id, None) if isinstance(header, Reply | Failure) else None
+        if call is None:
+            self._listener.on_message(message)
+        if not isinstance(header, Failure):
+            if call is not None:
+                _settle(call[1], parcel.unpack)
+            return
+        if header.spoilt is not None:
+            self._lose(self.members[header.spoilt], "spoilt its CUDA context")
+        if call is not None:
+            call[1].set_exception(error_of(header))
+
+    def _lose(self, member: Member, cause: str) -> WorkerLostError:
+        address = member.replica.address
+        error = WorkerLostError(f"worker '{address}' {cause}")
+        with self._lock:
+            if self._closed or member.is_lost or self.members[address] is not member:
+                return error
+            member.is_lost = True
+            self.lost[address] = error
+        self._listener.on_loss(address, error)
+        self._fail_calls(error, address)
+        return error
+
+    def _fail_calls(self, error: HeteroError, only: str | None = None) -> None:
+        for id, (address, future) in list(self._calls.items()):
+            if only in (None, address) and self._calls.pop(id, None):
+                future.set_exception(type(error)(str(error)))
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise UnavailableError("the workers are closed")
+
+
+def error_of(failure: Failure) -> HeteroError:
+    return HeteroError.from_code(failure.code, failure.message, failure.field)
+
+
+def _settle(future: Future[Any], result: Callable[[], Any]) -> None:
+    try:
+        future.set_result(result())
+    except Exception as error:  # unpacking may import a class that only the worker has
+        future.set_exception(error)

@@ -1,0 +1,153 @@
+"""A worker's part in a training step: gather gradients, then update, or leave no trace."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hetero.actors import optimizer_state
+from hetero.actors.weights import Shelf, TensorInfo, Weights
+from hetero.errors import ModuleError, summarize
+from hetero.spec import OptimizerSpec
+
+_TAKE_SPARSE_GRADIENTS = ("SGD", "Adagrad", "SparseAdam")
+
+
+class Learner:
+    """A step is `begin`, the micro-batches, `measure`, and then `commit` or `abandon`."""
+
+    def __init__(self, weights: Weights, spec: OptimizerSpec | None) -> None:
+        self._weights = weights
+        self._spec = spec
+        self._parameters = {
+            name: each for name, each in weights.parameters().items() if each.requires_grad
+        }
+        self._run: int | None = None
+        self._buffers_before: dict[str, Tensor] = {}
+        self._squares_so_far = 0.0
+        self.staged = Shelf({})
+
+    @cached_property
+    def _optimizer(self) -> torch.optim.Optimizer:
+        """Made on first use: torch's optimizers take seconds to import."""
+        assert self._spec is not None
+        kind = getattr(torch.optim, self._spec.type)
+        return kind(list(self._parameters.values()), **self._spec.args)
+
+    def begin(self, run: int) -> None:
+        """Whichever message of a step comes first begins it."""
+        if run != self._run:
+            self._run = run
+            self._squares_so_far = 0.0
+            self._drop_gradients()
+            self._buffers_before = {
+                name: buffer.detach().clone() for name, buffer in self._weights.buffers().items()
+            }
+
+    def during_backward(self, is_last: bool) -> contextlib.AbstractContextManager[None]:
+        """Wraps a stage's backward; `is_last` if it completes a step's gradients there."""
+        if is_last and self._spec is not None and self._spec.update_during_backward:
+            return self._updating_at_once()
+        return contextlib.nullcontext()
+
+    def measure(self, run: int) -> float:
+        """The sum of the squares of this step's gradients. Raises if they cannot be applied."""
+        self.begin(run)
+        squares = (self._squares(name, each) for name, each in self._parameters.items())
+        return self._squares_so_far + sum(squares)
+
+    def commit(self, gradient_scale: float) -> None:
+        graded = [each for each in self._parameters.values() if each.grad is not None]
+        if gradient_scale != 1:
+            for parameter in graded:
+                parameter.grad *= gradient_scale  # type: ignore[operator]
+        self._update(graded)
+        self._run, self._buffers_before = None, {}
+
+    def abandon(self) -> None:
+        if self._run is not None:
+            self._weights.set_buffers(self._buffers_before)
+            self._drop_gradients()
+            self._run, self._buffers_before = None, {}
+
+    @property
+    def shelf(self) -> Shelf:
+        """The optimizer's state, as tensors named `<parameter>/<entry>`."""
+        state = self._optimizer.state if "_optimizer" in vars(self) else {}
+        by_name = {name: state[each] for name, each in self._parameters.items() if each in state}
+        return Shelf(optimizer_state.flatten(by_name))
+
+    def stage(self, infos: Mapping[str, TensorInfo]) -> None:
+        """Make room in `staged` for optimizer state that the caller is about to write."""
+        self.staged = Shelf.empty(infos)
+
+    def install(self) -> None:
+        """Replace the optimizer's state with what is staged."""
+        staged, self.staged = self.staged, Shelf({})
+        vars(self).pop("_optimizer", None)
+        self._run = None
+        by_name = optimizer_state.unflatten(staged.tensors)
+        if self._spec is not None and by_name.keys() & self._parameters.keys():
+            whole: dict[str, Any] = self._optimizer.state_dict()
+            for number, name in enumerate(self._parameters):
+                if name in by_name:
+                    whole["state"][number] = by_name[name]
+            self._optimizer.load_state_dict(whole)
+
+    @contextlib.contextmanager
+    def _updating_at_once(self) -> Iterator[None]:
+        """Update each weight as its gradient completes, so that no gradient is kept."""
+
+        def update(name: str, parameter: nn.Parameter) -> None:
+            self._squares_so_far += self._squares(name, parameter)
+            self._update([parameter])
+
+        with contextlib.ExitStack() as hooks:
+            for name, parameter in self._parameters.items():
+                hooks.enter_context(
+                    parameter.register_post_accumulate_grad_hook(
+                        lambda parameter, name=name: update(name, parameter)
+                    )
+                )
+            yield
+
+    def _squares(self, name: str, parameter: nn.Parameter) -> float:
+        gradient = parameter.grad
+        if gradient is None:
+            return 0.0
+        if gradient.is_sparse:
+            assert self._spec is not None
+            if self._spec.type not in _TAKE_SPARSE_GRADIENTS:
+                raise ModuleError(
+                    f"'{name}' has a sparse gradient, which {self._spec.type} does not take; "
+                    f"use one of {', '.join(_TAKE_SPARSE_GRADIENTS)}, or set sparse to false",
+                    field="optimizer.type",
+                )
+            gradient = gradient.coalesce().values()
+        flat = gradient.reshape(-1).to(torch.promote_types(gradient.dtype, torch.float32))
+        return torch.vdot(flat, flat).real.item()
+
+    def _update(self, parameters: list[nn.Parameter]) -> None:
+        if not parameters:
+            return
+        group = self._optimizer.param_groups[0]
+        every, group["params"] = group["params"], parameters
+        try:
+            self._optimizer.step()
+        except Exception as error:
+            raise ModuleError(
+                f"the optimizer raised {summarize(error)} on "
+                + ", ".join(f"'{name}'" for name in self._weights.modules),
+                field="optimizer",
+            ) from error
+        finally:
+            group["params"] = every
+        for parameter in parameters:
+            parameter.grad = None
+
+    def _drop_gradients(self) -> None:
+        for parameter in self._parameters.values():
+            parameter.grad = None

@@ -1,0 +1,81 @@
+"""Shared buffers that one process fills and another reads in place.
+
+A buffer is a memfd, so nothing outlives the two processes. Its first byte says whether it is
+lent: the sender sets it, and the receiver clears it when the last tensor that views the buffer
+dies. So a buffer is reused without a message, and never under a tensor that someone holds.
+"""
+
+import os
+import weakref
+
+import numpy as np
+import torch
+
+from hetero.wire.frames import ALIGNMENT, Frame, write_into
+
+SLOTS = 16
+
+
+def _map(descriptor: int) -> np.ndarray:
+    # Python's mmap keeps a descriptor open, and a caller may hold thousands of results.
+    size = os.fstat(descriptor).st_size
+    path = f"/proc/self/fd/{descriptor}"
+    return torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu").numpy()
+
+
+class BufferPool:
+    """The sender's side: at most `SLOTS` buffers, least recently used first."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, np.ndarray] = {}
+
+    def fill(self, frame: Frame, size: int) -> tuple[int, int | None]:
+        """Write a frame. Returns its slot, and a descriptor to pass on if the buffer is new."""
+        capacity = 1 << (size + ALIGNMENT - 1).bit_length()  # untouched pages cost nothing
+        free = [slot for slot, buffer in self._buffers.items() if not buffer[0]]
+        fitting = [slot for slot in free if len(self._buffers[slot]) == capacity]
+        descriptor = None
+        if fitting:
+            slot = fitting[-1]
+            buffer = self._buffers.pop(slot)
+        else:
+            descriptor = os.memfd_create("hetero")
+            os.ftruncate(descriptor, capacity)
+            buffer = _map(descriptor)
+            slot = self._vacate(free)
+        self._buffers[slot] = buffer
+        buffer[0] = 1
+        write_into(buffer[ALIGNMENT:], frame)
+        return slot, descriptor
+
+    def _vacate(self, free: list[int]) -> int:
+        """An empty slot. A lent buffer that loses its slot lives on with the receiver's tensors."""
+        if len(self._buffers) < SLOTS:
+            return len(self._buffers)
+        slot = free[0] if free else next(iter(self._buffers))
+        del self._buffers[slot]
+        return slot
+
+
+class BorrowedBuffers:
+    """The receiver's side."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, np.ndarray] = {}
+
+    def borrow(self, slot: int, size: int, descriptor: int | None) -> np.ndarray:
+        """The frame in a slot. The buffer goes back to the sender when this array dies."""
+        if descriptor is not None:
+            try:
+                self._buffers[slot] = _map(descriptor)
+            finally:
+                os.close(descriptor)
+        buffer = self._buffers[slot]
+        frame = buffer[ALIGNMENT : ALIGNMENT + size]
+        weakref.finalize(frame, _give_back, buffer, os.getpid()).atexit = False
+        return frame
+
+
+def _give_back(buffer: np.ndarray, borrower: int) -> None:
+    if os.getpid() == borrower:  # a forked child shares the flag, but not the loan
+        buffer[0] = 0

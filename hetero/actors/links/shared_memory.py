@@ -1,0 +1,155 @@
+"""The link within a node: small frames on a Unix socket, larger ones in shared buffers.
+
+Sockets are in Linux's abstract namespace, so a killed process leaves no file. They keep message
+boundaries: a packet is a whole frame, or a note of where one lies.
+"""
+
+import contextlib
+import hmac
+import os
+import secrets
+import socket
+import struct
+import threading
+from collections import deque
+
+import numpy as np
+
+from hetero.actors.links.buffers import BorrowedBuffers, BufferPool
+from hetero.scheduler.plan import LinkKind
+from hetero.wire.frames import Frame, size_of
+
+_INLINE_LIMIT = 32 << 10
+_NOTE = struct.Struct("<BQ")  # slot and size; shorter than any frame
+_DESCRIPTOR = struct.Struct("i")
+_CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
+
+
+def _new_socket() -> socket.socket:
+    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+def _is_same_user(connection: socket.socket) -> bool:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return _CREDENTIALS.unpack(credentials)[1] == os.geteuid()
+
+
+def listen() -> socket.socket:
+    listener = _new_socket()
+    listener.bind(f"\0hetero-{secrets.token_hex(12)}")
+    listener.listen(socket.SOMAXCONN)
+    return listener
+
+
+class SharedMemoryLink:
+    """The sending end. It connects on first use, and proves itself with the pipeline's secret."""
+
+    kind: LinkKind = "shared-memory"
+
+    def __init__(self, listener_name: bytes, secret: bytes) -> None:
+        self._listener_name = listener_name
+        self._secret = secret
+        self._socket: socket.socket | None = None
+        self._pool = BufferPool()
+        self._backlog: deque[tuple[bytes, int | None]] = deque()
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def send(self, frame: Frame) -> None:
+        size = size_of(frame)
+        with self._lock:
+            if self._closed:
+                return None
+            descriptor = None
+            if size <= _INLINE_LIMIT:
+                packet = b"".join(frame)
+            else:
+                slot, descriptor = self._pool.fill(frame, size)
+                packet = _NOTE.pack(slot, size)
+            if not self._backlog:
+                with contextlib.suppress(BlockingIOError):
+                    self._transmit(packet, descriptor, socket.MSG_DONTWAIT)
+                    return
+                threading.Thread(target=self._flush, name="hetero-backlog", daemon=True).start()
+            self._backlog.append((packet, descriptor))
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._pool = BufferPool()
+            if self._socket is not None:
+                with contextlib.suppress(OSError):
+                    self._socket.shutdown(socket.SHUT_RDWR)  # wakes a waiting flush
+                if not self._backlog:
+                    self._socket.close()
+
+    def _flush(self) -> None:
+        """Wait for a full socket on a thread of its own, while the sender goes on."""
+        while True:
+            with self._lock:
+                packet, descriptor = self._backlog[0]
+            self._transmit(packet, descriptor, 0)
+            with self._lock:
+                self._backlog.popleft()
+                if not self._backlog:
+                    if self._closed and self._socket is not None:
+                        self._socket.close()
+                    return
+
+    def _transmit(self, packet: bytes, descriptor: int | None, flags: int) -> None:
+        with contextlib.suppress(ConnectionError):
+            connection = self._socket or self._connect()
+            flags |= socket.MSG_NOSIGNAL
+            if descriptor is None:
+                connection.send(packet, flags)
+            else:
+                rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(descriptor)
+                connection.sendmsg([packet], [rights], flags)
+        if descriptor is not None:
+            os.close(descriptor)
+
+    def _connect(self) -> socket.socket:
+        with contextlib.ExitStack() as on_failure:
+            connection = on_failure.enter_context(_new_socket())
+            connection.settimeout(None)
+            connection.connect(self._listener_name)
+            if not _is_same_user(connection):
+                raise ConnectionRefusedError("another user listens under the peer's name")
+            connection.send(self._secret, socket.MSG_NOSIGNAL)
+            on_failure.pop_all()
+        self._socket = connection
+        return connection
+
+
+class Inlet:
+    """The receiving end of one link."""
+
+    def __init__(self, connection: socket.socket, secret: bytes) -> None:
+        self.socket = connection
+        self._awaited_secret: bytes | None = secret
+        self._buffers = BorrowedBuffers()
+        self._room = socket.CMSG_SPACE(_DESCRIPTOR.size)
+
+    def read(self) -> bytes | np.ndarray | None:
+        """The next frame; None for the greeting. EOFError if the peer is gone, or a stranger."""
+        try:
+            if self._awaited_secret is not None:
+                return self._greet(self._awaited_secret)
+            packet, rights, _, _ = self.socket.recvmsg(
+                _INLINE_LIMIT, self._room, socket.MSG_CMSG_CLOEXEC
+            )
+        except ConnectionError as error:
+            raise EOFError from error
+        if not packet:
+            raise EOFError
+        if len(packet) != _NOTE.size:
+            return packet
+        descriptor = _DESCRIPTOR.unpack(rights[0][2])[0] if rights else None
+        slot, size = _NOTE.unpack(packet)
+        return self._buffers.borrow(slot, size, descriptor)
+
+    def _greet(self, secret: bytes) -> None:
+        greeting = self.socket.recv(len(secret) + 1)
+        if not (_is_same_user(self.socket) and hmac.compare_digest(greeting, secret)):
+            raise EOFError
+        self._awaited_secret = None

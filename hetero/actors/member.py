@@ -1,0 +1,102 @@
+"""One actor as its caller sees it: a handle, a heartbeat, and a way to end it."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import psutil
+import ray
+from ray.exceptions import GetTimeoutError
+
+from hetero.actors.actor import (
+    CONCURRENCY_GROUPS,
+    POLL_SECONDS,
+    CpuActor,
+    GpuActor,
+    Orders,
+    Started,
+)
+from hetero.actors.exchange import Message
+from hetero.actors.links.through_ray import read
+from hetero.scheduler.plan import Replica, Worker
+
+_LEAST_SILENCE_SECONDS = 5.0
+
+
+@cache
+def _remote(actor_class: type) -> Any:
+    return ray.remote(concurrency_groups=CONCURRENCY_GROUPS, enable_task_events=False)(actor_class)
+
+
+class Member:
+    started: Started
+
+    def __init__(
+        self, worker: Worker, replica: Replica, orders: Orders, options: dict[str, Any]
+    ) -> None:
+        self.worker = worker
+        self.replica = replica
+        actor_class = CpuActor if worker.device == "cpu" else GpuActor
+        self.handle = _remote(actor_class).options(**options).remote(orders)
+        self.is_lost = False
+        self._dismissed = False
+
+    def describe(self) -> dict[str, Any]:
+        """`pid` is None while the actor is starting."""
+        started = getattr(self, "started", None)
+        return {
+            "name": self.worker.name,
+            "replica": self.worker.replicas.index(self.replica),
+            "declared_device": self.worker.declared_device,
+            "device": "cpu" if started and started.device == "cpu" else self.worker.device,
+            "node": self.replica.node,
+            "pid": started and started.pid,
+            "modules": list(self.worker.modules),
+        }
+
+    def watch(
+        self,
+        timeout: float,
+        on_message: Callable[[Message], None],
+        on_loss: Callable[["Member", str], None],
+    ) -> None:
+        """Poll from a thread, for frames and for signs of life, until dismissed or lost."""
+
+        def run() -> None:
+            cause = None
+            while cause is None and not self._dismissed:
+                cause = self._poll(timeout, on_message)
+            if cause is not None and not self._dismissed:
+                on_loss(self, cause)
+
+        threading.Thread(target=run, name=f"hetero-{self.replica.address}", daemon=True).start()
+
+    def dismiss(self) -> None:
+        self._dismissed = True
+        if ray.is_initialized():
+            ray.kill(self.handle)
+
+    def wait_until_gone(self) -> None:
+        """For an actor of this machine. Ray's kill is a request, unheard by a stopped one."""
+        if not hasattr(self, "started"):
+            return
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(self.started.pid)
+            if process.create_time() == self.started.born and psutil.wait_procs([process], 2)[1]:
+                process.kill()
+                process.wait(5)
+
+    def _poll(self, timeout: float, on_message: Callable[[Message], None]) -> str | None:
+        """Why the actor is lost, or None. Ray reports a death, but never a hang."""
+        silence = max(timeout, _LEAST_SILENCE_SECONDS) + POLL_SECONDS
+        try:
+            frames, busy_seconds = ray.get(self.handle.poll.remote(), timeout=silence)
+        except GetTimeoutError:
+            return f"gave no sign of life for {silence:g} s"
+        except Exception:  # Ray has many names for an actor, a node or a session that is gone
+            return "died"
+        for frame in frames:
+            on_message(read(frame))
+        return f"hung for more than {timeout:g} s" if busy_seconds > timeout else None

@@ -1,0 +1,91 @@
+"""What one process counts about its own work: totals always, and a timeline when asked."""
+
+import time
+from collections import defaultdict, deque
+from copy import copy
+from dataclasses import dataclass, field
+
+_MOST_SPANS = 1_000_000
+
+
+@dataclass(slots=True)
+class StageTotals:
+    """`calls` and `seconds` cover forward and backward; `recent_seconds` is a moving mean."""
+
+    calls: int = 0
+    seconds: float = 0.0
+    recent_seconds: float = 0.0
+    most_held: int = 0  # micro-batches of one run that awaited backward at once
+
+
+@dataclass(slots=True)
+class LinkTotals:
+    """`seconds` is the sender's time to encode and hand over."""
+
+    kind: str = ""
+    messages: int = 0
+    bytes: int = 0
+    seconds: float = 0.0
+
+
+@dataclass(slots=True, frozen=True)
+class Span:
+    name: str
+    start: float  # seconds since the epoch
+    seconds: float
+    details: dict[str, int]
+
+
+@dataclass
+class Reading:
+    """A meter's totals, and the spans since its last reading. Links are by their target."""
+
+    stages: dict[int, StageTotals] = field(default_factory=dict)
+    links: dict[str, LinkTotals] = field(default_factory=dict)
+    spans: list[Span] = field(default_factory=list)
+    memory: int = 0
+
+
+class Meter:
+    """`started` is always a value of `time.perf_counter()`."""
+
+    def __init__(self, traces: bool = False) -> None:
+        self._stages: defaultdict[int, StageTotals] = defaultdict(StageTotals)
+        self._links: defaultdict[str, LinkTotals] = defaultdict(LinkTotals)
+        self._spans: deque[Span] | None = deque(maxlen=_MOST_SPANS) if traces else None
+
+    def count_stage(
+        self, stage: int, direction: str, run: int, micro_batch: int, held: int, started: float
+    ) -> None:
+        seconds = time.perf_counter() - started
+        totals = self._stages[stage]
+        totals.calls += 1
+        totals.seconds += seconds
+        # The first call pays for lazy set-up, so the second starts the mean afresh.
+        totals.recent_seconds += (seconds - totals.recent_seconds) / min(totals.calls - 1 or 1, 16)
+        totals.most_held = max(totals.most_held, held)
+        if self._spans is not None:
+            self.note(f"stage {stage} {direction}", started, run=run, micro_batch=micro_batch)
+
+    def count_link(self, target: str, kind: str, size: int, started: float) -> None:
+        totals = self._links[target]
+        totals.kind = kind
+        totals.messages += 1
+        totals.bytes += size
+        totals.seconds += time.perf_counter() - started
+        if self._spans is not None:
+            self.note(f"send to {target}", started, bytes=size)
+
+    def note(self, name: str, started: float, **details: int) -> None:
+        """Add to the timeline a span that ends now."""
+        if self._spans is not None:
+            seconds = time.perf_counter() - started
+            self._spans.append(Span(name, time.time() - seconds, seconds, details))
+
+    def read(self) -> Reading:
+        spans = self._spans or deque()
+        return Reading(
+            {stage: copy(totals) for stage, totals in list(self._stages.items())},
+            {target: copy(totals) for target, totals in list(self._links.items())},
+            [spans.popleft() for _ in range(len(spans))],
+        )

@@ -1,0 +1,272 @@
+"""The worker of a pipeline: it fires each stage when its inputs are in, and pushes results on."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+
+import torch
+from torch import nn
+
+from hetero.actors.exchange import CALLER_ADDRESS
+from hetero.actors.learner import Learner
+from hetero.actors.schedule import Direction, next_direction
+from hetero.actors.stage import Activations, Stage
+from hetero.actors.weights import Weights
+from hetero.actors.wiring import Addresses, wire
+from hetero.actors.worker import Seat, Task, Worker
+from hetero.errors import ConversionError, ModuleError, TooLargeError, summarize
+from hetero.modules import build
+from hetero.scheduler.plan import CALLER, Plan
+from hetero.spec import PipelineSpec
+from hetero.wire.messages import Backward, Forward, Header, Release, Ticket
+from hetero.wire.values import Parcel
+
+_REMEMBERED_RELEASES = 4096  # far more than the runs that the caller's window lets be under way
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that a pipeline's workers are told at their start."""
+
+    spec: PipelineSpec
+    plan: Plan
+    factories: Mapping[str, Callable[..., nn.Module]]
+    max_result_bytes: int | None = None
+
+    def worker(self, name: str, seat: Seat) -> "PipelineWorker":
+        return PipelineWorker(self, name, seat)
+
+
+@dataclass(slots=True, eq=False)
+class _Progress:
+    """One run at one stage. A turn counts the micro-batches that come to this replica."""
+
+    run: int
+    index: int
+    stage: Stage
+    turns: int
+    forwards_done: int = 0
+    backwards_done: int = 0
+    values: dict[int, dict[int, Parcel]] = field(default_factory=dict)  # by turn and source
+    gradients: dict[int, dict[int, Parcel]] = field(default_factory=dict)
+    ready_forward: dict[int, Ticket] = field(default_factory=dict)
+    ready_backward: dict[int, Backward] = field(default_factory=dict)
+    held: dict[int, Activations] = field(default_factory=dict)
+
+
+class PipelineWorker(Worker):
+    def __init__(self, assignment: Assignment, name: str, seat: Seat) -> None:
+        super().__init__(seat)
+        plan = assignment.plan
+        self._assignment = assignment
+        self._planned = next(worker for worker in plan.workers if worker.name == name)
+        self._replica = seat.replica
+        self._addresses = Addresses(plan)
+        self._depth = len({stage.depth for stage in plan.stages})
+        self._runs: dict[int, dict[int, _Progress]] = {}
+        self._stirred: dict[_Progress, None] = {}  # those that may have something to do
+        self._released: dict[int, None] = {}
+        self.build()
+
+    def build(self) -> None:
+        """Make the modules anew, with their initial weights."""
+        spec, factories = self._assignment.spec, self._assignment.factories
+        own = set(self._planned.modules)
+        self.weights = Weights(
+            {
+                each.name: build(each, factories[each.name], seed=spec.seed, dtype=spec.dtype).to(
+                    self.device
+                )
+                for each in spec.modules
+                if each.name in own
+            }
+        )
+        self.learner = Learner(self.weights, spec.optimizer)
+        self._stages_for = lru_cache(maxsize=64)(self._wire_stages)
+
+    def count_runs(self) -> int:
+        """The runs for which anything is held here."""
+        return len(self._runs)
+
+    def accept(self, header: Header, parcel: Parcel) -> None:
+        if isinstance(header, Forward):
+            self._accept_values(header, parcel)
+        elif isinstance(header, Backward):
+            self._accept_gradients(header, parcel)
+        elif isinstance(header, Release):
+            self.forget(header.run)
+
+    def forget(self, failed: int) -> None:
+        for progress in self._runs.pop(failed, {}).values():
+            self._stirred.pop(progress, None)
+        self._released[failed] = None
+        if len(self._released) > _REMEMBERED_RELEASES:
+            del self._released[next(iter(self._released))]
+
+    def next_task(self) -> Task | None:
+        oldest = None
+        for progress in list(self._stirred):
+            direction = self._next_direction(progress)
+            if direction == "backward":
+                return progress.run, partial(self._backward, progress)
+            if direction is None:
+                del self._stirred[progress]
+            elif oldest is None:
+                oldest = progress
+        return oldest and (oldest.run, partial(self._forward, oldest))
+
+    def _next_direction(self, at: _Progress) -> Direction | None:
+        return next_direction(
+            at.forwards_done, at.backwards_done, at.ready_forward, at.ready_backward, self._depth
+        )
+
+    def _accept_values(self, header: Forward, parcel: Parcel) -> None:
+        ticket = header.ticket
+        if ticket.run in self._released:
+            return
+        replicas = len(self._planned.replicas)
+        stages = self._runs.setdefault(ticket.run, {})
+        progress = stages.get(header.target)
+        if progress is None:
+            stage = self._stages_for(ticket.wanted)[header.target]
+            turns = len(range(self._replica, ticket.micro_batches, replicas)) or 1
+            progress = stages[header.target] = _Progress(ticket.run, header.target, stage, turns)
+        turn = ticket.micro_batch // replicas
+        arrivals = progress.values.setdefault(turn, {})
+        arrivals[header.source] = parcel
+        if len(arrivals) == len(progress.stage.junction.incoming):
+            progress.ready_forward[turn] = ticket
+            self._stirred[progress] = None
+
+    def _accept_gradients(self, header: Backward, parcel: Parcel | None) -> None:
+        """`parcel` is None in place of the caller's gradients, when the stage seeds itself."""
+        progress = self._runs.get(header.run, {}).get(header.target)
+        if progress is None:
+            return  # released
+        turn = header.micro_batch // len(self._planned.replicas)
+        arrivals = progress.gradients.setdefault(turn, {})
+        if parcel is not None:
+            arrivals[header.source] = parcel
+        activations = progress.held[turn]
+        seeds_itself = activations.ticket.seeds is not None and CALLER in activations.sent
+        if len(arrivals) + seeds_itself == len(activations.sent):
+            progress.ready_backward[turn] = header
+            self._stirred[progress] = None
+
+    def _forward(self, progress: _Progress) -> None:
+        started = time.perf_counter()
+        turn = progress.forwards_done
+        ticket = progress.ready_forward.pop(turn)
+        self.weights.set_training(ticket.randomness is not None)
+        if ticket.trains:
+            self.learner.begin(ticket.run)
+        departures, activations = progress.stage.forward(ticket, progress.values.pop(turn))
+        self._check_device(progress)
+        progress.forwards_done += 1
+        if activations is not None:
+            progress.held[turn] = activations
+        for parcel in departures.values():
+            self._check_size(progress, parcel)
+        self._count(progress, "forward", ticket, started)
+        # Other workers first: the caller is only waiting.
+        for target, parcel in reversed(departures.items()):
+            self._push(progress, ticket, Forward(ticket, progress.index, target), parcel)
+        if ticket.seeds is not None and CALLER in departures:
+            header = Backward(ticket.run, ticket.micro_batch, CALLER, progress.index, ticket.trains)
+            self._accept_gradients(header, None)
+        self._drop_if_done(progress)
+
+    def _backward(self, progress: _Progress) -> None:
+        started = time.perf_counter()
+        turn = progress.backwards_done
+        cause = progress.ready_backward.pop(turn)
+        activations = progress.held[turn]
+        ticket = activations.ticket
+        with self.learner.during_backward(is_last=ticket.trains and turn + 1 == progress.turns):
+            departures = progress.stage.backward(
+                activations, progress.gradients.pop(turn), cause.reaches_weights, cause.keeps_graph
+            )
+        self._check_device(progress)
+        self._count(progress, "backward", ticket, started)
+        if not cause.keeps_graph:
+            del progress.held[turn]
+            progress.backwards_done += 1
+        for source, parcel in departures.items():
+            header = Backward(
+                ticket.run,
+                ticket.micro_batch,
+                progress.index,
+                source,
+                cause.reaches_weights,
+                cause.keeps_graph,
+            )
+            self._push(progress, ticket, header, parcel)
+        self._drop_if_done(progress)
+
+    def _push(
+        self, progress: _Progress, ticket: Ticket, header: Forward | Backward, parcel: Parcel
+    ) -> None:
+        target = header.target
+        address = CALLER_ADDRESS if target == CALLER else self._addresses.of(target, ticket.route)
+        if address == self.exchange.address:
+            # No copy, and no trip off the device; but each stage has a graph of its own.
+            tensors = [each.detach().requires_grad_(each.requires_grad) for each in parcel.tensors]
+            self.accept(header, Parcel(parcel.skeleton, tensors))
+            return
+        try:
+            self.exchange.send(address, header, parcel)
+        except ConversionError as error:
+            raise ModuleError(f"a result of {_names(progress)} cannot be sent: {error}") from error
+
+    def _check_device(self, progress: _Progress) -> None:
+        try:
+            self.synchronize()
+        except RuntimeError as error:
+            raise ModuleError(
+                f"{_names(progress)} failed on the GPU: {summarize(error)}"
+            ) from error
+
+    def _check_size(self, progress: _Progress, parcel: Parcel) -> None:
+        """An expanded tensor costs nothing until it is sent, so count it first."""
+        limit = self._assignment.max_result_bytes
+        if limit is None:
+            return
+        size = sum(each.nbytes for each in parcel.tensors if each.layout is torch.strided)
+        if size > limit:
+            raise TooLargeError(
+                f"the result of {_names(progress)} has {size:,} bytes, over the limit of "
+                f"{limit:,}; send less at a time"
+            )
+
+    def _count(self, progress: _Progress, direction: str, ticket: Ticket, started: float) -> None:
+        self.exchange.meter.count_stage(
+            progress.index, direction, ticket.run, ticket.micro_batch, len(progress.held), started
+        )
+
+    def _drop_if_done(self, progress: _Progress) -> None:
+        if progress.forwards_done == progress.turns and not progress.held:
+            self._stirred.pop(progress, None)
+            stages = self._runs[progress.run]
+            del stages[progress.index]
+            if not stages:
+                del self._runs[progress.run]
+
+    def _wire_stages(self, wanted: tuple[str, ...]) -> dict[int, Stage]:
+        spec, plan = self._assignment.spec, self._assignment.plan
+        own = {stage.index for stage in plan.stages if stage.worker == self._planned.name}
+        return {
+            index: Stage(
+                junction,
+                self.weights.modules,
+                self.device,
+                getattr(torch, spec.dtype),
+                shares_inputs=any(edge.source in own for edge in junction.incoming),
+            )
+            for index, junction in wire(spec, plan, wanted).items()
+            if index in own
+        }
+
+
+def _names(progress: _Progress) -> str:
+    return ", ".join(f"'{module.name}'" for module in progress.stage.junction.modules)
