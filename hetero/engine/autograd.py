@@ -1,0 +1,114 @@
+"""One autograd node around a whole run, whose graph lies in the workers."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from hetero.engine.dispatcher import Dispatcher
+from hetero.engine.runs import BackwardRun, Deadline, ForwardRun, outputs_of
+from hetero.errors import ModuleError
+from hetero.wire.values import Parcel
+
+WayBack = Callable[[Sequence[Tensor | None], bool, bool], Sequence[Tensor | None]]
+"""From the outputs' gradients, `reaches_weights` and `keeps_graph`, to the inputs' gradients."""
+
+
+def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], way_back: WayBack) -> list[Tensor]:
+    """Join tensors that were computed elsewhere to this process's graph.
+
+    Those that required a gradient there do here. `way_back` lives as long as the graph.
+    """
+    # Without one input that requires grad, torch would skip backward, and the weights with it.
+    anchor = torch.empty(0, device="cpu", requires_grad=True)
+    return list(_Elsewhere.apply(way_back, outputs, anchor, *inputs))
+
+
+class _Elsewhere(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, way_back: WayBack, outputs: Sequence[Tensor], *inputs: Tensor) -> Any:
+        ctx.way_back = way_back
+        ctx.set_materialize_grads(False)
+        results = [output.detach() for output in outputs]
+        constant = [new for new, old in zip(results, outputs, strict=True) if not old.requires_grad]
+        ctx.mark_non_differentiable(*constant)
+        return tuple(results)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        # The anchor stands for the remote weights: `torch.autograd.grad` leaves it out.
+        reaches_weights = torch._C._will_engine_execute_node(ctx.next_functions[0][0])  # type: ignore[attr-defined]
+        keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
+        return None, None, None, *ctx.way_back(gradients, reaches_weights, keeps_graph)
+
+
+class RecordedRun(ForwardRun):
+    """A forward run whose stages keep their activations. It gives what came back, unopened."""
+
+    def finish(self) -> dict[tuple[int, int], Parcel]:
+        return self.values
+
+
+def run_with_autograd(
+    dispatcher: Dispatcher, run: RecordedRun, owner: object, on_weight_gradients: Callable[[], None]
+) -> dict[str, Any]:
+    """`owner` is kept alive for as long as a backward may need its workers."""
+    inputs = [tensor for parcel in run.sent.values() for tensor in parcel.tensors]
+    arrived = dispatcher.submit(run).wait()
+    run._result = None  # the tape keeps the run, and must not keep the outputs
+    tape = _Tape(dispatcher, run, arrived, owner, on_weight_gradients)
+    outputs = [tensor for parcel in arrived.values() for tensor in parcel.tensors]
+    attached = iter(attach(inputs, outputs, tape))
+    values = {
+        key: Parcel(parcel.skeleton, [next(attached) for _ in parcel.tensors])
+        for key, parcel in arrived.items()
+    }
+    return outputs_of(run.caller, run.ticket.wanted, values)
+
+
+class _Tape:
+    """The caller's claim on a run's activations. When the last output dies, so do they."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        run: RecordedRun,
+        arrived: dict[tuple[int, int], Parcel],
+        owner: object,
+        on_weight_gradients: Callable[[], None],
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._run = run
+        self._owner = owner
+        self._on_weight_gradients = on_weight_gradients
+        self._counts = {stage: len(parcel.tensors) for (_, stage), parcel in arrived.items()}
+        self._release = weakref.finalize(self, dispatcher.release_later, run.id)
+
+    def __call__(
+        self, gradients: Sequence[Tensor | None], reaches_weights: bool, keeps_graph: bool
+    ) -> list[Tensor | None]:
+        if not self._release.alive:
+            raise ModuleError(
+                "the workers freed this forward's activations in an earlier backward; pass "
+                "retain_graph=True to that one, or add the outputs up and call backward once"
+            )
+        remaining = iter(gradients)
+        by_stage = {
+            stage: [next(remaining) for _ in range(count)] for stage, count in self._counts.items()
+        }
+        deadline = Deadline(self._run.deadline.seconds)
+        backward = BackwardRun(self._run, deadline, by_stage, reaches_weights, keeps_graph)
+        if reaches_weights:
+            self._on_weight_gradients()
+        try:
+            return self._dispatcher.submit(backward).wait()
+        except BaseException:
+            self._release()
+            raise
+        finally:
+            if not keeps_graph:
+                self._release.detach()

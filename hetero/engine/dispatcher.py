@@ -1,0 +1,258 @@
+"""Decides when each run starts and on which replicas, and ends it: answered, failed or late."""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import InvalidStateError
+
+from hetero.actors.crew import Crew, error_of
+from hetero.actors.exchange import Message
+from hetero.actors.wiring import Addresses
+from hetero.engine.runs import BackwardRun, Deadline, Outgoing, Route, Run
+from hetero.errors import HeteroError, ModuleError, WorkerLostError
+from hetero.scheduler import Plan
+from hetero.wire.messages import Backward, Failure, Forward, Release
+
+# The window: it bounds every queue and buffer downstream, so no link ever has to block.
+MOST_RUNS = 64
+MOST_BYTES = 256 << 20
+
+
+class Dispatcher:
+    def __init__(self, crew: Crew, plan: Plan) -> None:
+        self.losses = 0
+        self.answered = 0
+        self._crew = crew
+        self._addresses = Addresses(plan)
+        self._replica_counts = [len(worker.replicas) for worker in plan.workers]
+        self._is_replicated = max(self._replica_counts) > 1
+        self._waiting: deque[Run] = deque()
+        self._flying: dict[int, Run] = {}
+        self._bytes_flying = 0
+        self._suspect_flying = False
+        self._pauses = 0
+        self._refusal: HeteroError | None = None
+        self._to_release: deque[int] = deque()
+        self._lock = threading.RLock()
+        self._landed = threading.Condition(self._lock)
+
+    def submit(self, run: Run) -> Run:
+        """Start the run as soon as the window, a pause and the runs before it allow."""
+        run.on_cancel = self._withdraw
+        with self._lock:
+            self._check_open()
+            if isinstance(run, BackwardRun) and run.losses_before != self.losses:
+                raise WorkerLostError(
+                    "a worker was lost with this forward's activations; run the forward again"
+                )
+            self._waiting.append(run)
+        self._advance()
+        return run
+
+    def submit_now(self, run: Run) -> Run:
+        """For the holder of a pause."""
+        run.on_cancel = self._withdraw
+        with self._lock:
+            self._check_open()
+            for error in list(self._crew.lost.values()):
+                raise WorkerLostError(str(error))
+            messages = self._take_off(run)
+        self._send(run, messages)
+        return run
+
+    def pause(self) -> None:
+        with self._lock:
+            self._pauses += 1
+
+    def resume(self) -> None:
+        with self._lock:
+            self._pauses -= 1
+        self._advance()
+
+    @contextlib.contextmanager
+    def paused(self, deadline: Deadline) -> Iterator[None]:
+        """No other run is under way inside this, so each sees the weights before it, or after."""
+        self.pause()
+        try:
+            with self._lock:
+                if not self._landed.wait_for(lambda: not self._flying, deadline.left):
+                    raise deadline.missed("waiting for earlier requests")
+            yield
+        finally:
+            self.resume()
+
+    def release_later(self, run_id: int) -> None:
+        """Free a run's activations. It takes no lock, so a finalizer may call it."""
+        self._to_release.append(run_id)
+
+    def on_message(self, message: Message) -> None:
+        header, parcel = message
+        if isinstance(header, Failure):
+            run = self._flying.get(header.id)
+            if run is not None:
+                self._fail(run, error_of(header))
+        elif isinstance(header, Forward | Backward):
+            with self._lock:
+                run_id = header.ticket.run if isinstance(header, Forward) else header.run
+                run = self._flying.get(run_id)
+                if run is None or not run.accept(header, parcel):
+                    return
+                self._remove(run)
+                self.answered += 1
+            self._advance()
+            self._settle(run)
+
+    def on_loss(self, error: WorkerLostError) -> bool:
+        """Call it under a pause. Returns whether some caller was told of the loss.
+
+        Runs that may be retried wait as suspects, and then go one at a time. So if one of them
+        kills the worker again it is known which, and it fails alone.
+        """
+        told: list[tuple[Run, HeteroError]] = []
+        with self._lock:
+            self.losses += 1
+            flying = list(self._flying.values())
+            for run in flying + [run for run in self._waiting if isinstance(run, BackwardRun)]:
+                self._remove(run)
+                self._to_release.append(run.id)
+                if not run.is_retried:
+                    told.append(
+                        (run, WorkerLostError(f"{error}; it is being replaced, call again"))
+                    )
+                elif run.is_suspect:
+                    told.append((run, killed_twice(error)))
+            suspects = [run for run in flying if run.is_retried and not run.is_suspect]
+            for run in reversed(suspects):
+                run.is_suspect = True
+                self._waiting.appendleft(run)
+        for run, cause in told:
+            self._settle(run, cause)
+        return bool(told)
+
+    def on_tick(self) -> None:
+        self._send_releases()
+        now = time.monotonic()
+        with self._lock:
+            late = [(run, "the workers computed") for run in self._flying.values()]
+            late += [(run, "waiting for the workers") for run in self._waiting]
+        for run, doing in late:
+            if run.deadline.at < now:
+                self._fail(run, run.deadline.missed(doing))
+
+    def refuse(self, error: HeteroError) -> None:
+        """Fail every run, now and from now on."""
+        with self._lock:
+            self._refusal = error
+            runs = [*self._waiting, *self._flying.values()]
+        for run in runs:
+            self._fail(run, type(error)(str(error)))
+
+    def _check_open(self) -> None:
+        if self._refusal is not None:
+            raise type(self._refusal)(str(self._refusal))
+
+    def _advance(self) -> None:
+        if self._to_release:
+            self._send_releases()
+        while self._waiting:
+            with self._lock:
+                if not (self._waiting and self._has_room_for(self._waiting[0])):
+                    return
+                run = self._waiting.popleft()
+                messages = self._take_off(run)
+            self._send(run, messages)
+
+    def _has_room_for(self, run: Run) -> bool:
+        if self._pauses or self._refusal or not self._flying:
+            return not (self._pauses or self._refusal)
+        if run.is_suspect or self._suspect_flying:
+            return False
+        return len(self._flying) < MOST_RUNS and self._bytes_flying + run.size <= MOST_BYTES
+
+    def _take_off(self, run: Run) -> Iterator[Outgoing]:
+        new_id = next(self._crew.ids)
+        messages = run.begin(new_id, self._least_loaded(new_id) if self._is_replicated else ())
+        run.losses_before = self.losses
+        self._flying[run.id] = run
+        self._bytes_flying += run.size
+        self._suspect_flying = run.is_suspect
+        return messages
+
+    def _least_loaded(self, turn: int) -> Route:
+        """For each worker, the replica with the fewest runs under way; equals take turns."""
+        routes = [run.route for run in self._flying.values()]
+
+        def choose(worker: int, count: int) -> int:
+            taken = [route[worker] if route else 0 for route in routes]
+            return min(((turn + each) % count for each in range(count)), key=taken.count)
+
+        return tuple(choose(worker, count) for worker, count in enumerate(self._replica_counts))
+
+    def _send(self, run: Run, messages: Iterator[Outgoing]) -> None:
+        try:
+            for route, header, parcel in messages:
+                self._crew.exchange.send(self._addresses.of(header.target, route), header, parcel)
+        except BaseException as error:
+            self._fail(run, error)
+            if not isinstance(error, Exception):
+                raise
+
+    def _send_releases(self) -> None:
+        with contextlib.suppress(IndexError):  # another thread may take the last one
+            while True:
+                self._release(self._to_release.popleft())
+
+    def _release(self, run_id: int) -> None:
+        if self._refusal is None:
+            for address in self._crew.members.keys() - self._crew.lost.keys():
+                self._crew.exchange.send(address, Release(run_id))
+
+    def _remove(self, run: Run) -> bool:
+        """False if the run had already ended."""
+        with self._lock:
+            if self._flying.get(run.id) is run:
+                del self._flying[run.id]
+                self._bytes_flying -= run.size
+                self._suspect_flying = False
+                if self._pauses and not self._flying:
+                    self._landed.notify_all()
+            elif run in self._waiting:
+                self._waiting.remove(run)
+            else:
+                return False
+        return True
+
+    def _withdraw(self, run: Run) -> None:
+        self._fail(run, None)
+
+    def _fail(self, run: Run, error: BaseException | None) -> None:
+        if not self._remove(run):
+            return
+        if run.id >= 0:
+            self._release(run.id)
+        if error is not None:
+            self._settle(run, error)
+        run.let_go()
+        self._advance()
+
+    def _settle(self, run: Run, error: BaseException | None = None) -> None:
+        result = None
+        if error is None:
+            try:
+                result = run.finish()
+            except Exception as failure:
+                error = failure
+        run.let_go()
+        try:
+            if error is None:
+                run.set_result(result)
+            else:
+                run.set_exception(error)
+        except InvalidStateError:  # it was cancelled at the last moment
+            self.release_later(run.id)
+
+
+def killed_twice(loss: WorkerLostError) -> ModuleError:
+    return ModuleError(f"{loss} twice on this very input, so it is not tried again")

@@ -1,0 +1,84 @@
+"""What a lost worker's weights are rebuilt from: a snapshot, and the batches trained on since."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+REMEMBERED_KEYS = 100_000
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What a step with an idempotency key answered, and a digest of what it was asked."""
+
+    key: str
+    digest: str
+    result: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One completed training step. `batch` holds tensors and lists of strings, by input name."""
+
+    step: int
+    batch: dict[str, Any]
+    micro_batches: int
+    receipt: Receipt | None = None
+
+
+class History:
+    """Kept in memory and a temporary folder. A subclass may keep it where it outlives the process.
+
+    With no snapshot, the journal starts from the weights that the seed gives. One thread at a
+    time calls these methods, and one that raises must have changed nothing.
+    """
+
+    is_durable = False
+    """If so, a pipeline takes a snapshot at its first start, so as not to depend on the seed."""
+
+    def __init__(self) -> None:
+        self._snapshot: Path | None = None
+        self._entries: list[Entry] = []
+        self._receipts: dict[str, Receipt] = {}
+
+    def snapshot(self) -> Path | None:
+        """A checkpoint folder."""
+        return self._snapshot
+
+    def entries(self) -> Iterable[Entry]:
+        """The steps since the snapshot, in order."""
+        return self._entries
+
+    def receipt(self, key: str) -> Receipt | None:
+        return self._receipts.get(key)
+
+    def append(self, entry: Entry) -> None:
+        """The step is acknowledged once this returns."""
+        self._entries.append(entry)
+        if entry.receipt is not None:
+            self._receipts[entry.receipt.key] = entry.receipt
+            if len(self._receipts) > REMEMBERED_KEYS:
+                del self._receipts[next(iter(self._receipts))]
+
+    def replace_snapshot(self, write: Callable[[Path], None]) -> None:
+        """Have `write` fill a new folder; then make that the snapshot, and empty the journal."""
+        folder = Path(tempfile.mkdtemp(prefix="hetero-snapshot-"))
+        try:
+            write(folder)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        self._drop_snapshot()
+        self._snapshot, self._entries = folder, []
+
+    def close(self) -> None:
+        """A pipeline calls it only on a history of its own making."""
+        self._drop_snapshot()
+
+    def _drop_snapshot(self) -> None:
+        if self._snapshot is not None:
+            shutil.rmtree(self._snapshot, ignore_errors=True)
+            self._snapshot = None

@@ -1,0 +1,86 @@
+"""Training by the caller's own loop: `backward`, then an optimizer, with no `train_step`.
+
+No journal can replay such a loop. A worker lost in the middle of one is therefore an error, and
+is never replaced with older weights.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from hetero.engine.keeper import Keeper
+from hetero.engine.supervisor import Supervisor
+from hetero.engine.training import Trainer
+from hetero.errors import WorkerLostError
+
+
+class LooseTraining:
+    def __init__(self, supervisor: Supervisor, trainer: Trainer, keeper: Keeper) -> None:
+        self.has_trainable_weights = bool(trainer.trainable)
+        self._supervisor = supervisor
+        self._crew = supervisor.crew
+        self._trainer = trainer
+        self._keeper = keeper
+        self._trainable = [address for group in trainer.trainable for address in group]
+        self._buffered = [address for group in trainer.buffered for address in group]
+        self._losses_before_gradients: int | None = None
+
+    def expect_forward(self) -> None:
+        """A forward in train mode moves buffers, such as a running mean."""
+        if not self._keeper.is_unrecorded(self._buffered):
+            self._keeper.in_turn(lambda: self._keeper.expect_unrecorded_change(self._buffered))
+
+    def share_buffers(self) -> None:
+        if any(len(group) > 1 for group in self._trainer.buffered):
+            self._keeper.in_turn(self._trainer.share_buffers)
+
+    def expect_gradients(self) -> None:
+        if self._losses_before_gradients is None:
+            self._losses_before_gradients = self._supervisor.dispatcher.losses
+
+    def gradients(self) -> dict[str, Tensor | None]:
+        def collect() -> dict[str, Tensor | None]:
+            groups = map(self._trainer.gradients_of, self._trainer.trainable)
+            return {name: gradient for group in groups for name, gradient in group.items()}
+
+        gradients = self._keeper.in_turn(collect)
+        self._check_gradients_are_whole()
+        return gradients
+
+    def zero_grad(self) -> None:
+        self._keeper.in_turn(
+            lambda: self._crew.call_each(self._trainable, "weights.set_gradients", {})
+        )
+        self._losses_before_gradients = None
+
+    def ask(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """`function(worker, *arguments)` on the first replica of each worker that can learn."""
+        firsts = [group[0] for group in self._trainer.trainable]
+        return self._keeper.in_turn(
+            lambda: self._crew.call_each(firsts, "apply", function, *arguments)
+        )
+
+    def update(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """`function(worker, *arguments)` on every replica that can learn, between runs.
+
+        It may change weights. Each replica sees the summed gradients; the first then keeps them.
+        """
+
+        def change() -> None:
+            self._check_gradients_are_whole()
+            self._keeper.expect_unrecorded_change(self._trainable)
+            with self._supervisor.dispatcher.paused(self._keeper.deadline()):
+                self._trainer.sum_gradients()
+                self._crew.call_each(self._trainable, "apply", function, *arguments)
+                others = [address for group in self._trainer.trainable for address in group[1:]]
+                self._crew.call_each(others, "weights.set_gradients", {})
+
+        self._check_gradients_are_whole()
+        self._keeper.in_turn(change)
+
+    def _check_gradients_are_whole(self) -> None:
+        if self._losses_before_gradients not in (None, self._supervisor.dispatcher.losses):
+            raise WorkerLostError(
+                "a worker was lost with its gradients; call zero_grad() and run the batch again"
+            )

@@ -1,0 +1,198 @@
+"""A run, as its caller sees it: the messages that begin it, and the answers that end it."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from msgspec.structs import replace
+from torch import Tensor
+
+from hetero.actors.wiring import Junction
+from hetero.errors import DeadlineError
+from hetero.scheduler.plan import CALLER
+from hetero.wire.messages import Backward, Forward, Ticket
+from hetero.wire.values import Parcel, pack
+
+Route = tuple[int, ...]
+Outgoing = tuple[Route, Forward | Backward, Parcel]
+
+
+class Deadline:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.at = time.monotonic() + seconds
+
+    @property
+    def left(self) -> float:
+        return max(0.0, self.at - time.monotonic())
+
+    def missed(self, doing: str) -> DeadlineError:
+        return DeadlineError(
+            f"the deadline of {self.seconds:g} s passed while {doing}; retry, or allow more time"
+        )
+
+
+class Run(Future[Any]):
+    """Its result is what `finish` makes of it, once every answer is in."""
+
+    is_retried = False  # after the loss of a worker
+    is_suspect = False  # it was under way when a worker was lost
+    on_cancel: Callable[["Run"], None] | None = None
+    size = 0  # bytes that it sends
+    id = -1
+    losses_before = 0  # how many workers had been lost when it started
+    route: Route = ()
+
+    def __init__(self, caller: Junction, deadline: Deadline) -> None:
+        super().__init__()
+        self.caller = caller
+        self.deadline = deadline
+        self.awaited = 0
+        # By micro-batch and stage.
+        self.values: dict[tuple[int, int], Parcel] = {}
+        self.gradients: dict[tuple[int, int], Parcel] = {}
+
+    def begin(self, new_id: int, route: Route) -> Iterator[Outgoing]:
+        """Start afresh. The messages are made as they are taken, outside the dispatcher's lock."""
+        raise NotImplementedError
+
+    def finish(self) -> Any:
+        raise NotImplementedError
+
+    def accept(self, header: Forward | Backward, parcel: Parcel) -> bool:
+        """True if this was the last answer."""
+        if isinstance(header, Forward):
+            self.values[header.ticket.micro_batch, header.source] = parcel
+        else:
+            self.gradients[header.micro_batch, header.source] = parcel
+        return len(self.values) + len(self.gradients) == self.awaited
+
+    def let_go(self) -> None:
+        """Drop every tensor but the result, since a finished future may be kept for long."""
+        self.values, self.gradients = {}, {}
+
+    def cancel(self) -> bool:
+        cancelled = super().cancel()
+        if cancelled and self.on_cancel is not None:
+            self.on_cancel(self)
+        return cancelled
+
+    def wait(self) -> Any:
+        """Like `result`, but an interrupt cancels the run, and an error keeps no tensor alive."""
+        try:
+            return self.result()
+        except BaseException:
+            self.cancel()
+            self._exception = None  # else it, its traceback and the caller's frames form a cycle
+            raise
+
+
+class ForwardRun(Run):
+    """One batch forward. With seeds on its ticket it comes back again by itself."""
+
+    def __init__(
+        self, caller: Junction, deadline: Deadline, ticket: Ticket, inputs: Mapping[str, Any]
+    ) -> None:
+        super().__init__(caller, deadline)
+        self.ticket = ticket
+        self.sent = parcels_for(caller, inputs)
+        self.size = sum(size_of(parcel) for parcel in self.sent.values())
+        self.awaited = len(caller.incoming) + (0 if ticket.seeds is None else len(caller.outgoing))
+
+    def begin(self, new_id: int, route: Route) -> Iterator[Outgoing]:
+        # Training moves buffers, such as running means, so it keeps to the first replicas.
+        self.id, self.route = new_id, route if self.ticket.randomness is None else ()
+        self.values, self.gradients = {}, {}
+        ticket = replace(self.ticket, run=new_id, route=self.route)
+        return forward_messages(ticket, self.sent)
+
+    def finish(self) -> Any:
+        for parcel in self.values.values():
+            for tensor in parcel.tensors:
+                tensor.requires_grad = False  # a module may hand on a weight as it is
+        return outputs_of(self.caller, self.ticket.wanted, self.values)
+
+    def let_go(self) -> None:
+        super().let_go()
+        self.sent = {}
+
+
+class GradientRun(ForwardRun):
+    """Gives the outputs, and the gradient of each input in `wrt`."""
+
+    wrt: Sequence[str] = ()
+
+    def finish(self) -> tuple[dict[str, Any], dict[str, Tensor | None]]:
+        sums: dict[str, Tensor] = {}
+        for edge in self.caller.outgoing:
+            sent = self.sent[edge.target]
+            gradients = self.gradients[0, edge.target].unpack()
+            by_tensor = dict(zip(map(id, sent.tensors), gradients, strict=True))
+            for name, value in zip(edge.references, sent.unpack(), strict=True):
+                if (gradient := by_tensor.get(id(value))) is not None:
+                    sums[name] = sums[name] + gradient if name in sums else gradient
+        return super().finish(), {name: sums.get(name) for name in self.wrt}
+
+
+class BackwardRun(Run):
+    """The way back of an earlier run, through the very replicas that hold its activations."""
+
+    def __init__(
+        self,
+        forward: Run,
+        deadline: Deadline,
+        gradients: Mapping[int, Sequence[Tensor | None]],
+        reaches_weights: bool,
+        keeps_graph: bool,
+    ) -> None:
+        super().__init__(forward.caller, deadline)
+        self.id, self.route, self.losses_before = forward.id, forward.route, forward.losses_before
+        self.awaited = len(self.caller.outgoing)
+        self._messages: list[Outgoing] = [
+            (
+                self.route,
+                Backward(self.id, 0, CALLER, stage, reaches_weights, keeps_graph),
+                pack(each),
+            )
+            for stage, each in gradients.items()
+        ]
+
+    def begin(self, new_id: int, route: Route) -> Iterator[Outgoing]:
+        return iter(self._messages)
+
+    def finish(self) -> list[Tensor | None]:
+        """One gradient for each tensor that the forward run sent, in that order."""
+        edges = self.caller.outgoing
+        return [gradient for edge in edges for gradient in self.gradients[0, edge.target].unpack()]
+
+    def let_go(self) -> None:
+        super().let_go()
+        self._messages = []
+
+
+def parcels_for(caller: Junction, inputs: Mapping[str, Any]) -> dict[int, Parcel]:
+    return {
+        edge.target: pack([inputs[name] for name in edge.references]) for edge in caller.outgoing
+    }
+
+
+def forward_messages(ticket: Ticket, parcels: Mapping[int, Parcel]) -> Iterator[Outgoing]:
+    for stage, parcel in parcels.items():
+        yield ticket.route, Forward(ticket, CALLER, stage), parcel
+
+
+def outputs_of(
+    caller: Junction,
+    wanted: Sequence[str],
+    values: Mapping[tuple[int, int], Parcel],
+    micro_batch: int = 0,
+) -> dict[str, Any]:
+    outputs = dict.fromkeys(wanted)
+    for edge in caller.incoming:
+        outputs.update(zip(edge.references, values[micro_batch, edge.source].unpack(), strict=True))
+    return outputs
+
+
+def size_of(parcel: Parcel) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in parcel.tensors)

@@ -1,0 +1,63 @@
+"""The meters of a pipeline's processes, put together: as totals, and as a timeline."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hetero.actors.crew import Crew
+from hetero.actors.exchange import CALLER_ADDRESS
+from hetero.actors.meter import LinkTotals, Span, StageTotals
+from hetero.engine.tensor_file import writing
+
+__all__ = ["LinkTotals", "Observer", "StageTotals", "Statistics"]
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """A worker's totals start again when it is replaced. Replicas of a stage count together."""
+
+    stages: dict[int, StageTotals]
+    links: dict[tuple[str, str], LinkTotals]  # by source and target address
+    memory: dict[str, int]  # resident bytes, by address
+    restarts: int
+
+
+class Observer:
+    def __init__(self, crew: Crew) -> None:
+        self._crew = crew
+        self._spans: defaultdict[str, list[Span]] = defaultdict(list)
+
+    def statistics(self, restarts: int, timeout: float = 1.0) -> Statistics:
+        statistics = Statistics({}, {}, {}, restarts)
+        for address, reading in self._crew.readings(timeout).items():
+            self._spans[address] += reading.spans
+            if address != CALLER_ADDRESS:
+                statistics.memory[address] = reading.memory
+            for target, link in reading.links.items():
+                statistics.links[address, target] = link
+            for index, stage in reading.stages.items():
+                total = statistics.stages.setdefault(index, StageTotals())
+                total.calls += stage.calls
+                total.seconds += stage.seconds
+                total.recent_seconds = max(total.recent_seconds, stage.recent_seconds)
+                total.most_held = max(total.most_held, stage.most_held)
+        return statistics
+
+    def write_trace(self, path: Path) -> None:
+        """Chrome's trace event format, with one track for each process."""
+        self.statistics(0, timeout=10)
+        origin = min((span.start for spans in self._spans.values() for span in spans), default=0)
+        events: list[dict[str, Any]] = []
+        for number, (address, spans) in enumerate(self._spans.items(), 1):
+            track = {"pid": number, "tid": number}
+            events.append({"ph": "M", "name": "process_name", "args": {"name": address}} | track)
+            events += [
+                {"ph": "X", "name": span.name, "args": span.details}
+                | {"ts": (span.start - origin) * 1e6, "dur": span.seconds * 1e6}
+                | track
+                for span in spans
+            ]
+        with writing(path):
+            path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))

@@ -1,0 +1,214 @@
+"""Keeps a pipeline's workers alive, and gives one caller at a time a turn at their weights."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from typing import Literal, TypeVar
+
+from hetero.actors.cluster import connect
+from hetero.actors.crew import Crew, CrewOptions, Listener, NodeLostError
+from hetero.actors.exchange import Message
+from hetero.actors.pipeline_worker import Assignment
+from hetero.engine.dispatcher import Dispatcher, killed_twice
+from hetero.engine.planning import plan_when_it_fits
+from hetero.engine.runs import Deadline
+from hetero.errors import UnavailableError, WorkerLostError, summarize
+from hetero.modules import resolve
+from hetero.spec import PipelineSpec
+from hetero.wire.messages import Failure
+
+logger = logging.getLogger(__name__)
+
+State = Literal["ready", "recovering", "failed", "closed"]
+Result = TypeVar("Result")
+
+MOST_RESTARTS = 5  # in a row: with no run answered, and no calm spell, between them
+_CALM_SECONDS = 60.0
+
+
+class Supervisor(Listener):
+    """`restore(replaced, everything)` must put the right weights back into the workers."""
+
+    restore: Callable[[Collection[str], bool], None]
+
+    def __init__(
+        self,
+        spec: PipelineSpec,
+        address: str | None,
+        options: CrewOptions,
+        wait_for_nodes: float,
+        max_result_bytes: int | None,
+    ) -> None:
+        self.spec = spec
+        self.options = options
+        self.state: State = "ready"
+        self.failure: str | None = None
+        self.restarts = 0
+        self.untold_loss: WorkerLostError | None = None
+        self._wait_for_nodes = wait_for_nodes
+        self._must_undo = False
+        self._restarts_in_a_row = 0
+        self._last_recovery = 0.0, 0  # when, and how many runs had been answered
+        self._turns: deque[object] = deque()
+        self._turn_is_taken = False
+        self._changed = threading.Condition()
+        self._is_running = False
+        factories = {module.name: resolve(module) for module in spec.modules}
+        with contextlib.ExitStack() as stack:
+            self._connection = stack.enter_context(connect(address))
+            self._plan(wait_for_nodes)
+            assignment = Assignment(spec, self.plan, factories, max_result_bytes)
+            self.crew = Crew(self._connection, assignment.worker, options, self)
+            stack.callback(self.crew.close)
+            self.dispatcher = Dispatcher(self.crew, self.plan)
+            self.crew.assemble(self.plan.workers, self.plan.bundles)
+            self._is_running = True
+            for error in list(self.crew.lost.values()):
+                raise error
+            self._closing = stack.pop_all()
+
+    def close(self) -> None:
+        self._end("closed", f"pipeline '{self.spec.name}' is closed")
+        self._closing.close()
+
+    def in_turn(self, action: Callable[[], Result], deadline: Deadline) -> Result:
+        """Act alone on the weights, first come first served; once more if a worker is lost."""
+        with contextlib.suppress(WorkerLostError), self._turn(deadline):
+            return action()
+        try:
+            with self._turn(deadline):
+                return action()
+        except WorkerLostError as error:
+            raise killed_twice(error) from None
+
+    def undo(self) -> None:
+        """Call it under a pause, when a change failed halfway: the last good state comes back."""
+        self._begin_recovery(must_undo=True)
+
+    def on_message(self, message: Message) -> None:
+        header, _ = message
+        if isinstance(header, Failure) and header.spoilt is not None:
+            # The failed run's caller may call again at once, and must find the pipeline paused.
+            self.crew.lost[header.spoilt] = WorkerLostError(header.message)
+            self._begin_recovery()
+        self.dispatcher.on_message(message)
+
+    def on_loss(self, address: str, error: WorkerLostError) -> None:
+        if not self._is_running:
+            return
+        logger.warning("pipeline '%s': %s", self.spec.name, error)
+        is_news = self.state == "ready"
+        with self._changed:  # keeps the recovery from starting before the runs are recalled
+            self._begin_recovery()
+            if not self.dispatcher.on_loss(error) and is_news:
+                self.untold_loss = error
+
+    def on_tick(self) -> None:
+        if self._is_running:
+            self.dispatcher.on_tick()
+
+    @contextlib.contextmanager
+    def _turn(self, deadline: Deadline) -> Iterator[None]:
+        ticket = object()
+        try:
+            with self._changed:
+                self._turns.append(ticket)
+                if not self._changed.wait_for(lambda: self._may_act(ticket), deadline.left):
+                    raise deadline.missed(f"pipeline '{self.spec.name}' was busy or recovering")
+                self._turn_is_taken = True
+            try:
+                yield
+            finally:
+                self._turn_is_taken = False
+        finally:
+            with self._changed:
+                self._turns.remove(ticket)
+                self._changed.notify_all()
+
+    def _may_act(self, ticket: object) -> bool:
+        if self.state in ("failed", "closed"):
+            raise UnavailableError(self._last_words)
+        return self.state == "ready" and self._turns[0] is ticket
+
+    def _begin_recovery(self, must_undo: bool = False) -> None:
+        with self._changed:
+            self._must_undo |= must_undo
+            if self.state == "ready":
+                self.state = "recovering"
+                self.dispatcher.pause()
+                threading.Thread(target=self._recover, name="hetero-recovery", daemon=True).start()
+
+    def _recover(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._turn_is_taken)
+        when, answered = self._last_recovery
+        if self.dispatcher.answered > answered or time.monotonic() > when + _CALM_SECONDS:
+            self._restarts_in_a_row = 0
+        try:
+            while not self._become_ready():
+                self._mend()
+        except Exception as error:
+            cause = str(error) if isinstance(error, UnavailableError) else summarize(error)
+            self._end("failed", f"pipeline '{self.spec.name}' has failed: {cause}")
+        else:
+            self.dispatcher.resume()
+
+    def _become_ready(self) -> bool:
+        with self._changed:
+            if self.state != "recovering":
+                return True
+            if self.crew.lost or self._must_undo:
+                return False
+            self.state, self.untold_loss = "ready", None
+            self._last_recovery = time.monotonic(), self.dispatcher.answered
+            self._changed.notify_all()
+        logger.info("pipeline '%s' is ready again", self.spec.name)
+        return True
+
+    def _mend(self) -> None:
+        """One attempt. If another worker is lost on the way, the next attempt restores all."""
+        lost = dict(self.crew.lost)
+        try:
+            replaced = self._replace(lost) if lost else []
+            self.restore(replaced, self._must_undo)
+            self._must_undo = False
+        except WorkerLostError:
+            self._must_undo = True
+
+    def _replace(self, lost: dict[str, WorkerLostError]) -> Collection[str]:
+        self._restarts_in_a_row += 1
+        if self._restarts_in_a_row > MOST_RESTARTS:
+            cause = list(lost.values())[-1]
+            raise UnavailableError(f"{cause}, after {MOST_RESTARTS} restarts in a row")
+        self.restarts += len(lost)
+        try:
+            self.crew.replace(lost)
+        except NodeLostError as error:
+            logger.warning("pipeline '%s': %s, so it is planned anew", self.spec.name, error)
+            self.crew.lost |= dict.fromkeys(self.crew.members, error)
+            self.crew.disband()
+            self._plan(max(self._wait_for_nodes, self.options.timeout))
+            self.crew.assemble(self.plan.workers, self.plan.bundles)
+            return list(self.crew.members)
+        return lost
+
+    def _plan(self, wait_seconds: float) -> None:
+        self.plan = plan_when_it_fits(
+            self.spec, self._connection, self.options.shared_memory, wait_seconds
+        )
+
+    def _end(self, state: State, words: str) -> None:
+        with self._changed:
+            if self.state == "closed":
+                return
+            self.state, self._last_words = state, words
+            if state == "failed":
+                self.failure = words
+            self._changed.notify_all()
+        self.dispatcher.refuse(UnavailableError(words))
+        if state == "failed":
+            logger.error("%s", words)
+            self.crew.disband()

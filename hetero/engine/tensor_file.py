@@ -1,0 +1,124 @@
+"""Safetensors files, read and written in pieces. The library itself takes only whole tensors."""
+
+import contextlib
+import json
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+from math import prod
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from hetero.actors.weights import Piece, TensorInfo
+from hetero.engine.shelves import Source, loads
+from hetero.errors import StorageError, UnreadableError
+
+_LENGTH = struct.Struct("<Q")
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+
+class TensorFile:
+    """It reads rather than maps, so that a large file does not count as the caller's memory."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with path.open("rb") as file, safe_open(path, "numpy"):  # the library checks the header
+                (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
+                entries = json.loads(file.read(length))
+            entries.pop("__metadata__", None)
+            self._infos = {
+                name: (_DTYPES[entry["dtype"]], tuple(entry["shape"]))
+                for name, entry in entries.items()
+            }
+        except OSError as error:
+            raise UnreadableError(f"cannot read {path}: {error.strerror or error}") from error
+        except (SafetensorError, KeyError) as error:
+            raise UnreadableError(f"{path} is not a readable safetensors file ({error})") from error
+        start = _LENGTH.size + length
+        self._offsets = {name: start + entry["data_offsets"][0] for name, entry in entries.items()}
+
+    def describe(self) -> dict[str, TensorInfo]:
+        return self._infos
+
+    def read(self, pieces: list[Piece]) -> list[Tensor]:
+        contents = []
+        with self.path.open("rb") as file:
+            for name, start, stop in pieces:
+                elements = torch.empty(stop - start, dtype=self._infos[name][0])
+                file.seek(self._offsets[name] + start * elements.itemsize)
+                if file.readinto(_bytes_of(elements).data) != elements.nbytes:
+                    raise UnreadableError(f"{self.path} ends in the middle of '{name}'")
+                contents.append(elements)
+        return contents
+
+
+def write_tensor_file(path: Path, source: Source) -> tuple[int, int]:
+    """Write and flush to the disk. Returns the file's size and CRC-32."""
+    # The widest types come first, so that every tensor is aligned.
+    infos = dict(sorted(source.describe().items(), key=lambda item: -item[1][0].itemsize))
+    header = _header(infos)
+    checksum = zlib.crc32(header)
+    with writing(path), path.open("wb") as file:
+        file.write(header)
+        for load in loads(infos):
+            for data in map(_bytes_of, source.read(load)):
+                checksum = zlib.crc32(data.data, checksum)
+                file.write(data.data)
+        file.flush()
+        os.fsync(file.fileno())
+        return file.tell(), checksum
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the file if a write fails, and leave no part of it."""
+    try:
+        yield
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            path.unlink()
+        if isinstance(error, OSError) and error.errno is not None:
+            raise StorageError(f"cannot write {path}: {error.strerror}") from error
+        raise
+
+
+def _header(infos: dict[str, TensorInfo]) -> bytes:
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for name, (dtype, shape) in infos.items():
+        if dtype not in _CODES:
+            raise StorageError(f"safetensors cannot hold '{name}', which is {dtype}")
+        stop = start + prod(shape) * dtype.itemsize
+        entries[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, stop]}
+        start = stop
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return _LENGTH.pack(len(text)) + text
+
+
+def _bytes_of(elements: Tensor) -> np.ndarray:
+    return elements.view(torch.uint8).numpy()
