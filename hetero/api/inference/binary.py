@@ -1,0 +1,62 @@
+"""The binary extension's layout: little-endian, row-major, and a text after its uint32 length."""
+
+import struct
+from collections.abc import Sequence
+
+import torch
+
+from hetero.errors import InputError
+
+HEADER_LENGTH = "inference-header-content-length"
+
+_TEXT_LENGTH = struct.Struct("<I")
+
+
+def tensor_from_bytes(data: memoryview, dtype: torch.dtype) -> torch.Tensor:
+    """A flat view of `data`, which is copied only if torch could not safely read it in place."""
+    if not data:
+        return torch.empty(0, dtype=dtype)
+    if dtype is torch.bool:
+        return torch.frombuffer(data, dtype=torch.uint8) != 0
+    tensor = torch.frombuffer(data, dtype=dtype)
+    if tensor.data_ptr() % dtype.itemsize:
+        return torch.frombuffer(data, dtype=torch.uint8).clone().view(dtype)
+    return tensor
+
+
+def tensor_to_bytes(tensor: torch.Tensor) -> memoryview:
+    """A view of the tensor's own memory, if that is contiguous."""
+    if tensor.numel() == 0:
+        return memoryview(b"")
+    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
+
+
+def texts_from_bytes(name: str, data: memoryview, count: int) -> list[str]:
+    texts: list[str] = []
+    position = 0
+    while len(texts) < count and position + _TEXT_LENGTH.size <= len(data):
+        (length,) = _TEXT_LENGTH.unpack_from(data, position)
+        start = position + _TEXT_LENGTH.size
+        position = start + length
+        try:
+            texts.append(str(data[start:position], "utf-8"))
+        except UnicodeDecodeError:
+            raise InputError(
+                f"Element {len(texts)} of input '{name}' is not UTF-8; send text in UTF-8.", name
+            ) from None
+    if len(texts) != count or position != len(data):
+        raise InputError(
+            f"The {len(data):,} bytes of input '{name}' are not the {count:,} texts that its shape "
+            "says; send each as a little-endian uint32 length and that many bytes.",
+            name,
+        )
+    return texts
+
+
+def texts_to_bytes(texts: Sequence[str]) -> memoryview:
+    data = bytearray()
+    for text in texts:
+        encoded = text.encode(errors="replace")
+        data += _TEXT_LENGTH.pack(len(encoded)) + encoded
+    return memoryview(data)

@@ -1,0 +1,72 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.server import wait_until
+
+SHORT_PROGRAM = """
+import logging, sys
+from hetero.api.observe.logs import configure_logging, current_request_id, request_log
+
+configure_logging("info", sys.argv[1])
+current_request_id.set("seven")
+logging.getLogger("hetero.part").debug("unheard")
+try:
+    raise ValueError("the cause")
+except ValueError:
+    logging.getLogger("hetero.part").exception("failed on \\ud800")
+request_log.add("GET", "/a\\nforged", 404, 0.25, None, False)
+"""
+
+
+def events_of(server, request_id):
+    lines = [line for line in server.log.splitlines() if request_id in line]
+    return [json.loads(line) for line in lines]
+
+
+def test_each_request_has_an_id_and_a_line(server, run_digits, token):
+    first, second = (run_digits().headers["X-Request-Id"] for _ in range(2))
+    assert first != second
+    (event,) = wait_until(lambda: events_of(server, second))
+    assert event["duration_ms"] > 0
+    assert {"method": "POST", "path": "/v1/pipelines/digits/run"}.items() <= event.items()
+    assert {"level": "info", "status": 200, "request_id": second}.items() <= event.items()
+    assert token not in server.log
+
+
+def test_a_clients_id_is_kept_even_on_a_refusal(server):
+    headers = {"X-Request-Id": "from-the-client", "Authorization": "none"}
+    assert server.http.get("/metrics", headers=headers).headers["X-Request-Id"] == "from-the-client"
+    assert wait_until(lambda: events_of(server, "from-the-client"))[0]["status"] == 401
+
+
+@pytest.mark.parametrize("given", ["two words", "x" * 129, ""])
+def test_an_ill_formed_id_is_replaced(run_digits, given):
+    assert run_digits(headers={"X-Request-Id": given}).headers["X-Request-Id"] not in (given, "")
+
+
+def test_health_checks_that_pass_stay_out_of_the_log(server, run_digits):
+    quiet = server.http.get("/healthz").headers["X-Request-Id"]
+    later = run_digits().headers["X-Request-Id"]
+    wait_until(lambda: events_of(server, later))
+    assert not events_of(server, quiet)
+
+
+def log_of_short_program(log_format):
+    command = [sys.executable, "-c", SHORT_PROGRAM, log_format]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+
+
+def test_every_event_is_one_json_line_and_the_last_is_written_at_exit():
+    failure, request = map(json.loads, log_of_short_program("json"))
+    assert (failure["level"], failure["request_id"]) == ("error", "seven")
+    assert failure["traceback"].endswith("ValueError: the cause")
+    assert (request["path"], request["duration_ms"]) == ("/a\nforged", 250)
+
+
+def test_a_path_cannot_forge_a_line_of_text():
+    last = log_of_short_program("text")[-1]
+    assert "request_id=seven" in last
+    assert "/a\\nforged" in last
