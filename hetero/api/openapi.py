@@ -70,47 +70,48 @@ def _add_components(document: Schema) -> None:
     }
     for path, operations in document["paths"].items():
         if not is_public(path):
-            for operation in operations.values():
-                operation["security"] = [{"token": []}]
+            for described in operations.values():
+                described["security"] = [{"token": []}]
 
 
 def _reference(name: str) -> Schema:
     return {"$ref": f"#/components/schemas/{name}"}
 
 
-def _object(required: dict[str, Schema], **optional: Schema) -> Schema:
+def object_schema(required: dict[str, Schema], **optional: Schema) -> Schema:
     return {"type": "object", "required": list(required), "properties": required | optional}
 
 
-def _parameter(name: str, place: str, description: str, schema: Schema) -> Schema:
+def parameter(name: str, place: str, description: str, schema: Schema) -> Schema:
     return {"name": name, "in": place, "description": description, "schema": schema}
 
 
-def _json(schema: Schema, **examples: Any) -> Schema:
+def json_content(schema: Schema, **examples: Any) -> Schema:
     shown = {"examples": {name: {"value": examples[name]} for name in examples}} if examples else {}
     return {JSON: {"schema": schema, **shown}}
 
 
-def _operation(
+def operation(
     answer: Schema | None,
     *errors: int,
     status: int = 200,
     body: Schema | None = None,
     parameters: tuple[Schema, ...] = (),
+    error_schema: Schema | None = None,
 ) -> Schema:
+    error = json_content(error_schema or _reference("Error"))
     responses: Schema = {
-        str(code): {"description": _MEANINGS[code], "content": _json(_reference("Error"))}
-        for code in errors
+        str(code): {"description": _MEANINGS[code], "content": error} for code in errors
     }
     responses[str(status)] = {"description": "Done.", **({"content": answer} if answer else {})}
-    operation: Schema = {"parameters": list(parameters), "responses": responses}
+    described: Schema = {"parameters": list(parameters), "responses": responses}
     if body is not None:
-        operation["requestBody"] = {"required": True, "content": body}
-    return operation
+        described["requestBody"] = {"required": True, "content": body}
+    return described
 
 
-_TEXT = {"type": "string"}
-_NAMES = {"type": "array", "items": _TEXT, "minItems": 1}
+TEXT = {"type": "string"}
+_NAMES = {"type": "array", "items": TEXT, "minItems": 1}
 _NUMBER = {"anyOf": [{"type": "number"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]}
 _MICRO_BATCHES = {"type": "integer", "minimum": 1, "maximum": MAX_MICRO_BATCHES, "default": 1}
 _TENSORS = {
@@ -118,10 +119,10 @@ _TENSORS = {
     "description": 'Nested lists by name. "NaN", "Infinity" and "-Infinity" count as numbers.',
 }
 _SCHEMAS = {
-    "Error": _object({"error": _TEXT, "code": _TEXT}, field=_TEXT),
-    "Description": _object(
+    "Error": object_schema({"error": TEXT, "code": TEXT}, field=TEXT),
+    "Description": object_schema(
         {
-            "name": _TEXT,
+            "name": TEXT,
             "state": {"enum": ["ready", "recovering", "failed"]},
             "failure": {"type": ["string", "null"]},
             "step": {"type": ["integer", "null"]},
@@ -132,61 +133,65 @@ _SCHEMAS = {
     ),
 }
 
-_NAME = _parameter("name", "path", "The pipeline's name.", _TEXT) | {
+NAME = parameter("name", "path", "The pipeline's name.", TEXT) | {
     "required": True,
     "example": EXAMPLE_SPEC["name"],
 }
 _BINARY = {SAFETENSORS: {"schema": {"type": "string", "format": "binary"}}}
-_SPEC = _json(_reference("Spec"), example=EXAMPLE_SPEC) | {
+_SPEC = json_content(_reference("Spec"), example=EXAMPLE_SPEC) | {
     "application/yaml": {"schema": _reference("Spec")}
 }
-_DESCRIPTION = _json(_reference("Description"))
-_STATUS = _json(_object({"status": _TEXT}))
+_DESCRIPTION = json_content(_reference("Description"))
+_STATUS = json_content(object_schema({"status": TEXT}))
 _ACCESS = (401, 403)
 _BODY = (*_ACCESS, 400, 413, 422, 429)
 _WITH_SAFETENSORS = "With a safetensors body, which holds the inputs alone: "
 
-ALIVE = _operation(_STATUS)
-READY = _operation(_STATUS, 503)
-PLAN = _operation(_json({"type": "object"}), *_BODY, 409, 503, body=_SPEC)
-CREATE = _operation(_DESCRIPTION, *_BODY, 409, 503, 504, 507, status=201, body=_SPEC)
-LIST = _operation(_json({"type": "array", "items": _reference("Description")}), *_ACCESS)
-DESCRIBE = _operation(_DESCRIPTION, *_ACCESS, 404, parameters=(_NAME,))
-REPLACE = _operation(_DESCRIPTION, *_BODY, 404, 409, 503, 504, 507, body=_SPEC, parameters=(_NAME,))
-DELETE = _operation(None, *_ACCESS, 404, 409, 507, status=204, parameters=(_NAME,))
-GET_WEIGHTS = _operation(_BINARY, *_ACCESS, 404, 429, 503, 504, 507, parameters=(_NAME,))
-PUT_WEIGHTS = _operation(
-    None, *_BODY, 404, 503, 504, 507, status=204, body=_BINARY, parameters=(_NAME,)
+ALIVE = operation(_STATUS)
+READY = operation(_STATUS, 503)
+PLAN = operation(json_content({"type": "object"}), *_BODY, 409, 503, body=_SPEC)
+CREATE = operation(_DESCRIPTION, *_BODY, 409, 503, 504, 507, status=201, body=_SPEC)
+LIST = operation(json_content({"type": "array", "items": _reference("Description")}), *_ACCESS)
+DESCRIBE = operation(_DESCRIPTION, *_ACCESS, 404, parameters=(NAME,))
+REPLACE = operation(_DESCRIPTION, *_BODY, 404, 409, 503, 504, 507, body=_SPEC, parameters=(NAME,))
+DELETE = operation(None, *_ACCESS, 404, 409, 507, status=204, parameters=(NAME,))
+GET_WEIGHTS = operation(_BINARY, *_ACCESS, 404, 429, 503, 504, 507, parameters=(NAME,))
+PUT_WEIGHTS = operation(
+    None, *_BODY, 404, 503, 504, 507, status=204, body=_BINARY, parameters=(NAME,)
 )
-RUN = _operation(
-    _json(_object({"outputs": _TENSORS}, gradients=_TENSORS)) | _BINARY,
+RUN = operation(
+    json_content(object_schema({"outputs": _TENSORS}, gradients=_TENSORS)) | _BINARY,
     *(*_BODY, 404, 503, 504),
-    body=_json(
-        _object(
-            {"inputs": _TENSORS}, outputs=_NAMES, gradients=_object({"of": _TEXT, "wrt": _NAMES})
+    body=json_content(
+        object_schema(
+            {"inputs": _TENSORS},
+            outputs=_NAMES,
+            gradients=object_schema({"of": TEXT, "wrt": _NAMES}),
         ),
         outputs={"inputs": _EXAMPLE_INPUTS},
         gradients={"inputs": _EXAMPLE_INPUTS, "gradients": {"of": "cost", "wrt": ["x"]}},
     )
     | _BINARY,
     parameters=(
-        _NAME,
-        _parameter("outputs", "query", _WITH_SAFETENSORS + "the outputs wanted.", _NAMES),
-        _parameter("of", "query", _WITH_SAFETENSORS + "the output to differentiate.", _TEXT),
-        _parameter("wrt", "query", _WITH_SAFETENSORS + "whose gradients to give.", _NAMES),
+        NAME,
+        parameter("outputs", "query", _WITH_SAFETENSORS + "the outputs wanted.", _NAMES),
+        parameter("of", "query", _WITH_SAFETENSORS + "the output to differentiate.", TEXT),
+        parameter("wrt", "query", _WITH_SAFETENSORS + "whose gradients to give.", _NAMES),
     ),
 )
-TRAIN = _operation(
-    _json(_object({"loss": _NUMBER, "step": {"type": "integer"}}, terms={"type": "object"})),
+TRAIN = operation(
+    json_content(
+        object_schema({"loss": _NUMBER, "step": {"type": "integer"}}, terms={"type": "object"})
+    ),
     *(*_BODY, 404, 409, 503, 504, 507),
-    body=_json(
-        _object({"inputs": _TENSORS}, micro_batches=_MICRO_BATCHES),
+    body=json_content(
+        object_schema({"inputs": _TENSORS}, micro_batches=_MICRO_BATCHES),
         example={"inputs": _EXAMPLE_INPUTS, "micro_batches": 2},
     )
     | _BINARY,
     parameters=(
-        _NAME,
-        _parameter("Idempotency-Key", "header", "A step is applied once per key.", _TEXT),
-        _parameter("micro_batches", "query", _WITH_SAFETENSORS + "as in JSON.", _MICRO_BATCHES),
+        NAME,
+        parameter("Idempotency-Key", "header", "A step is applied once per key.", TEXT),
+        parameter("micro_batches", "query", _WITH_SAFETENSORS + "as in JSON.", _MICRO_BATCHES),
     ),
 )

@@ -66,13 +66,13 @@ def serve(
     """Serve pipelines over REST and the Open Inference Protocol."""
     flags = dict(locals(), wait_for_nodes=wait_for_nodes or None)
     del flags["specs"], flags["weights"]
+    from hetero.cli.loading import open_spec
     from hetero.service.settings import read_settings
-    from hetero.spec import load_spec
 
     settings = read_settings(**flags)
     if weights is not None and len(specs or []) != 1:
         raise SpecError("--weights belongs to one pipeline; give exactly one spec with it")
-    loaded = [load_spec(path, weights=weights) for path in specs or []]
+    loaded = [open_spec(path, weights=weights) for path in specs or []]
 
     from hetero.api.observe import configure_logging
     from hetero.api.server import run_server

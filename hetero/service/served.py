@@ -16,6 +16,7 @@ from hetero.errors import (
     QueueFullError,
     TooLargeError,
     UnavailableError,
+    UserError,
     did_you_mean,
 )
 from hetero.service.batching import Batcher, Values, common_rows
@@ -69,8 +70,7 @@ class ServedPipeline:
 
     @property
     def failure(self) -> str | None:
-        cause = self._failure if self.pipeline is None else self.pipeline.failure
-        return None if cause is None else str(cause)
+        return self._failure if self.pipeline is None else self.pipeline.failure
 
     @property
     def step(self) -> int | None:
@@ -130,7 +130,11 @@ class ServedPipeline:
 
     async def load_weights(self, path: Path) -> None:
         with self._admitted():
-            await self._in_turn(partial(self.require_pipeline().load_weights, path))
+            try:
+                await self._in_turn(partial(self.require_pipeline().load_weights, path))
+            except UserError as error:  # the client knows nothing of the server's temporary file
+                message = str(error).replace(str(path), "the body")
+                raise type(error)(message, error.field) from None
 
     async def drain(self) -> None:
         """Wait for the requests in hand. The caller sees to it that no new ones come."""

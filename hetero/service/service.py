@@ -19,15 +19,18 @@ from hetero.errors import (
     TooLargeError,
     did_you_mean,
 )
-from hetero.scheduler.plan import Plan
+from hetero.scheduler import Plan, fallback_notes
 from hetero.service.batching import Values
 from hetero.service.served import ServedPipeline
 from hetero.service.settings import Settings
-from hetero.service.state import Record, StateFolder
+from hetero.service.state import Record, StateFolder, Store
 from hetero.service.vetting import vet
 from hetero.spec import PipelineSpec, load_spec
 
 logger = logging.getLogger(__name__)
+
+RESERVATION_FREED_SECONDS = 15.0
+"""How long a shared cluster may go on reserving room for a server that was killed."""
 
 
 class Service:
@@ -41,7 +44,7 @@ class Service:
         self.settings = settings
         self.pipelines: dict[str, ServedPipeline] = {}
         self._changing: set[str] = set()
-        self._state: StateFolder | None = None
+        self._store = Store()
         self._resources = ExitStack()
 
     def start(self, specs: Sequence[PipelineSpec]) -> None:
@@ -51,20 +54,22 @@ class Service:
             raise ConflictError(f"two specs are named '{min(repeated)}'; rename one", "name")
         if self.settings.state_dir is None:
             logger.warning("no --state-dir: pipelines and their weights will not outlive this run")
-            records = [Record(spec) for spec in specs]
         else:
-            self._state = self._resources.enter_context(StateFolder(self.settings.state_dir))
-            records = self._state.reconcile(specs)
-        self._resources.enter_context(connect(self.settings.address))
+            self._store = StateFolder(self.settings.state_dir)
+            self._resources.callback(self._store.close)
+        records = self._store.records(specs)
+        connection = self._resources.enter_context(connect(self.settings.address))
+        patience = 0.0 if connection.is_embedded else RESERVATION_FREED_SECONDS
         for record in records:
             name = record.spec.name
             try:
-                self.pipelines[name] = self._launch(record)
+                self.pipelines[name] = self._launch(record, patience)
             except HeteroError as error:
                 if name in names:
                     raise
                 logger.error("stored pipeline '%s' cannot start: %s", name, error)
                 self.pipelines[name] = ServedPipeline(record.spec, self.settings, None, str(error))
+            self._store.purge(name)
 
     def close(self) -> None:
         while self.pipelines:
@@ -133,17 +138,15 @@ class Service:
     async def delete(self, name: str) -> None:
         old = self.get(name)
         with self._changing_alone(name):
-            if self._state is not None:
-                await asyncio.to_thread(self._state.delete, name)
+            await asyncio.to_thread(self._store.delete, name)
             del self.pipelines[name]
             await self._retire(old)
 
     @contextmanager
     def scratch_file(self) -> Iterator[Path]:
         """A path for weights on their way in or out."""
-        parent = None if self._state is None else self._state.scratch
         try:
-            with TemporaryDirectory(prefix="hetero-", dir=parent) as folder:
+            with TemporaryDirectory(prefix="hetero-", dir=self._store.scratch) as folder:
                 yield Path(folder) / "weights.safetensors"
         except OSError as error:
             raise StorageError(
@@ -153,30 +156,23 @@ class Service:
     def _vet_and_launch(self, spec: PipelineSpec) -> ServedPipeline:
         return self._launch(Record(vet(spec, self.settings)))
 
-    def _launch(self, record: Record) -> ServedPipeline:
+    def _launch(self, record: Record, patience: float = 0.0) -> ServedPipeline:
         """Start a pipeline and then store it. If either fails, what was stored before stands."""
         with ExitStack() as undo:
-            history = None if self._state is None else self._state.history(record)
-            if self._state is not None:
-                undo.callback(self._state.release, record)
-            pipeline = Pipeline(
-                self._with_fallback(record.spec),
-                timeout=self.settings.deadline,
-                retry=True,
-                history=history,
-                wait_for_nodes=self.settings.wait_for_nodes,
-                max_result_bytes=self.settings.max_result_bytes,
-            )
-            undo.callback(pipeline.close)
-            served = ServedPipeline(record.spec, self.settings, pipeline)
-            if self._state is not None:
-                self._state.save(record)
-            undo.pop_all()
-        for worker in pipeline.plan.workers:
-            if worker.device == "cpu" != worker.declared_device:
-                logger.warning(
-                    "no GPU: worker '%s' of '%s' runs on the CPU", worker.name, served.name
+            with self._store.starting(record) as history:
+                pipeline = Pipeline(
+                    self._with_fallback(record.spec),
+                    timeout=self.settings.deadline,
+                    retry=True,
+                    history=history,
+                    wait_for_nodes=max(self.settings.wait_for_nodes, patience),
+                    max_result_bytes=self.settings.max_result_bytes,
                 )
+                undo.callback(pipeline.close)
+                served = ServedPipeline(record.spec, self.settings, pipeline)
+            undo.pop_all()
+        for note in fallback_notes(pipeline.plan.workers):
+            logger.warning("pipeline '%s': %s", served.name, note)
         logger.info("pipeline '%s' is ready at step %d", served.name, pipeline.step)
         return served
 
@@ -186,6 +182,7 @@ class Service:
     async def _retire(self, served: ServedPipeline) -> None:
         await served.drain()
         await asyncio.to_thread(served.close)
+        await asyncio.to_thread(self._store.purge, served.name)
 
     @contextmanager
     def _changing_alone(self, name: str) -> Iterator[None]:

@@ -1,0 +1,106 @@
+"""A pipeline's snapshot and journal, in the state folder."""
+
+import json
+import shutil
+import uuid
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from hetero.engine.checkpoint import _flush_folder as flush_folder
+from hetero.engine.history import REMEMBERED_KEYS, Entry, History, Receipt
+from hetero.errors import CheckpointError, StorageError
+from hetero.service.packing import pack_tensors, unpack_tensors
+from hetero.service.state.database import Database
+
+
+class StoredHistory(History):
+    is_durable = True
+
+    def __init__(self, database: Database, snapshots: Path, pipeline_id: str) -> None:
+        self._database = database
+        self._snapshots = snapshots
+        self._id = pipeline_id
+
+    def snapshot(self) -> Path | None:
+        ((name,),) = self._database.execute("SELECT snapshot FROM pipelines WHERE id = ?", self._id)
+        return None if name is None else self._snapshots / name
+
+    def entries(self) -> Iterator[Entry]:
+        """Read one by one, so that a replay holds a single batch."""
+        steps = "SELECT step FROM journal WHERE pipeline = ? ORDER BY step"
+        for (step,) in self._database.execute(steps, self._id):
+            ((micro_batches, texts, checksum, tensors),) = self._database.execute(
+                "SELECT micro_batches, texts, crc32, tensors FROM journal "
+                "WHERE pipeline = ? AND step = ?",
+                self._id,
+                step,
+            )
+            if _checksum(texts, tensors) != checksum:
+                raise CheckpointError(
+                    f"step {step} of the journal in {self._snapshots.parent} is damaged; "
+                    "restore the folder from a copy"
+                )
+            yield Entry(step, json.loads(texts) | unpack_tensors(tensors), micro_batches)
+
+    def receipt(self, key: str) -> Receipt | None:
+        query = "SELECT digest, result FROM receipts WHERE pipeline = ? AND key = ?"
+        for digest, result in self._database.execute(query, self._id, key):
+            return Receipt(key, digest, json.loads(result))
+        return None
+
+    def append(self, entry: Entry) -> None:
+        batch = entry.batch
+        lists = {name: value for name, value in batch.items() if isinstance(value, list)}
+        texts = json.dumps(lists)
+        tensors = pack_tensors({name: batch[name] for name in batch if name not in lists})
+        row = self._id, entry.step, entry.micro_batches, texts, _checksum(texts, tensors), tensors
+        with self._database.transaction() as database:
+            database.execute("INSERT INTO journal VALUES (?, ?, ?, ?, ?, ?)", row)
+            database.execute(
+                "UPDATE pipelines SET has_learned = 1 WHERE id = ? AND NOT has_learned", [self._id]
+            )
+            if receipt := entry.receipt:
+                database.execute(
+                    "INSERT INTO receipts VALUES (?, ?, ?, ?, ?)",
+                    (self._id, receipt.key, entry.step, receipt.digest, json.dumps(receipt.result)),
+                )
+                database.execute(
+                    "DELETE FROM receipts WHERE pipeline = ? AND step <= ?",
+                    (self._id, entry.step - REMEMBERED_KEYS),
+                )
+
+    def replace_snapshot(self, write: Callable[[Path], None]) -> None:
+        """The one transaction that names the new folder also empties the journal."""
+        old, new = self.snapshot(), self._snapshots / uuid.uuid4().hex
+        try:
+            _make_lasting_folder(new)
+            write(new)
+            with self._database.transaction() as database:
+                database.execute(
+                    "UPDATE pipelines SET snapshot = ?, has_learned = ? WHERE id = ?",
+                    (new.name, old is not None, self._id),
+                )
+                database.execute("DELETE FROM journal WHERE pipeline = ?", [self._id])
+        except Exception:
+            shutil.rmtree(new, ignore_errors=True)
+            raise
+        if old is not None:
+            shutil.rmtree(old, ignore_errors=True)
+
+    def close(self) -> None:
+        """Everything stays: that is the point."""
+
+
+def _checksum(texts: str, tensors: bytes) -> int:
+    return zlib.crc32(tensors, zlib.crc32(texts.encode()))
+
+
+def _make_lasting_folder(folder: Path) -> None:
+    try:
+        folder.mkdir()
+        flush_folder(folder.parent)
+    except OSError as error:
+        raise StorageError(
+            f"cannot make {folder} ({error.strerror}); see that its disk has room"
+        ) from error

@@ -1,0 +1,48 @@
+"""What the service asks of a place that keeps its pipelines."""
+
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hetero.engine.history import History
+from hetero.spec import PipelineSpec
+
+
+@dataclass(frozen=True)
+class Record:
+    """One life of a pipeline: a replacement has the same name, and another `id`.
+
+    `model` and `command_line` are digests, which the state folder explains.
+    """
+
+    spec: PipelineSpec
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    model: str | None = None
+    command_line: str | None = None
+
+
+class Store:
+    """Keeps nothing, for a server with no state folder."""
+
+    scratch: Path | None = None
+    """Where temporary files go, if not in the system's folder for them."""
+
+    def records(self, specs: Sequence[PipelineSpec]) -> list[Record]:
+        """The pipelines to start with, given the specs on the command line."""
+        return [Record(spec) for spec in specs]
+
+    @contextmanager
+    def starting(self, record: Record) -> Iterator[History | None]:
+        """If the block succeeds, the record takes over its name. If not, nothing has changed."""
+        yield None
+
+    def delete(self, name: str) -> None:
+        """The pipeline will not come back, but it may go on writing until `purge`."""
+
+    def purge(self, name: str) -> None:
+        """Free what the replaced and deleted pipelines of this name held."""
+
+    def close(self) -> None:
+        pass
