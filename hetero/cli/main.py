@@ -9,6 +9,7 @@ from hetero import __version__
 from hetero.cli.plan import plan
 from hetero.cli.run import run
 from hetero.cli.serve import serve
+from hetero.cli.train import train
 from hetero.errors import HeteroError, UserError
 
 app = Typer(
@@ -17,7 +18,7 @@ app = Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (plan, run, serve):
+for command in (plan, run, train, serve):
     app.command()(command)
 
 

@@ -1,0 +1,115 @@
+"""`hetero train`."""
+
+import signal
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option, echo
+
+from hetero.cli import options
+from hetero.cli.loading import open_spec
+from hetero.errors import SpecError
+
+
+class _Interruption:
+    """Ctrl-C and SIGTERM. Both unwind, which closes the pipeline and so ends its actors."""
+
+    def __init__(self) -> None:
+        self.can_wait = False
+        """If so, the first signal only asks to stop after the step in hand."""
+        self.exit_status = 0
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._on_signal)
+
+    def has_come(self) -> bool:
+        return self.exit_status != 0
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        # Only a person at a keyboard means "now" by asking twice; supervisors repeat SIGTERM.
+        if not self.can_wait or (self.has_come() and number == signal.SIGINT):
+            sys.exit(128 + number)
+        self.exit_status = 128 + number
+
+
+def train(
+    spec: options.Spec,
+    data: options.Data,
+    epochs: Annotated[int, Option(min=1, help="In all, counting those of earlier runs.")] = 1,
+    batch_size: Annotated[int, Option(min=1, help="Rows in each step.")] = 32,
+    checkpoint: Annotated[
+        Path | None,
+        Option(help="The folder to save in, and to resume from. Default: checkpoints/NAME."),
+    ] = None,
+    checkpoint_every: Annotated[
+        int | None,
+        Option(min=1, help="Steps between saves. Default: each epoch and each minute, if cheap."),
+    ] = None,
+    micro_batches: Annotated[
+        int, Option(min=1, help="Parts of a batch, so that the workers compute at once.")
+    ] = 1,
+    drop_last: Annotated[
+        bool, Option("--drop-last", help="Leave out an epoch's last batch if it is short.")
+    ] = False,
+    timeout: Annotated[
+        float, Option(min=0.001, help="Seconds that a step may take, a recovery included.")
+    ] = 300.0,
+    address: options.Address = None,
+    fallback: options.Fallback = None,
+    weights: options.Weights = None,
+    trace: options.Trace = None,
+    wait_for_nodes: options.WaitForNodes = 0.0,
+) -> None:
+    """Train a pipeline on a data file, resuming from its checkpoint if there is one."""
+    interruption = _Interruption()
+    loaded = open_spec(spec, fallback=fallback, weights=weights)
+    for field in ("loss", "optimizer"):
+        if not getattr(loaded, field):
+            raise SpecError(f"{spec}: training needs `{field}` in the spec; add it", field)
+    if trace is not None and not trace.parent.is_dir():
+        raise SpecError(f"{trace}: there is no folder {trace.parent}; create it first")
+    folder = checkpoint or Path("checkpoints", loaded.name)
+
+    from hetero.cli.progress import showing_progress
+    from hetero.data import dump_json, read_data
+    from hetero.engine.course import Course
+    from hetero.engine.epochs import Epochs
+    from hetero.engine.folder_lock import locked_folder
+    from hetero.engine.pipeline import Pipeline
+    from hetero.scheduler import fallback_notes
+
+    inputs = read_data(data, loaded, loaded.needed(loaded.loss))
+    batches = Epochs(inputs, batch_size, drop_last, loaded.seed)
+    # Whatever a module or Ray prints must not end up inside the JSON.
+    with locked_folder(folder, "training run"), redirect_stdout(sys.stderr):
+        course = Course(loaded, batches, epochs, folder)
+        if course.is_finished:
+            done = course.position.epoch
+            _tell(f"nothing to do: {folder} has reached epoch {done}; raise --epochs to go on")
+        else:
+            if course.is_resumed:
+                _tell(f"resuming from step {course.step}, saved in {folder}")
+            with Pipeline(
+                course.spec,
+                address=address,
+                timeout=timeout,
+                wait_for_nodes=wait_for_nodes,
+                trace=trace,
+            ) as pipeline:
+                for note in fallback_notes(pipeline.plan.workers):
+                    _tell(f"note: {note}")
+                interruption.can_wait = True
+                with showing_progress(course) as show:
+                    course.train(
+                        pipeline, micro_batches, checkpoint_every, show, interruption.has_come
+                    )
+            advice = "" if course.is_finished else "; run the same command to resume"
+            _tell(f"saved step {course.step} in {folder}{advice}")
+    echo(dump_json(course.summary()))
+    if not course.is_finished:
+        raise Exit(interruption.exit_status)
+
+
+def _tell(sentence: str) -> None:
+    echo(sentence, err=True)
