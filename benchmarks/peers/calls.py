@@ -22,6 +22,9 @@ def json_body(rows: np.ndarray) -> bytes:
     return orjson.dumps({"inputs": {"x": rows}}, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
+ONE_ROW = json_body(random_rows(1))
+
+
 def exchange(
     port: int, path: str, body: bytes | None = None, headers: dict[str, str] | None = None
 ) -> tuple[http.client.HTTPMessage, bytes]:
@@ -79,9 +82,9 @@ def time_binary_request(port: int, path: str, size: int, repeats: int) -> float:
     return statistics.median(durations[1:])
 
 
-def health_checks_during_json_request(port: int, path: str, size: int) -> list[float]:
+def health_checks_during_json(port: int, path: str, size: int) -> list[float]:
     """The seconds that each /healthz took while a JSON body of about `size` bytes was served."""
-    rows = random_rows(size // len(json_body(random_rows(1))))
+    rows = random_rows(size // len(ONE_ROW))
     durations = []
     with ThreadPoolExecutor(1) as pool:
         answer = pool.submit(post_json, port, path, json_body(rows))

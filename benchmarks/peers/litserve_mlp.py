@@ -1,6 +1,6 @@
 """LitServe with the whole MLP in one inference process.
 
-Usage: python -m peers.litserve_mlp PORT MAX_BATCH BATCH_SECONDS [fast-queue]
+Usage: python -m peers.litserve_mlp default|fast MAX_BATCH BATCH_SECONDS PORT
 """
 
 import sys
@@ -43,9 +43,9 @@ class MLP(litserve.LitAPI):
         return Response(encode_logits(output, media_type), media_type=media_type)
 
 
-def main(port: str, max_batch: str, batch_seconds: str, *flags: str) -> None:
+def main(queue: str, max_batch: str, batch_seconds: str, port: str) -> None:
     api = MLP(max_batch_size=int(max_batch), batch_timeout=float(batch_seconds))
-    server = litserve.LitServer(api, accelerator="cpu", fast_queue="fast-queue" in flags)
+    server = litserve.LitServer(api, accelerator="cpu", fast_queue=queue == "fast")
     server.run("127.0.0.1", port, log_level="error", generate_client_file=False, access_log=False)
 
 

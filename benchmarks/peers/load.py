@@ -27,11 +27,11 @@ class Load:
     p99_ms: float
 
 
-def drive(url: str, body: str, connections: int, seconds: int) -> Load:
+def drive(url: str, body: bytes, connections: int, seconds: int) -> Load:
     """Post `body` for `seconds`. A single failed request is an error."""
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "post.lua")
-        script.write_text(WRK_SCRIPT % body)
+        script.write_text(WRK_SCRIPT % body.decode())
         command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=30s"]
         printed = subprocess.check_output([*command, "-s", script, url], text=True)
     requests, microseconds, median, p99, failures = json.loads(printed.splitlines()[-1])

@@ -1,6 +1,6 @@
 """Ray Serve with the MLP on three deployments, the first of which takes the HTTP requests.
 
-Usage: python -m peers.ray_serve_mlp PORT MAX_BATCH BATCH_SECONDS
+Usage: python -m peers.ray_serve_mlp PORT. The path of a request chooses how it is batched.
 """
 
 import sys
@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from hetero.actors.cluster import connect
-from peers.mlp import build_stages, decode_rows, encode_logits, run_stage, split_like
+from peers.mlp import MAX_BATCH, build_stages, decode_rows, encode_logits, run_stage, split_like
 from peers.process import WORKER_CPUS, wait_to_be_ended
 
 LARGE_BYTES = 1 << 20
@@ -37,13 +37,18 @@ class LaterStage:
 class FirstStage:
     """Batches once, at the door, so that a whole batch costs two calls between deployments."""
 
-    def __init__(
-        self, second: DeploymentHandle, third: DeploymentHandle, max_batch: int, seconds: float
-    ) -> None:
+    def __init__(self, second: DeploymentHandle, third: DeploymentHandle) -> None:
         self.stage, self.second, self.third = build_stages()[0], second, third
-        self.run_batch.set_max_batch_size(max_batch)
-        self.run_batch.set_batch_wait_timeout_s(seconds)
-        self.run = self.run_batch if max_batch > 1 else self.run_stages
+        self.by_path = {
+            "/predict": self.run_stages,
+            "/batch": self.batch_at_once,
+            "/batch-and-wait": self.batch_after_waiting,
+        }
+
+    async def __call__(self, request: Request) -> Response:
+        run, media_type = self.by_path[request.scope["path"]], request.headers["content-type"]
+        logits = await run(decode_rows(await request.body(), media_type))
+        return Response(encode_logits(logits, media_type), media_type=media_type)
 
     async def run_stages(self, rows: np.ndarray) -> np.ndarray:
         hidden = run_stage(self.stage, rows)
@@ -52,21 +57,23 @@ class FirstStage:
         second, third = (handle.options(_by_reference=True) for handle in (self.second, self.third))
         return await third.remote(second.remote(hidden))
 
-    @serve.batch
-    async def run_batch(self, requests: list[np.ndarray]) -> list[np.ndarray]:
+    async def run_merged(self, requests: list[np.ndarray]) -> list[np.ndarray]:
         return split_like(await self.run_stages(np.concatenate(requests)), requests)
 
-    async def __call__(self, request: Request) -> Response:
-        media_type = request.headers["content-type"]
-        logits = await self.run(decode_rows(await request.body(), media_type))
-        return Response(encode_logits(logits, media_type), media_type=media_type)
+    @serve.batch(max_batch_size=MAX_BATCH, batch_wait_timeout_s=0)
+    async def batch_at_once(self, requests: list[np.ndarray]) -> list[np.ndarray]:
+        return await self.run_merged(requests)
+
+    @serve.batch(max_batch_size=MAX_BATCH, batch_wait_timeout_s=0.01)
+    async def batch_after_waiting(self, requests: list[np.ndarray]) -> list[np.ndarray]:
+        return await self.run_merged(requests)
 
 
-def main(port: str, max_batch: str, batch_seconds: str) -> None:
+def main(port: str) -> None:
     with connect():
         serve.start(http_options={"host": "127.0.0.1", "port": int(port)}, logging_config=QUIET)
         later = [LaterStage.options(name=f"stage-{index}").bind(index) for index in (1, 2)]
-        serve.run(FirstStage.bind(*later, int(max_batch), float(batch_seconds)))
+        serve.run(FirstStage.bind(*later))
         wait_to_be_ended()
 
 

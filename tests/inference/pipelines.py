@@ -20,6 +20,11 @@ TORCH_NAMES = {
 }
 
 
+class Same(nn.Module):
+    def forward(self, value):
+        return value
+
+
 class Shout(nn.Module):
     def forward(self, texts):
         return {
@@ -40,7 +45,12 @@ ECHO = {
     "inputs": {datatype: {"dtype": name} for datatype, name in TORCH_NAMES.items()},
     "modules": [
         *(
-            {"name": f"{datatype}_out", "type": "Identity", "inputs": [datatype], "cast_in": False}
+            {
+                "name": f"{datatype}_out",
+                "type": f"{__name__}:Same",
+                "inputs": [datatype],
+                "cast_in": False,
+            }
             for datatype in TORCH_NAMES
         ),
         {"name": "shouted", "type": f"{__name__}:Shout", "inputs": ["BYTES"]},
