@@ -70,7 +70,7 @@ def _map(
     changes = {}
     for key, old in entries:
         new = _map(old, function, strict, leaves)
-        if new is not old:
+        if torch.compiler.is_compiling() or new is not old:  # it cannot trace `is` on a tuple
             changes[key] = new
     return _rebuild(value, changes) if changes else value
 

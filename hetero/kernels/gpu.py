@@ -9,7 +9,7 @@ from hetero.adapters.layout import without_gaps
 from hetero.errors import KernelError
 from hetero.kernels.compiler import TILE_BYTES, compile_kernel
 from hetero.kernels.driver import LoadedKernels
-from hetero.kernels.types import COST_TYPES
+from hetero.kernels.types import COST_TYPES, short_name
 
 # Several waves of blocks on the largest GPU, so that none idles for long at the end, yet few enough
 # for one block to add their partial sums. Being the same on every GPU, it keeps the sum the same.
@@ -74,7 +74,7 @@ def _launch(operation: str, x: Tensor, blocks: int, *arguments: Tensor | int) ->
 
 
 def _kernel_name(operation: str, dtype: torch.dtype) -> str:
-    return f"{operation}_{str(dtype).removeprefix('torch.')}"
+    return f"{operation}_{short_name(dtype)}"
 
 
 @functools.cache

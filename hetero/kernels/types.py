@@ -8,3 +8,7 @@ COST_TYPES = {
     torch.float32: torch.float32,
     torch.float64: torch.float64,
 }
+
+
+def short_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
