@@ -7,6 +7,8 @@ from decimal import Decimal, InvalidOperation
 from functools import cached_property
 from itertools import chain
 
+EMPTY_CELL = "the cell is empty; fill it in, or remove the row"
+
 _FLAGS = {"true": "1", "false": "0"}
 _SPACED_THOUSANDS = re.compile(r"[-+]?\d{1,3}([\s'\u2019]\d{3})+([.,]\d*)?")
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
@@ -32,16 +34,28 @@ class Numbers:
 
     def read(self, cells: Sequence[str], whole: bool) -> list[int] | list[float]:
         """`whole` keeps integers exact, as ids beyond 2^53 need."""
-        joined = "".join(cells)
-        if "_" not in joined and not (self._delimiter == ";" and "." in joined):
+        if self._are_plain(cells):
             with suppress(ValueError):
-                return list(map(int, cells)) if whole else list(map(float, cells))
+                if whole:
+                    return list(map(int, cells))
+                return [float(cell.replace(",", ".")) for cell in cells]
         return [self._read_one(index, cell, whole) for index, cell in enumerate(cells)]
+
+    def _are_plain(self, cells: Sequence[str]) -> bool:
+        """Whether no cell needs a closer look, as there is one mark at most and it is decimal."""
+        joined = "".join(cells)
+        marks = [mark for mark in ".," if mark in joined]
+        if "_" in joined or len(marks) > 1:
+            return False
+        return not marks or any(
+            marks[0] in cell and (self._usual_mark(cell) or not _EITHER_WAY.fullmatch(cell.strip()))
+            for cell in cells
+        )
 
     def _read_one(self, index: int, cell: str, whole: bool) -> float:
         text = _tidy(cell)
         if not text:
-            raise BadCell(index, "the cell is empty; fill it in, or remove the row")
+            raise BadCell(index, EMPTY_CELL)
         mark = _decimal_mark(text)
         if _EITHER_WAY.fullmatch(text):
             mark = self._decimal_mark_of_file or self._usual_mark(text)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from hetero.data.cells import BadCell, Numbers
+from hetero.data.cells import EMPTY_CELL, BadCell, Numbers
 from hetero.data.columns import shape_of_table
 from hetero.data.conforming import Value, conform
 from hetero.data.faults import ElementError
@@ -54,14 +54,16 @@ def read_csv(text: str, inputs: Mapping[str, InputSpec], place: str) -> dict[str
 def _select_columns(
     text: str, inputs: Mapping[str, InputSpec], place: str
 ) -> tuple[Layout, list[_Selection]]:
-    named = find_named_layout(text, inputs, place)
+    (name, declared), *others = inputs.items()
+    may_take_all = not (others or declared.columns or declared.dtype == "string")
+    is_wide = declared.shape is not None and any(size != 1 for size in declared.shape[1:])
+    named = None if may_take_all and is_wide else find_named_layout(text, inputs, place)
     layout = named or find_unnamed_layout(text, place)
     if layout is None:
         raise InputError(f"{place}: no row can be read; check that it is a CSV file with data")
     header = layout.header
-    (name, declared), *others = inputs.items()
-    if not (named or others or declared.columns or declared.dtype == "string"):
-        # A lone input takes every column but an unnamed one, which is how pandas writes its index.
+    if may_take_all and not named:
+        # All but a column with no name, which is how pandas writes its index.
         every = [position for position, column in enumerate(header.names) if column]
         return layout, [_Selection(name, declared, every)]
     return layout, [_Selection(*item, header.positions(*item)) for item in inputs.items()]
@@ -78,7 +80,9 @@ def _data_rows(text: str, layout: Layout, place: str) -> Iterator[tuple[int, lis
             filled = len(trimmed(row))
             # The header comes again where files were joined. A lone cell may be a true value.
             is_header_again = row == header_cells and len(names) > 1
-            if number <= layout.header_row or not filled or is_header_again:
+            # In a file of one column, `""` is a missing value rather than a blank row.
+            is_blank = not filled and not len(row) == len(names) == 1
+            if number <= layout.header_row or is_blank or is_header_again:
                 continue
             if len(row) < len(names):
                 raise InputError(
@@ -106,7 +110,7 @@ def _convert(selection: _Selection, rows: int, numbers: Numbers, place: str) -> 
             raise InputError(f"{place}: input '{name}' holds one text a row; give it one column")
         for index, cell in enumerate(cells):
             if not cell.strip():
-                raise BadCell(index, "the cell is empty; fill it in, or remove the row")
+                raise BadCell(index, EMPTY_CELL)
         return cells
     dtype = getattr(torch, declared.dtype)
     elements = numbers.read(cells, whole=not (dtype.is_floating_point or dtype.is_complex))

@@ -71,7 +71,9 @@ def find_unnamed_layout(text: str, place: str) -> Layout | None:
     start = next((index for index, (_, row) in enumerate(rows) if any(map(is_number, row))), 1)
     number, names = rows[start - 1] if start else (0, [])
     width = len(rows[min(start, len(rows) - 1)][1])
-    if len(names) < width:
+    # One name above pairs of numbers may as well head one column with decimal commas.
+    is_title = len(names) == 1 and width > 2
+    if not names or is_title:
         names = [str(position + 1) for position in range(max(width, len(rows[-1][1])))]
     return Layout(delimiter, number, Header(names, place))
 

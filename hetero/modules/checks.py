@@ -18,12 +18,12 @@ _TAKE_THEIR_WEIGHTS_TYPE = (nn.Linear, nn.modules.conv._ConvNd, nn.RNNBase, nn.R
 
 def check_wiring(spec: PipelineSpec, modules: Mapping[str, nn.Module], probes: Probes) -> None:
     """Raises for the first fault in running order, since later ones may only follow from it."""
-    texts = {name for name, declared in spec.inputs.items() if declared.dtype == "string"}
+    texts = text_values(spec)
     for module in spec.modules:
         field = f"modules.{module.name}.inputs"
         for reference in module.references:
             _check_pick(reference, field, modules, probes)
-            if reference in texts and not (is_foreign(module.type) or is_pretrained(module.type)):
+            if reference in texts and not _may_take_text(module):
                 fix = "put an hf.Tokenizer in between"
                 raise _fault(
                     field, f"{module.type} cannot take '{reference}', which is text; {fix}"
@@ -39,6 +39,15 @@ def check_wiring(spec: PipelineSpec, modules: Mapping[str, nn.Module], probes: P
         _check_scalar(reference, probes)
 
 
+def text_values(spec: PipelineSpec) -> set[str]:
+    """The string inputs, and the modules that only pass one on."""
+    texts = {name for name, declared in spec.inputs.items() if declared.dtype == "string"}
+    for module in spec.modules:
+        if module.type == "Identity" and not texts.isdisjoint(module.references):
+            texts.add(module.name)
+    return texts
+
+
 def check_weights_stay_on_one_worker(spec: PipelineSpec, modules: Mapping[str, nn.Module]) -> None:
     """Each actor builds its own modules, so a weight shared across two would silently be two."""
     owners: dict[int, tuple[ModuleSpec, str]] = {}
@@ -51,6 +60,10 @@ def check_weights_stay_on_one_worker(spec: PipelineSpec, modules: Mapping[str, n
                     f"'{owner_key}' on worker '{owner.worker}' and '{key}' on worker "
                     f"'{module.worker}' are one shared weight; put both modules on one worker",
                 )
+
+
+def _may_take_text(module: ModuleSpec) -> bool:
+    return module.type == "Identity" or is_foreign(module.type) or is_pretrained(module.type)
 
 
 def _check_pick(

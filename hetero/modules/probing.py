@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hetero.kernels import L1Cost
 from hetero.modules import builtin
 from hetero.modules.shortcuts import BROADCASTING_LOSSES, ELEMENTWISE, is_reducing
 from hetero.modules.tracing import Trace, tensors_in
@@ -23,7 +24,15 @@ _OTHER_SIZES = 96, 2016
 
 _BROADCASTING = (builtin.Add, builtin.Mul, *BROADCASTING_LOSSES)
 _ROW_BY_ROW_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss, nn.BCELoss, nn.BCEWithLogitsLoss)
-_ANY_SIZE = (*ELEMENTWISE, nn.Embedding, nn.Softmax, nn.LogSoftmax, nn.Flatten, builtin.Permute)
+_ANY_SIZE = (
+    *ELEMENTWISE,
+    nn.Embedding,
+    nn.Softmax,
+    nn.LogSoftmax,
+    nn.Flatten,
+    builtin.Permute,
+    L1Cost,
+)
 
 Shape = tuple[int, ...]
 

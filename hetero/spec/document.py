@@ -60,7 +60,8 @@ def parse_document(text: str, place: str, max_depth: int, max_aliases: int) -> A
     except RepeatedKey as repeated:
         raise _repeated(repeated.key, place) from None
     except ValueError:
-        return _parse_yaml(text, place, max_depth, max_aliases)
+        # Text copied from a web page is often spaced with these, which YAML takes for letters.
+        return _parse_yaml(text.replace("\N{NO-BREAK SPACE}", " "), place, max_depth, max_aliases)
     _check_depth(document, place, max_depth)
     return document
 
@@ -86,6 +87,8 @@ def _parse_yaml(text: str, place: str, max_depth: int, max_aliases: int) -> Any:
     except (SpecError, TooLargeError):
         raise
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # The parser looks ahead, to a limit of its own.
+            raise _too_deep(place, max_depth) from None
         raise _syntax_error(error, text, place) from None
     except (yaml.YAMLError, ValueError, LookupError) as error:
         cause = str(error).partition("\n")[0]

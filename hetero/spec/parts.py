@@ -78,7 +78,7 @@ class InputSpec(Section):
     """One input of the pipeline."""
 
     dtype: InputDtype = Field("", description="A torch type, or string. Default: the pipeline's.")
-    shape: list[Annotated[Integer, Field(ge=-1)]] | None = Field(
+    shape: list[Annotated[Integer, Field(ge=-1, lt=2**63)]] | None = Field(
         None, max_length=64, description="-1 is any size."
     )
     columns: Columns | None = Field(None, description="CSV columns: a list, or 'first:last'.")
@@ -163,5 +163,5 @@ class OptimizerSpec(Section):
 class BatchingSpec(Section):
     """The author's word that rows are independent, so that requests may be merged."""
 
-    max_size: Integer = Field(32, ge=1, description="The most rows in a merged batch.")
+    max_size: Integer = Field(32, ge=1, lt=2**63, description="The most rows in a merged batch.")
     max_wait_ms: Number = Field(2.0, ge=0, le=60_000)

@@ -35,7 +35,7 @@ class PipelineSpec(Section):
 
     name: Name = "pipeline"
     dtype: FloatingDtype = "float32"
-    seed: Integer = 0
+    seed: Integer = Field(0, ge=-(2**63), lt=2**63)
     fallback: Annotated[Literal["cpu"] | None, BeforeValidator(lowered)] = Field(
         None, description="With no GPU in the cluster, run each cuda worker as a CPU actor."
     )
@@ -88,6 +88,7 @@ class PipelineSpec(Section):
         self.modules = resolve_modules(self.modules, self.inputs)
         self._check_results()
         self._resolve_workers()
+        self._check_replicas_can_sum_gradients()
         return self
 
     def _check_results(self) -> None:
@@ -128,3 +129,13 @@ class PipelineSpec(Section):
                 )
             resolved[name] = worker
         self.workers = resolved
+
+    def _check_replicas_can_sum_gradients(self) -> None:
+        replicated = [name for name, worker in self.workers.items() if worker.replicas > 1]
+        if replicated and self.optimizer and self.optimizer.update_during_backward:
+            field = "optimizer.update_during_backward"
+            raise SpecError(
+                f"{field}: this keeps no gradients, but the replicas of worker '{replicated[0]}' "
+                "must sum theirs; drop one of the two",
+                field,
+            )

@@ -1,0 +1,129 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+import safetensors.torch
+import torch
+
+from hetero.cli.main import main
+from hetero.engine import pipeline
+from hetero.errors import ClusterError
+from tests.spec.test_fields import DIGITS
+
+DATA = DIGITS.with_suffix(".csv")
+COMMAND = [sys.executable, "-m", "hetero"]
+
+
+@pytest.fixture
+def hetero(monkeypatch, capsys, tmp_path):
+    """Runs the command in this process, where no pipeline may start."""
+
+    def no_pipeline(*arguments, **keywords):
+        raise ClusterError("a pipeline was started")
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["hetero", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exited:
+            main()
+        return exited.value.code, *capsys.readouterr()
+
+    monkeypatch.setattr(pipeline, "Pipeline", no_pipeline)
+    monkeypatch.setattr(signal, "signal", lambda number, handler: None)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.chdir(tmp_path)
+    return call
+
+
+def test_plan_prints_a_table(hetero):
+    status, out, _ = hetero("plan", DIGITS)
+    assert status == 0 and "float64 → float32" in out
+    assert ("runs on the CPU" in out) is not torch.cuda.is_available()
+
+
+def test_plan_gives_json_and_a_drawing(hetero, tmp_path):
+    status, out, _ = hetero("plan", DIGITS, "--json", "--svg", "plan.svg")
+    assert status == 0 and [each["name"] for each in json.loads(out)["workers"]] == ["cpu", "cuda"]
+    assert "stage 1: cuda" in (tmp_path / "plan.svg").read_text()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_the_fallback_flag_overrides_the_spec(hetero, tmp_path):
+    (tmp_path / "spec.yaml").write_text(DIGITS.read_text().replace("fallback: cpu", ""))
+    status, _, err = hetero("plan", "spec.yaml")
+    assert status == 2 and "fallback: cpu" in err
+    assert hetero("plan", "spec.yaml", "--fallback", "cpu")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (["plan", "absent.yaml"], 2, "absent.yaml: cannot be read"),
+        (["plan", DIGITS, "--fallback", "gpu"], 2, "fallback: expected 'cpu'"),
+        (["plan", DIGITS, "--svg", "absent/plan.svg"], 2, "cannot be written"),
+        (["run", DIGITS, "--data", "absent.csv"], 2, "absent.csv: cannot be read"),
+        (["run", DIGITS, "--data", DATA, "--output", "out.xlsx"], 2, ".npz"),
+        (["run", DIGITS, "--data", DATA, "--output", "absent/out.json"], 2, "no folder"),
+        (["run", DIGITS, "--data", DATA], 1, "a pipeline was started"),
+    ],
+)
+def test_an_error_is_one_line_and_a_status(hetero, arguments, status, words):
+    code, out, err = hetero(*arguments)
+    assert (code, out, err.count("\n")) == (status, "", 1) and words in err
+
+
+def test_help_imports_neither_torch_nor_ray():
+    script = "import sys, hetero.cli.main; print(sorted({'torch', 'ray'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_run_gives_plain_pytorchs_values_for_digits(tmp_path):
+    model = torch.nn.ModuleDict(
+        {"encoded": torch.nn.Linear(64, 256), "decoded": torch.nn.Linear(256, 64)}
+    )
+    safetensors.torch.save_file(model.state_dict(), tmp_path / "weights.safetensors")
+    pixels = torch.from_numpy(np.loadtxt(DATA, delimiter=",", skiprows=1)[:, :64] / 16).float()
+    code = model.encoded(pixels).relu()
+    error = torch.nn.functional.mse_loss(model.decoded(code), pixels)
+
+    arguments = ["run", DIGITS, "--data", DATA, "--weights", "weights.safetensors"]
+    done = subprocess.run([*COMMAND, *arguments], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    expected = {"error": error.item(), "sparsity": code.double().abs().sum().item()}
+    assert json.loads(done.stdout) == {"outputs": pytest.approx(expected, rel=1e-5)}
+    assert ("runs on the CPU" in done.stderr) is not torch.cuda.is_available()
+
+
+WAITS = """
+import pathlib, time, torch
+
+class Waits(torch.nn.Module):
+    def forward(self, x):
+        print("noise")
+        pathlib.Path(__file__).with_name("started").touch()
+        time.sleep(600)
+"""
+
+
+def test_sigterm_ends_a_run_of_the_users_own_module_and_leaves_no_process(tmp_path):
+    folder = tmp_path / "project"
+    folder.mkdir()
+    (folder / "own.py").write_text(WAITS)
+    (folder / "spec.yaml").write_text("{inputs: {x: }, modules: [{name: m, type: 'own:Waits'}]}")
+    (tmp_path / "data.json").write_text("[1]")
+    arguments = ["run", "project/spec.yaml", "--data", "data.json"]
+    with psutil.Popen([*COMMAND, *arguments], cwd=tmp_path, stdout=subprocess.PIPE) as command:
+        try:
+            while not (folder / "started").exists():
+                assert command.poll() is None
+                time.sleep(0.1)
+            children = command.children(recursive=True)
+        finally:
+            command.terminate()
+        assert command.communicate(timeout=120)[0] == b"" and command.returncode != 0
+    _, left = psutil.wait_procs(children, timeout=10)
+    assert [child for child in left if child.status() != psutil.STATUS_ZOMBIE] == []
