@@ -2,20 +2,23 @@
 
 import atexit
 import contextlib
-import logging
 import os
+import site
 import sys
+import textwrap
 import threading
-from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Self
 
 import ray
+from ray._private.client_mode_hook import client_mode_should_convert
 from ray._private.state import available_resources_per_node
 
+from hetero.actors.attached import RUN_ON_A_NODE, attached_ray
 from hetero.actors.embedded import embedded_ray
-from hetero.errors import ClusterError, summarize
+from hetero.actors.relay import relaying_to_log
+from hetero.errors import ClusterError, HeteroError, SpecError
 from hetero.scheduler.plan import Node, Resources
 
 _HAS_SHARED_MEMORY = sys.platform == "linux"
@@ -32,7 +35,7 @@ class _Session:
     lock = threading.RLock()
 
     def __init__(self, address: str | None) -> None:
-        self.is_embedded = address is None
+        self.address = address
         self.users = 0
         self._over = threading.Event()
         opened: Future[None] = Future()
@@ -55,22 +58,17 @@ class _Session:
     def _keep(self, address: str | None, opened: Future[None]) -> None:
         with contextlib.ExitStack() as stack:
             try:
-                stack.enter_context(embedded_ray() if address is None else _attached(address))
+                stack.enter_context(relaying_to_log())
+                stack.enter_context(embedded_ray() if address is None else attached_ray(address))
+            except HeteroError as error:
+                opened.set_exception(error)
             except Exception as error:
-                what = "start Ray" if address is None else f"reach the Ray cluster at {address}"
-                opened.set_exception(ClusterError(f"cannot {what}: {summarize(error)}"))
-                return
-            opened.set_result(None)
-            self._over.wait()
-
-
-@contextlib.contextmanager
-def _attached(address: str) -> Iterator[None]:
-    ray.init(address, logging_level=logging.ERROR)
-    try:
-        yield
-    finally:
-        ray.shutdown()
+                what = "start Ray" if address is None else f"join the Ray cluster at {address}"
+                cause = textwrap.shorten(f"{type(error).__name__}: {error}", 400)
+                opened.set_exception(ClusterError(f"cannot {what}: {cause}"))
+            else:
+                opened.set_result(None)
+                self._over.wait()
 
 
 class Connection:
@@ -78,7 +76,7 @@ class Connection:
 
     def __init__(self, session: _Session | None) -> None:
         self._session = session
-        self.is_embedded = session is not None and session.is_embedded
+        self.is_embedded = session is not None and session.address is None
 
     def __enter__(self) -> Self:
         return self
@@ -98,6 +96,20 @@ class Connection:
     def worker_environment(self) -> dict[str, str]:
         """An embedded Ray has a private home, but modules expect the user's, with its caches."""
         return {"HOME": str(Path.home())} if self.is_embedded else {}
+
+    def import_paths(self, node: str) -> list[str]:
+        """Where a worker on this node is to look for the user's modules, besides its own paths."""
+        paths = [Path(path).absolute() for path in sys.path]
+        context = ray.get_runtime_context()
+        if node == context.get_node_id():
+            return list(map(str, paths))
+        if context.runtime_env.get("working_dir"):
+            # Each node unpacks it in a place of its own, and starts workers there.
+            here = Path.cwd()
+            return [str(path.relative_to(here)) for path in paths if path.is_relative_to(here)]
+        # The same image or a shared disk may have these. Installed packages are the node's own.
+        installed = (sys.prefix, sys.base_prefix, site.getuserbase())
+        return [str(path) for path in paths if not any(map(path.is_relative_to, installed))]
 
     def resources(self) -> Resources:
         free = available_resources_per_node()
@@ -119,17 +131,38 @@ class Connection:
 
 def connect(address: str | None = None) -> Connection:
     """Join the running Ray; else the one at `address` or RAY_ADDRESS; else start one, quietly."""
+    if client_mode_should_convert():
+        raise ClusterError(f"a pipeline cannot run through Ray Client (ray://); {RUN_ON_A_NODE}")
     with _Session.lock:
         if _Session.current is None and not ray.is_initialized():
-            _Session.current = _Session(address or os.environ.get("RAY_ADDRESS") or None)
+            _Session.current = _Session(_cluster_at(address))
         if _Session.current is not None:
+            _check_same_cluster(_Session.current, address)
             _Session.current.users += 1
         return Connection(_Session.current)
 
 
+def _cluster_at(address: str | None) -> str | None:
+    """None stands for an embedded Ray, which Ray calls "local"."""
+    address = address or os.environ.get("RAY_ADDRESS") or None
+    return None if address == "local" else address
+
+
+def _check_same_cluster(session: _Session, address: str | None) -> None:
+    if not address or address == "auto" or _cluster_at(address) == session.address:
+        return
+    if address != ray.get_runtime_context().gcs_address:
+        joined = session.address or "an embedded Ray"
+        raise SpecError(
+            f"the address is {address}, but this process is on {joined} and can be on only one "
+            "cluster; close its other pipelines first",
+            "address",
+        )
+
+
 def current_resources(address: str | None = None) -> Resources:
     """What `connect` would find. For an embedded Ray that is this machine, and nothing starts."""
-    if ray.is_initialized() or address or os.environ.get("RAY_ADDRESS"):
+    if ray.is_initialized() or _cluster_at(address):
         with connect(address) as connection:
             return connection.resources()
     import torch

@@ -1,18 +1,31 @@
 """A Ray that stays on this machine: loopback only, no look-ups, no file in the user's home."""
 
 import contextlib
+import fcntl
 import logging
 import os
 import secrets
+import shutil
 import site
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import ray
 from ray._private import ray_constants
+from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader
+
+_FOLDER_PREFIX = "hetero-ray-"
+_LONGEST_PARENT = 22  # Ray's sockets lie 85 characters deeper, and a socket's path ends at 107
+
+_DEFAULTS = {
+    # Ray would kill workers whenever other programs fill the machine. Leave that to the kernel.
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_enable_metrics_collection": "0",  # there is no dashboard to show them
+}
 
 
 def quiet_environment(home: Path) -> dict[str, str]:
@@ -29,29 +42,85 @@ def quiet_environment(home: Path) -> dict[str, str]:
     }
 
 
+def staying_on_loopback() -> contextlib.AbstractContextManager[object]:
+    """Keeps Ray from taking this machine's outward address in place of 127.0.0.1.
+
+    It read the variable for that when it was imported, perhaps by the user.
+    """
+    return patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False)
+
+
+@contextlib.contextmanager
+def session_folder() -> Iterator[Path]:
+    """A private folder for Ray's sockets and logs, with a path short enough for the sockets."""
+    parents = [os.environ.get("RAY_TMPDIR"), tempfile.gettempdir(), "/tmp"]
+    parent = next(Path(each) for each in parents if each and len(each) <= _LONGEST_PARENT)
+    parent.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned_folders(parent)
+    with (
+        tempfile.TemporaryDirectory(
+            prefix=_FOLDER_PREFIX, dir=parent, ignore_cleanup_errors=True
+        ) as name,
+        _locked(Path(name)),
+    ):
+        yield Path(name)
+
+
 @contextlib.contextmanager
 def embedded_ray(**options: Any) -> Iterator[None]:
     """Ray's processes die with the thread that enters this. `options` go to `ray.init`."""
     with contextlib.ExitStack() as stack:
-        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hetero-home-")))
-        environment = quiet_environment(home)
-        token = {"RAY_AUTH_TOKEN": environment.pop("RAY_AUTH_TOKEN")}
+        folder = stack.enter_context(session_folder())
+        environment = {name: os.environ.get(name, value) for name, value in _DEFAULTS.items()}
+        environment |= quiet_environment(folder)
         stack.callback(AuthenticationTokenLoader.instance().reset_cache)
-        stack.enter_context(_variables(token))
+        stack.enter_context(_variables({"RAY_AUTH_TOKEN": environment.pop("RAY_AUTH_TOKEN")}))
         AuthenticationTokenLoader.instance().reset_cache()
-        # Ray read the loopback variable when it was imported, perhaps by the user.
-        stack.callback(
-            setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER
-        )
-        ray_constants.ENABLE_RAY_CLUSTER = False
+        stack.enter_context(staying_on_loopback())
         stack.callback(ray.shutdown, wait_for_processes=True)
-        with _variables(environment):
-            ray.init("local", include_dashboard=False, logging_level=logging.ERROR, **options)
+        with _variables(environment), _without_idle_services():
+            ray.init(
+                "local",
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                _temp_dir=str(folder),
+                **options,
+            )
         yield
 
 
+def _without_idle_services() -> contextlib.AbstractContextManager[object]:
+    """`ray.init` has no option to leave out the autoscaler and the usage reporter.
+
+    Here they would do nothing, at the price of two Python processes.
+    """
+
+    def skip(*_: Any, **__: Any) -> None:
+        pass
+
+    return patch.multiple(Node, start_monitor=skip, start_api_server=skip)
+
+
+def _remove_abandoned_folders(parent: Path) -> None:
+    """Those of programs that were killed. One without Ray's link may just not be locked yet."""
+    for link in parent.glob(f"{_FOLDER_PREFIX}*/{ray_constants.SESSION_LATEST}"):
+        with contextlib.suppress(OSError), _locked(link.parent):
+            shutil.rmtree(link.parent)
+
+
 @contextlib.contextmanager
-def _variables(values: Mapping[str, str]) -> Iterator[None]:
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _variables(values: dict[str, str]) -> Iterator[None]:
+    """Unlike `patch.dict`, this spares what the program sets meanwhile."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:

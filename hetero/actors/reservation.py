@@ -8,29 +8,69 @@ import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from hetero.errors import PlacementError
+from hetero.errors import PlacementError, summarize
 from hetero.scheduler.plan import Bundle, Replica
+
+Demand = list[tuple[dict[str, float], dict[str, str]]]
+"""Each bundle's resources, and the labels that its node must have."""
 
 _RESERVE_SECONDS = 4.0
 _RELEASE_SECONDS = 5.0
 
 
-class Reservation:
+class NotGrantedError(PlacementError):
+    """The plan fitted when it was made, so a new one may fare better."""
+
+
+class Claim:
+    """A placement group, granted or pending."""
+
+    def __init__(self, wanted: Demand) -> None:
+        try:
+            self._group = placement_group(
+                [amounts for amounts, _ in wanted],
+                bundle_label_selector=[selector for _, selector in wanted],
+            )
+        except ValueError as error:
+            raise PlacementError(
+                f"Ray refuses what the workers ask for ({summarize(error)}); correct `workers`",
+                "workers",
+            ) from None
+
+    def is_granted(self) -> bool:
+        return self._state() == "CREATED"
+
+    def release(self) -> None:
+        """Returns once the cluster shows the resources as free, so that they can be planned."""
+        if not ray.is_initialized():
+            return
+        remove_placement_group(self._group)
+        give_up = time.monotonic() + _RELEASE_SECONDS
+        while self._is_held() and time.monotonic() < give_up:
+            time.sleep(0.02)
+
+    def _state(self) -> str:
+        return placement_group_table(self._group).get("state", "REMOVED")
+
+    def _is_held(self) -> bool:
+        if self._state() != "REMOVED":
+            return True
+        return any(self._group.id.hex() in name for name in ray.available_resources())
+
+
+class Reservation(Claim):
     """All of the bundles, each on its planned node, or none."""
 
     def __init__(self, bundles: Sequence[Bundle]) -> None:
+        super().__init__([(_amounts(b), {"ray.io/node-id": b.node}) for b in bundles])
         self._nodes = {bundle.node for bundle in bundles}
-        self._group = placement_group(
-            [_amounts(bundle) for bundle in bundles],
-            bundle_label_selector=[{"ray.io/node-id": bundle.node} for bundle in bundles],
-        )
         try:
-            # Ray would wait for ever. The plan did fit, so someone else was quicker.
-            if not self._group.wait(_RESERVE_SECONDS):
+            if not self._group.wait(_RESERVE_SECONDS):  # Ray would wait for ever
                 cpus, gpus = sum(b.cpus for b in bundles), sum(b.gpus for b in bundles)
-                raise PlacementError(
+                raise NotGrantedError(
                     f"the cluster did not grant {cpus:g} CPUs and {gpus:g} GPUs within "
-                    f"{_RESERVE_SECONDS:g} s, as other work holds them; free some and try again"
+                    f"{_RESERVE_SECONDS:g} s, as other work took them first or a node does not "
+                    "answer; try again"
                 )
         except BaseException:
             self.release()
@@ -46,18 +86,6 @@ class Reservation:
 
     def lost_nodes(self) -> set[str]:
         return self._nodes - {node["NodeID"] for node in ray.nodes() if node["Alive"]}
-
-    def release(self) -> None:
-        """Returns once the cluster shows the resources as free, so that they can be planned."""
-        remove_placement_group(self._group)
-        give_up = time.monotonic() + _RELEASE_SECONDS
-        while self._is_held() and time.monotonic() < give_up:
-            time.sleep(0.02)
-
-    def _is_held(self) -> bool:
-        if placement_group_table(self._group).get("state", "REMOVED") != "REMOVED":
-            return True
-        return any(self._group.id.hex() in name for name in ray.available_resources())
 
 
 def _amounts(bundle: Bundle) -> dict[str, float]:

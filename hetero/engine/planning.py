@@ -11,7 +11,6 @@ from hetero.modules import Blueprint
 from hetero.scheduler import Plan, schedule
 from hetero.spec import PipelineSpec, load_spec
 
-
 SpecSource = PipelineSpec | dict[str, Any] | str | Path
 
 _SETTLE_SECONDS = 1.0  # Ray's view of free resources lags behind what has just been released
