@@ -32,11 +32,13 @@ def check_against_float32_copy(wrapper, input_type, output_type, device):
         return outputs, [x.grad for x in inputs], [weight.grad for weight in model.parameters()]
 
     actual = run(wrapper, input_type, output_type, device)
-    expected = run(reference, float32, float32, "cpu")
+    expected = run(reference.to(device), float32, float32, device)
     for got, wanted, dtype in zip(
         actual, expected, (output_type, input_type, float32), strict=True
     ):
-        assert_close([t.cpu() for t in got], [t.to(dtype) for t in wanted], atol=1e-6, rtol=0)
+        assert_close(
+            [t.cpu() for t in got], [t.to("cpu", dtype) for t in wanted], atol=1e-6, rtol=0
+        )
 
 
 @pytest.mark.parametrize("layers", [1, 2])

@@ -1,4 +1,4 @@
-"""The ring of staging buffers, on a pretend stream whose copies finish as early or late as can be."""
+"""The staging buffers, on a pretend stream whose copies finish as early or late as can be."""
 
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 from math import inf, nan
 
 import pytest
@@ -63,7 +64,7 @@ def test_an_empty_tensor_costs_nothing(device):
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
 def test_a_long_sum_is_accurate_and_repeatable(device, threads, request):
-    request.addfinalizer(lambda before=torch.get_num_threads(): torch.set_num_threads(before))
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(threads)
     x = torch.randn(2**22 + 5, device=device)
     assert l1_cost(x).item() == pytest.approx(x.double().abs().sum().item(), rel=2e-7)
