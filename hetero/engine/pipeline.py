@@ -128,8 +128,14 @@ class Pipeline(nn.Module):
 
     def forward(self, /, *positional: Any, **inputs: Any) -> dict[str, Any]:
         """The spec's outputs, on this process's CPU and attached to autograd."""
-        wanted = tuple(self.spec.outputs)
-        values = self._requests.inputs_for(wanted, self._requests.name(positional, inputs))
+        return self.compute(self._requests.name(positional, inputs))
+
+    def compute(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None
+    ) -> dict[str, Any]:
+        """`forward` for some of the outputs. Only the modules and inputs they need are used."""
+        wanted = self._requests.wanted(outputs)
+        values = self._requests.inputs_for(wanted, inputs)
         is_recorded = torch.is_grad_enabled() and (
             self.loose_training.has_trainable_weights
             or any(isinstance(each, Tensor) and each.requires_grad for each in values.values())

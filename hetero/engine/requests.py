@@ -40,6 +40,11 @@ class Requests:
             raise InputError(f"pipeline '{self._spec.name}' takes each of {names} once")
         return dict(zip(names, positional, strict=False)) | named
 
+    def wanted(self, outputs: Sequence[str] | None) -> tuple[str, ...]:
+        for name in outputs or ():
+            self._check_among(name, self._outputs, "an output", "outputs")
+        return tuple(dict.fromkeys(outputs)) if outputs else self._outputs
+
     def inputs_for(self, wanted: tuple[str, ...], inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs that these results need, in their declared types and on the CPU."""
         values = conform_inputs(self._spec, inputs, self._needed(wanted))
@@ -48,9 +53,7 @@ class Requests:
     def inference(
         self, inputs: Mapping[str, Any], outputs: Sequence[str] | None, deadline: Deadline
     ) -> ForwardRun:
-        wanted = tuple(dict.fromkeys(outputs)) if outputs else self._outputs
-        for name in outputs or ():
-            self._check_among(name, self._outputs, "an output", "outputs")
+        wanted = self.wanted(outputs)
         values = self.inputs_for(wanted, inputs)
         run = ForwardRun(self.caller(wanted), deadline, Ticket(-1, wanted), values)
         run.is_retried = True

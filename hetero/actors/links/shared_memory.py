@@ -59,7 +59,7 @@ class SharedMemoryLink:
         size = size_of(frame)
         with self._lock:
             if self._closed:
-                return None
+                return
             descriptor = None
             if size <= _INLINE_LIMIT:
                 packet = b"".join(frame)

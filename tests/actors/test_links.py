@@ -1,0 +1,138 @@
+"""One contract for both links, and what only the shared-memory link must do."""
+
+import os
+import socket
+import time
+
+import psutil
+import pytest
+import ray
+import torch
+
+from hetero.actors.exchange import Exchange
+from hetero.actors.links.buffers import SLOTS
+from hetero.actors.links.through_ray import RayLink, read
+from hetero.actors.meter import Meter
+from hetero.wire.frames import encode
+from hetero.wire.messages import Reply
+from hetero.wire.values import pack
+
+SECRET = b"s" * 32
+
+
+@pytest.fixture
+def ends():
+    sender, receiver = Exchange("a", SECRET, Meter()), Exchange("b", SECRET, Meter())
+    sender.link("b", receiver.endpoint)
+    yield sender, receiver
+    sender.close()
+    receiver.close()
+
+
+def take(receiver, count):
+    messages, give_up = [], time.monotonic() + 60
+    while len(messages) < count and time.monotonic() < give_up:
+        messages += receiver.receive(0.1)
+    return messages
+
+
+@pytest.fixture(scope="module")
+def sink(ray_cluster):
+    @ray.remote(num_cpus=0)
+    class Sink:
+        frames = ()
+
+        def deliver(self, frame):
+            self.frames += (frame,)
+
+        def drain(self):
+            frames, self.frames = self.frames, ()
+            return frames
+
+    actor = Sink.remote()
+    yield actor
+    ray.kill(actor)
+
+
+@pytest.fixture(params=["shared-memory", "ray"])
+def link(request, ends):
+    """A function that sends, and one that gives the next so many messages."""
+    sender, receiver = ends
+
+    def send(number, value):
+        sender.send("b", Reply(number), pack(value))
+
+    if request.param == "shared-memory":
+        return send, lambda count: take(receiver, count)
+    sink = request.getfixturevalue("sink")
+    sender.link("b", RayLink(sink))
+    return send, lambda count: [read(frame) for frame in ray.get(sink.drain.remote())]
+
+
+def test_frames_of_every_size_arrive_in_order_though_nobody_reads_meanwhile(link):
+    send, receive = link
+    sizes = [0, 1, 8000, 8200, 24_000, 25_000, 300_000, 5] * 25
+    for number, size in enumerate(sizes):
+        send(number, torch.full((size,), float(number)))
+    messages = receive(len(sizes))
+    assert [header.id for header, _ in messages] == list(range(len(sizes)))
+    for (header, parcel), size in zip(messages, sizes, strict=True):
+        assert torch.equal(parcel.unpack(), torch.full((size,), float(header.id)))
+
+
+@pytest.mark.parametrize("size", [4, 1 << 20])
+def test_each_side_may_change_its_tensor_at_once(link, size):
+    send, receive = link
+    original = torch.ones(size)
+    send(0, original)
+    original.zero_()
+    received = receive(1)[0][1].unpack()
+    assert received.all()
+    received += 1
+    assert not original.any()
+
+
+def mapped_buffers():
+    with open("/proc/self/maps") as maps:
+        return len({line.split()[4] for line in maps if "memfd:hetero" in line})
+
+
+def test_a_buffer_is_reused_only_when_its_tensors_are_gone(ends):
+    sender, receiver = ends
+    before, descriptors = mapped_buffers(), psutil.Process().num_fds()
+
+    def cross(number):
+        sender.send("b", Reply(0), pack(torch.full((1 << 18,), float(number))))
+        return take(receiver, 1)[0][1].unpack()
+
+    for number in range(10):
+        cross(number)
+    assert mapped_buffers() - before == 1
+    held = [cross(number)[:1] for number in range(3 * SLOTS)]
+    assert torch.cat(held).tolist() == list(range(3 * SLOTS))
+    assert psutil.Process().num_fds() - descriptors <= 2  # the socket's two ends
+    held.clear()
+    assert mapped_buffers() - before == SLOTS
+
+
+def test_a_process_without_the_secret_is_shut_out(ends):
+    _, receiver = ends
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as stranger:
+        stranger.connect(receiver.endpoint.listener_name)
+        stranger.send(os.urandom(32))
+        frame = b"".join(encode(Reply(1), pack(None)))
+        stranger.send(frame)
+        assert [message for _ in range(4) for message in receiver.receive(0.05)] == []
+        with pytest.raises(ConnectionError):
+            stranger.send(frame)
+
+
+def test_a_frame_for_a_dead_peer_is_dropped_without_a_leak():
+    sender, receiver = Exchange("a", SECRET, Meter()), Exchange("b", SECRET, Meter())
+    sender.link("b", receiver.endpoint)
+    receiver.close()
+    before = psutil.Process().num_fds()
+    for size in (1, 1 << 20, 1 << 21):
+        sender.send("b", Reply(0), pack(torch.ones(size)))
+    assert psutil.Process().num_fds() <= before
+    sender.close()
