@@ -7,13 +7,16 @@ from typing import Any
 
 import msgspec
 
-from hetero.engine.checkpoint import WEIGHTS, open_checkpoint
+from hetero.actors.weights import Weights
+from hetero.engine.checkpoint import WEIGHTS, Checkpoint, open_checkpoint
 from hetero.engine.epochs import Epochs
 from hetero.engine.loss_history import LossHistory
 from hetero.engine.micro_batches import count_rows
 from hetero.engine.pipeline import Pipeline
+from hetero.engine.shelves import check_fit
 from hetero.errors import HeteroError
-from hetero.spec import PipelineSpec
+from hetero.modules import Blueprint
+from hetero.spec import PipelineSpec, source_of
 
 # Unless told how often, save after each epoch and each minute...
 _SECONDS_BETWEEN_SAVES = 60.0
@@ -34,6 +37,8 @@ class Course:
         self.spec = spec.model_copy(update={"weights": None}) if checkpoint else spec
         self.position = data.resume(checkpoint.manifest.position if checkpoint else {}, folder)
         self.step = checkpoint.manifest.step if checkpoint else 0
+        if checkpoint and self.is_finished:
+            _check_is_same_model(spec, checkpoint)  # no pipeline will load it, and so find out
         self.history = LossHistory(folder, spec.loss, self.step)
         self._first_step = self.step
         self._saved_at = time.monotonic()
@@ -106,3 +111,11 @@ class Course:
         interval = _SECONDS_BETWEEN_SAVES if self.position.batch else 0.0
         affordable = self._saving_seconds * _SECONDS_PER_SAVING_SECOND
         return time.monotonic() - self._saved_at >= max(interval, affordable)
+
+
+def _check_is_same_model(spec: PipelineSpec, checkpoint: Checkpoint) -> None:
+    known = Blueprint(spec).modules
+    unknown = {module.name for module in spec.modules} - known.keys()
+    saved = checkpoint.weights.describe()
+    comparable = {name: info for name, info in saved.items() if source_of(name) not in unknown}
+    check_fit(comparable, Weights(known).shelf.describe(), str(checkpoint.weights.path), True)
