@@ -4,14 +4,12 @@ import contextlib
 import itertools
 import logging
 import secrets
-import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -24,6 +22,7 @@ from hetero.actors.exchange import CALLER_ADDRESS, Exchange, Message
 from hetero.actors.links.through_ray import RayLink
 from hetero.actors.member import Member
 from hetero.actors.meter import Meter, Reading
+from hetero.actors.node_check import check_nodes
 from hetero.actors.reservation import Reservation
 from hetero.actors.worker import Seat, Worker
 from hetero.errors import HeteroError, UnavailableError, WorkerLostError
@@ -91,6 +90,8 @@ class Crew:
         with self._lock:
             self._check_open()
             self._reservation = Reservation(bundles)
+        far = {bundle.node for bundle in bundles} - {self._resources.caller_node}
+        check_nodes([node for node in self._resources.nodes if node.id in far], self._check_open)
         self._start([(worker, replica) for worker in workers for replica in worker.replicas])
 
     def replace(self, addresses: Collection[str]) -> None:
@@ -108,7 +109,7 @@ class Crew:
                 None,
             )
         self._dismiss(members)
-        if reservation is not None and ray.is_initialized():
+        if reservation is not None:
             reservation.release()
 
     def close(self) -> None:
@@ -186,14 +187,13 @@ class Crew:
 
     def _launch(self, worker: plan.Worker, replica: plan.Replica) -> Member:
         assert self._reservation is not None
-        is_local = replica.node == self._resources.caller_node
         orders = Orders(
             replica.address,
             worker.replicas.index(replica),
             replica.threads,
             self._secret,
             self._connection.worker_environment(),
-            [str(Path(path).absolute()) for path in sys.path] if is_local else [],
+            self._connection.import_paths(replica.node),
             self._options.may_fall_back,
             self._options.traces,
         )

@@ -13,7 +13,7 @@ from hetero.actors.cluster import Connection
 from hetero.actors.reservation import Claim, Demand
 from hetero.errors import PlacementError, UnavailableError
 from hetero.scheduler import Resources, WorkerRequest, demand
-from hetero.scheduler.placement import _apply_fallback
+from hetero.scheduler.placement import apply_fallback
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ def wait_for_room(
                     raise _after_waiting(refusal, patience.room) from None
             if patience.room > 0:
                 falls_back = fallback is not None and not awaits_gpu
-                asked = _apply_fallback(requests, resources, fallback) if falls_back else requests
+                asked = apply_fallback(requests, resources, fallback) if falls_back else requests
                 petition.ask_for(demand(asked), waited)
             time.sleep(_LOOK_SECONDS)
             patience.check_open()

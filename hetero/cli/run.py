@@ -9,6 +9,7 @@ from typing import Annotated
 from typer import Option, echo
 
 from hetero.cli import options
+from hetero.cli.jobs import check_outlives_job
 from hetero.cli.loading import open_spec
 
 
@@ -28,6 +29,8 @@ def run(
     # Unwinding, as on Ctrl-C, closes the pipeline; the default action would leave its actors.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     loaded = open_spec(spec, fallback=fallback, weights=weights)
+    check_outlives_job("--output", output)
+    check_outlives_job("--trace", trace)
 
     from hetero.data import read_data
     from hetero.data.writing import check_output_path, encode_json, write_outputs

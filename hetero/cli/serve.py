@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from hetero.cli import options
+from hetero.cli.jobs import check_outlives_job
 from hetero.errors import SpecError
 
 
@@ -70,6 +71,7 @@ def serve(
     from hetero.service.settings import read_settings
 
     settings = read_settings(**flags)
+    check_outlives_job("--state-dir", settings.state_dir)
     if weights is not None and len(specs or []) != 1:
         raise SpecError("--weights belongs to one pipeline; give exactly one spec with it")
     loaded = [open_spec(path, weights=weights) for path in specs or []]

@@ -9,6 +9,7 @@ from typing import Annotated
 from typer import Exit, Option, echo
 
 from hetero.cli import options
+from hetero.cli.jobs import check_outlives_job
 from hetero.cli.loading import open_spec
 from hetero.errors import SpecError
 
@@ -70,6 +71,8 @@ def train(
     if trace is not None and not trace.parent.is_dir():
         raise SpecError(f"{trace}: there is no folder {trace.parent}; create it first")
     folder = checkpoint or Path("checkpoints", loaded.name)
+    check_outlives_job("--checkpoint", folder)
+    check_outlives_job("--trace", trace)
 
     from hetero.cli.progress import showing_progress
     from hetero.data import dump_json, read_data

@@ -1,19 +1,16 @@
 """From a spec to a plan for the cluster as it is now."""
 
-import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from hetero.actors.cluster import Connection, current_resources
-from hetero.errors import PlacementError
+from hetero.actors.waiting import Patience, wait_for_room
 from hetero.modules import Blueprint
-from hetero.scheduler import Plan, schedule
+from hetero.scheduler import Plan, Resources, schedule, worker_requests
 from hetero.spec import PipelineSpec, load_spec
 
 SpecSource = PipelineSpec | dict[str, Any] | str | Path
-
-_SETTLE_SECONDS = 1.0  # Ray's view of free resources lags behind what has just been released
 
 
 def plan(spec: SpecSource, *, address: str | None = None) -> Plan:
@@ -25,16 +22,12 @@ def plan(spec: SpecSource, *, address: str | None = None) -> Plan:
 
 
 def plan_when_it_fits(
-    spec: PipelineSpec, connection: Connection, shared_memory: bool, wait_seconds: float
+    spec: PipelineSpec, connection: Connection, shared_memory: bool, patience: Patience
 ) -> Plan:
-    give_up = time.monotonic() + max(wait_seconds, _SETTLE_SECONDS)
-    while True:
-        resources = connection.resources()
-        try:
-            return schedule(
-                spec, resources if shared_memory else replace(resources, shared_memory=False)
-            )
-        except PlacementError:
-            if time.monotonic() > give_up:
-                raise
-        time.sleep(0.25)
+    def fit(resources: Resources) -> Plan:
+        return schedule(
+            spec, resources if shared_memory else replace(resources, shared_memory=False)
+        )
+
+    owner = f"pipeline '{spec.name}'"
+    return wait_for_room(connection, owner, worker_requests(spec), spec.fallback, fit, patience)

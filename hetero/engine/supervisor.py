@@ -12,11 +12,14 @@ from hetero.actors.cluster import connect
 from hetero.actors.crew import Crew, CrewOptions, Listener, NodeLostError
 from hetero.actors.exchange import Message
 from hetero.actors.pipeline_worker import Assignment
+from hetero.actors.reservation import NotGrantedError
+from hetero.actors.waiting import Patience
 from hetero.engine.dispatcher import Dispatcher, killed_twice
 from hetero.engine.planning import plan_when_it_fits
 from hetero.engine.runs import Deadline
 from hetero.errors import UnavailableError, WorkerLostError, summarize
 from hetero.modules import resolve
+from hetero.scheduler import fallback_notes
 from hetero.spec import PipelineSpec
 from hetero.wire.messages import Failure
 
@@ -59,7 +62,7 @@ class Supervisor(Listener):
         factories = {module.name: resolve(module) for module in spec.modules}
         with contextlib.ExitStack() as stack:
             self._connection = stack.enter_context(connect(address))
-            self._plan(wait_for_nodes)
+            self._plan(Patience(wait_for_nodes, first_gpu=wait_for_nodes))
             assignment = Assignment(spec, self.plan, factories, max_result_bytes)
             self.crew = Crew(self._connection, assignment.worker, options, self)
             stack.callback(self.crew.close)
@@ -129,9 +132,12 @@ class Supervisor(Listener):
                 self._changed.notify_all()
 
     def _may_act(self, ticket: object) -> bool:
+        self._check_open()
+        return self.state == "ready" and self._turns[0] is ticket
+
+    def _check_open(self) -> None:
         if self.state in ("failed", "closed"):
             raise UnavailableError(self._last_words)
-        return self.state == "ready" and self._turns[0] is ticket
 
     def _begin_recovery(self, must_undo: bool = False) -> None:
         with self._changed:
@@ -189,15 +195,30 @@ class Supervisor(Listener):
         except NodeLostError as error:
             logger.warning("pipeline '%s': %s, so it is planned anew", self.spec.name, error)
             self.crew.lost |= dict.fromkeys(self.crew.members, error)
-            self.crew.disband()
-            self._plan(max(self._wait_for_nodes, self.options.timeout))
-            self.crew.assemble(self.plan.workers, self.plan.bundles)
+            self._move()
             return list(self.crew.members)
         return lost
 
-    def _plan(self, wait_seconds: float) -> None:
+    def _move(self) -> None:
+        """Start all workers wherever they fit now. A pipeline on a fallback waits for no GPU."""
+        had_gpu = any(bundle.gpus for bundle in self.plan.bundles)
+        deadline = Deadline(max(self._wait_for_nodes, self.options.timeout))
+        self.crew.disband()
+        while True:
+            first_gpu = min(self._wait_for_nodes, deadline.left) if had_gpu else 0.0
+            self._plan(Patience(deadline.left, first_gpu, self._check_open))
+            try:
+                self.crew.assemble(self.plan.workers, self.plan.bundles)
+                break
+            except NotGrantedError:  # others that lost the node are quick too
+                if deadline.left == 0:
+                    raise
+        for note in fallback_notes(self.plan.workers) if had_gpu else ():
+            logger.warning("pipeline '%s': %s", self.spec.name, note)
+
+    def _plan(self, patience: Patience) -> None:
         self.plan = plan_when_it_fits(
-            self.spec, self._connection, self.options.shared_memory, wait_seconds
+            self.spec, self._connection, self.options.shared_memory, patience
         )
 
     def _end(self, state: State, words: str) -> None:

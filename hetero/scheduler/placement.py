@@ -18,7 +18,7 @@ def place(
     neighbours: Iterable[tuple[str, str]] = (),
 ) -> tuple[tuple[Worker, ...], tuple[Bundle, ...]]:
     """Give every replica a node and a bundle. `neighbours` are workers that exchange tensors."""
-    running = _apply_fallback(requests, resources, fallback)
+    running = apply_fallback(requests, resources, fallback)
     bundles, nodes = _fit(running, list(neighbours), resources)
     replicas = _replicas(bundles, nodes)
     workers = tuple(
@@ -37,9 +37,10 @@ def place(
     )
 
 
-def _apply_fallback(
+def apply_fallback(
     requests: Sequence[WorkerRequest], resources: Resources, fallback: str | None
 ) -> Sequence[WorkerRequest]:
+    """The requests as they would run on this cluster."""
     on_gpu = [worker for worker in requests if worker.device != "cpu"]
     if not on_gpu or any(node.gpus for node in resources.nodes):
         return requests
