@@ -23,7 +23,7 @@ def plan(
     loaded = open_spec(spec, fallback=fallback, weights=weights)
 
     from hetero.engine import planning
-    from hetero.scheduler import to_json, to_svg, to_table
+    from hetero.scheduler import fallback_notes, to_json, to_svg, to_table
 
     planned = planning.plan(loaded, address=address)
     if svg is not None:
@@ -33,6 +33,9 @@ def plan(
             raise SpecError(
                 f"{svg}: cannot be written ({error.strerror}); check the path"
             ) from None
-    echo(
-        json.dumps(to_json(planned), indent=2, ensure_ascii=False) if as_json else to_table(planned)
-    )
+    if as_json:
+        for note in fallback_notes(planned.workers):
+            echo(f"note: {note}", err=True)
+        echo(json.dumps(to_json(planned), indent=2, ensure_ascii=False))
+    else:
+        echo(to_table(planned))

@@ -68,7 +68,7 @@ class Blueprint:
         That includes an output with rows that is computed from a sum over all of them.
         """
         from_inputs = set(self.spec.inputs)
-        mixed = set()
+        mixed: set[str] = set()
         for module in self.spec.modules:
             sources = set(map(source_of, module.references))
             if not sources.isdisjoint(from_inputs):

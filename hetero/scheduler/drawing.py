@@ -59,6 +59,7 @@ class _Arrow:
     lines: list[_Line]
     # An arrow that skips a column runs below the boxes, at a height of its own.
     lane: float | None = None
+    label_top: float = 0
 
 
 def to_svg(plan: Plan, timings: Mapping[int, float] | None = None) -> str:
@@ -142,8 +143,8 @@ def _lay_out(boxes: Sequence[_Box], arrows: Sequence[_Arrow]) -> tuple[int, int]
     short = [arrow for arrow in arrows if arrow.target.column == arrow.source.column + 1]
     gap_after: dict[int, float] = defaultdict(lambda: 2 * _SPACING)
     for arrow in short:
-        column = arrow.source.column
-        gap_after[column] = max(gap_after[column], _text_width(arrow.lines) + _PADDING)
+        index = arrow.source.column
+        gap_after[index] = max(gap_after[index], _text_width(arrow.lines) + _PADDING)
     heights = {
         index: sum(box.height + _SPACING for box in column) - _SPACING
         for index, column in columns.items()
@@ -158,12 +159,27 @@ def _lay_out(boxes: Sequence[_Box], arrows: Sequence[_Arrow]) -> tuple[int, int]
             box.left, box.top, box.width = left, top, width
             top += box.height + _SPACING
         left += width + gap_after[index]
-    bottom = _MARGIN + tallest
+    bottom = max(_MARGIN + tallest, _place_labels(short))
     for arrow in arrows:
         if arrow.target.column > arrow.source.column + 1:
+            arrow.label_top = bottom + _PADDING
             bottom += len(arrow.lines) * _LINE + _PADDING
             arrow.lane = bottom - _LINE
     return round(boxes[-1].left + boxes[-1].width + _MARGIN), round(bottom + _MARGIN)
+
+
+def _place_labels(arrows: Sequence[_Arrow]) -> float:
+    """Values and casts stand above the arrow and its link below, or lower if that place is taken.
+
+    Returns where the lowest label ends.
+    """
+    taken_to: dict[int, float] = defaultdict(float)
+    for arrow in sorted(arrows, key=lambda arrow: arrow.source.middle + arrow.target.middle):
+        halfway = (arrow.source.middle + arrow.target.middle) / 2
+        gap = arrow.source.column
+        arrow.label_top = max(halfway - (len(arrow.lines) - 1) * _LINE, taken_to[gap])
+        taken_to[gap] = arrow.label_top + len(arrow.lines) * _LINE
+    return max(taken_to.values(), default=0)
 
 
 def _curve(left: float, start: float, right: float, end: float) -> str:
@@ -186,12 +202,9 @@ def _draw_path(arrow: _Arrow) -> str:
 
 
 def _draw_label(arrow: _Arrow) -> Iterator[str]:
-    """Values and casts stand above the line, and the link below it."""
     centre = (arrow.source.left + arrow.source.width + arrow.target.left) / 2
-    height = arrow.lane or (arrow.source.middle + arrow.target.middle) / 2
-    top = height - (len(arrow.lines) - 1) * _LINE
     yield '<g text-anchor="middle" stroke="#ffffff" stroke-width="4" paint-order="stroke">'
-    yield from _draw_lines(arrow.lines, centre, top)
+    yield from _draw_lines(arrow.lines, centre, arrow.label_top)
     yield "</g>"
 
 

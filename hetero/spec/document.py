@@ -63,7 +63,18 @@ def parse_document(text: str, place: str, max_depth: int, max_aliases: int) -> A
         # Text copied from a web page is often spaced with these, which YAML takes for letters.
         return _parse_yaml(text.replace("\N{NO-BREAK SPACE}", " "), place, max_depth, max_aliases)
     _check_depth(document, place, max_depth)
+    if "\\u" in text:
+        _check_escapes(document, place)
     return document
+
+
+def _check_escapes(document: Any, place: str) -> None:
+    """Python reads half of a surrogate pair into a text that can never be written out again."""
+    try:
+        json.dumps(document, ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        half = ascii(error.object[error.start])
+        raise UnreadableError(f"{place}: {half} is half of a character; remove it") from None
 
 
 def _check_depth(document: Any, place: str, max_depth: int) -> None:
@@ -162,7 +173,7 @@ def _line_of(mark: Any, place: str) -> str:
 
 
 def _repeated(key: str, place: str) -> SpecError:
-    return SpecError(f"{place}: {RepeatedKey(key)}", key[:100])
+    return SpecError(f"{place}: {RepeatedKey(key)}", f"{key!r:.100}".strip("'"))
 
 
 def _too_deep(place: str, max_depth: int) -> TooLargeError:

@@ -90,7 +90,7 @@ def _type_name(text: str) -> str:
 
 
 def _reference(text: str) -> str:
-    if not all(text.split(".")):
+    if not (all(text.split(".")) and text.isprintable()):
         raise ValueError(f"{text!r:.60} is not a reference; write name, name.0 or name.key")
     return text
 
@@ -110,6 +110,11 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
+def _spell_torch_object(value: Any) -> Any:
+    """A spec written in Python may hold a torch.dtype or a torch.device."""
+    return str(value) if type(value).__module__ == "torch" else value
+
+
 def listed(value: Any) -> Any:
     """A lone name stands for a list of one."""
     return [value] if isinstance(value, str) else value
@@ -123,9 +128,12 @@ Name = Annotated[str, AfterValidator(_name)]
 WorkerName = Annotated[str, AfterValidator(_worker_name)]
 TypeName = Annotated[str, Field(max_length=500), AfterValidator(_type_name)]
 Reference = Annotated[str, AfterValidator(_reference)]
-Device = Annotated[str, AfterValidator(_device)]
-FloatingDtype = Annotated[str, _dtype_among(FLOATING_DTYPES, "a floating type")]
-InputDtype = Annotated[str, _dtype_among(INPUT_DTYPES, "a type of input")]
+_TorchName = Annotated[str, BeforeValidator(_spell_torch_object)]
+Device = Annotated[_TorchName, AfterValidator(_device)]
+FloatingDtype = Annotated[_TorchName, _dtype_among(FLOATING_DTYPES, "a floating type")]
+InputDtype = Annotated[_TorchName, _dtype_among(INPUT_DTYPES, "a type of input")]
 Integer = Annotated[int, BeforeValidator(_not_a_flag)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_flag)]
-Quantity = Annotated[Number, Field(ge=0, le=100_000), AfterValidator(_quantity)]
+Quantity = Annotated[
+    float, Field(ge=0, le=100_000), BeforeValidator(_not_a_flag), AfterValidator(_quantity)
+]

@@ -147,7 +147,7 @@ class OptimizerSpec(Section):
 
     type: TypeName
     args: dict[str, Any] = Field(default_factory=dict)
-    clip_norm: Annotated[Number, Field(gt=0)] | None = None
+    clip_norm: Number | None = Field(None, gt=0)
     update_during_backward: bool = False
 
     @model_validator(mode="after")

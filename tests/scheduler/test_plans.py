@@ -150,4 +150,5 @@ def test_each_module_finds_its_inputs_in_its_stage_or_crossing_into_it(modules):
         for name in stage.modules:
             assert at_hand >= set(inputs_of[name])
             at_hand.add(name)
-    assert f"stage 0: {plan.stages[0].worker}" in texts_in(to_svg(plan))
+    texts = ElementTree.fromstring(to_svg(plan)).findall(".//{*}text")
+    assert len({(text.get("x"), text.get("y")) for text in texts}) == len(texts)

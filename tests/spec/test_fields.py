@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from hetero.errors import SpecError
 from hetero.spec import PipelineSpec, load_spec
@@ -60,6 +61,12 @@ def test_the_default_output_is_the_module_written_last():
 def test_spellings_of_a_device(written, device):
     (module,) = load_spec(spec_of({"name": "a", "device": written})).modules
     assert (module.device, module.worker) == (device, device)
+
+
+def test_torch_objects_stand_for_their_names():
+    written = {"name": "a", "device": torch.device("cuda", 1), "dtype": torch.half}
+    (module,) = load_spec(spec_of(written)).modules
+    assert (module.device, module.dtype) == ("cuda:1", "float16")
 
 
 def test_workers_and_devices_follow_the_first_input():

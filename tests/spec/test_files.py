@@ -72,6 +72,7 @@ BAD = {
     "Python tag": (with_args("!!python/name:os.getcwd"), UnreadableError, "constructor"),
     "bytes": (with_args("{k: !!binary aGk=}"), UnreadableError, "constructor"),
     "huge integer": (with_args(f"{{k: {'9' * 5000}}}"), UnreadableError, "digits"),
+    "half a character": (rb'{"name": "\ud800"}', UnreadableError, "half of a character"),
     "empty": (b"# nothing\n", SpecError, "empty"),
     "a list": (b"[1]", SpecError, "write a map"),
     "deep JSON": (b"[" * 100_000, TooLargeError, "nested"),
