@@ -20,11 +20,6 @@ TORCH_NAMES = {
 }
 
 
-class Same(nn.Module):
-    def forward(self, value):
-        return value
-
-
 class Shout(nn.Module):
     def forward(self, texts):
         return {
@@ -47,7 +42,7 @@ ECHO = {
         *(
             {
                 "name": f"{datatype}_out",
-                "type": f"{__name__}:Same",
+                "type": "Identity",
                 "inputs": [datatype],
                 "cast_in": False,
             }

@@ -4,6 +4,8 @@ from fastapi import FastAPI
 
 from hetero.api.inference.routes import router
 
+__all__ = ["install", "router"]
+
 
 def install(app: FastAPI) -> None:
     app.include_router(router)

@@ -1,12 +1,14 @@
 """What the status page shows of one pipeline, copied on the event loop for a thread to draw."""
 
 from dataclasses import dataclass
+from itertools import product
 
+from hetero.actors.exchange import CALLER_ADDRESS
 from hetero.api.observe.readings import Reading
 from hetero.api.observe.traffic import Recent, Traffic
-from hetero.engine.statistics import Statistics
+from hetero.engine.statistics import LinkTotals, Statistics
 from hetero.scheduler import to_svg
-from hetero.scheduler.plan import Plan
+from hetero.scheduler.plan import CALLER, Plan
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,23 @@ class Card:
         """The recent seconds a call of each stage that has run."""
         stages = self.statistics.stages if self.statistics else {}
         return {index: totals.recent_seconds for index, totals in stages.items() if totals.calls}
+
+    def links(self) -> list[tuple[str, str, LinkTotals]]:
+        """The links that carry the plan's values, in its order. The others carry control calls."""
+        if self.plan is None or self.statistics is None:
+            return []
+        replicas = {worker.name: worker.replicas for worker in self.plan.workers}
+        addresses = {CALLER: [CALLER_ADDRESS]} | {
+            stage.index: [replica.address for replica in replicas[stage.worker]]
+            for stage in self.plan.stages
+        }
+        ends = dict.fromkeys(
+            pair
+            for crossing in self.plan.crossings
+            for pair in product(addresses[crossing.source], addresses[crossing.target])
+        )
+        totals = self.statistics.links
+        return [(*pair, totals[pair]) for pair in ends if pair in totals and totals[pair].messages]
 
     def drawing(self) -> str:
         return to_svg(self.plan, self.timings()) if self.plan else ""
