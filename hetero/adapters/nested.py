@@ -94,7 +94,8 @@ def _rebuild(original: Any, changes: dict) -> Any:
     if type(original) is dict:
         return {**original, **changes}
     if isinstance(original, Mapping) and not isinstance(original, (dict, UserDict)):
-        return type(original)({**original, **changes})  # a copy might share its items' storage
+        mapping_class: Any = type(original)
+        return mapping_class({**original, **changes})  # a copy might share its items' storage
     if type(original) is list:
         return [changes.get(i, item) for i, item in enumerate(original)]
     # A copy keeps what a constructor would not: a defaultdict's factory, or init=False fields.

@@ -53,7 +53,8 @@ class L1Penalty(nn.Module):
 
     def __init__(self, weight: float, size_average: bool = False) -> None:
         super().__init__()
-        if isinstance(weight, bool) or not isinstance(weight, Real) or not math.isfinite(weight):
+        is_number = isinstance(weight, float | Real) and not isinstance(weight, bool)
+        if not (is_number and math.isfinite(weight)):
             raise SpecError(f"L1Penalty's 'weight' must be a finite number, not {weight!r}")
         self.weight = float(weight)
         self.size_average = size_average

@@ -72,7 +72,7 @@ class Scale(_Operation):
 
     def __init__(self, factor: float) -> None:
         super().__init__()
-        if isinstance(factor, bool) or not isinstance(factor, Real):
+        if isinstance(factor, bool) or not isinstance(factor, float | Real):
             raise SpecError(f"Scale's 'factor' must be a number, not {factor!r}")
         self.factor = factor
 
