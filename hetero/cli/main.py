@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Exit, Option, Typer, echo
 
 from hetero import __version__
+from hetero.cli.doctor import doctor
 from hetero.cli.plan import plan
 from hetero.cli.run import run
 from hetero.cli.serve import serve
@@ -18,7 +19,7 @@ app = Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (plan, run, train, serve):
+for command in (plan, run, train, serve, doctor):
     app.command()(command)
 
 

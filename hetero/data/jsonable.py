@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,18 @@ def to_jsonable(value: Any) -> Any:
 
 def dump_json(value: Any) -> bytes:
     """The JSON of `to_jsonable(value)`, without a Python object for each element."""
+    # Most answers are small and finite. orjson writes null for a number that is not.
+    with suppress(orjson.JSONEncodeError):
+        text = orjson.dumps(value, _small_tensor_as_lists, orjson.OPT_PASSTHROUGH_DATACLASS)
+        if b"null" not in text:
+            return text
     return orjson.dumps(_convert(value, _for_orjson), option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _small_tensor_as_lists(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.layout is torch.strided and value.numel() <= _SMALL:
+        return value.tolist()
+    raise TypeError
 
 
 def _for_orjson(array: np.ndarray) -> Any:

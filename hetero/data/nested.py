@@ -5,6 +5,8 @@ list into objects, and one long text among numbers into gigabytes of strings.
 """
 
 import math
+import struct
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -20,7 +22,8 @@ NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _MAX_DIMENSIONS = 64
 _SEQUENCES = {list, tuple}
 _NUMBERS = {int, float, bool}
-_NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
+_PLAIN = _SEQUENCES | _NUMBERS
+_STRUCT_CODES = {torch.float32: "f", torch.float64: "d"}
 
 
 def flatten(name: str, value: Any) -> tuple[list[int], list[Any], set[type]]:
@@ -29,7 +32,7 @@ def flatten(name: str, value: Any) -> tuple[list[int], list[Any], set[type]]:
     level = [value]
     while True:
         types = set(map(type, level))
-        if not types <= _NUMBERS and any(hasattr(kind, "tolist") for kind in types):
+        if not types <= _PLAIN and any(hasattr(kind, "tolist") for kind in types):
             level = [item.tolist() if hasattr(item, "tolist") else item for item in level]
             types = set(map(type, level))
         if not types & _SEQUENCES:
@@ -58,10 +61,12 @@ def from_nested(name: str, value: Any, dtype: torch.dtype) -> Tensor:
 
 
 def _floating(name: str, shape: list[int], elements: list[Any], dtype: torch.dtype) -> Tensor:
+    if dtype in _STRUCT_CODES and elements:
+        # Several times quicker than NumPy or torch for the few values of a typical request.
+        with suppress(OverflowError, struct.error):  # The long way round names the culprit.
+            packed = struct.pack(f"={len(elements)}{_STRUCT_CODES[dtype]}", *elements)
+            return torch.from_numpy(np.ndarray(shape, _STRUCT_CODES[dtype], bytearray(packed)))
     wide = _array(name, shape, elements, np.complex128 if dtype.is_complex else np.float64, dtype)
-    # For the few values of a typical request, NumPy is several times quicker than torch.
-    if dtype in _NUMPY_TYPES and np.abs(wide).max(initial=0) < 3e38:
-        return torch.from_numpy(wide.astype(_NUMPY_TYPES[dtype], copy=False))
     return narrow(name, torch.from_numpy(wide), dtype)
 
 
