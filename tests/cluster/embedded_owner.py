@@ -1,0 +1,46 @@
+"""A user's program on the embedded Ray. It prints one line of JSON, and nothing else."""
+
+import json
+import os
+import signal
+import sys
+import time
+
+import psutil
+import ray  # noqa: F401  (before hetero, so that Ray has read its variables already)
+
+import hetero
+from hetero.actors.cluster import connect
+
+SPEC = {
+    "name": "chatty",
+    "inputs": {"x": {"dtype": "float32"}},
+    "modules": [{"name": "y", "type": "tests.cluster.layers:Chatty"}],
+}
+
+
+def family():
+    return psutil.Process().children(recursive=True)
+
+
+def start_twice():
+    with connect():
+        pass
+    with hetero.Pipeline(SPEC, retry=True) as pipeline:
+        os.kill(pipeline.workers()[0]["pid"], signal.SIGKILL)
+        answer = pipeline(x=[1.0])["y"].tolist()
+        time.sleep(1)  # Ray collects a worker's output now and then
+        sockets = psutil.net_connections("tcp")
+        hosts = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+        processes = [process.pid for process in family()]
+    print(json.dumps({"answer": answer, "hosts": sorted(hosts), "processes": processes}))
+
+
+def wait_to_be_killed():
+    with hetero.Pipeline(SPEC):
+        print(json.dumps([process.pid for process in family()]), flush=True)
+        signal.pause()
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()

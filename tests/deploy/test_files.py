@@ -1,0 +1,155 @@
+"""The deployment files against their schemas, their own tools and each other."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+from importlib.metadata import version
+from pathlib import Path
+
+import jsonschema
+import kubernetes_validate
+import pytest
+import yaml
+from typer.main import get_command
+
+from deploy.rehearse_image import instructions_for
+from hetero.cli.main import app
+
+ROOT = Path(__file__).parents[2]
+DEFINITIONS = ROOT.parent / "shared/data"
+OBJECTS = [
+    document
+    for path in sorted((ROOT / "deploy/kubernetes").glob("*.yaml"))
+    for document in yaml.safe_load_all(path.read_text())
+]
+COMPOSE = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())
+
+
+def only(kind):
+    (found,) = (each for each in OBJECTS if each["kind"] == kind)
+    return found
+
+
+def values_under(key, tree):
+    if isinstance(tree, dict) and key in tree:
+        yield tree[key]
+    if isinstance(tree, dict | list):
+        for branch in tree.values() if isinstance(tree, dict) else tree:
+            yield from values_under(key, branch)
+
+
+def forbid_unknown_fields(schema):
+    """Kubernetes would drop a misspelt field without a word."""
+    for child in schema.get("properties", {}).values():
+        forbid_unknown_fields(child)
+    if "items" in schema:
+        forbid_unknown_fields(schema["items"])
+    if "properties" in schema:
+        schema.setdefault("additionalProperties", False)
+    return schema
+
+
+@pytest.mark.parametrize("kind", ["RayCluster", "RayJob"])
+def test_ray_objects_fit_their_custom_resource_definitions(kind):
+    path = DEFINITIONS / f"ray.io_{kind.lower()}s.yaml"
+    if not path.exists():
+        pytest.skip("KubeRay's custom resource definitions are not here")
+    versions = yaml.load(path.read_text(), yaml.CSafeLoader)["spec"]["versions"]
+    (schema,) = (each["schema"]["openAPIV3Schema"] for each in versions if each["name"] == "v1")
+    validator = jsonschema.Draft4Validator(forbid_unknown_fields(schema))
+    manifest = only(kind)
+    assert manifest["apiVersion"] == "ray.io/v1"
+    validator.validate(manifest)
+    assert not validator.is_valid(manifest | {"spec": manifest["spec"] | {"misspelt": 1}})
+
+
+@pytest.mark.parametrize(
+    "manifest",
+    [each for each in OBJECTS if not each["kind"].startswith("Ray")],
+    ids=lambda each: f"{each['kind']}-{each['metadata']['name']}",
+)
+def test_built_in_objects_fit_the_kubernetes_schemas(manifest):
+    kubernetes_validate.validate(manifest, "1.34", strict=True)
+
+
+def test_objects_name_only_each_other():
+    secret, cluster, deployment = only("Secret"), only("RayCluster"), only("Deployment")
+    for reference in values_under("secretKeyRef", OBJECTS):
+        assert reference["name"] == secret["metadata"]["name"]
+        assert reference["key"] in secret["stringData"]
+    assert cluster["spec"]["authOptions"] == {"mode": "token", "secretName": "hetero"}
+    claims = [each for each in OBJECTS if each["kind"] == "PersistentVolumeClaim"]
+    assert sorted(values_under("claimName", OBJECTS)) == sorted(
+        claim["metadata"]["name"] for claim in claims
+    )
+    name = cluster["metadata"]["name"]
+    assert only("RayJob")["spec"]["clusterSelector"] == {"ray.io/cluster": name}
+    assert f"{name}-head-svc:6379" in values_under("value", deployment)
+    labels = deployment["spec"]["template"]["metadata"]["labels"]
+    assert only("Service")["spec"]["selector"] == labels
+
+
+def test_the_cluster_has_the_installed_ray_and_no_known_token():
+    assert only("RayCluster")["spec"]["rayVersion"] == version("ray")
+    assert not any(only("Secret")["stringData"].values())
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        only("RayJob")["spec"]["entrypoint"],
+        *next(values_under("args", only("Deployment"))),
+        *COMPOSE["services"]["api"]["command"],
+        shlex.join(["hetero", *json.loads(dict(instructions_for("cpu"))["CMD"])]),
+    ],
+    ids=["job", "deployment", "compose", "image"],
+)
+def test_commands_use_flags_that_exist(line):
+    name, *arguments = shlex.split(re.search(r"\bhetero ((?:train|serve) .*)", line)[1])
+    context = get_command(app).commands[name].make_context(name, arguments)
+    folder = context.params["checkpoint" if name == "train" else "state_dir"]
+    assert Path(folder).is_relative_to("/var/lib/hetero")  # where the volumes are
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_images_are_pinned_copy_what_exists_and_do_not_run_as_root(target):
+    instructions = instructions_for(target)
+    assert dict(instructions)["USER"] == "1000:1000"
+    installs = [rest for _, rest in instructions if "pip install" in rest]
+    assert installs
+    assert all("-c /opt/source/constraints.txt" in line for line in installs)
+    let_through = (ROOT / ".dockerignore").read_text().splitlines()
+    for keyword, rest in instructions:
+        for source in rest.split()[:-1] if keyword == "COPY" else ():
+            assert (ROOT / source).exists()
+            assert f"!{source}" in let_through
+
+
+@pytest.fixture
+def compose_config():
+    for command in (["docker", "compose"], ["docker-compose"]):
+        if subprocess.run(f"{shlex.join(command)} version", shell=True).returncode == 0:
+            break
+    else:
+        pytest.skip("neither `docker compose` nor docker-compose is installed")
+    command += ["-f", ROOT / "deploy/compose.yaml", "--profile", "gpu", "config", "--format=json"]
+    return lambda **tokens: subprocess.run(
+        command, env=os.environ | tokens, capture_output=True, text=True
+    )
+
+
+def test_compose_accepts_the_file_and_publishes_on_loopback_only(compose_config):
+    result = compose_config(RAY_AUTH_TOKEN="a", HETERO_TOKEN="b")
+    assert result.returncode == 0, result.stderr
+    services = json.loads(result.stdout)["services"]
+    assert set(services) == {"head", "worker", "gpu-worker", "api"}
+    assert {service["environment"]["RAY_AUTH_TOKEN"] for service in services.values()} == {"a"}
+    assert set(values_under("host_ip", services)) == {"127.0.0.1"}
+
+
+def test_compose_refuses_to_go_without_a_token(compose_config):
+    result = compose_config(RAY_AUTH_TOKEN="a", HETERO_TOKEN="")
+    assert result.returncode != 0
+    assert "HETERO_TOKEN" in result.stderr

@@ -1,0 +1,33 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from tests.cluster.support import DIGITS, own_environment, run, running
+from tests.server import PATIENCE, ROOT, free_port, is_running, wait_until
+
+
+def test_the_printed_lines_lead_to_the_cluster_and_a_signal_ends_it(tmp_path):
+    environment = own_environment(HOME=tmp_path)
+    with running(
+        *(sys.executable, ROOT / "deploy/local_cluster.py", "--workers=1", "--gpus=1"),
+        f"--dashboard-port={free_port()}",
+        env=environment,
+        stdout=subprocess.PIPE,
+    ) as script:
+        exports = "".join(script.stdout.readline() for _ in range(3))
+        commands = f"{exports}ray job list >&2 && hetero plan {DIGITS} --json"
+        result = run("sh", "-c", commands, env=environment)
+        assert result.returncode == 0, result.stderr
+        assert [worker["device"] for worker in json.loads(result.stdout)["workers"]] == [
+            "cpu",
+            "cuda",
+        ]
+        family = psutil.Process(script.pid).children(recursive=True)
+        script.terminate()
+        assert script.wait(PATIENCE) == 0
+    wait_until(lambda: not any(map(is_running, family)), 60)
+    assert not Path(exports.split("$(cat ")[1].strip(")\n")).parent.exists()
+    assert list(tmp_path.iterdir()) == []
