@@ -138,6 +138,7 @@ NAME = parameter("name", "path", "The pipeline's name.", TEXT) | {
     "example": EXAMPLE_SPEC["name"],
 }
 _BINARY = {SAFETENSORS: {"schema": {"type": "string", "format": "binary"}}}
+_ANY_BINARY = _BINARY | {"application/octet-stream": _BINARY[SAFETENSORS]}
 _SPEC = json_content(_reference("Spec"), example=EXAMPLE_SPEC) | {
     "application/yaml": {"schema": _reference("Spec")}
 }
@@ -157,7 +158,7 @@ REPLACE = operation(_DESCRIPTION, *_BODY, 404, 409, 503, 504, 507, body=_SPEC, p
 DELETE = operation(None, *_ACCESS, 404, 409, 507, status=204, parameters=(NAME,))
 GET_WEIGHTS = operation(_BINARY, *_ACCESS, 404, 429, 503, 504, 507, parameters=(NAME,))
 PUT_WEIGHTS = operation(
-    None, *_BODY, 404, 503, 504, 507, status=204, body=_BINARY, parameters=(NAME,)
+    None, *_BODY, 404, 503, 504, 507, status=204, body=_ANY_BINARY, parameters=(NAME,)
 )
 RUN = operation(
     json_content(object_schema({"outputs": _TENSORS}, gradients=_TENSORS)) | _BINARY,

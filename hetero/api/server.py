@@ -14,6 +14,7 @@ from types import FrameType
 import uvicorn
 import uvloop
 
+from hetero.actors.waiting import shutting_down
 from hetero.api.access import check_exposure
 from hetero.api.app import create_app
 from hetero.errors import ConflictError, SpecError, summarize
@@ -42,6 +43,12 @@ def run_server(settings: Settings, specs: Sequence[PipelineSpec]) -> None:
         uvloop.run(_serve(config, listener, settings))
 
 
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        shutting_down.set()  # or a pipeline that waits for nodes would hold up the exit
+        super().handle_exit(sig, frame)
+
+
 async def _serve(config: uvicorn.Config, listener: socket.socket, settings: Settings) -> None:
     # A pipeline's slow calls take one thread at a time; the default pool could be all theirs.
     threads = ThreadPoolExecutor(2 * settings.max_pipelines + 16, "hetero-service")
@@ -50,7 +57,7 @@ async def _serve(config: uvicorn.Config, listener: socket.socket, settings: Sett
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     scheme = "https" if config.is_ssl else "http"
     logger.info("serving on %s://%s:%d", scheme, host, listener.getsockname()[1])
-    await uvicorn.Server(config).serve([listener])
+    await _Server(config).serve([listener])
 
 
 def _configure_uvicorn(service: Service) -> uvicorn.Config:

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,6 +16,7 @@ from hetero.errors import (
     ConflictError,
     HeteroError,
     NotFoundError,
+    PlacementError,
     StorageError,
     TooLargeError,
     did_you_mean,
@@ -59,11 +61,11 @@ class Service:
             self._resources.callback(self._store.close)
         records = self._store.records(specs)
         connection = self._resources.enter_context(connect(self.settings.address))
-        patience = 0.0 if connection.is_embedded else RESERVATION_FREED_SECONDS
+        give_up = time.monotonic() + (0 if connection.is_embedded else RESERVATION_FREED_SECONDS)
         for record in records:
             name = record.spec.name
             try:
-                self.pipelines[name] = self._launch(record, patience)
+                self.pipelines[name] = self._launch_when_freed(record, give_up)
             except HeteroError as error:
                 if name in names:
                     raise
@@ -156,7 +158,14 @@ class Service:
     def _vet_and_launch(self, spec: PipelineSpec) -> ServedPipeline:
         return self._launch(Record(vet(spec, self.settings)))
 
-    def _launch(self, record: Record, patience: float = 0.0) -> ServedPipeline:
+    def _launch_when_freed(self, record: Record, give_up: float) -> ServedPipeline:
+        while record.is_stored and time.monotonic() < give_up:
+            with suppress(PlacementError):
+                return self._launch(record)
+            time.sleep(0.5)
+        return self._launch(record)
+
+    def _launch(self, record: Record) -> ServedPipeline:
         """Start a pipeline and then store it. If either fails, what was stored before stands."""
         with ExitStack() as undo:
             with self._store.starting(record) as history:
@@ -165,7 +174,7 @@ class Service:
                     timeout=self.settings.deadline,
                     retry=True,
                     history=history,
-                    wait_for_nodes=max(self.settings.wait_for_nodes, patience),
+                    wait_for_nodes=self.settings.wait_for_nodes,
                     max_result_bytes=self.settings.max_result_bytes,
                 )
                 undo.callback(pipeline.close)

@@ -1,8 +1,12 @@
 """The OpenAPI document: its examples work, and no request that it allows or forbids gives 500."""
 
+from unittest import SkipTest
+
 import pytest
 import schemathesis
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+from hypothesis.errors import Unsatisfiable
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
@@ -37,29 +41,36 @@ def test_the_examples_work(http, document, path):
         assert response.status_code == 200, response.text
 
 
-@pytest.fixture(scope="module")
-def live_schema(rest_server, document):
+@pytest.mark.parametrize("mode", list(schemathesis.GenerationMode), ids=lambda mode: mode.value)
+def test_schemathesis_finds_no_fault_on_any_route(rest_server, document, mode):
     schema = schemathesis.openapi.from_dict(document)
     schema.config.update(base_url=rest_server.url)
-    return schema
+    operations = [result.ok() for result in schema.get_all_operations()]
+    assert len(operations) == sum(map(len, document["paths"].values()))
+    for operation in operations:
+        try:
+            try_cases(operation, mode)
+        except (Unsatisfiable, SkipTest):
+            assert mode.value == "negative"  # some routes take nothing that could be wrong
+            assert "requestBody" not in operation.definition.raw
 
 
-schema = schemathesis.pytest.from_fixture("live_schema")
+def try_cases(operation, mode):
+    """Half the cases go to the example pipeline, unless they would replace or delete it."""
+    keeps_pipeline = operation.method == "get" or operation.path != "/v1/pipelines/{name}"
 
+    @settings(
+        max_examples=12,
+        derandomize=True,
+        deadline=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(operation.as_strategy(generation_mode=mode), st.booleans())
+    def try_case(case, at_random):
+        if "name" in case.path_parameters and keeps_pipeline and not at_random:
+            case.path_parameters["name"] = EXAMPLE_SPEC["name"]
+        checks = [not_a_server_error, content_type_conformance, response_schema_conformance]
+        case.call_and_validate(checks=checks, timeout=120)
 
-@schema.parametrize()
-@settings(
-    max_examples=15,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    phases=[Phase.explicit, Phase.generate],
-    suppress_health_check=list(HealthCheck),
-)
-def test_schemathesis_finds_no_fault(case):
-    """Requests that would replace or delete the example go to a name that does not exist."""
-    changes_pipeline = case.path == "/v1/pipelines/{name}" and case.method.upper() != "GET"
-    if changes_pipeline and case.path_parameters.get("name") == EXAMPLE_SPEC["name"]:
-        case.path_parameters["name"] = "absent"
-    checks = [not_a_server_error, content_type_conformance, response_schema_conformance]
-    case.call_and_validate(checks=checks, timeout=120)
+    try_case()

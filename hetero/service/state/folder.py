@@ -1,6 +1,5 @@
 """The state folder: which pipelines a server has, across restarts and crashes."""
 
-import fcntl
 import hashlib
 import json
 import logging
@@ -11,7 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hetero.errors import CheckpointError, ConflictError, StorageError
+from hetero.engine.folder_lock import locked_folder
+from hetero.errors import ConflictError, StorageError
 from hetero.service.state.database import Database
 from hetero.service.state.history import StoredHistory
 from hetero.service.state.store import Record, Store
@@ -37,25 +37,18 @@ class StateFolder(Store):
         self._snapshots = path / "snapshots"
         self.scratch = scratch = path / "scratch"
         with ExitStack() as stack:
+            with suppress(OSError):  # locked_folder explains a folder that cannot be made
+                path.mkdir(mode=0o700, parents=True)
+            stack.enter_context(locked_folder(path, "server"))
+            # These are swept, so they must not be taken for ours without their database.
+            is_new = not (self._snapshots.exists() or scratch.exists())
+            database = Database(path / "state.sqlite3", may_create=is_new)
+            self._database = stack.enter_context(closing(database))
             try:
-                path.mkdir(mode=0o700, parents=True, exist_ok=True)
-                fcntl.flock(
-                    stack.enter_context((path / "lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB
-                )
-                # These are swept, so they must not be taken for ours without their database.
-                is_new = not (self._snapshots.exists() or scratch.exists())
-                database = Database(path / "state.sqlite3", may_create=is_new)
-                self._database = stack.enter_context(closing(database))
                 self._sweep(scratch)
-            except BlockingIOError:
-                raise ConflictError(
-                    f"another server is using the state folder {path}; "
-                    "stop it, or give this one another --state-dir"
-                ) from None
             except OSError as error:
-                raise CheckpointError(
-                    f"cannot use {path} as a state folder ({error.strerror}); "
-                    "give --state-dir a folder that this user can write"
+                raise StorageError(
+                    f"cannot write in {path} ({error.strerror}); see that its disk has room"
                 ) from error
             self._opened = stack.pop_all()
 
@@ -63,7 +56,10 @@ class StateFolder(Store):
         rows = self._database.execute(
             "SELECT spec, id, model, command_line FROM pipelines WHERE is_current ORDER BY rowid"
         )
-        stored = [Record(load_spec(json.loads(spec)), *rest) for spec, *rest in rows]
+        stored = [
+            Record(load_spec(json.loads(spec)), id, model, command_line, is_stored=True)
+            for spec, id, model, command_line in rows
+        ]
         records = {record.spec.name: record for record in stored}
         for spec in specs:
             records[spec.name] = self._reconcile(spec, records.get(spec.name))
@@ -125,7 +121,7 @@ class StateFolder(Store):
         if stored.command_line == given.command_line:
             return stored  # nothing new is asked for, so a PUT made since then stands
         if stored.model == given.model:
-            return replace(given, id=stored.id)
+            return replace(given, id=stored.id, is_stored=True)
         if self._database.execute(
             "SELECT 1 FROM pipelines WHERE id = ? AND has_learned", stored.id
         ):

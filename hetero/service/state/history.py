@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from hetero.engine.checkpoint import _flush_folder as flush_folder
+from hetero.engine.checkpoint import flush_folder
 from hetero.engine.history import REMEMBERED_KEYS, Entry, History, Receipt
 from hetero.errors import CheckpointError, StorageError
 from hetero.service.packing import pack_tensors, unpack_tensors

@@ -14,13 +14,15 @@ from hetero.spec import PipelineSpec
 class Record:
     """One life of a pipeline: a replacement has the same name, and another `id`.
 
-    `model` and `command_line` are digests, which the state folder explains.
+    `model` is a digest of what decides its weights, and `command_line` one of the spec that was
+    last given under this name on the command line. A restart compares its own specs with these.
     """
 
     spec: PipelineSpec
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     model: str | None = None
     command_line: str | None = None
+    is_stored: bool = field(default=False, compare=False)
 
 
 class Store:
