@@ -39,6 +39,7 @@ BAD_REQUESTS = {
     "length negative": (with_length(-1), 400, "'-1'"),
     "length in words": (with_length("ten"), 400, "'ten'"),
     "length left out": ((BINARY_HEADER, {}), 400, HEADER_LENGTH),
+    "length left out, with data": ((BINARY_HEADER + bytes(32), {}), 400, HEADER_LENGTH),
     "too few bytes": (framed(binary_tensor(32), bytes(31)), 400, "31 follow"),
     "too many bytes": (framed(binary_tensor(32), bytes(33)), 400, "33 follow"),
     "negative size": (framed(binary_tensor(-1), b""), 422, "binary_data_size"),

@@ -4,11 +4,12 @@ import sys
 
 import pytest
 
-from tests.server import wait_until
+from tests.server import ROOT, wait_until
 
 SHORT_PROGRAM = """
 import logging, sys
-from hetero.api.observe.logs import configure_logging, current_request_id, request_log
+sys.path.append("hetero/api/observe")  # by itself, without the seconds that torch and Ray take
+from logs import configure_logging, current_request_id, request_log
 
 configure_logging("info", sys.argv[1])
 current_request_id.set("seven")
@@ -56,7 +57,8 @@ def test_health_checks_that_pass_stay_out_of_the_log(server, run_digits):
 
 def log_of_short_program(log_format):
     command = [sys.executable, "-c", SHORT_PROGRAM, log_format]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    return finished.stderr.splitlines()
 
 
 def test_every_event_is_one_json_line_and_the_last_is_written_at_exit():

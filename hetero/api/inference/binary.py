@@ -43,12 +43,12 @@ def texts_from_bytes(name: str, data: memoryview, count: int) -> list[str]:
             texts.append(str(data[start:position], "utf-8"))
         except UnicodeDecodeError:
             raise InputError(
-                f"Element {len(texts)} of input '{name}' is not UTF-8; send text in UTF-8.", name
+                f"element {len(texts)} of input '{name}' is not UTF-8; send text in UTF-8", name
             ) from None
     if len(texts) != count or position != len(data):
         raise InputError(
-            f"The {len(data):,} bytes of input '{name}' are not the {count:,} texts that its shape "
-            "says; send each as a little-endian uint32 length and that many bytes.",
+            f"the {len(data):,} bytes of input '{name}' are not the {count:,} texts that its shape "
+            "says; send each as a little-endian uint32 length and that many bytes",
             name,
         )
     return texts

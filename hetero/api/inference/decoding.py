@@ -6,6 +6,7 @@ from functools import cache
 import msgspec
 import torch
 
+from hetero.api.bodies import SMALL_BYTES
 from hetero.api.inference.binary import tensor_from_bytes, texts_from_bytes
 from hetero.api.inference.datatypes import (
     BINARY_ONLY,
@@ -31,7 +32,7 @@ def parse_header_length(value: str | None) -> int | None:
     if not (value.isascii() and value.isdigit() and len(value) < 20):
         raise UnreadableError(
             f"Inference-Header-Content-Length cannot be '{value}'; "
-            "give the length in bytes of the JSON at the start of the body."
+            "give the length in bytes of the JSON at the start of the body"
         )
     return int(value)
 
@@ -46,7 +47,7 @@ def decode_request(
     for entry in header.inputs:
         _check_description(entry, max_depth)
         if entry.name in inputs:
-            raise InputError(f"Input '{entry.name}' is given twice; give it once.", entry.name)
+            raise InputError(f"input '{entry.name}' is given twice; give it once", entry.name)
         size = entry.parameters.binary_data_size
         if size is None:
             inputs[entry.name] = _from_json(entry, max_depth)
@@ -57,26 +58,26 @@ def decode_request(
 
 
 def _split_body(body: memoryview, header_length: int | None) -> tuple[RequestHeader, memoryview]:
-    if header_length is None:
-        header, rest = decode_header(body), body[:0]
-    elif header_length > len(body):
+    if header_length is not None and header_length > len(body):
         raise UnreadableError(
             f"Inference-Header-Content-Length is {header_length:,} but the whole body has "
-            f"{len(body):,} bytes; give the length of the uncompressed JSON."
+            f"{len(body):,} bytes; give the length of the uncompressed JSON"
         )
-    else:
-        try:
-            header, rest = decode_header(body[:header_length]), body[header_length:]
-        except UnreadableError:
-            raise UnreadableError(
-                f"The first {header_length:,} bytes of the body are not valid JSON; mend it, or "
-                "give its exact length as Inference-Header-Content-Length."
-            ) from None
+    text = body[:header_length]
+    try:
+        header, rest = decode_header(text), body[len(text) :]
+    except UnreadableError:
+        if header_length is None and b"binary_data_size" not in bytes(body[:SMALL_BYTES]):
+            raise
+        raise UnreadableError(
+            f"the first {len(text):,} bytes of the body are not valid JSON; mend the JSON, or "
+            "give its exact length as Inference-Header-Content-Length"
+        ) from None
     expected = sum(entry.parameters.binary_data_size or 0 for entry in header.inputs)
     if expected != len(rest):
         raise UnreadableError(
-            f"The inputs' binary_data_size add up to {expected:,} bytes but {len(rest):,} follow "
-            "the JSON; make them and Inference-Header-Content-Length agree with the body."
+            f"the inputs' binary_data_size add up to {expected:,} bytes but {len(rest):,} follow "
+            "the JSON; make them and Inference-Header-Content-Length agree with the body"
         )
     return header, rest
 
@@ -89,15 +90,15 @@ def _refuse_unsupported(header: RequestHeader) -> None:
     ]:
         if region is not None:
             raise InputError(
-                f"Tensor '{name}' is in a shared memory region, which this server does not "
-                "support; use binary data.",
+                f"tensor '{name}' is in a shared memory region, which this server does not "
+                "support; use binary data",
                 name,
             )
     for output in outputs:
         if output.parameters.classification:
             raise InputError(
-                f"Output '{output.name}' asks for classification, which this server does not "
-                "support; ask for the scores themselves.",
+                f"output '{output.name}' asks for classification, which this server does not "
+                "support; ask for the scores themselves",
                 output.name,
             )
 
@@ -106,32 +107,32 @@ def _check_description(entry: Input, max_depth: int) -> None:
     name = entry.name
     if entry.datatype not in SPEC_NAME_BY_DATATYPE:
         advice = did_you_mean(entry.datatype, SPEC_NAME_BY_DATATYPE)
-        advice = advice or f"; use one of {', '.join(SPEC_NAME_BY_DATATYPE)}."
+        advice = advice or f"; use one of {', '.join(SPEC_NAME_BY_DATATYPE)}"
         raise InputError(
-            f"Input '{name}' has the unknown datatype '{entry.datatype}'{advice}", name
+            f"input '{name}' has the unknown datatype '{entry.datatype}'{advice}", name
         )
     if len(entry.shape) > max_depth:
         raise TooLargeError(
-            f"Input '{name}' has more than {max_depth} dimensions; "
-            "send a flatter one, or raise HETERO_MAX_DEPTH.",
+            f"input '{name}' has more than {max_depth} dimensions; "
+            "send a flatter one, or raise HETERO_MAX_DEPTH",
             name,
         )
     if math.prod(size or 1 for size in entry.shape) > _MOST_CELLS:
         raise InputError(
-            f"Input '{name}' has shape {entry.shape}, which no request could hold; "
-            "give the shape of its data.",
+            f"input '{name}' has shape {entry.shape}, which no request could hold; "
+            "give the shape of its data",
             name,
         )
     if bool(entry.data) == (entry.parameters.binary_data_size is not None):
         raise InputError(
-            f"Input '{name}' needs either 'data' or the parameter 'binary_data_size'; "
-            "give exactly one.",
+            f"input '{name}' needs either 'data' or the parameter 'binary_data_size'; "
+            "give exactly one",
             name,
         )
     if entry.datatype == BYTES and any(size != 1 for size in entry.shape[1:]):
         raise InputError(
-            f"Input '{name}' has shape {entry.shape}, but texts come one to a row; "
-            "give it shape [N] or [N, 1].",
+            f"input '{name}' has shape {entry.shape}, but texts come one to a row; "
+            "give it shape [N] or [N, 1]",
             name,
         )
 
@@ -153,8 +154,8 @@ def _from_json(entry: Input, max_depth: int) -> torch.Tensor | list[str]:
     count = math.prod(entry.shape)
     if entry.datatype == BINARY_ONLY:
         raise InputError(
-            f"Input '{entry.name}' is {BINARY_ONLY}, which has no JSON form; "
-            "send it as binary data, or as FP32.",
+            f"input '{entry.name}' is {BINARY_ONLY}, which has no JSON form; "
+            "send it as binary data, or as FP32",
             entry.name,
         )
     if entry.datatype == BYTES:
@@ -176,5 +177,5 @@ def _of_any_shape(datatype: str) -> InputSpec:
 
 def _shape_disagrees(entry: Input, found: str) -> InputError:
     return InputError(
-        f"Input '{entry.name}' has shape {entry.shape} but {found}; make them agree.", entry.name
+        f"input '{entry.name}' has shape {entry.shape} but {found}; make them agree", entry.name
     )

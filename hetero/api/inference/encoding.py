@@ -68,8 +68,8 @@ def _select(header: RequestHeader, outputs: Mapping[str, Any]) -> dict[str, tupl
         binary = output.parameters.binary_data
         names = [name for name in leaves if _is_within(name, output.name)]
         if not names:
-            advice = did_you_mean(output.name, leaves) or f"; ask for one of {list(leaves)}."
-            raise InputError(f"The result has no tensor '{output.name}'{advice}", output.name)
+            advice = did_you_mean(output.name, leaves) or f"; ask for one of {list(leaves)}"
+            raise InputError(f"the result has no tensor '{output.name}'{advice}", output.name)
         for name in names:
             selected[name] = (leaves[name], by_default if binary is None else binary)
     return selected
@@ -104,7 +104,7 @@ def _datatype(name: str, value: Leaf, binary: bool) -> str:
         raise _has_no_datatype(name, str(value.dtype))
     if datatype == BINARY_ONLY and not binary:
         raise InputError(
-            f"Output '{name}' is {BINARY_ONLY}, which has no JSON form; ask for it as binary data.",
+            f"output '{name}' is {BINARY_ONLY}, which has no JSON form; ask for it as binary data",
             name,
         )
     return datatype
@@ -112,7 +112,7 @@ def _datatype(name: str, value: Leaf, binary: bool) -> str:
 
 def _has_no_datatype(name: str, kind: str) -> InputError:
     return InputError(
-        f"Output '{name}' is a {kind}, which the protocol has no datatype for; "
-        "convert it in the pipeline, or ask for other outputs.",
+        f"output '{name}' is a {kind}, which the protocol has no datatype for; "
+        "convert it in the pipeline, or ask for other outputs",
         name,
     )

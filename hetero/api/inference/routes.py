@@ -131,8 +131,8 @@ def _model(request: Request) -> ServedPipeline:
     version = request.path_params.get("version", metadata.VERSION)
     if version != metadata.VERSION:
         raise NotFoundError(
-            f"Model '{served.name}' has no version '{version}'; "
-            f"use '{metadata.VERSION}', or leave the version out."
+            f"model '{served.name}' has no version '{version}'; "
+            f"use '{metadata.VERSION}', or leave the version out"
         )
     return served
 
