@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from hetero.engine.planning import plan
     from hetero.kernels import L1Cost, L1Penalty, l1_cost, l1_cost_and_grad
     from hetero.spec import PipelineSpec
-    from hetero.split import Optimizer, distribute, remote
+    from hetero.split import Optimizer, close, distribute, gather, remote, workers
 
 __version__ = "0.1.0"
 
@@ -39,15 +39,18 @@ __all__ = [
     "Pipeline",
     "PipelineSpec",
     "apply_",
+    "close",
     "const",
     "convert",
     "distribute",
     "exec_via_cpu",
+    "gather",
     "l1_cost",
     "l1_cost_and_grad",
     "plan",
     "remote",
     "type_name",
+    "workers",
 ]
 
 _HOMES = {
@@ -57,7 +60,7 @@ _HOMES = {
     "engine.planning": "plan",
     "kernels": "L1Cost L1Penalty l1_cost l1_cost_and_grad",
     "spec": "PipelineSpec",
-    "split": "Optimizer distribute remote",
+    "split": "Optimizer close distribute gather remote workers",
 }
 
 

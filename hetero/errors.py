@@ -18,6 +18,10 @@ class HeteroError(Exception):
     def __init_subclass__(cls) -> None:
         HeteroError._by_code.setdefault(cls.code, cls)
 
+    def again(self) -> "HeteroError":
+        """The same error for another caller, who must not share this one's traceback."""
+        return HeteroError.from_code(self.code, str(self), self.field)
+
     @staticmethod
     def from_code(code: str, message: str, field: str | None = None) -> "HeteroError":
         """Rebuild an error that was raised in another process."""

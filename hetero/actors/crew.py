@@ -17,6 +17,7 @@ import ray
 from ray.exceptions import RayError
 
 from hetero.actors.actor import Orders
+from hetero.actors.calls import PendingCalls
 from hetero.actors.cluster import Connection
 from hetero.actors.exchange import CALLER_ADDRESS, Exchange, Message
 from hetero.actors.links.through_ray import RayLink
@@ -27,8 +28,8 @@ from hetero.actors.reservation import Reservation
 from hetero.actors.worker import Seat, Worker
 from hetero.errors import HeteroError, UnavailableError, WorkerLostError
 from hetero.scheduler import plan
-from hetero.wire.messages import Call, Failure, Reply
-from hetero.wire.values import pack
+from hetero.wire.messages import Call, Failure
+from hetero.wire.values import NOTHING, pack
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +55,8 @@ class Listener:
     def on_message(self, message: Message) -> None:
         """Anything but the answer to a call."""
 
-    def on_loss(self, address: str, error: WorkerLostError) -> None: ...
+    def on_loss(self, error: WorkerLostError, culprit: Failure | None) -> None:
+        """`culprit` is the failure of the run or call that ruined the worker, if that is known."""
 
     def on_tick(self) -> None: ...
 
@@ -77,7 +79,7 @@ class Crew:
         self._listener = listener
         self._secret = secrets.token_bytes(32)
         self._reservation: Reservation | None = None
-        self._calls: dict[int, tuple[str, Future[Any]]] = {}
+        self._calls = PendingCalls()
         self._lock = threading.RLock()
         self._closed = False
         self.exchange = Exchange(CALLER_ADDRESS, self._secret, Meter(options.traces))
@@ -103,11 +105,8 @@ class Crew:
     def disband(self) -> None:
         """End every actor and give the reservation back."""
         with self._lock:
-            members, reservation, self._reservation = (
-                [*self.members.values()],
-                self._reservation,
-                None,
-            )
+            members = list(self.members.values())
+            reservation, self._reservation = self._reservation, None
         self._dismiss(members)
         if reservation is not None:
             reservation.release()
@@ -115,7 +114,7 @@ class Crew:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-        self._fail_calls(UnavailableError("the workers were closed during the call"))
+        self._calls.fail(UnavailableError("the workers were closed during the call"))
         self.disband()
         self.exchange.wake()
         if threading.current_thread() is not self._receiver:
@@ -123,17 +122,16 @@ class Crew:
 
     def call(self, address: str, method: str, *arguments: Any) -> Future[Any]:
         """Run a worker's method, such as "weights.gradients", on its compute thread, in order."""
-        future: Future[Any] = Future()
         id = next(self.ids)
         with self._lock:
             self._check_open()
             if address in self.lost:
-                raise WorkerLostError(str(self.lost[address]))
-            self._calls[id] = address, future
+                raise self.lost[address].again()
+            future = self._calls.add(id, address)
         try:
             self.exchange.send(address, Call(id, method), pack(arguments))
         except BaseException:
-            self._calls.pop(id, None)
+            self._calls.discard(id)
             raise
         return future
 
@@ -147,13 +145,15 @@ class Crew:
 
     def readings(self, timeout: float) -> dict[str, Reading]:
         """The meters of the caller and of every worker that answers in time."""
+        readings = {CALLER_ADDRESS: self.exchange.meter.read()}
+        if self._closed or not ray.is_initialized():
+            return readings
         asked = {
             address: member.handle.report.remote()
             for address, member in list(self.members.items())
-            if address not in self.lost and not self._closed
+            if address not in self.lost
         }
         ray.wait(list(asked.values()), num_returns=len(asked), timeout=timeout)
-        readings = {CALLER_ADDRESS: self.exchange.meter.read()}
         for address, answer in asked.items():
             with contextlib.suppress(RayError):
                 readings[address] = ray.get(answer, timeout=0)
@@ -251,8 +251,7 @@ class Crew:
         for member in members:
             member.dismiss()
         for member in members:
-            if member.replica.node == self._resources.caller_node:
-                member.wait_until_gone()
+            member.wait_until_gone(is_local=member.replica.node == self._resources.caller_node)
 
     def _receive(self) -> None:
         next_tick = 0.0
@@ -268,20 +267,13 @@ class Crew:
             self._dispatch(message)
 
     def _dispatch(self, message: Message) -> None:
-        header, parcel = message
-        call = self._calls.pop(header.id, None) if isinstance(header, Reply | Failure) else None
-        if call is None:
+        header, _ = message
+        if isinstance(header, Failure) and header.spoilt is not None:
+            self._lose(self.members[header.spoilt], "spoilt its CUDA context", header)
+        elif not self._calls.answer(message):
             self._listener.on_message(message)
-        if not isinstance(header, Failure):
-            if call is not None:
-                _settle(call[1], parcel.unpack)
-            return
-        if header.spoilt is not None:
-            self._lose(self.members[header.spoilt], "spoilt its CUDA context")
-        if call is not None:
-            call[1].set_exception(error_of(header))
 
-    def _lose(self, member: Member, cause: str) -> WorkerLostError:
+    def _lose(self, member: Member, cause: str, culprit: Failure | None = None) -> WorkerLostError:
         address = member.replica.address
         error = WorkerLostError(f"worker '{address}' {cause}")
         with self._lock:
@@ -289,26 +281,14 @@ class Crew:
                 return error
             member.is_lost = True
             self.lost[address] = error
-        self._listener.on_loss(address, error)
-        self._fail_calls(error, address)
+        self._listener.on_loss(error, culprit)
+        if culprit is not None:
+            self._calls.answer((culprit, NOTHING))
+        self._calls.fail(error, address)
         return error
-
-    def _fail_calls(self, error: HeteroError, only: str | None = None) -> None:
-        for id, (address, future) in list(self._calls.items()):
-            if only in (None, address) and self._calls.pop(id, None):
-                future.set_exception(type(error)(str(error)))
 
     def _check_open(self) -> None:
         if self._closed:
             raise UnavailableError("the workers are closed")
-
-
-def error_of(failure: Failure) -> HeteroError:
-    return HeteroError.from_code(failure.code, failure.message, failure.field)
-
-
-def _settle(future: Future[Any], result: Callable[[], Any]) -> None:
-    try:
-        future.set_result(result())
-    except Exception as error:  # unpacking may import a class that only the worker has
-        future.set_exception(error)
+        if not ray.is_initialized():  # any further use of Ray would start a new one, unasked
+            raise UnavailableError("Ray was shut down under the workers")

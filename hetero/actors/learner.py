@@ -96,6 +96,15 @@ class Learner:
                 if name in by_name:
                     whole["state"][number] = by_name[name]
             self._optimizer.load_state_dict(whole)
+            self._keep_scalar_types(by_name)
+
+    def _keep_scalar_types(self, saved: dict[str, dict[str, Any]]) -> None:
+        """Loading casts even NAdam's or ASGD's counters to the weight's type, changing the bits."""
+        for name in saved.keys() & self._parameters.keys():
+            loaded = self._optimizer.state[self._parameters[name]]
+            for entry, value in saved[name].items():
+                if isinstance(value, Tensor) and value.dim() == 0:
+                    loaded[entry] = value.to(loaded[entry].device)
 
     @contextlib.contextmanager
     def _updating_at_once(self) -> Iterator[None]:

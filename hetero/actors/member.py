@@ -42,6 +42,7 @@ class Member:
         self.handle = _remote(actor_class).options(**options).remote(orders)
         self.is_lost = False
         self._dismissed = False
+        self._watcher: threading.Thread | None = None
 
     def describe(self) -> dict[str, Any]:
         """`pid` is None while the actor is starting."""
@@ -71,17 +72,25 @@ class Member:
             if cause is not None and not self._dismissed:
                 on_loss(self, cause)
 
-        threading.Thread(target=run, name=f"hetero-{self.replica.address}", daemon=True).start()
+        name = f"hetero-{self.replica.address}"
+        self._watcher = threading.Thread(target=run, name=name, daemon=True)
+        self._watcher.start()
 
     def dismiss(self) -> None:
         self._dismissed = True
         if ray.is_initialized():
             ray.kill(self.handle)
 
-    def wait_until_gone(self) -> None:
-        """For an actor of this machine. Ray's kill is a request, unheard by a stopped one."""
-        if not hasattr(self, "started"):
-            return
+    def wait_until_gone(self, is_local: bool) -> None:
+        if self._watcher is None:
+            return  # it never got as far as running a worker
+        if is_local:
+            self._end_process()
+        if self._watcher is not threading.current_thread():
+            self._watcher.join(2 * POLL_SECONDS)  # it must not be inside Ray when Ray shuts down
+
+    def _end_process(self) -> None:
+        """Ray's kill is a request, which a stopped process never hears."""
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(self.started.pid)
             if process.create_time() == self.started.born and psutil.wait_procs([process], 2)[1]:
@@ -90,6 +99,8 @@ class Member:
 
     def _poll(self, timeout: float, on_message: Callable[[Message], None]) -> str | None:
         """Why the actor is lost, or None. Ray reports a death, but never a hang."""
+        if not ray.is_initialized():
+            return "ended with Ray"
         silence = max(timeout, _LEAST_SILENCE_SECONDS) + POLL_SECONDS
         try:
             frames, busy_seconds = ray.get(self.handle.poll.remote(), timeout=silence)

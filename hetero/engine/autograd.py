@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from hetero.engine.dispatcher import Dispatcher
 from hetero.engine.runs import BackwardRun, Deadline, ForwardRun, outputs_of
@@ -38,8 +37,9 @@ class _Elsewhere(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise ModuleError("second derivatives do not cross workers; drop create_graph=True")
         # The anchor stands for the remote weights: `torch.autograd.grad` leaves it out.
         reaches_weights = torch._C._will_engine_execute_node(ctx.next_functions[0][0])  # type: ignore[attr-defined]
         keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()

@@ -84,13 +84,13 @@ def _finish_save(folder: Path) -> None:
     if not _next(folder, MANIFEST).exists():
         return
     for name in (WEIGHTS, OPTIMIZER, MANIFEST):
-        _flush_folder(folder)  # a power cut must not reorder these
+        flush_folder(folder)  # a power cut must not reorder these
         if _next(folder, name).exists():
             _next(folder, name).replace(folder / name)
-    _flush_folder(folder)
+    flush_folder(folder)
 
 
-def _flush_folder(folder: Path) -> None:
+def flush_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import InvalidStateError
 
-from hetero.actors.crew import Crew, error_of
+from hetero.actors.crew import Crew
 from hetero.actors.exchange import Message
 from hetero.actors.wiring import Addresses
 from hetero.engine.runs import BackwardRun, Deadline, Outgoing, Route, Run
@@ -57,7 +57,7 @@ class Dispatcher:
         with self._lock:
             self._check_open()
             for error in list(self._crew.lost.values()):
-                raise WorkerLostError(str(error))
+                raise error.again()
             messages = self._take_off(run)
         self._send(run, messages)
         return run
@@ -92,7 +92,7 @@ class Dispatcher:
         if isinstance(header, Failure):
             run = self._flying.get(header.id)
             if run is not None:
-                self._fail(run, error_of(header))
+                self._fail(run, header.error())
         elif isinstance(header, Forward | Backward):
             with self._lock:
                 run_id = header.ticket.run if isinstance(header, Forward) else header.run
@@ -104,7 +104,7 @@ class Dispatcher:
             self._advance()
             self._settle(run)
 
-    def on_loss(self, error: WorkerLostError) -> bool:
+    def on_loss(self, error: WorkerLostError, culprit: Failure | None) -> bool:
         """Call it under a pause. Returns whether some caller was told of the loss.
 
         Runs that may be retried wait as suspects, and then go one at a time. So if one of them
@@ -113,20 +113,19 @@ class Dispatcher:
         told: list[tuple[Run, HeteroError]] = []
         with self._lock:
             self.losses += 1
-            flying = list(self._flying.values())
-            for run in flying + [run for run in self._waiting if isinstance(run, BackwardRun)]:
+            backwards = [run for run in self._waiting if isinstance(run, BackwardRun)]
+            for run in reversed([*self._flying.values(), *backwards]):
                 self._remove(run)
-                self._to_release.append(run.id)
-                if not run.is_retried:
-                    told.append(
-                        (run, WorkerLostError(f"{error}; it is being replaced, call again"))
-                    )
+                self.release_later(run.id)
+                if culprit is not None and culprit.id == run.id:
+                    told.append((run, culprit.error()))
+                elif not run.is_retried:
+                    told.append((run, being_replaced(error)))
                 elif run.is_suspect:
                     told.append((run, killed_twice(error)))
-            suspects = [run for run in flying if run.is_retried and not run.is_suspect]
-            for run in reversed(suspects):
-                run.is_suspect = True
-                self._waiting.appendleft(run)
+                else:
+                    run.is_suspect = True
+                    self._waiting.appendleft(run)
         for run, cause in told:
             self._settle(run, cause)
         return bool(told)
@@ -147,11 +146,11 @@ class Dispatcher:
             self._refusal = error
             runs = [*self._waiting, *self._flying.values()]
         for run in runs:
-            self._fail(run, type(error)(str(error)))
+            self._fail(run, error.again())
 
     def _check_open(self) -> None:
         if self._refusal is not None:
-            raise type(self._refusal)(str(self._refusal))
+            raise self._refusal.again()
 
     def _advance(self) -> None:
         if self._to_release:
@@ -165,8 +164,10 @@ class Dispatcher:
             self._send(run, messages)
 
     def _has_room_for(self, run: Run) -> bool:
-        if self._pauses or self._refusal or not self._flying:
-            return not (self._pauses or self._refusal)
+        if self._pauses or self._refusal:
+            return False
+        if not self._flying:
+            return True
         if run.is_suspect or self._suspect_flying:
             return False
         return len(self._flying) < MOST_RUNS and self._bytes_flying + run.size <= MOST_BYTES
@@ -252,6 +253,10 @@ class Dispatcher:
                 run.set_exception(error)
         except InvalidStateError:  # it was cancelled at the last moment
             self.release_later(run.id)
+
+
+def being_replaced(loss: WorkerLostError) -> WorkerLostError:
+    return WorkerLostError(f"{loss}; it is being replaced, so call again")
 
 
 def killed_twice(loss: WorkerLostError) -> ModuleError:

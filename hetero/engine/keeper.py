@@ -146,12 +146,13 @@ class Keeper:
         return self._unrecorded.issuperset(addresses)
 
     def _gather(self, cut: list[MicroBatch], deadline: Deadline) -> Gathered:
+        """A plain refusal is cheap to take back. Anything else needs the history."""
         assert self._spec.optimizer is not None
         with self._undoing():
             try:
                 return self._trainer.gather(cut, self.step, deadline)
             except UserError as error:
-                if self._spec.optimizer.update_during_backward:
+                if self._spec.optimizer.update_during_backward or self._crew.lost:
                     raise
                 self._trainer.abandon()
                 refusal = error

@@ -4,10 +4,14 @@ No journal can replay such a loop. A worker lost in the middle of one is therefo
 is never replaced with older weights.
 """
 
+import warnings
+import weakref
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hetero.engine.keeper import Keeper
 from hetero.engine.supervisor import Supervisor
@@ -18,6 +22,8 @@ from hetero.errors import WorkerLostError
 class LooseTraining:
     def __init__(self, supervisor: Supervisor, trainer: Trainer, keeper: Keeper) -> None:
         self.has_trainable_weights = bool(trainer.trainable)
+        self.has_optimizer = False  # hetero.Optimizer sets it
+        self._is_watching = False
         self._supervisor = supervisor
         self._crew = supervisor.crew
         self._trainer = trainer
@@ -38,6 +44,18 @@ class LooseTraining:
     def expect_gradients(self) -> None:
         if self._losses_before_gradients is None:
             self._losses_before_gradients = self._supervisor.dispatcher.losses
+        if not (self.has_optimizer or self._is_watching):
+            self._is_watching = True
+            _watched.add(self)
+            _watch_optimizers()
+
+    def warn_if_untrained(self) -> None:
+        if not self.has_optimizer and self._trainable and self._supervisor.state == "ready":
+            warnings.warn(
+                f"pipeline '{self._supervisor.spec.name}' has gradients in its actors that a plain "
+                "optimizer cannot reach; use hetero.Optimizer(model, ...), or freeze its modules",
+                stacklevel=4,
+            )
 
     def gradients(self) -> dict[str, Tensor | None]:
         def collect() -> dict[str, Tensor | None]:
@@ -84,3 +102,17 @@ class LooseTraining:
             raise WorkerLostError(
                 "a worker was lost with its gradients; call zero_grad() and run the batch again"
             )
+
+
+_watched: weakref.WeakSet[LooseTraining] = weakref.WeakSet()
+
+
+@cache
+def _watch_optimizers() -> None:
+    """Each watched pipeline gets one chance to warn, at the next step of any optimizer."""
+
+    def before_step(*_: Any) -> None:
+        while _watched:
+            _watched.pop().warn_if_untrained()
+
+    register_optimizer_step_pre_hook(before_step)

@@ -15,6 +15,7 @@ from hetero.actors.crew import CrewOptions
 from hetero.actors.weights import Shelf
 from hetero.engine.autograd import RecordedRun, run_with_autograd
 from hetero.engine.closing import Closer
+from hetero.engine.dispatcher import being_replaced
 from hetero.engine.history import History
 from hetero.engine.keeper import Keeper
 from hetero.engine.loose_training import LooseTraining
@@ -27,7 +28,7 @@ from hetero.engine.statistics import Observer, Statistics
 from hetero.engine.supervisor import State, Supervisor
 from hetero.engine.tensor_file import TensorFile, write_tensor_file, writing
 from hetero.engine.training import Trainer, randomness
-from hetero.errors import InputError, SpecError, WorkerLostError
+from hetero.errors import InputError, SpecError
 from hetero.modules import Blueprint
 from hetero.scheduler import Plan
 from hetero.spec import load_spec
@@ -276,4 +277,4 @@ class Pipeline(nn.Module):
         """The first forward after a loss raises at once, rather than stall for seconds unasked."""
         if self._supervisor.untold_loss is not None and not self._retry:
             loss, self._supervisor.untold_loss = self._supervisor.untold_loss, None
-            raise WorkerLostError(f"{loss}; it is being replaced, call again")
+            raise being_replaced(loss)

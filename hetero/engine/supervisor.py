@@ -2,10 +2,10 @@
 
 import contextlib
 import logging
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
+from threading import Condition, Thread
 from typing import Literal, TypeVar
 
 from hetero.actors.cluster import connect
@@ -57,14 +57,16 @@ class Supervisor(Listener):
         self._last_recovery = 0.0, 0  # when, and how many runs had been answered
         self._turns: deque[object] = deque()
         self._turn_is_taken = False
-        self._changed = threading.Condition()
+        self._changed = Condition()
         self._is_running = False
+        self._recovery: Thread | None = None
         factories = {module.name: resolve(module) for module in spec.modules}
         with contextlib.ExitStack() as stack:
             self._connection = stack.enter_context(connect(address))
             self._plan(Patience(wait_for_nodes, first_gpu=wait_for_nodes))
             assignment = Assignment(spec, self.plan, factories, max_result_bytes)
             self.crew = Crew(self._connection, assignment.worker, options, self)
+            stack.callback(self._wait_for_recovery)  # it must be out of Ray before Ray ends
             stack.callback(self.crew.close)
             self.dispatcher = Dispatcher(self.crew, self.plan)
             self.crew.assemble(self.plan.workers, self.plan.bundles)
@@ -92,21 +94,16 @@ class Supervisor(Listener):
         self._begin_recovery(must_undo=True)
 
     def on_message(self, message: Message) -> None:
-        header, _ = message
-        if isinstance(header, Failure) and header.spoilt is not None:
-            # The failed run's caller may call again at once, and must find the pipeline paused.
-            self.crew.lost[header.spoilt] = WorkerLostError(header.message)
-            self._begin_recovery()
         self.dispatcher.on_message(message)
 
-    def on_loss(self, address: str, error: WorkerLostError) -> None:
+    def on_loss(self, error: WorkerLostError, culprit: Failure | None) -> None:
         if not self._is_running:
             return
         logger.warning("pipeline '%s': %s", self.spec.name, error)
         is_news = self.state == "ready"
         with self._changed:  # keeps the recovery from starting before the runs are recalled
             self._begin_recovery()
-            if not self.dispatcher.on_loss(error) and is_news:
+            if not self.dispatcher.on_loss(error, culprit) and is_news:
                 self.untold_loss = error
 
     def on_tick(self) -> None:
@@ -145,11 +142,16 @@ class Supervisor(Listener):
             if self.state == "ready":
                 self.state = "recovering"
                 self.dispatcher.pause()
-                threading.Thread(target=self._recover, name="hetero-recovery", daemon=True).start()
+                self._recovery = Thread(target=self._recover, name="hetero-recovery", daemon=True)
+                self._recovery.start()
+
+    def _wait_for_recovery(self) -> None:
+        if self._recovery is not None:
+            self._recovery.join(_CALM_SECONDS)
 
     def _recover(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not self._turn_is_taken)
+            self._changed.wait_for(lambda: not self._turn_is_taken or self.state == "closed")
         when, answered = self._last_recovery
         if self.dispatcher.answered > answered or time.monotonic() > when + _CALM_SECONDS:
             self._restarts_in_a_row = 0
@@ -164,8 +166,7 @@ class Supervisor(Listener):
 
     def _become_ready(self) -> bool:
         with self._changed:
-            if self.state != "recovering":
-                return True
+            self._check_open()
             if self.crew.lost or self._must_undo:
                 return False
             self.state, self.untold_loss = "ready", None

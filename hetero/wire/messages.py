@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from hetero.errors import HeteroError
+
 
 class Ticket(Struct, array_like=True, gc=False):
     """What every stage must know about one micro-batch of one run."""
@@ -65,6 +67,9 @@ class Failure(Struct, tag=5, array_like=True, gc=False):
     message: str
     field: str | None = None
     spoilt: str | None = None
+
+    def error(self) -> HeteroError:
+        return HeteroError.from_code(self.code, self.message, self.field)
 
 
 Header = Forward | Backward | Release | Call | Reply | Failure

@@ -227,6 +227,12 @@ def test_autograd_grad_leaves_the_weights_alone(pipeline, oracle):
     assert set(pipeline.gradients().values()) == {None}
 
 
+def test_second_derivatives_are_refused(pipeline):
+    x = torch.ones(3, requires_grad=True)
+    with pytest.raises(ModuleError, match="create_graph"):
+        torch.autograd.grad(one(pipeline, "doubled", any=x).sum(), x, create_graph=True)
+
+
 def test_a_second_backward_needs_retain_graph(pipeline):
     x = torch.ones(3, requires_grad=True)
     total = one(pipeline, "doubled", any=x).sum()

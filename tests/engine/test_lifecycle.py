@@ -40,6 +40,8 @@ def test_five_workers_start_and_placement_does_not_change_the_weights(tmp_path):
     with hetero.Pipeline(chain(*({"worker": f"w{n}"} for n in range(5))), trace=trace) as spread:
         weights, output = spread.state_dict(), spread(torch.ones(1, 2))["m4"]
         output.sum().backward()
+        with pytest.warns(UserWarning, match="'chain' has gradients .* use hetero.Optimizer"):
+            torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
         pids = {worker["pid"] for worker in spread.workers()}
     assert len(pids) == 5
     assert not any(map(psutil.pid_exists, pids))
