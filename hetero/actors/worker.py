@@ -55,7 +55,11 @@ class Worker:
         """The compute thread: take in what has arrived, do one task, and again."""
         worked = False
         while self._serving:
-            self._take_in(wait=not worked)
+            if not worked:
+                self._take_in(timeout=None)
+            else:  # all of it, since a run's release may lie behind its inputs
+                while self._take_in(timeout=0):
+                    pass
             worked = self._work()
 
     def stop(self) -> None:
@@ -78,13 +82,15 @@ class Worker:
 
     # These two are methods of their own so that no local keeps a tensor while the thread sleeps.
 
-    def _take_in(self, wait: bool) -> None:
-        for header, parcel in self.exchange.receive(None if wait else 0):
+    def _take_in(self, timeout: float | None) -> bool:
+        messages = self.exchange.receive(timeout)
+        for header, parcel in messages:
             if isinstance(header, Call):
                 grace = 0.0 if header.method == "apply" else _HOUSEKEEPING_GRACE_SECONDS
                 self._perform(header.id, partial(self._answer, header, parcel), grace)
             else:
                 self.accept(header, parcel)
+        return bool(messages)
 
     def _work(self) -> bool:
         task = self.next_task()

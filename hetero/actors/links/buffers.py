@@ -5,12 +5,14 @@ lent: the sender sets it, and the receiver clears it when the last tensor that v
 dies. So a buffer is reused without a message, and never under a tensor that someone holds.
 """
 
+import contextlib
 import os
 import weakref
 
 import numpy as np
 import torch
 
+from hetero.errors import StorageError, summarize
 from hetero.wire.frames import ALIGNMENT, Frame, write_into
 
 SLOTS = 16
@@ -21,6 +23,22 @@ def _map(descriptor: int) -> np.ndarray:
     size = os.fstat(descriptor).st_size
     path = f"/proc/self/fd/{descriptor}"
     return torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu").numpy()
+
+
+def _create(capacity: int) -> tuple[int, np.ndarray]:
+    try:
+        with contextlib.ExitStack() as on_failure:
+            descriptor = os.memfd_create("hetero")
+            on_failure.callback(os.close, descriptor)
+            os.ftruncate(descriptor, capacity)
+            buffer = _map(descriptor)
+            on_failure.pop_all()
+    except (OSError, RuntimeError) as error:
+        raise StorageError(
+            f"cannot make a shared buffer of {capacity:,} bytes ({summarize(error)}); "
+            "raise this process's limits on memory, open files and file size"
+        ) from error
+    return descriptor, buffer
 
 
 class BufferPool:
@@ -39,9 +57,7 @@ class BufferPool:
             slot = fitting[-1]
             buffer = self._buffers.pop(slot)
         else:
-            descriptor = os.memfd_create("hetero")
-            os.ftruncate(descriptor, capacity)
-            buffer = _map(descriptor)
+            descriptor, buffer = _create(capacity)
             slot = self._vacate(free)
         self._buffers[slot] = buffer
         buffer[0] = 1
