@@ -1,0 +1,142 @@
+"""Keeps the plain attributes of a worker's modules the same there and in the caller.
+
+`training` is one, as is a dropout rate that the caller lowers, or an auxiliary loss that a forward
+leaves on its module for the parent to read. Each call carries the changes, in both directions.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from hetero.errors import ModuleError
+from hetero.split.changes import Contents, Snapshot, is_mutable, parts_of, version_of
+from hetero.split.hugging_face import HOOKS_INSTALLED_FLAG
+from hetero.split.shipping import Twins
+
+PROXY_ATTRIBUTE = "_hetero_place"
+
+_OF_ONE_SIDE = {
+    *(vars(nn.Module()).keys() - {"training"}),
+    *("_compiled_call_impl", "_flat_weights", "_flat_weight_refs"),  # torch derives these
+    HOOKS_INSTALLED_FLAG,
+    PROXY_ATTRIBUTE,
+}
+
+
+class Change(NamedTuple):
+    path: str
+    name: str
+    value: Any = None
+    is_in_place: bool = False
+    is_removal: bool = False
+
+
+class _Watch:
+    """One attribute's value as the other side last knew it."""
+
+    def __init__(self, value: Any, twins: Twins) -> None:
+        self.value = value
+        parts = [part for part in parts_of(value, (nn.Module, np.ndarray)) if part not in twins]
+        self._versions = [(part, version_of(part)) for part in parts if isinstance(part, Tensor)]
+        self._snapshot = Snapshot([part for part in parts if not isinstance(part, Tensor)])
+        self._has_parts = bool(parts)
+
+    def was_changed_in_place(self) -> bool:
+        return self._has_parts and (
+            any(version_of(tensor) != version for tensor, version in self._versions)
+            or bool(self._snapshot.changes())
+        )
+
+    def has_live_tensors(self) -> bool:
+        """Part of a graph, or a stand-in for another worker's weight: an input of every call."""
+        return self._has_parts and any(
+            tensor.requires_grad or type(tensor) is not Tensor for tensor, _ in self._versions
+        )
+
+
+class Attributes:
+    def __init__(self, modules: Mapping[str, nn.Module], twins: Twins) -> None:
+        self._modules = modules
+        self._twins = twins
+        self._members = {path: _members_of(module) for path, module in modules.items()}
+        self._watches = {
+            path: {name: _Watch(value, twins) for name, value in _plain(module).items()}
+            for path, module in modules.items()
+        }
+
+    def changes(self, paths: Iterable[str], with_live_tensors: bool = False) -> list[Change]:
+        """What the other side does not know yet. `note` them once they are on their way."""
+        found = []
+        for path in paths:
+            self._check_members(path)
+            watches, values = self._watches[path], _plain(self._modules[path])
+            found += [Change(path, name, is_removal=True) for name in watches.keys() - values]
+            for name, value in values.items():
+                watch = watches.get(name)
+                if watch is None or watch.value is not value:
+                    found.append(Change(path, name, value))
+                elif watch.was_changed_in_place() or (
+                    with_live_tensors and watch.has_live_tensors()
+                ):
+                    found.append(Change(path, name, value, is_in_place=True))
+        return found
+
+    def note(self, changes: Iterable[Change]) -> None:
+        for path, name, *_ in changes:
+            values = vars(self._modules[path])
+            if name in values:
+                self._watches[path][name] = _Watch(values[name], self._twins)
+            else:
+                self._watches[path].pop(name, None)
+
+    def apply(self, changes: list[Change]) -> None:
+        """Make the changes that the other side made."""
+        refilled = set()
+        for change in changes:
+            values = vars(self._modules[change.path])
+            old = values.get(change.name)
+            if change.is_removal:
+                values.pop(change.name, None)
+            elif change.is_in_place and type(old) is type(change.value) and is_mutable(old):
+                Contents.of(change.value).put_into(old)
+                refilled.add(id(old))
+            else:
+                values[change.name] = change.value
+        self.note(changes)
+        if refilled:  # many modules may share the object, as they do a model's config
+            self.note(
+                [
+                    Change(path, name)
+                    for path, watches in self._watches.items()
+                    for name, watch in watches.items()
+                    if id(watch.value) in refilled
+                ]
+            )
+
+    def _check_members(self, path: str) -> None:
+        before, now = self._members[path], _members_of(self._modules[path])
+        for name in before.keys() | now.keys():
+            if before.get(name) is not now.get(name):
+                raise replaced(dotted(path, name))
+
+
+def replaced(name: str) -> ModuleError:
+    return ModuleError(
+        f"'{name}' was added, removed or replaced after its module moved to a worker; make that "
+        "change before splitting the model, or after hetero.gather(model)",
+        name,
+    )
+
+
+def dotted(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def _plain(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name not in _OF_ONE_SIDE}
+
+
+def _members_of(module: nn.Module) -> dict[str, Any]:
+    return {**module._modules, **module._parameters}

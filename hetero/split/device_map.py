@@ -1,0 +1,151 @@
+"""From a device map to the modules that each worker is to hold, or to a refusal that names one."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hetero.engine.pipeline import Pipeline
+from hetero.errors import SpecError, did_you_mean
+from hetero.spec.fields import canonical_device
+from hetero.split.attributes import dotted
+from hetero.split.proxies import Proxy
+from hetero.split.stand_ins import StandIn
+
+Roots = dict[str, nn.Module]
+"""The outermost modules that move to one worker, by their path in the model."""
+
+
+def assign(model: nn.Module, device_map: Any) -> dict[str, Roots]:
+    """By device. The longest key wins, and a module that is divided stays in the caller."""
+    if not isinstance(device_map, Mapping) or not device_map:
+        raise SpecError(
+            f"device_map is {device_map!r:.60}; pass a dict from names of submodules to devices, "
+            "such as {'encoder': 'cuda'}",
+            "device_map",
+        )
+    devices = {_known_key(model, key): _device(key, value) for key, value in device_map.items()}
+    assigned: defaultdict[str, Roots] = defaultdict(dict)
+    for path, module, device in _undivided(model, "", None, devices):
+        assigned[device][path] = module
+    if not assigned:
+        raise SpecError("device_map moves no module; name at least one", "device_map")
+    _check_nothing_is_on_two_workers(assigned)
+    for roots in assigned.values():
+        for prefix, root in roots.items():
+            for path, module in root.named_modules(prefix=prefix):
+                _check_movable(path, module)
+    _check_no_weight_is_a_view(model, assigned)
+    return dict(assigned)
+
+
+def _known_key(model: nn.Module, key: Any) -> str:
+    paths = [path for path, _ in model.named_modules(remove_duplicate=False)]
+    if key in paths:
+        return key
+    if key in (name for name, _ in _weights(model, "")):
+        hint = f"; it is a weight, so name its module '{key.rpartition('.')[0]}'"
+    elif longer := [path for path in paths if path.endswith(f".{key}")]:
+        hint = f"; did you mean '{min(longer, key=len)}'?"
+    else:
+        children = ", ".join(f"'{name}'" for name in list(model._modules)[:10]) or "''"
+        hint = did_you_mean(str(key), paths) or f"; its names start with {children}"
+    raise SpecError(
+        f"device_map key {key!r} matches no submodule of {type(model).__name__}{hint}", str(key)
+    )
+
+
+def _device(key: str, value: Any) -> str:
+    text = f"cuda:{value}" if type(value) is int else str(value)
+    device = canonical_device(text)
+    if device is None:
+        hint = did_you_mean(text, ["cpu", "cuda"]) or "; use cpu, cuda or cuda:N"
+        raise SpecError(f"{value!r:.60}, given for {_label(key)}, is not a device{hint}", key)
+    return device
+
+
+def _undivided(
+    module: nn.Module, path: str, device: str | None, devices: Mapping[str, str]
+) -> Iterator[tuple[str, nn.Module, str]]:
+    device = devices.get(path, device)
+    inside = {each for key, each in devices.items() if key.startswith(dotted(path, ""))}
+    if inside <= {device}:
+        if device is not None:
+            yield path, module, device
+        return
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _undivided(child, dotted(path, name), device, devices)
+
+
+def _check_nothing_is_on_two_workers(assigned: Mapping[str, Roots]) -> None:
+    first_seen: dict[int, tuple[str, str]] = {}
+    for device, roots in assigned.items():
+        for prefix, root in roots.items():
+            for name, part in (*root.named_modules(prefix=prefix), *_weights(root, prefix)):
+                other, other_device = first_seen.setdefault(id(part), (name, device))
+                if other_device != device:
+                    kind = "module" if isinstance(part, nn.Module) else "tied weight"
+                    raise SpecError(
+                        f"'{other}' on {other_device} and '{name}' on {device} are one {kind}, "
+                        "which cannot be on two workers; give them the same device",
+                        name,
+                    )
+
+
+def _check_movable(path: str, module: nn.Module) -> None:
+    if isinstance(module, Proxy | Pipeline):
+        raise _immovable(path, "is on a worker already; leave it out, or hetero.gather it first")
+    if isinstance(module, torch.jit.ScriptModule) or "forward" in vars(module):
+        raise _immovable(path, "is scripted, compiled or has a patched forward; pass the plain one")
+    for key, weight in (*module._parameters.items(), *module._buffers.items()):
+        if weight is not None and (fault := _fault_of(weight)):
+            raise _immovable(dotted(path, key), fault)
+
+
+def _fault_of(weight: Tensor) -> str | None:
+    if isinstance(weight, StandIn):
+        return "is tied to a weight that is on a worker already; split the model in one call"
+    if nn.parameter.is_lazy(weight):
+        return "has no shape yet; run the model once first"
+    if weight.is_meta:
+        return "is on the meta device; load its values first"
+    is_dense = weight.layout is torch.strided and not (weight.is_quantized or weight.is_nested)
+    if type(weight) not in (Tensor, nn.Parameter) or not is_dense:
+        return "is sparse, quantized or of a tensor subclass; leave its module in the caller"
+    if weight._backward_hooks or weight._post_accumulate_grad_hooks:
+        return "has a gradient hook, which would not be called; remove the hook"
+    return None
+
+
+def _check_no_weight_is_a_view(model: nn.Module, assigned: Mapping[str, Roots]) -> None:
+    """Two tensors over one memory would part silently, as each moves by itself."""
+    moving = {
+        id(weight)
+        for roots in assigned.values()
+        for root in roots.values()
+        for _, weight in _weights(root, "")
+    }
+    first_seen: dict[int, tuple[str, Tensor]] = {}
+    for name, weight in _weights(model, ""):
+        if _fault_of(weight) is None and weight.numel():
+            other_name, other = first_seen.setdefault(weight.data_ptr(), (name, weight))
+            if other is not weight and moving & {id(other), id(weight)}:
+                raise _immovable(
+                    name, f"shares memory with '{other_name}'; tie them as one Parameter instead"
+                )
+
+
+def _weights(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
+    yield from module.named_parameters(prefix, remove_duplicate=False)
+    yield from module.named_buffers(prefix, remove_duplicate=False)
+
+
+def _immovable(name: str, fault: str) -> SpecError:
+    return SpecError(f"{_label(name)} cannot move to a worker, as it {fault}", name or None)
+
+
+def _label(path: str) -> str:
+    return f"'{path}'" if path else "the module"

@@ -1,0 +1,62 @@
+"""The state of the caller's thread that decides how a module computes, carried to a worker."""
+
+import contextlib
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Modes(NamedTuple):
+    has_grad: bool
+    is_inference: bool
+    default_dtype: torch.dtype
+    autocast: dict[str, torch.dtype]  # by the types of device for which it is on
+    random_state: Tensor
+
+    @classmethod
+    def current(cls, with_autocast: bool) -> "Modes":
+        kinds = ("cpu", "cuda") if with_autocast else ()
+        return cls(
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            torch.get_default_dtype(),
+            {
+                kind: torch.get_autocast_dtype(kind)
+                for kind in kinds
+                if torch.is_autocast_enabled(kind)
+            },
+            torch.get_rng_state(),
+        )
+
+    @contextlib.contextmanager
+    def in_force(self, device: torch.device) -> Iterator[None]:
+        """A caller with no GPU can only autocast "cpu", so either kind counts for any worker."""
+        torch.set_default_dtype(self.default_dtype)
+        torch.set_rng_state(self.random_state)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(self.is_inference))
+            stack.enter_context(torch.set_grad_enabled(self.has_grad))
+            if self.autocast:
+                dtype = self.autocast.get(device.type, next(iter(self.autocast.values())))
+                stack.enter_context(torch.autocast(device.type, dtype))
+            if device.type == "cuda":
+                stack.enter_context(_gpu_generator_following(self.random_state, device))
+            yield
+
+    def new_random_state(self) -> Tensor | None:
+        """The state that the caller goes on from, if the call drew random numbers."""
+        state = torch.get_rng_state()
+        return None if torch.equal(state, self.random_state) else state
+
+
+@contextlib.contextmanager
+def _gpu_generator_following(state: Tensor, device: torch.device) -> Iterator[None]:
+    """Seed the GPU from the CPU's state, and move that on if the GPU drew anything."""
+    generator = torch.cuda.default_generators[device.index or 0]
+    generator.manual_seed(zlib.crc32(state.numpy().tobytes()))
+    yield
+    if generator.get_offset():
+        torch.rand((), device="cpu")

@@ -1,0 +1,157 @@
+"""Turns modules and weights into proxies and stand-ins in place, and back again.
+
+Each object keeps its identity and gains a subclass, as with torch's own parametrizations. So
+attributes, `isinstance`, hooks, ties and the order of `parameters()` all stay as they were.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from hetero.engine.shelves import check_fit
+from hetero.errors import SpecError
+from hetero.split.attributes import PROXY_ATTRIBUTE
+from hetero.split.calls import info_of
+from hetero.split.stand_ins import Home, Loan, RemoteParameter, StandIn, no_data, plainly, set_data
+
+if TYPE_CHECKING:
+    from hetero.split.host import Host
+    from hetero.split.moving import Split
+
+
+class Place(NamedTuple):
+    split: "Split"
+    host: "Host"
+    path: str
+
+
+class Proxy(nn.Module):
+    """A module whose forward runs on a worker."""
+
+    _original_class: type[nn.Module]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Slicing a container makes another of its class, which has no place on any worker."""
+        return cls._original_class(*args, **kwargs)
+
+    def close(self) -> None:
+        """End the workers of the split that this module is part of."""
+        place_of(self).split.team.close()
+
+    def _get_name(self) -> str:
+        return f"{super()._get_name()}@{place_of(self).host.store.address}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A cast happens on the worker. A move changes only where results arrive."""
+        host = place_of(self).host
+        host.follow(fn)
+
+        def change(tensor: Tensor) -> Tensor:
+            if not isinstance(tensor, StandIn):
+                return fn(tensor)
+            probe = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+            tensor.become(probe.dtype if host.dtype is None else tensor.dtype, probe.device)
+            return tensor
+
+        return super()._apply(change, recurse)
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, local_metadata: Any, *rest: Any
+    ) -> None:
+        copying = {**local_metadata, "assign_to_params_buffers": False}
+        super()._load_from_state_dict(state_dict, prefix, copying, *rest)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise SpecError(
+            f"{self._get_name()} is on a worker, and cannot be copied or pickled; use "
+            "state_dict(), or call hetero.gather(model) first"
+        )
+
+
+def place_of(proxy: nn.Module) -> Place:
+    return vars(proxy)[PROXY_ATTRIBUTE]
+
+
+def make_proxy(module: nn.Module, place: Place, undo: ExitStack) -> None:
+    undo.callback(setattr, module, "__class__", type(module))
+    undo.callback(vars(module).pop, PROXY_ATTRIBUTE)
+    module.__class__ = proxy_class(type(module))
+    vars(module)[PROXY_ATTRIBUTE] = place
+
+
+@functools.cache
+def proxy_class(original: type[nn.Module]) -> type[Proxy]:
+    @functools.wraps(original.forward)  # transformers reads the signature
+    def forward(self: Proxy, /, *args: Any, **kwargs: Any) -> Any:
+        _, host, path = place_of(self)
+        if host.has_hooks_below(path):
+            # Hooks are the caller's code, so the calls that they watch must start from here.
+            return original.forward(self, *args, **kwargs)
+        return host.call(path, args, kwargs)
+
+    # Libraries save a model's class by name, and key their tables by it.
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    made: Any = type(original.__name__, (Proxy, original), {**names, "_original_class": original})
+    made.forward = forward  # only now, as `__init_subclass__` may wrap what it finds
+    return made
+
+
+def make_stand_in(weight: Any, home: Home) -> None:
+    weight.grad = None
+    set_data(weight, no_data(weight.dtype, weight.shape, weight.device))
+    is_parameter = isinstance(weight, nn.Parameter)
+    if is_parameter and (weight.is_floating_point() or weight.is_complex()):
+        was_trainable, weight.requires_grad = weight.requires_grad, True  # it may thaw later
+        weight.register_post_accumulate_grad_hook(_send_gradient_home)
+        weight.requires_grad = was_trainable
+    weight.__class__ = RemoteParameter if is_parameter else StandIn
+    weight.home = home
+
+
+def make_real(weight: Any, data: Tensor, gradient: Tensor | None) -> None:
+    weight.__class__ = nn.Parameter if isinstance(weight, nn.Parameter) else Tensor
+    del weight.home
+    if weight._post_accumulate_grad_hooks:
+        weight._post_accumulate_grad_hooks.clear()
+    weight.data = data
+    weight.grad = gradient
+
+
+def save_plain_tensors(module: nn.Module, state_dict: Any, prefix: str, _: Any) -> None:
+    """A `state_dict` hook. The names of a tied weight get one tensor, as savers look for that."""
+    for key in (prefix + name for name in (*module._parameters, *module._buffers)):
+        loan = state_dict.get(key)
+        if isinstance(loan, Loan):
+            home = loan.lender.home
+            earlier_key, earlier = home.last_saved or (key, lambda: None)
+            tensor = earlier()
+            if tensor is None or state_dict.get(earlier_key) is not tensor:
+                tensor = loan.whole.detach()
+                home.last_saved = key, weakref.ref(tensor)
+            state_dict[key] = tensor
+
+
+def check_shapes_first(module: nn.Module, state_dict: Any, prefix: str, *_: Any) -> None:
+    """A `load_state_dict` hook. torch would load all that fits, and only then complain."""
+    held = {
+        name: info_of(weight)
+        for named in (module.named_parameters, module.named_buffers)
+        for name, weight in named(prefix.removesuffix("."), remove_duplicate=False)
+        if not nn.parameter.is_lazy(weight)
+    }
+    given = {name: info_of(each) for name, each in state_dict.items() if isinstance(each, Tensor)}
+    check_fit(given, held, "the state dict", strict=False)
+
+
+def _send_gradient_home(weight: Any) -> None:
+    """The caller used the weight directly, and has a part of its gradient."""
+    with plainly():
+        gradient = Tensor.grad.__get__(weight)  # type: ignore[attr-defined]
+        Tensor.grad.__set__(weight, None)  # type: ignore[attr-defined]
+    if gradient is not None:
+        weight.home.store.call("set_gradient", weight.home.name, gradient, True)

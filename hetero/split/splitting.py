@@ -1,0 +1,124 @@
+"""`distribute` and `remote`, and the ways to end what they start."""
+
+import copy
+import weakref
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from hetero.adapters import dtype_of
+from hetero.errors import SpecError, summarize
+from hetero.split.device_map import assign
+from hetero.split.moving import HOOK_TABLES, Split
+from hetero.split.plain_optimizers import note_original
+from hetero.split.proxies import Proxy, place_of
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def distribute(
+    model: Model,
+    device_map: Mapping[str, torch.device | str | int],
+    fallback: str | None = None,
+    *,
+    address: str | None = None,
+    timeout: float = 300.0,
+) -> Model:
+    """Move submodules of `model` into actors, one for each device, and return the same model.
+
+    After an error the model is as it was. End the actors with `gather` or `close`.
+
+    Args:
+        device_map: names as in `named_modules()`, each with "cpu", "cuda" or "cuda:N". The longest
+            name that matches decides. What no name covers stays in this process.
+        fallback: "cpu" runs a cuda worker on the CPU if the cluster has no GPU.
+        address: the Ray cluster to join, as for `Pipeline`.
+        timeout: seconds after which a busy worker counts as hung.
+    """
+    _check_is_module(model, "distribute")
+    Split(model, assign(model, device_map), fallback, address, timeout)
+    return model
+
+
+def remote(
+    module: Model,
+    device: torch.device | str | int = "cuda",
+    dtype: torch.dtype | str | None = None,
+    fallback: str | None = None,
+    *,
+    address: str | None = None,
+    timeout: float = 300.0,
+) -> Model:
+    """A copy of `module` that runs in an actor of its own, until its `close()` is called.
+
+    With a `dtype` it computes in that type, whatever surrounds it: floating inputs are cast to it,
+    and results are cast back. The other arguments are those of `distribute`.
+    """
+    _check_is_module(module, "remote")
+    own_dtype = None if dtype is None else dtype_of(dtype)
+    if own_dtype is not None and not own_dtype.is_floating_point:
+        raise SpecError(f"dtype is {own_dtype}; pass a floating type such as float16", "dtype")
+    assign(module, {"": device})
+    proxy = _copy_sharing_memory(module)
+    if own_dtype is not None:
+        proxy.to(own_dtype)
+    floating = (each.dtype for each in module.parameters() if each.is_floating_point())
+    outer_dtype = next(floating, torch.get_default_dtype())
+    Split(proxy, assign(proxy, {"": device}), fallback, address, timeout, own_dtype, outer_dtype)
+    for original, stand_in in zip(module.parameters(), proxy.parameters(), strict=True):
+        stand_in.home.original = weakref.ref(original)  # type: ignore[attr-defined]
+        note_original(original, stand_in)
+    return proxy
+
+
+def gather(model: Model) -> Model:
+    """Bring every remote module of `model` back, with its weights, and end the actors."""
+    for split in _splits_in(model):
+        split.gather()
+    return model
+
+
+def close(model: nn.Module) -> None:
+    """End the actors of every remote module in `model`. Their weights are not kept."""
+    for split in _splits_in(model):
+        split.team.close()
+
+
+def workers(model: nn.Module) -> list[dict[str, Any]]:
+    """One entry for each actor of `model`'s remote modules, as `Pipeline.workers()` gives."""
+    return [worker for split in _splits_in(model) for worker in split.team.crew.describe()]
+
+
+def _splits_in(model: nn.Module) -> list[Split]:
+    proxies = [module for module in model.modules() if isinstance(module, Proxy)]
+    return list(dict.fromkeys(place_of(proxy).split for proxy in proxies))
+
+
+def _check_is_module(value: Any, function: str) -> None:
+    if not isinstance(value, nn.Module):
+        raise SpecError(f"{function} got a {type(value).__name__}; pass an nn.Module")
+
+
+def _copy_sharing_memory(module: Model) -> Model:
+    """The copy's weights are about to be sent away, so they need no memory of their own."""
+    copies: dict[int, Any] = {id(buffer): buffer.detach() for buffer in module.buffers()}
+    for parameter in module.parameters():
+        copies[id(parameter)] = nn.Parameter(parameter.detach(), parameter.requires_grad)
+    for each in module.modules():
+        for name, value in vars(each).items():
+            if isinstance(value, Tensor) and not value.is_leaf:  # torch would not copy it
+                copies[id(value)] = value.detach()
+            elif name in HOOK_TABLES and name.startswith(("_forward", "_backward")):
+                # A hook must go on writing to the user's objects, not to copies of them.
+                for hook in value.values():
+                    if not isinstance(getattr(hook, "__self__", None), nn.Module):
+                        copies[id(hook)] = hook
+    try:
+        return copy.deepcopy(module, copies)
+    except Exception as error:
+        raise SpecError(
+            f"{type(module).__name__} cannot be copied to a worker ({summarize(error)}); keep "
+            "what cannot be pickled out of its attributes"
+        ) from error
