@@ -6,6 +6,7 @@ from hetero import __version__
 from hetero.api import compute, errors, health, inference, observe, openapi, pipelines, weights
 from hetero.api.access import AccessControl
 from hetero.api.bodies import BodyBudget
+from hetero.api.shortcut import Shortcut
 from hetero.service.service import Service
 
 
@@ -18,16 +19,17 @@ def create_app(service: Service) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
+        telemetry={"tracing": False, "metrics": False, "logs": False},  # we have our own
+        service=service,  # lands in `app.extra`, which is quicker to read than `app.state`
     )
-    app.state.service = service
     errors.install(app)
     openapi.install(app)
-    # Routes are tried in order, so the busiest come first.
     for routes in (compute, pipelines, weights, health):
         app.include_router(routes.router)
     inference.install(app)
     # Middleware added later runs further out, and so the observer also sees what is refused.
     settings = service.settings
+    app.add_middleware(Shortcut, routes=[*compute.router.routes, *inference.router.routes])
     app.add_middleware(BodyBudget, most=max(settings.max_buffered_bytes, settings.max_body_bytes))
     app.add_middleware(AccessControl, settings=settings)
     observe.install(app, service)

@@ -47,10 +47,18 @@ def error_response(error: HeteroError, path: str) -> Response:
     return _respond(path, status_of(error), str(error), error.code, error.field)
 
 
+async def answer_error(request: Request, error: HeteroError | ClientDisconnect) -> Response:
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=CLIENT_LEFT)
+    if status_of(error) in (500, 507):
+        logger.error("%s %s failed: %s", request.method, request.scope["path"], error)
+    return error_response(error, request.scope["path"])
+
+
 def install(app: FastAPI) -> None:
-    app.exception_handler(HeteroError)(_answer_hetero_error)
+    app.exception_handler(HeteroError)(answer_error)
     app.exception_handler(HTTPException)(_answer_unknown_route)
-    app.exception_handler(ClientDisconnect)(_answer_nobody)
+    app.exception_handler(ClientDisconnect)(answer_error)
     app.exception_handler(Exception)(_answer_bug)
 
 
@@ -63,12 +71,6 @@ def _respond(path: str, status: int, message: str, code: str, field: str | None 
     return Response(orjson.dumps(body), status, _HEADERS_BY_STATUS.get(status), "application/json")
 
 
-async def _answer_hetero_error(request: Request, error: HeteroError) -> Response:
-    if status_of(error) in (500, 507):
-        logger.error("%s %s failed: %s", request.method, request.scope["path"], error)
-    return error_response(error, request.scope["path"])
-
-
 async def _answer_unknown_route(request: Request, error: HTTPException) -> Response:
     path = request.scope["path"]
     message = f"there is no route {request.method} {path[:200]}; /docs lists the routes"
@@ -76,10 +78,6 @@ async def _answer_unknown_route(request: Request, error: HTTPException) -> Respo
     response = _respond(path, error.status_code, message, code)
     response.headers.update(error.headers or {})
     return response
-
-
-async def _answer_nobody(request: Request, error: ClientDisconnect) -> Response:
-    return Response(status_code=CLIENT_LEFT)
 
 
 async def _answer_bug(request: Request, error: Exception) -> Response:

@@ -8,7 +8,7 @@ is then converted a few thousand numbers at a time, which also spares a Python o
 import math
 import re
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import msgspec
@@ -90,10 +90,10 @@ def encode_json(value: Any) -> bytes:
 
 def result_bytes(value: Any) -> int:
     """The size of nested tensors. An empty axis counts as 1, since JSON spells out `[[], []]`."""
+    if isinstance(value, dict):
+        return sum(map(result_bytes, value.values()))
     if isinstance(value, torch.Tensor):
         return _cells(value) * value.element_size()
-    if isinstance(value, Mapping):
-        return sum(map(result_bytes, value.values()))
     if isinstance(value, list | tuple):
         return sum(map(result_bytes, value))
     return len(value) if isinstance(value, str) else 8
@@ -164,12 +164,12 @@ def _cells(tensor: torch.Tensor) -> int:
 def _encode_in_pieces(value: Any) -> Iterator[bytes]:
     if result_bytes(value) <= PIECE_BYTES:
         yield dump_json(value)
-    elif isinstance(value, Mapping):
+    elif isinstance(value, dict):
         for index, (key, entry) in enumerate(value.items()):
             yield (b"," if index else b"{") + dump_json(str(key)) + b":"
             yield from _encode_in_pieces(entry)
         yield b"}"
-    elif isinstance(value, torch.Tensor) and value.is_sparse:
+    elif isinstance(value, torch.Tensor) and value.layout is not torch.strided:
         yield from _encode_in_pieces(value.to_dense())
     elif isinstance(value, torch.Tensor) and len(value) == 0:
         yield b"[]"

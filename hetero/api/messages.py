@@ -5,10 +5,10 @@ from typing import Annotated, Any, Generic, TypeVar
 import msgspec
 from fastapi import Request, Response
 
-from hetero.api.bodies import off_loop, read_body
+from hetero.api.bodies import SMALL_BYTES, off_loop, read_body
 from hetero.api.json_tensors import decode_json, encode_json, result_bytes, tensor_from_json
 from hetero.api.routing import header, service_of
-from hetero.data import conform, conform_inputs
+from hetero.data import conform, conform_inputs, dump_json
 from hetero.errors import InputError, TooLargeError
 from hetero.service.packing import SAFETENSORS, pack_answer, unpack_tensors
 from hetero.spec import InputSpec, PipelineSpec
@@ -82,7 +82,8 @@ class Reader(Generic[B]):
             raise InputError(f"the query is wrong ({error}); /docs lists its keys") from None
 
 
-async def write_answer(request: Request, answer: dict[str, Any]) -> Response:
+def size_of_answer(request: Request, answer: dict[str, Any]) -> int:
+    """In bytes, if it is within the limit on results."""
     size = result_bytes(answer)
     most = service_of(request).settings.max_result_bytes
     if size > most:
@@ -90,9 +91,15 @@ async def write_answer(request: Request, answer: dict[str, Any]) -> Response:
             f"the answer would take {size:,} bytes, over the limit of {most:,}; "
             "send fewer rows, or raise HETERO_MAX_RESULT_BYTES"
         )
+    return size
+
+
+async def write_answer(request: Request, answer: dict[str, Any]) -> Response:
+    size = size_of_answer(request, answer)
     if SAFETENSORS in (header(request, b"accept") or "").lower():
         return Response(await off_loop(size, pack_answer, answer), media_type=SAFETENSORS)
-    return Response(await off_loop(size, encode_json, answer), media_type=JSON)
+    encode = dump_json if size <= SMALL_BYTES else encode_json
+    return Response(await off_loop(size, encode, answer), media_type=JSON)
 
 
 def _read_safetensors(body: bytearray, spec: PipelineSpec) -> dict[str, Any]:

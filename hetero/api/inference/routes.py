@@ -12,7 +12,7 @@ from hetero.api.inference.binary import HEADER_LENGTH
 from hetero.api.inference.decoding import decode_request, parse_header_length
 from hetero.api.inference.encoding import encode_response, outputs_to_compute
 from hetero.api.inference.response import InferenceResponse
-from hetero.api.json_tensors import result_bytes
+from hetero.api.messages import size_of_answer
 from hetero.api.openapi import Schema
 from hetero.api.routing import LeanRoute, header, service_of, unless_client_leaves
 from hetero.errors import NotFoundError
@@ -64,7 +64,7 @@ async def infer(request: Request) -> Response:
         json, binary_parts = encode_response(served.name, asked, outputs)
         return InferenceResponse(json, binary_parts, header(request, b"accept-encoding"))
 
-    return await off_loop(result_bytes(outputs), respond)
+    return await off_loop(size_of_answer(request, outputs), respond)
 
 
 @router.get("", openapi_extra=openapi.SERVER)
