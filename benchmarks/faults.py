@@ -17,6 +17,7 @@ The seed fixes the victims, the pauses and the data. The exit status is 1 if a t
 """
 
 import argparse
+import signal
 import sys
 from pathlib import Path
 
@@ -39,6 +40,7 @@ def main() -> int:
     parser.add_argument("--soak-seconds", type=float, default=600, help="0 skips the trial")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwinding stops the server
     trials = {
         "Kills under inference": (kill_workers_under_load, options.inference_kills),
         "Kills during training": (kill_during_training, options.training_kills),

@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,6 +55,13 @@ def workers_of(server: Server, path: str) -> dict[str, psutil.Process]:
     workers = server.http.get(path).raise_for_status().json()["workers"]
     descendants = {process.pid: process for process in server.descendants()}
     return {worker["name"]: descendants[worker["pid"]] for worker in workers}
+
+
+def end_all(processes: Iterable[psutil.Process]) -> None:
+    """psutil spares another process that has since been given the same id."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def linear(name: str, inputs: int, outputs: int, worker: str) -> dict[str, Any]:

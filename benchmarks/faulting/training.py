@@ -13,7 +13,7 @@ import torch
 
 from tests.server import PATIENCE, Server, is_running, wait_until
 
-from .rig import Finding, connection_to, created, linear, none_of, workers_of
+from .rig import Finding, connection_to, created, end_all, linear, none_of, workers_of
 
 STEPS_BETWEEN_KILLS = (3, 30)
 WORTH_A_RETRY = (429, 503, 504)
@@ -80,6 +80,7 @@ def kill_during_training(server: Server, kills: int, seed: int) -> list[Finding]
     chance = random.Random(seed)
     hits_server = [number % 3 == 0 for number in range(kills)]
     chance.shuffle(hits_server)
+    orphaned_workers: list[psutil.Process] = []
     orphans: list[psutil.Process] = []
     with created(server, SPEC) as path, ThreadPoolExecutor(1) as pool:
         disturbed = Trainer(server, path, seed)
@@ -87,14 +88,15 @@ def kill_during_training(server: Server, kills: int, seed: int) -> list[Finding]
         try:
             for is_server in hits_server:
                 _await_steps(disturbed, training, chance.randint(*STEPS_BETWEEN_KILLS))
-                victim = chance.choice(list(workers_of(server, path).values()))
+                workers = list(workers_of(server, path).values())
                 time.sleep(chance.uniform(0, 0.05))
                 if is_server:
+                    orphaned_workers += workers
                     orphans += server.descendants()
                     server.kill()
                     server.start()
                 else:
-                    victim.kill()
+                    chance.choice(workers).kill()
             _await_steps(disturbed, training, STEPS_BETWEEN_KILLS[0])
         finally:
             disturbed.over.set()
@@ -104,6 +106,8 @@ def kill_during_training(server: Server, kills: int, seed: int) -> list[Finding]
         calm = Trainer(server, path, seed)
         calm.train(len(disturbed.answers))
         expected = calm.weights()
+    surviving_workers = sum(map(is_running, orphaned_workers))
+    end_all(orphans)  # Ray's agents take a minute to notice that they are alone
     pairs = zip(disturbed.answers, calm.answers, strict=True)
     return [
         Finding("servers killed", sum(hits_server)),
@@ -113,7 +117,7 @@ def kill_during_training(server: Server, kills: int, seed: int) -> list[Finding]
         none_of("answers with another step or loss", sum(ours != its for ours, its in pairs)),
         Finding("weights and buffers compared", len(expected), "some", bool(expected)),
         none_of("of those, with other bits", sum(weights[n] != expected[n] for n in expected)),
-        none_of("processes that outlived their server", _end_survivors(orphans)),
+        none_of("workers that outlived their server", surviving_workers),
     ]
 
 
@@ -122,10 +126,3 @@ def _await_steps(trainer: Trainer, training: Future[None], count: int) -> None:
     wait_until(lambda: len(trainer.answers) >= goal or training.done())
     if training.done():
         training.result()
-
-
-def _end_survivors(processes: list[psutil.Process]) -> int:
-    survivors = [process for process in processes if is_running(process)]
-    for process in survivors:
-        process.kill()
-    return len(survivors)

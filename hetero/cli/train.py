@@ -13,25 +13,29 @@ from hetero.cli.jobs import check_outlives_job
 from hetero.cli.loading import open_spec
 from hetero.errors import SpecError
 
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
-class _Interruption:
-    """Ctrl-C and SIGTERM. Both unwind, which closes the pipeline and so ends its actors."""
+
+def _exit_on_signal(number: int, _frame: object) -> None:
+    """Unwinding closes the pipeline; SIGTERM's default action would leave its actors."""
+    sys.exit(128 + number)
+
+
+class _StopRequest:
+    """From now on, Ctrl-C and SIGTERM only ask to stop after the step in hand."""
 
     def __init__(self) -> None:
-        self.can_wait = False
-        """If so, the first signal only asks to stop after the step in hand."""
         self.exit_status = 0
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in _STOP_SIGNALS:
             signal.signal(number, self._on_signal)
 
     def has_come(self) -> bool:
         return self.exit_status != 0
 
     def _on_signal(self, number: int, _frame: object) -> None:
-        # Only a person at a keyboard means "now" by asking twice; supervisors repeat SIGTERM.
-        if not self.can_wait or (self.has_come() and number == signal.SIGINT):
-            sys.exit(128 + number)
         self.exit_status = 128 + number
+        # Only a person at a keyboard means "now" by asking twice; supervisors repeat SIGTERM.
+        signal.signal(signal.SIGINT, _exit_on_signal)
 
 
 def train(
@@ -63,7 +67,8 @@ def train(
     wait_for_nodes: options.WaitForNodes = 0.0,
 ) -> None:
     """Train a pipeline on a data file, resuming from its checkpoint if there is one."""
-    interruption = _Interruption()
+    for number in _STOP_SIGNALS:
+        signal.signal(number, _exit_on_signal)
     loaded = open_spec(spec, fallback=fallback, weights=weights)
     for field in ("loss", "optimizer"):
         if not getattr(loaded, field):
@@ -102,16 +107,14 @@ def train(
             ) as pipeline:
                 for note in fallback_notes(pipeline.plan.workers):
                     _tell(f"note: {note}")
-                interruption.can_wait = True
+                stop = _StopRequest()
                 with showing_progress(course) as show:
-                    course.train(
-                        pipeline, micro_batches, checkpoint_every, show, interruption.has_come
-                    )
+                    course.train(pipeline, micro_batches, checkpoint_every, show, stop.has_come)
             advice = "" if course.is_finished else "; run the same command to resume"
             _tell(f"saved step {course.step} in {folder}{advice}")
     echo(dump_json(course.summary()))
     if not course.is_finished:
-        raise Exit(interruption.exit_status)
+        raise Exit(stop.exit_status)
 
 
 def _tell(sentence: str) -> None:

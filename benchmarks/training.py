@@ -1,0 +1,152 @@
+"""A training step over two stages: with 8 micro-batches, with 1, and by torch's own pipelining.
+
+Each stage is 8 Linear(512, 512) layers with Tanh, on one thread in a process of its own. The rows
+of a micro-batch are chosen so that a stage takes about 20 ms for its forward plus backward, and a
+batch is 8 times that, however it is cut. A step ends with an SGD update, and gives the loss.
+
+The peer is torch.distributed.pipelining over gloo on loopback, in 1F1B and in GPipe order, with
+the same weights, batch, optimizer and allocator setting. Its ranks hold the batch already and take
+their steps back to back; hetero's time includes sending the batch, journalling it and checking the
+gradients. The contenders take turns, in a rotating order, at rounds of a few steps; the figure is
+the median round. Their losses after three steps must agree.
+"""
+
+import argparse
+import contextlib
+import math
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from peers.torch_pipelining import LEARNING_RATE, SCHEDULES, torch_pipelining
+from report import hardware, print_table, verdict
+from torch import Tensor, nn
+
+import hetero
+
+WIDTH = 512
+LAYERS = 8
+MICRO_BATCHES = 8
+WORKERS = ("front", "back")
+OURS, OURS_WHOLE = f"hetero, {MICRO_BATCHES} micro-batches", "hetero, 1 micro-batch"
+
+Contender = Callable[[int], tuple[float, float]]
+"""Takes so many steps, and gives their seconds and the last loss."""
+
+
+def new_stage() -> nn.Sequential:
+    return nn.Sequential(
+        *(part for _ in range(LAYERS) for part in (nn.Linear(WIDTH, WIDTH), nn.Tanh()))
+    )
+
+
+def spec_of(stages: list[nn.Sequential]) -> dict[str, Any]:
+    sizes = {"in_features": WIDTH, "out_features": WIDTH}
+    modules: list[dict[str, Any]] = [
+        {"name": f"{worker}_{index}", "type": type(layer).__name__, "worker": worker}
+        | {"device": "cpu", "args": sizes if isinstance(layer, nn.Linear) else {}}
+        for worker, stage in zip(WORKERS, stages, strict=True)
+        for index, layer in enumerate(stage)
+    ]
+    modules[0]["inputs"] = ["x"]
+    modules.append({"name": "error", "type": "MSELoss", "inputs": [modules[-1]["name"], "y"]})
+    return {
+        "name": "two-stages",
+        "inputs": {"x": {"shape": [-1, WIDTH]}, "y": {"shape": [-1, WIDTH]}},
+        "modules": modules,
+        "workers": {worker: {"cpus": 1} for worker in WORKERS},
+        "loss": {"error": 1.0},
+        "optimizer": {"type": "SGD", "args": {"lr": LEARNING_RATE}},
+    }
+
+
+def stage_seconds(rows: int) -> float:
+    stage, x = new_stage(), torch.randn(rows, WIDTH, requires_grad=True)
+    times = []
+    for _ in range(15):
+        started = time.thread_time()
+        stage(x).sum().backward()
+        times.append(time.thread_time() - started)
+    return statistics.median(times)
+
+
+def rows_that_take(seconds: float) -> int:
+    rows = 128
+    for _ in range(3):
+        rows = max(8, round(rows * seconds / stage_seconds(rows) / 8) * 8)
+    return rows
+
+
+def hetero_steps(
+    pipeline: hetero.Pipeline, batch: dict[str, Tensor], micro_batches: int, steps: int
+) -> tuple[float, float]:
+    started = time.perf_counter()
+    losses = [pipeline.train_step(batch, micro_batches)["loss"] for _ in range(steps)]
+    return time.perf_counter() - started, losses[-1]
+
+
+def race(contenders: dict[str, Contender], rounds: int, steps: int) -> dict[str, float]:
+    """The median seconds of a step."""
+    names = list(contenders)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for number in range(rounds):
+        first = number % len(names)
+        for name in names[first:] + names[:first]:
+            times[name].append(contenders[name](steps)[0] / steps)
+    return {name: statistics.median(times[name]) for name in names}
+
+
+def report(seconds: dict[str, float], most_held: int) -> None:
+    rows = []
+    for name, taken in seconds.items():
+        ratio, target = taken / seconds[OURS], 1.4 if name == OURS_WHOLE else 1.0
+        judged = (f"{ratio:.2f}×", f"{target}×", verdict(ratio >= target))
+        rows.append((name, f"{taken * 1e3:.1f}", *(("", "", "") if name == OURS else judged)))
+    print_table(["Contender", "ms a step", "hetero's speed-up", "Target", ""], rows)
+    print(
+        f"\nThe most micro-batches that a stage held: {most_held}, with {len(WORKERS)} stages "
+        f"({verdict(most_held <= len(WORKERS))})."
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=4, help="in a round")
+    parser.add_argument("--stage-ms", type=float, default=20.0)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    rows = rows_that_take(options.stage_ms / 1e3)
+    print(hardware("torch", "ray"))
+    print(f"A micro-batch has {rows} rows, and takes a stage {stage_seconds(rows) * 1e3:.1f} ms.")
+    stages = [new_stage() for _ in WORKERS]
+    batch = {name: torch.randn(rows * MICRO_BATCHES, WIDTH) for name in "xy"}
+    weights = {
+        f"{worker}_{name}": weight
+        for worker, stage in zip(WORKERS, stages, strict=True)
+        for name, weight in stage.state_dict().items()
+    }
+    with contextlib.ExitStack() as stack:
+        pipeline = stack.enter_context(hetero.Pipeline(spec_of(stages)))
+        peer = stack.enter_context(torch_pipelining(stages, batch, MICRO_BATCHES))
+        contenders: dict[str, Contender] = {
+            OURS: partial(hetero_steps, pipeline, batch, MICRO_BATCHES),
+            OURS_WHOLE: partial(hetero_steps, pipeline, batch, 1),
+            **{f"torch.distributed.pipelining, {name}": partial(peer, name) for name in SCHEDULES},
+        }
+        losses = {}
+        for name, contender in contenders.items():
+            pipeline.load_state_dict(weights)
+            _, losses[name] = contender(3)
+        if not all(math.isclose(loss, losses[OURS], rel_tol=1e-5) for loss in losses.values()):
+            raise SystemExit(f"the contenders do different work: their third losses are {losses}")
+        seconds = race(contenders, options.rounds, options.steps)
+        report(seconds, max(stage.most_held for stage in pipeline.statistics().stages.values()))
+
+
+if __name__ == "__main__":
+    main()
