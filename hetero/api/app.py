@@ -20,8 +20,8 @@ def create_app(service: Service) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,
         telemetry={"tracing": False, "metrics": False, "logs": False},  # we have our own
-        service=service,  # lands in `app.extra`, which is quicker to read than `app.state`
     )
+    app.state.service = service
     errors.install(app)
     openapi.install(app)
     for routes in (compute, pipelines, weights, health):

@@ -27,7 +27,7 @@ class LeanRoute(APIRoute):
 
 
 def service_of(request: Request) -> Service:
-    return request.scope["app"].extra["service"]
+    return request.app.state.service
 
 
 def header(request: Request, name: bytes) -> str | None:
