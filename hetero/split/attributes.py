@@ -91,6 +91,11 @@ class Attributes:
             else:
                 self._watches[path].pop(name, None)
 
+    def doubt(self, changes: Iterable[Change]) -> None:
+        """These may never have arrived, so report them again."""
+        for path, name, *_ in changes:
+            self._watches[path][name] = _Watch(object(), self._twins)
+
     def apply(self, changes: list[Change]) -> None:
         """Make the changes that the other side made."""
         refilled = set()

@@ -30,8 +30,6 @@ def assign(model: nn.Module, device_map: Any) -> dict[str, Roots]:
     assigned: defaultdict[str, Roots] = defaultdict(dict)
     for path, module, device in _undivided(model, "", None, devices):
         assigned[device][path] = module
-    if not assigned:
-        raise SpecError("device_map moves no module; name at least one", "device_map")
     _check_nothing_is_on_two_workers(assigned)
     for roots in assigned.values():
         for prefix, root in roots.items():
@@ -115,6 +113,8 @@ def _fault_of(weight: Tensor) -> str | None:
     is_dense = weight.layout is torch.strided and not (weight.is_quantized or weight.is_nested)
     if type(weight) not in (Tensor, nn.Parameter) or not is_dense:
         return "is sparse, quantized or of a tensor subclass; leave its module in the caller"
+    if weight.is_inference() or not weight.is_leaf:
+        return "was made in inference mode or is part of a graph; replace it with a detached clone"
     if weight._backward_hooks or weight._post_accumulate_grad_hooks:
         return "has a gradient hook, which would not be called; remove the hook"
     return None

@@ -74,10 +74,19 @@ class Host:
             call = Call(tape.run, path, sent.data, inputs, modes, self.dtype, trainable)
             pending = self.store.team.send(self.store.address, "forward", call)
             self._attributes.note(changes)
-        with explaining_absence():
-            answer: Answer = pending.result()
+        try:
+            with explaining_absence():
+                answer: Answer = pending.result()
+        except BaseException:
+            with self._lock:
+                self._attributes.doubt(changes)
+            raise
+        return self._take_in(answer, tape.join(answer, inputs), inputs, sent, path)
 
-        outputs = tape.join(answer, inputs)
+    def _take_in(
+        self, answer: Answer, outputs: list[Tensor], inputs: list[Tensor], sent: Shipment, path: str
+    ) -> Any:
+        """Repeat here all that the call changed, and give its result."""
         results, overwritten = outputs[: len(answer.tensors)], outputs[len(answer.tensors) :]
         for place, value in zip(answer.overwritten, overwritten, strict=True):
             _overwrite(sent.tensors[place], value, path)
@@ -123,10 +132,11 @@ class Host:
         module: nn.Module = self.inventory.modules[path]
         buffer = None if info is None else no_data(*info, self._outer_device)
         if buffer is not None and (known := module._buffers.get(key)) is not None:
-            return set_data(known, buffer)
+            set_data(known, buffer)
+            return
         if buffer is not None:
             make_stand_in(buffer, Home(self.store, name))
-        return module.register_buffer(key, buffer, persistent=is_saved)
+        module.register_buffer(key, buffer, persistent=is_saved)
 
 
 class _Tape:

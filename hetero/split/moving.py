@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import nn
@@ -15,6 +16,7 @@ from hetero.split.plain_optimizers import watch_for_plain_optimizers
 from hetero.split.proxies import (
     Place,
     check_shapes_first,
+    close,
     make_proxy,
     make_real,
     make_stand_in,
@@ -87,7 +89,7 @@ class Split:
                     host.store.call("set_gradient", name, parameter.grad, False)
 
     def _hollow_out(self, model: nn.Module) -> None:
-        moved = set()
+        moved: set[int] = set()
         for host in self._hosts:
             inventory = host.inventory
             for name, weight in inventory.weights.items():
@@ -108,7 +110,7 @@ class Split:
                 self._undo.enter_context(module.register_state_dict_post_hook(save_plain_tensors))
         self._undo.enter_context(model.register_load_state_dict_pre_hook(check_shapes_first))
         if not hasattr(model, "close"):
-            vars(model)["close"] = self.team.close
+            vars(model)["close"] = partial(close, model)
             self._undo.callback(vars(model).pop, "close", None)
 
 
@@ -121,7 +123,7 @@ def _cargo_of(model: nn.Module, inventory: Inventory) -> Cargo:
     try:
         shipment = Twins([*inventory.weights.values(), *tables]).ship(dict(inventory.roots))
         for module in modules:
-            proxy_class(type(module))
+            proxy_class(type(module))  # a class may refuse to have subclasses
     except Exception as error:
         raise SpecError(
             f"{what} cannot be sent to a worker ({summarize(error)}); keep what cannot be pickled "

@@ -86,7 +86,7 @@ class Optimizer(torch.optim.Optimizer):
             if site is None:
                 self._local_parameters[name] = parameter
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._update("step")
@@ -204,13 +204,14 @@ def _fitting_state(saved: dict[str, Any], groups: list[dict[str, Any]]) -> dict[
     for number, entries in state.items():
         shape = weights[number].shape
         for entry, value in entries.items():
+            if not (isinstance(value, Tensor) and value.dim() == len(shape)):
+                continue
             # Factored state, such as Adafactor's, has a size of 1 in some dimensions.
-            if isinstance(value, Tensor) and value.dim() == len(shape):
-                if any(size not in (1, own) for size, own in zip(value.shape, shape, strict=True)):
-                    raise InputError(
-                        f"the saved '{entry}' of weight {number} has shape {list(value.shape)}, "
-                        f"but that weight has {list(shape)}; {fix}"
-                    )
+            if any(size not in (1, own) for size, own in zip(value.shape, shape, strict=True)):
+                raise InputError(
+                    f"the saved '{entry}' of weight {number} has shape {list(value.shape)}, "
+                    f"but that weight has {list(shape)}; {fix}"
+                )
     return state
 
 

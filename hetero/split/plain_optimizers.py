@@ -1,4 +1,4 @@
-"""A warning for a torch optimizer that is given remote weights, or the ones they were copied from."""
+"""A warning for a torch optimizer that is given remote weights, or their originals."""
 
 import functools
 import warnings
@@ -22,7 +22,8 @@ def watch_for_plain_optimizers() -> None:
     register_optimizer_step_pre_hook(_judge)
 
 
-def note_original(original: Tensor, stand_in: Tensor) -> None:
+def note_original(original: Tensor, stand_in: Any) -> None:
+    stand_in.home.original = weakref.ref(original)
     _copies[original] = weakref.ref(stand_in)
 
 

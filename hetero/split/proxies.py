@@ -41,7 +41,7 @@ class Proxy(nn.Module):
 
     def close(self) -> None:
         """End the workers of the split that this module is part of."""
-        place_of(self).split.team.close()
+        close(self)
 
     def _get_name(self) -> str:
         return f"{super()._get_name()}@{place_of(self).host.store.address}"
@@ -77,6 +77,17 @@ def place_of(proxy: nn.Module) -> Place:
     return vars(proxy)[PROXY_ATTRIBUTE]
 
 
+def splits_in(model: nn.Module) -> list["Split"]:
+    proxies = [module for module in model.modules() if isinstance(module, Proxy)]
+    return list(dict.fromkeys(place_of(proxy).split for proxy in proxies))
+
+
+def close(model: nn.Module) -> None:
+    """End the actors of every remote module in `model`. Their weights are not kept."""
+    for split in splits_in(model):
+        split.team.close()
+
+
 def make_proxy(module: nn.Module, place: Place, undo: ExitStack) -> None:
     undo.callback(setattr, module, "__class__", type(module))
     undo.callback(vars(module).pop, PROXY_ATTRIBUTE)
@@ -85,14 +96,15 @@ def make_proxy(module: nn.Module, place: Place, undo: ExitStack) -> None:
 
 
 @functools.cache
-def proxy_class(original: type[nn.Module]) -> type[Proxy]:
+def proxy_class(original: Any) -> type[Proxy]:
     @functools.wraps(original.forward)  # transformers reads the signature
     def forward(self: Proxy, /, *args: Any, **kwargs: Any) -> Any:
         _, host, path = place_of(self)
         if host.has_hooks_below(path):
             # Hooks are the caller's code, so the calls that they watch must start from here.
             return original.forward(self, *args, **kwargs)
-        return host.call(path, args, kwargs)
+        call = torch.compiler.disable(host.call) if torch.compiler.is_compiling() else host.call
+        return call(path, args, kwargs)
 
     # Libraries save a model's class by name, and key their tables by it.
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
@@ -151,7 +163,7 @@ def check_shapes_first(module: nn.Module, state_dict: Any, prefix: str, *_: Any)
 def _send_gradient_home(weight: Any) -> None:
     """The caller used the weight directly, and has a part of its gradient."""
     with plainly():
-        gradient = Tensor.grad.__get__(weight)  # type: ignore[attr-defined]
-        Tensor.grad.__set__(weight, None)  # type: ignore[attr-defined]
+        gradient = Tensor.grad.__get__(weight)  # type: ignore[union-attr]
+        Tensor.grad.__set__(weight, None)  # type: ignore[union-attr]
     if gradient is not None:
         weight.home.store.call("set_gradient", weight.home.name, gradient, True)

@@ -1,7 +1,6 @@
 """`distribute` and `remote`, and the ways to end what they start."""
 
 import copy
-import weakref
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -13,7 +12,7 @@ from hetero.errors import SpecError, summarize
 from hetero.split.device_map import assign
 from hetero.split.moving import HOOK_TABLES, Split
 from hetero.split.plain_optimizers import note_original
-from hetero.split.proxies import Proxy, place_of
+from hetero.split.proxies import splits_in
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -68,32 +67,20 @@ def remote(
     outer_dtype = next(floating, torch.get_default_dtype())
     Split(proxy, assign(proxy, {"": device}), fallback, address, timeout, own_dtype, outer_dtype)
     for original, stand_in in zip(module.parameters(), proxy.parameters(), strict=True):
-        stand_in.home.original = weakref.ref(original)  # type: ignore[attr-defined]
         note_original(original, stand_in)
     return proxy
 
 
 def gather(model: Model) -> Model:
     """Bring every remote module of `model` back, with its weights, and end the actors."""
-    for split in _splits_in(model):
+    for split in splits_in(model):
         split.gather()
     return model
 
 
-def close(model: nn.Module) -> None:
-    """End the actors of every remote module in `model`. Their weights are not kept."""
-    for split in _splits_in(model):
-        split.team.close()
-
-
 def workers(model: nn.Module) -> list[dict[str, Any]]:
     """One entry for each actor of `model`'s remote modules, as `Pipeline.workers()` gives."""
-    return [worker for split in _splits_in(model) for worker in split.team.crew.describe()]
-
-
-def _splits_in(model: nn.Module) -> list[Split]:
-    proxies = [module for module in model.modules() if isinstance(module, Proxy)]
-    return list(dict.fromkeys(place_of(proxy).split for proxy in proxies))
+    return [worker for split in splits_in(model) for worker in split.team.crew.describe()]
 
 
 def _check_is_module(value: Any, function: str) -> None:

@@ -70,7 +70,7 @@ class StandIn(Tensor):
             return args[0]
         return _call_on_copies(func, args, kwargs or {})
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -88,7 +88,7 @@ class StandIn(Tensor):
         self.become(value.dtype, value.device)
         self.write(value)
 
-    @property  # type: ignore[override]
+    @property
     def grad(self) -> Tensor | None:
         store, name = self.home.store, self.home.name
         layout = None if self.home.gradient_layout else store.call("gradient_layout", name)
@@ -140,7 +140,7 @@ class StandIn(Tensor):
         return nn.Parameter(value, self.requires_grad) if isinstance(self, nn.Parameter) else value
 
 
-class RemoteParameter(StandIn, nn.Parameter):  # type: ignore[misc]
+class RemoteParameter(StandIn, nn.Parameter):
     pass
 
 
@@ -159,6 +159,9 @@ class Loan(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         return _call_on_copies(func, args, kwargs or {})
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(readable(self))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return readable(self).__reduce_ex__(protocol)

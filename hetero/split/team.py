@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import pairwise
-from operator import methodcaller
 from typing import Any
 
 from hetero.actors.cluster import connect, current_resources
@@ -114,4 +113,4 @@ def explaining_absence() -> Iterator[None]:
 
 
 def _invoke(worker: SplitWorker, method: str, *arguments: Any) -> Any:
-    return methodcaller(method, *arguments)(worker)
+    return getattr(worker, method)(*arguments)

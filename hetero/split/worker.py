@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from hetero.actors.weights import Shelf, TensorInfo, Weights
 from hetero.actors.worker import Seat, Worker
 from hetero.adapters import adapt
-from hetero.errors import HeteroError, ModuleError, summarize
+from hetero.errors import ConversionError, HeteroError, ModuleError, summarize
 from hetero.split.attributes import Attributes, dotted
 from hetero.split.calls import Answer, Call, Cargo, Inventory, info_of
 from hetero.split.changes import Snapshot, version_of
 from hetero.split.hugging_face import prepare_recording
-from hetero.split.shipping import Twins
+from hetero.split.shipping import Shipment, Twins
 
 
 class _Activations(NamedTuple):
@@ -149,8 +149,8 @@ class SplitWorker(Worker):
         self.synchronize()
 
         changes = self._attributes.changes(paths)
+        shipment = self._ship(call.path, (result, before.changes(), changes), tensors + mutables)
         self._attributes.note(changes)
-        shipment = inventory.twins.ship((result, before.changes(), changes), tensors + mutables)
         overwritten = {
             place: each.tensor for place, each in enumerate(arguments) if each.is_overwritten()
         }
@@ -168,6 +168,15 @@ class SplitWorker(Worker):
             self._changed_buffers(paths),
             call.modes.new_random_state(),
         )
+
+    def _ship(self, path: str, value: Any, received: list[Any]) -> Shipment:
+        try:
+            return self._inventory.twins.ship(value, received)
+        except Exception as error:
+            raise ConversionError(
+                f"{self._label(path)} returned or kept something that cannot cross to the caller "
+                f"({summarize(error)}); use tensors, plain data and objects that can be pickled"
+            ) from error
 
     def _changed_buffers(self, paths: list[str]) -> dict[str, tuple[TensorInfo | None, bool]]:
         """A forward may replace a buffer, or register a new one."""

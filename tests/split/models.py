@@ -137,6 +137,7 @@ def zoo():
             "lstm": nn.LSTM(4, 4),
             "encoder": nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0),
             "normed": parametrizations.weight_norm(nn.Linear(4, 4)),
+            "hooked": nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 4)), nn.Tanh()),
             "sparse": nn.Embedding(10, 4, sparse=True),
             "cast": nn.Sequential(nn.Linear(4, 4), DontCast(nn.Linear(4, 4), cast_in=True)),
             "mlp": mlp(),
@@ -145,8 +146,8 @@ def zoo():
 
 
 ZOO_MAP = {
-    **dict.fromkeys(["does", "remembers", "grows", "noisy", "checkpointed", "tied"], "cuda"),
-    **dict.fromkeys(["lstm", "encoder", "normed", "sparse", "cast"], "cpu"),
+    **dict.fromkeys(["does", "remembers", "grows", "lstm", "encoder", "tied"], "cuda"),
+    **dict.fromkeys(["noisy", "checkpointed", "normed", "hooked", "sparse", "cast"], "cpu"),
     "checkpointing.inner": "cpu",
     "half_tied.table": "cpu",
     "reads.child": "cuda",
@@ -157,6 +158,11 @@ ZOO_MAP = {
     "mlp.0": "cpu",
     "mlp.2": "cuda",
 }
+
+
+class FailsToArrive(nn.Linear):
+    def __setstate__(self, state):
+        raise RuntimeError("not here")
 
 
 def process_id(module):

@@ -14,14 +14,14 @@ from torch.testing import assert_close
 import hetero
 from hetero.errors import ConversionError, ModuleError
 from hetero.split.proxies import place_of
-from tests.split.models import Cache, Pair, process_id
+from tests.split.models import Cache, FailsToArrive, Pair, process_id
 from tests.split.oracle import assert_alike, gradients
 
 IDS = torch.tensor([1, 5, 1])
 
 
 def test_there_is_one_actor_for_each_device(split):
-    workers = {worker["declared_device"]: worker for worker in hetero.split.workers(split)}
+    workers = {worker["declared_device"]: worker for worker in hetero.workers(split)}
     assert workers.keys() == {"cpu", "cuda"}
     assert len({os.getpid(), workers["cpu"]["pid"], workers["cuda"]["pid"]}) == 3
     assert split.does(process_id) == workers["cuda"]["pid"]
@@ -43,6 +43,7 @@ RUNS = {
     "a nested result": lambda m, x: m.lstm(x)[1][0] + m.lstm(x)[0],
     "keyword arguments": lambda m, x: m.encoder(src=x, src_mask=torch.eye(5).bool()) * x,
     "a parametrization": lambda m, x: m.normed(x) @ m.normed.weight,
+    "a weight that a hook computes": lambda m, x: m.hooked(m.hooked(x)),
     "sparse gradients": lambda m, x: m.sparse(IDS) + m.sparse.weight[0],
     "a checkpoint on the worker": lambda m, x: m.checkpointed(x, False),
     "a reentrant checkpoint on the worker": lambda m, x: m.checkpointed(x, True),
@@ -172,6 +173,10 @@ def test_hooks_at_any_depth_run_in_the_caller(split, plain):
     assert_alike(split, plain, run)
 
 
+def test_a_compiled_parent_calls_its_remote_children(split, plain):
+    assert_alike(split, plain, lambda model, x: torch.compile(model.mlp, backend="eager")(x))
+
+
 def test_frozen_weights_get_no_gradient(split, plain):
     for model in (split, plain):
         model.mlp[0].requires_grad_(False)
@@ -228,6 +233,18 @@ def test_a_failed_call_names_its_cause_and_the_next_one_works(split, plain):
     with pytest.raises(ModuleError, match=r"module 'does'.*shape of an argument"):
         split.does(lambda self, x: x.unsqueeze_(0), torch.ones(2))
     assert_alike(split, plain, RUNS["plain data in"])
+
+
+def test_a_change_of_mode_outlives_a_call_that_never_arrived(split):
+    assert split.does(lambda self: self.training)
+    with pytest.raises(ModuleError, match="not here"):
+        split.eval().does(process_id, FailsToArrive(1, 1))
+    assert not split.does(lambda self: self.training)
+
+
+def test_a_result_that_cannot_cross_is_named(split):
+    with pytest.raises(ConversionError, match=r"module 'does' \(Does\) returned or kept.*lock"):
+        split.does(lambda self: threading.Lock())
 
 
 def test_a_submodule_replaced_after_the_split_is_refused(split):

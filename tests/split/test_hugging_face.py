@@ -36,7 +36,9 @@ DEVICE_MAP = {
 
 @pytest.fixture(scope="module")
 def plain(pretrained):
-    tiny = transformers.GPT2Config(n_layer=2, n_embd=16, n_head=2)
+    tiny = transformers.GPT2Config(
+        n_layer=2, n_embd=16, n_head=2, resid_pdrop=0, attn_pdrop=0, embd_pdrop=0
+    )
     return nn.ModuleDict(
         {
             "bert": pretrained(transformers.AutoModelForSequenceClassification, BERT),
@@ -74,7 +76,7 @@ def prompt(pretrained):
 
 
 def assert_same_logits_and_gradients(split, plain, tolerance=1e-4, **inputs):
-    """Gradients are compared by their norms' ratio: thread counts reorder long sums."""
+    """A gradient's error is measured against its norm, as thread counts reorder long sums."""
     outputs = []
     for model in (split, plain):
         torch.manual_seed(0)
@@ -89,6 +91,8 @@ def assert_same_logits_and_gradients(split, plain, tolerance=1e-4, **inputs):
 
 @pytest.mark.parametrize("training", [False, True])
 def test_distilbert_gives_the_same_logits_and_gradients(split, plain, sentences, training):
+    if training and torch.cuda.is_available():
+        pytest.skip("a GPU draws other dropout masks than the CPU")
     models = split.bert.train(training), plain.bert.train(training)
     assert_same_logits_and_gradients(*models, **sentences, labels=torch.tensor([0, 1]))
 

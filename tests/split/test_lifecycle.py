@@ -16,7 +16,7 @@ from torch.testing import assert_close
 import hetero
 from hetero.errors import HeteroError, SpecError, UnavailableError, WorkerLostError
 from hetero.split import close, gather, workers
-from tests.split.models import Does, Tied, mlp, process_id, sleep
+from tests.split.models import Does, FailsToArrive, Tied, mlp, process_id, sleep
 from tests.split.oracle import assert_alike, gradients
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -103,16 +103,28 @@ def test_a_killed_worker_is_an_error_at_once_and_never_fresh_weights():
     close(model)
 
 
+@pytest.mark.gpu
+def test_a_module_computes_on_the_gpu_with_random_numbers_that_follow_the_seed():
+    plain = Does()
+    proxy = hetero.remote(plain, "cuda")
+    assert proxy(lambda self, x: (x.device.type, self.linear.weight.is_cuda), torch.ones(1)) == (
+        "cuda",
+        True,
+    )
+    assert_alike(proxy, plain, lambda each, x: each.linear(x))
+    draws = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        draws += [proxy(lambda self: torch.rand(8, device="cuda")).tolist() for _ in range(2)]
+    assert draws[0] == draws[2] != draws[1] == draws[3]
+    proxy.close()
+
+
 def test_a_hung_worker_is_an_error():
     proxy = hetero.remote(Does(), "cpu", timeout=1)
     with pytest.raises(WorkerLostError, match="hung for more than 1 s"):
         proxy(sleep, 60)
     proxy.close()
-
-
-class FailsToArrive(nn.Linear):
-    def __setstate__(self, state):
-        raise RuntimeError("not here")
 
 
 def test_a_failure_on_the_worker_leaves_the_model_as_it_was():
