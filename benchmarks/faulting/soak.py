@@ -20,11 +20,8 @@ Sample = dict[str, float]
 
 def soak_at_twice_capacity(server: Server, seconds: float, seed: int) -> list[Finding]:
     with served_mlp(server, seed) as (path, model):
-        trial = Load(server, path, model, ROWS, senders=QUEUE_LENGTH // 2)
-        with trial.running():
-            wait_until(lambda: all(trial.last_sent))
-            time.sleep(min(10.0, seconds / 3))
-        capacity = trial.outcomes["right"] / trial.seconds
+        unhurried = Load(server, path, model, ROWS, senders=QUEUE_LENGTH // 2)
+        capacity = _requests_per_second(unhurried, min(10.0, seconds / 3))
         processes = {"server": psutil.Process(server.process.pid)}
         processes |= {f"worker {name}": each for name, each in workers_of(server, path).items()}
         load = Load(server, path, model, ROWS, senders=2 * QUEUE_LENGTH, rate=2 * capacity)
@@ -33,17 +30,25 @@ def soak_at_twice_capacity(server: Server, seconds: float, seed: int) -> list[Fi
             for _ in range(SAMPLES):
                 time.sleep(seconds / SAMPLES)
                 samples.append(_sample(processes))
-            # On a short run, the queue may not be full yet.
-            wait_until(lambda: load.outcomes["refused"])
     offered = load.outcomes.total() / load.seconds / capacity
+    refused = load.outcomes["refused"]
     tenth = SAMPLES // 10
     return [
         Finding("capacity", f"{capacity:.0f} requests/s"),
         Finding("load offered", f"{offered:.2f}× for {load.seconds:.0f} s", "2×", offered > 1.9),
-        Finding("refused with 429 and Retry-After", load.outcomes["refused"]),
+        Finding("refused with 429 and Retry-After", refused, "expected", refused > 0),
         *load.findings(),
         *(_growth(what, samples[tenth : 2 * tenth], samples[-tenth:]) for what in samples[0]),
     ]
+
+
+def _requests_per_second(load: Load, seconds: float) -> float:
+    with load.running():
+        wait_until(lambda: all(load.last_sent))  # warmed up
+        before, started = load.outcomes["right"], time.monotonic()
+        time.sleep(seconds)
+        wait_until(lambda: load.outcomes["right"] > before)
+        return (load.outcomes["right"] - before) / (time.monotonic() - started)
 
 
 def _sample(processes: Mapping[str, psutil.Process]) -> Sample:

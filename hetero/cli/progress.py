@@ -33,23 +33,28 @@ def showing_progress(course: Course) -> Iterator[Callable[[], None]]:
 class _Lines:
     def __init__(self, course: Course) -> None:
         self._course = course
-        self._done_at_start = _done(course)
-        self._started = self._last_line = time.monotonic()
+        self._last_line = time.monotonic()
+        self._first_step_ended = 0.0  # the pace is taken from then on: that step pays for set-up
+        self._timed_steps = -1
 
     def after_step(self) -> None:
         course, now = self._course, time.monotonic()
+        self._first_step_ended = self._first_step_ended or now
+        self._timed_steps += 1
         stride = -(-course.epochs // _EPOCH_LINES)
         ends_epoch = course.position.batch == 0 and course.position.epoch % stride == 0
         if not (ends_epoch or course.is_finished or now > self._last_line + _SECONDS_BETWEEN_LINES):
             return
         self._last_line = now
-        seconds_per_step = (now - self._started) / (_done(course) - self._done_at_start)
-        left = timedelta(seconds=round(seconds_per_step * (_total(course) - _done(course))))
         _, terms = course.history.epoch_means()
         parts = [_epoch(course), f"step {course.step}", _loss(course)]
         if len(terms) > 1:
             parts.append(f"({', '.join(f'{term} {mean:.4g}' for term, mean in terms.items())})")
-        echo("  ".join([*parts, f"{left} left"]), err=True)
+        if self._timed_steps:
+            pace = (now - self._first_step_ended) / self._timed_steps
+            left = round(pace * (_total(course) - _done(course)))
+            parts.append(f"{timedelta(seconds=left)} left")
+        echo("  ".join(parts), err=True)
 
 
 def _done(course: Course) -> int:

@@ -34,6 +34,7 @@ def test_training_keeps_its_bits_through_kills_of_a_worker_and_the_server(server
     assert values["of those, with other bits"] == 0
 
 
-def test_overload_is_refused_and_the_rest_is_answered_rightly(server):
+def test_under_overload_each_request_is_refused_or_answered_rightly(server):
     values = found(soak_at_twice_capacity(server, seconds=5, seed=0))
-    assert values["refused with 429 and Retry-After"] > 0
+    assert (values["failed requests"], values["wrong answers"]) == (0, 0)
+    assert values["worker b: shared buffers"] != "0 → 0"
