@@ -10,8 +10,10 @@ import threading
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Self
+from unittest.mock import patch
 
 import ray
+from ray._private import ray_constants
 from ray._private.client_mode_hook import client_mode_should_convert
 from ray._private.state import available_resources_per_node
 
@@ -28,7 +30,7 @@ class _Session:
     """A Ray session that hetero opened, kept by a thread of its own.
 
     Linux ends an embedded Ray with the thread that started it, and the user's may end sooner.
-    Off the main thread, Ray also leaves the program's signal handlers alone.
+    Off the main thread, Ray also leaves the program's Python signal handlers alone.
     """
 
     current: "_Session | None" = None
@@ -59,6 +61,7 @@ class _Session:
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(relaying_to_log())
+                stack.enter_context(_without_crash_handler())
                 stack.enter_context(embedded_ray() if address is None else attached_ray(address))
             except HeteroError as error:
                 opened.set_exception(error)
@@ -69,6 +72,11 @@ class _Session:
             else:
                 opened.set_result(None)
                 self._over.wait()
+
+
+def _without_crash_handler() -> contextlib.AbstractContextManager[object]:
+    """It would take SIGTERM for a crash: print a stack, and abort the program's own clean-up."""
+    return patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True)
 
 
 class Connection:

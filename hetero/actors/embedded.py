@@ -18,6 +18,8 @@ from ray._private import ray_constants
 from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader
 
+from hetero.actors.sweeper import sweeping_after
+
 _FOLDER_PREFIX = "hetero-ray-"
 _LONGEST_PARENT = 22  # Ray's sockets lie 85 characters deeper, and a socket's path ends at 107
 
@@ -77,6 +79,7 @@ def embedded_ray(**options: Any) -> Iterator[None]:
         stack.enter_context(_variables({"RAY_AUTH_TOKEN": environment.pop("RAY_AUTH_TOKEN")}))
         AuthenticationTokenLoader.instance().reset_cache()
         stack.enter_context(staying_on_loopback())
+        after_shutdown = stack.enter_context(contextlib.ExitStack())
         stack.callback(ray.shutdown, wait_for_processes=True)
         with _variables(environment), _without_idle_services():
             ray.init(
@@ -86,6 +89,8 @@ def embedded_ray(**options: Any) -> Iterator[None]:
                 _temp_dir=str(folder),
                 **options,
             )
+        (raylet,) = ray._private.worker.global_worker.node.all_processes["raylet"]
+        after_shutdown.enter_context(sweeping_after(raylet.process.pid))
         yield
 
 

@@ -73,7 +73,9 @@ def wait_for_room(
 def _after_waiting(refusal: PlacementError, seconds: float) -> PlacementError:
     if seconds == 0:
         return refusal
-    return PlacementError(f"after {seconds:g} s of waiting for nodes, {refusal}", refusal.field)
+    return PlacementError(
+        f"after {round(seconds, 1):g} s of waiting for nodes, {refusal}", refusal.field
+    )
 
 
 class _Petition:

@@ -24,8 +24,11 @@ def family():
 
 
 def start_twice():
+    signals = []
+    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     with connect():
-        pass
+        signal.raise_signal(signal.SIGTERM)
+        assert signals == [signal.SIGTERM]
     with hetero.Pipeline(SPEC, retry=True) as pipeline:
         os.kill(pipeline.workers()[0]["pid"], signal.SIGKILL)
         answer = pipeline(x=[1.0])["y"].tolist()

@@ -95,7 +95,8 @@ def pixels(seed, rows=32):
 def pending_bundles():
     """The demand as an autoscaler reads it."""
     state = get_cluster_resource_state(ray._private.worker.global_worker.gcs_client)
-    return [request for gang in state.pending_gang_resource_requests for request in gang.requests]
+    gangs = state.pending_gang_resource_requests
+    return [bundle for gang in gangs for bundle in gang.bundle_selectors[0].resource_requests]
 
 
 def nothing_is_reserved():

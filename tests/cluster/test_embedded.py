@@ -71,6 +71,10 @@ def test_neither_a_dead_worker_nor_a_module_reaches_stdout(session):
     assert "raylet" not in session.result.stderr
 
 
+def test_sigterm_is_left_to_the_program(session):
+    assert "SIGTERM" not in session.result.stderr
+
+
 def test_it_dies_with_its_owner_and_the_next_start_clears_its_folder(monkeypatch):
     with tempfile.TemporaryDirectory(dir="/tmp") as temporary:
         monkeypatch.setenv("RAY_TMPDIR", temporary)
@@ -84,6 +88,6 @@ def test_it_dies_with_its_owner_and_the_next_start_clears_its_folder(monkeypatch
                 assert folder.exists()
             owner.kill()
             owner.wait()
-        wait_until(lambda: not any(map(is_running, family)), 60)
+        wait_until(lambda: not any(map(is_running, family)), 45)  # left alone, agents take 60 s
         with session_folder():
             assert not folder.exists()
