@@ -7,7 +7,7 @@ from benchmarks.faulting.rig import serving
 from benchmarks.faulting.soak import soak_at_twice_capacity
 from benchmarks.faulting.training import kill_during_training
 
-pytestmark = [pytest.mark.timeout(600), pytest.mark.xdist_group("faults")]
+pytestmark = pytest.mark.timeout(600)
 
 
 @pytest.fixture(scope="module")
