@@ -22,7 +22,7 @@ class Shortcut:
     def __init__(self, app: ASGIApp, routes: Iterable[BaseRoute]) -> None:
         self._app = app
         self._routes = [
-            route for route in routes if isinstance(route, LeanRoute) and "POST" in route.methods
+            route for route in routes if isinstance(route, LeanRoute) and route.methods == {"POST"}
         ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -51,7 +51,7 @@ class Settings(BaseSettings):
     max_depth: Annotated[int, Field(ge=8, le=200)] = 32
     max_aliases: PositiveInt = 100
     max_modules: PositiveInt = 1000
-    max_layers: PositiveInt = 256
+    max_layers: PositiveInt = 128
     max_workers: PositiveInt = 32
     max_pipelines: PositiveInt = 32
     max_weight_bytes: PositiveInt = 8 * GIB

@@ -32,14 +32,11 @@ def vet(spec: PipelineSpec, settings: Settings) -> PipelineSpec:
     modules = [_allowed_module(module, settings) for module in spec.modules]
     spec = spec.model_copy(update={"weights": weights, "modules": modules})
 
-    built = Blueprint(spec).modules
-    weight_bytes = sum(
-        replicas[module.worker] * tensor.nbytes
-        for module in spec.modules
-        if module.name in built
-        for tensor in (*built[module.name].parameters(), *built[module.name].buffers())
-    )
-    _check_limit(settings, "max_weight_bytes", weight_bytes, "bytes of weights", "modules")
+    weight_bytes = 0
+    for module in modules:  # one by one, so as to stop at the first that is too much
+        alone = Blueprint(spec.model_copy(update={"modules": [module]}))
+        weight_bytes += replicas[module.worker] * alone.weight_bytes
+        _check_limit(settings, "max_weight_bytes", weight_bytes, "bytes of weights", "modules")
     return spec
 
 
@@ -47,7 +44,7 @@ def _check_limit(settings: Settings, limit: str, amount: int, unit: str, field: 
     most = getattr(settings, limit)
     if amount > most:
         raise TooLargeError(
-            f"{field}: the spec asks for {amount:,} {unit}, over the limit of {most:,}; "
+            f"{field}: the spec asks for at least {amount:,} {unit}, over the limit of {most:,}; "
             f"make it smaller, or raise HETERO_{limit.upper()}",
             field,
         )

@@ -5,6 +5,7 @@ import socket
 import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import httpx
 import psutil
@@ -125,6 +126,16 @@ def test_over_tls_with_a_token_sigterm_finishes_the_request_in_hand(tmp_path, ce
         assert_all_end(descendants)
         assert "Traceback" not in server.log
         assert "secret" not in server.log
+
+
+def test_a_request_past_the_deadline_gives_504_and_the_next_one_works(tmp_path):
+    gate = GateControl(tmp_path)
+    with Server("--allow-import", ALLOWED, env={"HETERO_DEADLINE": "3"}) as server:
+        server.create(one_module("ReLU", modules=[gate.module], batching={}))
+        run = partial(server.http.post, "/v1/pipelines/one/run", json={"inputs": {"x": [[1]]}})
+        with gate.closed():
+            assert_error(run(), 504, "3 s")
+        wait_until(lambda: run().json() == {"outputs": {"y": [[2]]}})
 
 
 def test_a_port_in_use_is_one_line_and_status_2():
