@@ -42,5 +42,5 @@ class PendingCalls:
     def fail(self, error: HeteroError, only: str | None = None) -> None:
         """Fail the calls to one address, or all."""
         for id, (address, future) in list(self._calls.items()):
-            if only in (None, address) and self._calls.pop(id, None):
+            if only in (None, address) and self._calls.pop(id, None) is not None:
                 future.set_exception(error.again())

@@ -41,7 +41,7 @@ class Exchange:
         self._listener = shared_memory.listen() if sys.platform == "linux" else None
         if self._listener is not None:
             self._selector.register(self._listener, selectors.EVENT_READ)
-        self.endpoint = Endpoint(self._listener and self._listener.getsockname())
+        self.endpoint = Endpoint(self._listener.getsockname() if self._listener else None)
 
     def link(self, address: str, link: Link | Endpoint) -> None:
         """Send to `address` by this link from now on."""

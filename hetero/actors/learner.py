@@ -62,8 +62,8 @@ class Learner:
     def commit(self, gradient_scale: float) -> None:
         graded = [each for each in self._parameters.values() if each.grad is not None]
         if gradient_scale != 1:
-            for parameter in graded:
-                parameter.grad *= gradient_scale  # type: ignore[operator]
+            for gradient in (each.grad for each in graded if each.grad is not None):
+                gradient.mul_(gradient_scale)
         self._update(graded)
         self._run, self._buffers_before = None, {}
 

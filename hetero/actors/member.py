@@ -61,7 +61,7 @@ class Member:
         self,
         timeout: float,
         on_message: Callable[[Message], None],
-        on_loss: Callable[["Member", str], None],
+        on_loss: Callable[["Member", str], object],
     ) -> None:
         """Poll from a thread, for frames and for signs of life, until dismissed or lost."""
 

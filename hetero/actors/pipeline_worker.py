@@ -114,7 +114,7 @@ class PipelineWorker(Worker):
                 del self._stirred[progress]
             elif oldest is None:
                 oldest = progress
-        return oldest and (oldest.run, partial(self._forward, oldest))
+        return None if oldest is None else (oldest.run, partial(self._forward, oldest))
 
     def _next_direction(self, at: _Progress) -> Direction | None:
         return next_direction(

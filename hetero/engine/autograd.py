@@ -41,7 +41,7 @@ class _Elsewhere(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise ModuleError("second derivatives do not cross workers; drop create_graph=True")
         # The anchor stands for the remote weights: `torch.autograd.grad` leaves it out.
-        reaches_weights = torch._C._will_engine_execute_node(ctx.next_functions[0][0])  # type: ignore[attr-defined]
+        reaches_weights = torch._C._will_engine_execute_node(ctx.next_functions[0][0])
         keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
         return None, None, None, *ctx.way_back(gradients, reaches_weights, keeps_graph)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hetero.engine.micro_batches import count_rows
+from hetero.engine.tensor_file import bytes_of
 from hetero.engine.training import randomness
 from hetero.errors import CheckpointError, InputError
 
@@ -91,7 +92,7 @@ def _digest_of(data: Mapping[str, Any]) -> str:
     digest = hashlib.sha256()
     for _, value in sorted(data.items()):
         if isinstance(value, Tensor):
-            digest.update(value.reshape(-1).contiguous().view(torch.uint8).numpy().data)
+            digest.update(bytes_of(value))
         else:
             digest.update(msgspec.json.encode(value))
     return digest.hexdigest()

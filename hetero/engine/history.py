@@ -1,11 +1,12 @@
 """What a lost worker's weights are rebuilt from: a snapshot, and the batches trained on since."""
 
-import shutil
-import tempfile
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from hetero.scratch import scratch_folder
 
 REMEMBERED_KEYS = 100_000
 
@@ -41,6 +42,7 @@ class History:
 
     def __init__(self) -> None:
         self._snapshot: Path | None = None
+        self._folder = ExitStack()
         self._entries: list[Entry] = []
         self._receipts: dict[str, Receipt] = {}
 
@@ -65,20 +67,13 @@ class History:
 
     def replace_snapshot(self, write: Callable[[Path], None]) -> None:
         """Have `write` fill a new folder; then make that the snapshot, and empty the journal."""
-        folder = Path(tempfile.mkdtemp(prefix="hetero-snapshot-"))
-        try:
+        with ExitStack() as stack:
+            folder = stack.enter_context(scratch_folder("hetero-snapshot-"))
             write(folder)
-        except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
-            raise
-        self._drop_snapshot()
+            self._folder.close()
+            self._folder = stack.pop_all()
         self._snapshot, self._entries = folder, []
 
     def close(self) -> None:
         """A pipeline calls it only on a history of its own making."""
-        self._drop_snapshot()
-
-    def _drop_snapshot(self) -> None:
-        if self._snapshot is not None:
-            shutil.rmtree(self._snapshot, ignore_errors=True)
-            self._snapshot = None
+        self._folder.close()

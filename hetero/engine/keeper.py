@@ -12,7 +12,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from hetero.actors.optimizer_state import parameter_of
@@ -22,7 +21,7 @@ from hetero.engine.micro_batches import MicroBatch
 from hetero.engine.runs import Deadline, size_of
 from hetero.engine.shelves import RemoteShelf, Source, check_fit, copy
 from hetero.engine.supervisor import Supervisor
-from hetero.engine.tensor_file import TensorFile
+from hetero.engine.tensor_file import TensorFile, bytes_of
 from hetero.engine.training import Gathered, Trainer
 from hetero.errors import CheckpointError, ConflictError, UnavailableError, UserError
 from hetero.wire.values import pack
@@ -203,7 +202,7 @@ class Keeper:
                 "and so are in no snapshot; start again from saved weights"
             )
         folder = self._history.snapshot()
-        checkpoint = folder and open_checkpoint(folder)
+        checkpoint = None if folder is None else open_checkpoint(folder)
         if checkpoint is not None:
             self._load(checkpoint, addresses)
         elif folder is not None:
@@ -250,7 +249,7 @@ def _digest_of(batch: dict[str, Any], micro_batches: int) -> str:
     for name, value in sorted(batch.items()):
         if isinstance(value, Tensor):
             digest.update(repr((name, value.dtype, tuple(value.shape))).encode())
-            digest.update(value.to_dense().reshape(-1).view(torch.uint8).numpy().data)
+            digest.update(bytes_of(value))
         else:
             digest.update(repr((name, value)).encode())
     return digest.hexdigest()

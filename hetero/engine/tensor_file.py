@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from math import prod
 from pathlib import Path
 
-import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -70,7 +69,7 @@ class TensorFile:
             for name, start, stop in pieces:
                 elements = torch.empty(stop - start, dtype=self._infos[name][0])
                 file.seek(self._offsets[name] + start * elements.itemsize)
-                if file.readinto(_bytes_of(elements).data) != elements.nbytes:
+                if file.readinto(bytes_of(elements)) != elements.nbytes:
                     raise UnreadableError(f"{self.path} ends in the middle of '{name}'")
                 contents.append(elements)
         return contents
@@ -85,9 +84,9 @@ def write_tensor_file(path: Path, source: Source) -> tuple[int, int]:
     with writing(path), path.open("wb") as file:
         file.write(header)
         for load in loads(infos):
-            for data in map(_bytes_of, source.read(load)):
-                checksum = zlib.crc32(data.data, checksum)
-                file.write(data.data)
+            for data in map(bytes_of, source.read(load)):
+                checksum = zlib.crc32(data, checksum)
+                file.write(data)
         file.flush()
         os.fsync(file.fileno())
         return file.tell(), checksum
@@ -120,5 +119,6 @@ def _header(infos: dict[str, TensorInfo]) -> bytes:
     return _LENGTH.pack(len(text)) + text
 
 
-def _bytes_of(elements: Tensor) -> np.ndarray:
-    return elements.view(torch.uint8).numpy()
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The elements in row-major order: the tensor's own memory, if it lies that way."""
+    return tensor.to_dense().reshape(-1).contiguous().view(torch.uint8).numpy().data

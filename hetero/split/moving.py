@@ -122,8 +122,8 @@ def _cargo_of(model: nn.Module, inventory: Inventory) -> Cargo:
     what = ", ".join(f"'{path}'" for path in inventory.roots if path) or type(model).__name__
     try:
         shipment = Twins([*inventory.weights.values(), *tables]).ship(dict(inventory.roots))
-        for module in modules:
-            proxy_class(type(module))  # a class may refuse to have subclasses
+        for original in map(type, modules):
+            proxy_class(original)  # a class may refuse to have subclasses
     except Exception as error:
         raise SpecError(
             f"{what} cannot be sent to a worker ({summarize(error)}); keep what cannot be pickled "

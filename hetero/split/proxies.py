@@ -89,9 +89,10 @@ def close(model: nn.Module) -> None:
 
 
 def make_proxy(module: nn.Module, place: Place, undo: ExitStack) -> None:
-    undo.callback(setattr, module, "__class__", type(module))
+    original: type = type(module)
+    undo.callback(setattr, module, "__class__", original)
     undo.callback(vars(module).pop, PROXY_ATTRIBUTE)
-    module.__class__ = proxy_class(type(module))
+    module.__class__ = proxy_class(original)
     vars(module)[PROXY_ATTRIBUTE] = place
 
 

@@ -72,8 +72,9 @@ def write_into(destination: np.ndarray, frame: Frame) -> None:
 def decode(data: bytes | np.ndarray) -> tuple[Header, Parcel]:
     """Read a joined frame. Large tensors of an array keep that very object alive, and share it."""
     try:
-        length, checksum = _PREFIX.unpack_from(data)
-        text = memoryview(data)[_PREFIX.size : _PREFIX.size + length]
+        view = memoryview(data) if isinstance(data, bytes) else data.data
+        length, checksum = _PREFIX.unpack_from(view)
+        text = view[_PREFIX.size : _PREFIX.size + length]
         if zlib.crc32(text) != checksum:
             raise ValueError("its header fails the checksum")
         header, skeleton, layouts = _decoder.decode(text)

@@ -134,7 +134,8 @@ class Inlet:
         """The next frame; None for the greeting. EOFError if the peer is gone, or a stranger."""
         try:
             if self._awaited_secret is not None:
-                return self._greet(self._awaited_secret)
+                self._greet(self._awaited_secret)
+                return None
             packet, rights, _, _ = self.socket.recvmsg(
                 _INLINE_LIMIT, self._room, socket.MSG_CMSG_CLOEXEC
             )
