@@ -53,7 +53,7 @@ def write_spec(folder: Path) -> Path:
         "modules": modules,
         "workers": {name: {"cpus": WORKER_CPUS} for name in LAYERS},
         "weights": "mlp.safetensors",
-        "batching": {"max_size": MAX_BATCH, "max_wait_ms": 2},
+        "batching": {"max_size": MAX_BATCH, "max_wait_ms": 10},
     }
     path = folder / "mlp.json"
     path.write_bytes(orjson.dumps(spec))
