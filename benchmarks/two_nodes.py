@@ -1,6 +1,6 @@
 """Two Ray nodes with a real link between them: results, speed, and a cut. Needs root and iproute2.
 
-    python benchmarks/two_nodes.py [--mebibytes 64] [--calls 7]
+    python benchmarks/two_nodes.py [--only results speed cut] [--mebibytes 64] [--calls 7]
 
 Method. The script moves into network and process namespaces of its own, so nothing can leave the
 machine and nothing outlives it. The head and the caller are on the near node. The far node has a
@@ -43,9 +43,10 @@ from hetero.spec import load_spec
 NEAR, FAR = "192.0.2.1", "192.0.2.2"  # reserved for documentation, and routed nowhere
 DIGITS = Path(__file__).resolve().parents[1] / "examples/digits.yaml"
 ROUTES = {"caller → far → caller": ["far"], "caller → near → far → caller": ["near", "far"]}
+PARTS = ("results", "speed", "cut")  # in this order, since the link is never mended
 SPEED_TARGET = 2
 DEADLINE_SECONDS = 10
-RECOVERY_SECONDS = 120
+RECOVERY_SECONDS = 180
 
 Row = tuple[str, str, bool]
 
@@ -204,6 +205,7 @@ def survive(cut: Callable[[], None]) -> Iterator[Row]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--mebibytes", type=int, default=64)
     parser.add_argument("--calls", type=int, default=7)
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
@@ -213,12 +215,13 @@ def main() -> int:
     if os.getpid() != 1:
         sys.exit("--inside is for the script itself, once it is in its namespaces")
     cut = start_nodes()
+    parts = (compare_results(), compare_speed(arguments.mebibytes, arguments.calls), survive(cut))
+    rows = []
     with connect():
-        rows = [
-            *compare_results(),
-            *compare_speed(arguments.mebibytes, arguments.calls),
-            *survive(cut),
-        ]
+        for name, part in zip(PARTS, parts, strict=True):
+            for row in part if name in arguments.only else ():
+                print(f"{row[0]}: {row[1]}", file=sys.stderr)
+                rows.append(row)
     print(hardware("torch", "ray"))
     print_table(["Target", "Measured", ""], ([*row, verdict(met)] for *row, met in rows))
     return 0 if all(met for *_, met in rows) else 1

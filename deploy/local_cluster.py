@@ -25,13 +25,14 @@ def main() -> None:
     parser.add_argument("--gpus", type=int, default=0, help="of the first worker node")
     parser.add_argument("--dashboard-port", type=int, default=8265, help="it takes the jobs")
     arguments = parser.parse_args()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: sys.exit(0))
     with session_folder() as folder, staying_on_loopback(), contextlib.ExitStack() as stack:
         token_file = prepare_environment(folder)
         cluster = Cluster()
         stack.callback(cluster.shutdown)
         add_nodes(cluster, folder, arguments)
+        # Only now, as each node sets a handler of its own that would end that node alone.
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda *_: sys.exit(0))
         print(f"export RAY_ADDRESS={cluster.address}")
         print(f"export RAY_API_SERVER_ADDRESS=http://{cluster.webui_url}")
         print(f"export RAY_AUTH_TOKEN=$(cat {token_file})", flush=True)

@@ -13,6 +13,8 @@ from hetero import __version__
 from hetero.errors import ClusterError
 from hetero.scheduler.plan import Node
 
+INSPECTION_TASK = "hetero-node-check"
+
 _ANSWER_SECONDS = 600.0  # a job's runtime environment may have to be installed first
 
 
@@ -73,4 +75,4 @@ def _inspection() -> Any:
             return f"has hetero {found}, but the caller has {wanted}"
         return None if find_spec("torch") else "lacks torch"
 
-    return ray.remote(num_cpus=0, max_retries=0)(inspect_node)
+    return ray.remote(name=INSPECTION_TASK, num_cpus=0, max_retries=0)(inspect_node)
