@@ -8,11 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import yaml
 
 import hetero
 from hetero.modules import Blueprint
-from hetero.spec import load_spec
+from hetero.spec import parse_spec
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")])
@@ -22,12 +21,9 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.M | re.S)
 
 
-def pages_with(language):
-    found = [page for page in PAGES if blocks(page, language)]
-    return pytest.mark.parametrize("page", found, ids=lambda page: page.name)
-
-
-@pages_with("python")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+)
 def test_python_examples_run(page, ray_cluster, tmp_path, monkeypatch):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
@@ -38,13 +34,13 @@ def test_python_examples_run(page, ray_cluster, tmp_path, monkeypatch):
     assert all(pipeline.state == "closed" for pipeline in pipelines)
 
 
-@pages_with("yaml")
-def test_specs_are_valid(page):
-    documents = [yaml.safe_load(block) for block in blocks(page, "yaml")]
-    assert all(isinstance(document, dict | list) for document in documents)
-    for document in documents:
-        if "modules" in document:
-            Blueprint(load_spec(document)).check()
+@pytest.mark.parametrize(
+    "spec",
+    ids=lambda spec: spec.partition("\n")[0],
+    argvalues=[each for page in PAGES for each in blocks(page, "yaml") if "\nmodules:" in each],
+)
+def test_specs_are_valid(spec):
+    assert Blueprint(parse_spec(spec.encode())).check() is None
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

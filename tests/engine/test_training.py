@@ -95,11 +95,11 @@ CLASSIFIER = {
         {"name": "hidden", "type": "Linear", "inputs": ["table"], "device": "cuda"}
         | {"args": {"in_features": 6, "out_features": 3}},
         {"name": "logits", "type": own("Obey"), "inputs": ["hidden", "order"]},
-        {"name": "loss", "type": "CrossEntropyLoss", "inputs": ["logits", "label"]}
+        {"name": "entropy", "type": "CrossEntropyLoss", "inputs": ["logits", "label"]}
         | {"args": {"weight": [1.0, 2.0, 5.0]}},
     ],
     "outputs": ["logits"],
-    "loss": {"loss": 1.0},
+    "loss": {"entropy": 1.0},
     "optimizer": {"type": "SGD", "args": {"lr": 0.1, "momentum": 0.5}},
     "workers": {"cuda": {"replicas": 2}},
 }
