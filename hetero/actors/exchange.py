@@ -1,6 +1,6 @@
 """One process's end of all its links: send by address, receive from anyone."""
 
-import selectors
+import select
 import socket
 import sys
 import time
@@ -34,13 +34,14 @@ class Exchange:
         self._secret = secret
         self._links: dict[str, Link] = {}
         self._delivered: deque[Message] = deque()
-        self._selector = selectors.DefaultSelector()
+        self._inlets: dict[int, Inlet] = {}  # by descriptor
+        self._poll = select.poll()
         self._bell, self._bell_push = socket.socketpair()
         self._bell_push.setblocking(False)
-        self._selector.register(self._bell, selectors.EVENT_READ)
+        self._poll.register(self._bell, select.POLLIN)
         self._listener = shared_memory.listen() if sys.platform == "linux" else None
         if self._listener is not None:
-            self._selector.register(self._listener, selectors.EVENT_READ)
+            self._poll.register(self._listener, select.POLLIN)
         self.endpoint = Endpoint(self._listener.getsockname() if self._listener else None)
 
     def link(self, address: str, link: Link | Endpoint) -> None:
@@ -56,8 +57,9 @@ class Exchange:
         started = time.perf_counter()
         link = self._links[address]
         frame = encode(header, parcel)
-        link.send(frame)
-        self.meter.count_link(address, link.kind, size_of(frame), started)
+        size = size_of(frame)
+        link.send(frame, size)
+        self.meter.count_link(address, link.kind, size, started)
 
     def deliver(self, message: Message) -> None:
         """Hand the receiving thread a message that came by Ray."""
@@ -73,31 +75,35 @@ class Exchange:
     def receive(self, timeout: float | None) -> list[Message]:
         """What has arrived, at most one message a link. Waits up to `timeout` for anything."""
         messages = []
-        for key, _ in self._selector.select(timeout):
-            if key.data is not None:
-                messages += self._read(key.data)
-            elif key.fileobj is self._bell:
-                self._bell.recv(4096)
-                messages += [self._delivered.popleft() for _ in range(len(self._delivered))]
-            elif self._listener is not None:
-                inlet = Inlet(self._listener.accept()[0], self._secret)
-                self._selector.register(inlet.socket, selectors.EVENT_READ, inlet)
+        for descriptor, _ in self._poll.poll(timeout and timeout * 1000):
+            inlet = self._inlets.get(descriptor)
+            if inlet is not None:
+                try:
+                    if (data := inlet.read()) is not None:
+                        messages.append(decode(data))
+                except EOFError:
+                    self._poll.unregister(descriptor)
+                    self._inlets.pop(descriptor).socket.close()
+            elif descriptor == self._bell.fileno():
+                messages += self._answer_bell()
+            else:
+                self._admit()
         return messages
 
     def close(self) -> None:
         """Call it when the receiving thread has ended."""
-        for link in self._links.values():
-            link.close()
-        for key in list(self._selector.get_map().values()):
-            key.fileobj.close()  # type: ignore[union-attr]
-        self._selector.close()
-        self._bell_push.close()
+        inlets = [inlet.socket for inlet in self._inlets.values()]
+        for each in (*self._links.values(), *inlets, self._listener, self._bell, self._bell_push):
+            if each is not None:
+                each.close()
+        self._inlets.clear()
 
-    def _read(self, inlet: Inlet) -> list[Message]:
-        try:
-            data = inlet.read()
-        except EOFError:
-            self._selector.unregister(inlet.socket)
-            inlet.socket.close()
-            return []
-        return [] if data is None else [decode(data)]
+    def _answer_bell(self) -> list[Message]:
+        self._bell.recv(4096)
+        return [self._delivered.popleft() for _ in range(len(self._delivered))]
+
+    def _admit(self) -> None:
+        assert self._listener is not None
+        connection, _ = self._listener.accept()
+        self._inlets[connection.fileno()] = Inlet(connection, self._secret)
+        self._poll.register(connection, select.POLLIN)

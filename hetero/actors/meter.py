@@ -55,7 +55,7 @@ class Meter:
         self._spans: deque[Span] | None = deque(maxlen=_MOST_SPANS) if traces else None
 
     def count_stage(
-        self, stage: int, direction: str, run: int, micro_batch: int, held: int, started: float
+        self, stage: int, direction: str, run: int, micro_batch: int, started: float
     ) -> None:
         seconds = time.perf_counter() - started
         totals = self._stages[stage]
@@ -63,9 +63,12 @@ class Meter:
         totals.seconds += seconds
         # The first call pays for lazy set-up, so the second starts the mean afresh.
         totals.recent_seconds += (seconds - totals.recent_seconds) / min(totals.calls - 1 or 1, 16)
-        totals.most_held = max(totals.most_held, held)
         if self._spans is not None:
             self.note(f"stage {stage} {direction}", started, run=run, micro_batch=micro_batch)
+
+    def count_held(self, stage: int, held: int) -> None:
+        totals = self._stages[stage]
+        totals.most_held = max(totals.most_held, held)
 
     def count_link(self, target: str, kind: str, size: int, started: float) -> None:
         totals = self._links[target]

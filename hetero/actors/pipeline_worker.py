@@ -1,11 +1,13 @@
 """The worker of a pipeline: it fires each stage when its inputs are in, and pushes results on."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
 import torch
+from msgspec.structs import replace
 from torch import nn
 
 from hetero.actors.exchange import CALLER_ADDRESS
@@ -43,7 +45,6 @@ class _Progress:
     """One run at one stage. A turn counts the micro-batches that come to this replica."""
 
     run: int
-    index: int
     stage: Stage
     turns: int
     forwards_done: int = 0
@@ -66,6 +67,8 @@ class PipelineWorker(Worker):
         self._depth = len({stage.depth for stage in plan.stages})
         self._runs: dict[int, dict[int, _Progress]] = {}
         self._stirred: dict[_Progress, None] = {}  # those that may have something to do
+        # Most inference: with one source and no backward, a stage needs no record of progress.
+        self._plain: deque[tuple[Stage, Forward, Parcel]] = deque()
         self._released: dict[int, None] = {}
         self.build()
 
@@ -100,11 +103,16 @@ class PipelineWorker(Worker):
     def forget(self, failed: int) -> None:
         for progress in self._runs.pop(failed, {}).values():
             self._stirred.pop(progress, None)
+        self._plain = deque(each for each in self._plain if each[1].ticket.run != failed)
         self._released[failed] = None
         if len(self._released) > _REMEMBERED_RELEASES:
             del self._released[next(iter(self._released))]
 
+    def has_tasks(self) -> bool:
+        return bool(self._plain or self._stirred)
+
     def next_task(self) -> Task | None:
+        """Any backward, else the oldest forward."""
         oldest = None
         for progress in list(self._stirred):
             direction = self._next_direction(progress)
@@ -114,6 +122,11 @@ class PipelineWorker(Worker):
                 del self._stirred[progress]
             elif oldest is None:
                 oldest = progress
+        if self._plain and (oldest is None or self._plain[0][1].ticket.run < oldest.run):
+            stage, header, parcel = self._plain.popleft()
+            return header.ticket.run, partial(
+                self._fire, stage, header.ticket, {header.source: parcel}
+            )
         return None if oldest is None else (oldest.run, partial(self._forward, oldest))
 
     def _next_direction(self, at: _Progress) -> Direction | None:
@@ -125,13 +138,16 @@ class PipelineWorker(Worker):
         ticket = header.ticket
         if ticket.run in self._released:
             return
+        stage = self._stages_for(ticket.wanted)[header.target]
+        if not ticket.differentiable and len(stage.junction.incoming) == 1:
+            self._plain.append((stage, header, parcel))
+            return
         replicas = len(self._planned.replicas)
         stages = self._runs.setdefault(ticket.run, {})
         progress = stages.get(header.target)
         if progress is None:
-            stage = self._stages_for(ticket.wanted)[header.target]
             turns = len(range(self._replica, ticket.micro_batches, replicas)) or 1
-            progress = stages[header.target] = _Progress(ticket.run, header.target, stage, turns)
+            progress = stages[header.target] = _Progress(ticket.run, stage, turns)
         turn = ticket.micro_batch // replicas
         arrivals = progress.values.setdefault(turn, {})
         arrivals[header.source] = parcel
@@ -155,57 +171,65 @@ class PipelineWorker(Worker):
             self._stirred[progress] = None
 
     def _forward(self, progress: _Progress) -> None:
-        started = time.perf_counter()
-        turn = progress.forwards_done
+        stage, turn = progress.stage, progress.forwards_done
         ticket = progress.ready_forward.pop(turn)
-        self.weights.set_training(ticket.randomness is not None)
         if ticket.trains:
             self.learner.begin(ticket.run)
-        departures, activations = progress.stage.forward(ticket, progress.values.pop(turn))
-        self._check_device(progress)
+        activations = self._fire(stage, ticket, progress.values.pop(turn))
         progress.forwards_done += 1
         if activations is not None:
             progress.held[turn] = activations
-        for parcel in departures.values():
-            self._check_size(progress, parcel)
-        self._count(progress, "forward", ticket, started)
+            self.exchange.meter.count_held(stage.index, len(progress.held))
+            if ticket.seeds is not None and CALLER in activations.sent:
+                header = Backward(
+                    ticket.run, ticket.micro_batch, CALLER, stage.index, ticket.trains
+                )
+                self._accept_gradients(header, None)
+        self._drop_if_done(progress)
+
+    def _fire(
+        self, stage: Stage, ticket: Ticket, arrivals: dict[int, Parcel]
+    ) -> Activations | None:
+        started = time.perf_counter()
+        self.weights.set_training(ticket.randomness is not None)
+        departures, activations = stage.forward(ticket, arrivals)
+        self._finish(stage, "forward", ticket, started)
+        if (limit := self._assignment.max_result_bytes) is not None:
+            _check_size(stage, departures, limit)
         # Other workers first: the caller is only waiting.
         for target, parcel in reversed(departures.items()):
-            self._push(progress, ticket, Forward(ticket, progress.index, target), parcel)
-        if ticket.seeds is not None and CALLER in departures:
-            header = Backward(ticket.run, ticket.micro_batch, CALLER, progress.index, ticket.trains)
-            self._accept_gradients(header, None)
-        self._drop_if_done(progress)
+            self._push(stage, ticket, Forward(ticket, stage.index, target), parcel)
+        return activations
 
     def _backward(self, progress: _Progress) -> None:
         started = time.perf_counter()
-        turn = progress.backwards_done
+        stage, turn = progress.stage, progress.backwards_done
         cause = progress.ready_backward.pop(turn)
         activations = progress.held[turn]
         ticket = activations.ticket
         with self.learner.during_backward(is_last=ticket.trains and turn + 1 == progress.turns):
-            departures = progress.stage.backward(
+            departures = stage.backward(
                 activations, progress.gradients.pop(turn), cause.reaches_weights, cause.keeps_graph
             )
-        self._check_device(progress)
-        self._count(progress, "backward", ticket, started)
+        self._finish(stage, "backward", ticket, started)
         if not cause.keeps_graph:
             del progress.held[turn]
             progress.backwards_done += 1
         for source, parcel in departures.items():
-            header = Backward(
-                ticket.run,
-                ticket.micro_batch,
-                progress.index,
-                source,
-                cause.reaches_weights,
-                cause.keeps_graph,
-            )
-            self._push(progress, ticket, header, parcel)
+            self._push(stage, ticket, replace(cause, source=stage.index, target=source), parcel)
         self._drop_if_done(progress)
 
+    def _finish(self, stage: Stage, direction: Direction, ticket: Ticket, started: float) -> None:
+        try:
+            self.synchronize()
+        except RuntimeError as error:
+            raise ModuleError(f"{stage.names} failed on the GPU: {summarize(error)}") from error
+        self.exchange.meter.count_stage(
+            stage.index, direction, ticket.run, ticket.micro_batch, started
+        )
+
     def _push(
-        self, progress: _Progress, ticket: Ticket, header: Forward | Backward, parcel: Parcel
+        self, stage: Stage, ticket: Ticket, header: Forward | Backward, parcel: Parcel
     ) -> None:
         target = header.target
         address = CALLER_ADDRESS if target == CALLER else self._addresses.of(target, ticket.route)
@@ -217,38 +241,13 @@ class PipelineWorker(Worker):
         try:
             self.exchange.send(address, header, parcel)
         except ConversionError as error:
-            raise ModuleError(f"a result of {_names(progress)} cannot be sent: {error}") from error
-
-    def _check_device(self, progress: _Progress) -> None:
-        try:
-            self.synchronize()
-        except RuntimeError as error:
-            raise ModuleError(
-                f"{_names(progress)} failed on the GPU: {summarize(error)}"
-            ) from error
-
-    def _check_size(self, progress: _Progress, parcel: Parcel) -> None:
-        """An expanded tensor costs nothing until it is sent, so count it first."""
-        limit = self._assignment.max_result_bytes
-        if limit is None:
-            return
-        size = sum(each.nbytes for each in parcel.tensors if each.layout is torch.strided)
-        if size > limit:
-            raise TooLargeError(
-                f"the result of {_names(progress)} has {size:,} bytes, over the limit of "
-                f"{limit:,}; send less at a time"
-            )
-
-    def _count(self, progress: _Progress, direction: str, ticket: Ticket, started: float) -> None:
-        self.exchange.meter.count_stage(
-            progress.index, direction, ticket.run, ticket.micro_batch, len(progress.held), started
-        )
+            raise ModuleError(f"a result of {stage.names} cannot be sent: {error}") from error
 
     def _drop_if_done(self, progress: _Progress) -> None:
         if progress.forwards_done == progress.turns and not progress.held:
             self._stirred.pop(progress, None)
             stages = self._runs[progress.run]
-            del stages[progress.index]
+            del stages[progress.stage.index]
             if not stages:
                 del self._runs[progress.run]
 
@@ -257,6 +256,7 @@ class PipelineWorker(Worker):
         own = {stage.index for stage in plan.stages if stage.worker == self._planned.name}
         return {
             index: Stage(
+                index,
                 junction,
                 self.weights.modules,
                 self.device,
@@ -268,5 +268,12 @@ class PipelineWorker(Worker):
         }
 
 
-def _names(progress: _Progress) -> str:
-    return ", ".join(f"'{module.name}'" for module in progress.stage.junction.modules)
+def _check_size(stage: Stage, departures: dict[int, Parcel], limit: int) -> None:
+    """An expanded tensor costs nothing until it is sent, so count it first."""
+    for parcel in departures.values():
+        size = sum([each.nbytes for each in parcel.tensors if each.layout is torch.strided])
+        if size > limit:
+            raise TooLargeError(
+                f"the result of {stage.names} has {size:,} bytes, over the limit of {limit:,}; "
+                "send less at a time"
+            )

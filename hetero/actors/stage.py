@@ -29,6 +29,16 @@ class Activations:
     seeded: list[tuple[Tensor, Tensor]]
 
 
+class _Values(dict[str, Any]):
+    """What a stage has received or computed. A reference such as `name.0` picks from it."""
+
+    def __missing__(self, reference: str) -> Any:
+        return pick(self[source_of(reference)], reference)
+
+    def under(self, references: Sequence[str]) -> list[Any]:
+        return list(map(self.__getitem__, references))
+
+
 class _Entry(torch.autograd.Function):
     """The same memory, but no longer a leaf, so that a module may change it in place."""
 
@@ -47,6 +57,7 @@ class Stage:
 
     def __init__(
         self,
+        index: int,
         junction: Junction,
         modules: Mapping[str, nn.Module],
         device: torch.device,
@@ -54,9 +65,12 @@ class Stage:
         shares_inputs: bool,
     ) -> None:
         """`shares_inputs`: some arrive from this very worker, which may still need them."""
+        self.index = index
         self.junction = junction
+        self.names = ", ".join(f"'{spec.name}'" for spec in junction.modules)
         self._modules = modules
         self._device = device
+        self._is_on_gpu = device.type == "cuda"
         self._dtype = dtype
         self._for_caller = [
             reference
@@ -77,18 +91,19 @@ class Stage:
         self, ticket: Ticket, arrivals: Mapping[int, Parcel]
     ) -> tuple[dict[int, Parcel], Activations | None]:
         """From a parcel by source stage to a parcel by target stage."""
-        torch.set_grad_enabled(ticket.differentiable)
-        values: dict[str, Any] = {}
+        if torch.is_grad_enabled() != ticket.differentiable:
+            torch.set_grad_enabled(ticket.differentiable)
+        values = _Values()
         for edge in self.junction.incoming:
             skeleton, tensors = arrivals[edge.source]
-            entered = unpack(skeleton, [self._enter(tensor) for tensor in tensors])
-            values.update(zip(edge.references, entered, strict=True))
+            if ticket.differentiable or self._is_on_gpu:
+                tensors = [self._enter(tensor) for tensor in tensors]
+            values.update(zip(edge.references, unpack(skeleton, tensors), strict=True))
         for spec in self.junction.modules:
             values[spec.name] = self._call(spec, values, ticket)
-        departures = {
-            edge.target: pack([_look_up(values, reference) for reference in edge.references])
-            for edge in self.junction.outgoing
-        }
+        departures = {}
+        for edge in self.junction.outgoing:
+            departures[edge.target] = pack(values.under(edge.references))
         if not ticket.differentiable:
             return departures, None
         return departures, Activations(
@@ -99,7 +114,7 @@ class Stage:
                 pair
                 for reference in self._for_caller
                 if ticket.seeds and reference in ticket.seeds
-                for pair in _seed(reference, _look_up(values, reference), ticket.seeds[reference])
+                for pair in _seed(reference, values[reference], ticket.seeds[reference])
             ],
         )
 
@@ -128,8 +143,9 @@ class Stage:
             try:
                 torch.autograd.backward(roots, gradients, keeps_graph, inputs=inputs)
             except Exception as error:
-                names = ", ".join(f"'{spec.name}'" for spec in self.junction.modules)
-                raise ModuleError(f"backward through {names} raised {summarize(error)}") from error
+                raise ModuleError(
+                    f"backward through {self.names} raised {summarize(error)}"
+                ) from error
         departures = {
             source: pack([tensor.grad for tensor in tensors])
             for source, tensors in activations.received.items()
@@ -141,12 +157,12 @@ class Stage:
     def _enter(self, tensor: Tensor) -> Tensor:
         return adapt(_Entry.apply(tensor) if tensor.requires_grad else tensor, self._device)
 
-    def _call(self, spec: ModuleSpec, values: dict[str, Any], ticket: Ticket) -> Any:
+    def _call(self, spec: ModuleSpec, values: _Values, ticket: Ticket) -> Any:
         arguments: Any
         if isinstance(spec.inputs, dict):
-            arguments = {key: _look_up(values, each) for key, each in spec.inputs.items()}
+            arguments = {key: values[each] for key, each in spec.inputs.items()}
         else:
-            arguments = [_look_up(values, reference) for reference in spec.references]
+            arguments = values.under(spec.references)
         module: Any = self._modules[spec.name]
         if ticket.randomness is not None:
             self._reseed(zlib.crc32(spec.name.encode(), ticket.randomness))
@@ -164,14 +180,8 @@ class Stage:
 
     def _reseed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
-        if self._device.type == "cuda":
+        if self._is_on_gpu:
             torch.cuda.manual_seed(seed)
-
-
-def _look_up(values: dict[str, Any], reference: str) -> Any:
-    if reference in values:
-        return values[reference]
-    return pick(values[source_of(reference)], reference)
 
 
 def _is_chain(junction: Junction) -> bool:

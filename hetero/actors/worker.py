@@ -20,8 +20,10 @@ logger = logging.getLogger(__name__)
 
 # Building modules or an optimizer may take longer than any run is allowed to.
 _HOUSEKEEPING_GRACE_SECONDS = 120.0
+# After a task this long, many messages may wait, and it pays to read them all before the next.
+_BACKLOG_SECONDS = 0.002
 
-Task = tuple[int, Callable[[], None]]
+Task = tuple[int, Callable[[], object]]
 """The id of the run or call that fails if the function raises, and the function."""
 
 
@@ -43,6 +45,8 @@ class Worker:
         self.exchange = seat.exchange
         self.device = seat.device
         self._busy_since: float | None = None
+        self._last_task_seconds = 0.0
+        self._is_on_gpu = seat.device.type == "cuda"
         self._serving = True
 
     @property
@@ -53,14 +57,12 @@ class Worker:
 
     def serve(self) -> None:
         """The compute thread: take in what has arrived, do one task, and again."""
-        worked = False
         while self._serving:
-            if not worked:
-                self._take_in(timeout=None)
-            else:  # all of it, since a run's release may lie behind its inputs
-                while self._take_in(timeout=0):
+            self._take_in(timeout=0 if self.has_tasks() else None)
+            if self._last_task_seconds > _BACKLOG_SECONDS:
+                while self._take_in(timeout=0):  # a run's release may lie behind its inputs
                     pass
-            worked = self._work()
+            self._work()
 
     def stop(self) -> None:
         self._serving = False
@@ -73,6 +75,10 @@ class Worker:
     def accept(self, header: Header, parcel: Parcel) -> None:
         """Take note of a message that is not a call."""
         raise NotImplementedError(type(header).__name__)
+
+    def has_tasks(self) -> bool:
+        """False if `next_task` would surely give None."""
+        return False
 
     def next_task(self) -> Task | None:
         return None
@@ -92,27 +98,27 @@ class Worker:
                 self.accept(header, parcel)
         return bool(messages)
 
-    def _work(self) -> bool:
+    def _work(self) -> None:
         task = self.next_task()
         if task is not None:
             self._perform(*task)
-        return task is not None
 
     def _answer(self, call: Call, arguments: Parcel) -> None:
         torch.set_grad_enabled(False)
         result = attrgetter(call.method)(self)(*arguments.unpack())
         self.exchange.send(CALLER_ADDRESS, Reply(call.id), pack(result))
 
-    def _perform(self, id: int, function: Callable[[], None], grace: float = 0.0) -> None:
-        self._busy_since = time.monotonic() + grace
+    def _perform(self, id: int, function: Callable[[], object], grace: float = 0.0) -> None:
+        started = time.monotonic()
+        self._busy_since = started + grace
         try:
             function()
         except Exception as error:
             logger.debug("a task of %s failed", self.exchange.address, exc_info=True)
             self.forget(id)
             self.exchange.send(CALLER_ADDRESS, self._failure(id, error))
-        finally:
-            self._busy_since = None
+        self._busy_since = None
+        self._last_task_seconds = time.monotonic() - started
 
     def _failure(self, id: int, error: Exception) -> Failure:
         address = self.exchange.address
@@ -131,5 +137,5 @@ class Worker:
 
     def synchronize(self) -> None:
         """Wait for the device, so that its errors are charged to the task that caused them."""
-        if self.device.type == "cuda":
+        if self._is_on_gpu:
             torch.cuda.synchronize(self.device)

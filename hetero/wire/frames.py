@@ -74,74 +74,71 @@ def decode(data: bytes | np.ndarray) -> tuple[Header, Parcel]:
     try:
         view = memoryview(data) if isinstance(data, bytes) else data.data
         length, checksum = _PREFIX.unpack_from(view)
-        text = view[_PREFIX.size : _PREFIX.size + length]
+        offset = _PREFIX.size + length
+        text = view[_PREFIX.size : offset]
         if zlib.crc32(text) != checksum:
             raise ValueError("its header fails the checksum")
         header, skeleton, layouts = _decoder.decode(text)
-        reader = _Reader(data, _PREFIX.size + length)
-        return header, Parcel(skeleton, [reader.read(layout) for layout in layouts])
+        tensors = []
+        for layout in layouts:
+            tensor, offset = _read(data, offset, layout)
+            tensors.append(tensor)
+        return header, Parcel(skeleton, tensors)
     except (struct.error, MsgspecError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise WireError(f"a frame is malformed: {error}") from error
 
 
 def _lay_out(tensor: Tensor, blobs: Frame) -> _Layout:
-    layout = _Layout(_NAMES[tensor.dtype], tuple(_shape_of(tensor)), tensor.requires_grad)
-    if tensor.is_sparse:
-        sparse = tensor.detach()
-        layout.sparse_parts = _lay_out(sparse._indices(), blobs), _lay_out(sparse._values(), blobs)
-    else:
+    if tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized):
         blobs.append(_elements_of(tensor))
-    return layout
-
-
-def _shape_of(tensor: Tensor) -> torch.Size:
-    dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    if not (dense or tensor.is_sparse) or tensor.is_meta:
+        parts = None
+    elif tensor.is_sparse:
+        sparse = tensor.detach()
+        parts = _lay_out(sparse._indices(), blobs), _lay_out(sparse._values(), blobs)
+    else:
         raise ConversionError(
-            "only dense and sparse COO tensors that hold data cross between processes; "
+            "only dense and sparse COO tensors cross between processes; "
             "convert it with to_dense(), to_sparse_coo() or dequantize()"
         )
-    return tensor.shape
+    return _Layout(_NAMES[tensor.dtype], tuple(tensor.shape), tensor.requires_grad, parts)
 
 
 def _elements_of(tensor: Tensor) -> Any:
     if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
         tensor = adapt(tensor.detach().resolve_conj().resolve_neg().contiguous(), _CPU)
-    if tensor.nbytes < _VIEWED:
-        return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+    size = tensor.nbytes
+    if size < _VIEWED:
+        return ctypes.string_at(tensor.data_ptr(), size)
     # DLPack, because .numpy() would forbid the owner ever to resize the tensor.
     return np.from_dlpack(tensor.detach().view(-1).view(torch.uint8))
 
 
-class _Reader:
-    """Takes one tensor after another from a frame."""
-
-    def __init__(self, data: bytes | np.ndarray, offset: int) -> None:
-        self._data = data
-        self._offset = offset
-
-    def read(self, layout: _Layout) -> Tensor:
-        if layout.sparse_parts is None:
-            tensor = self._read_dense(_DTYPES[layout.dtype], layout.shape)
-        else:
-            indices, values = map(self.read, layout.sparse_parts)
-            tensor = torch.sparse_coo_tensor(indices, values, layout.shape, check_invariants=True)
-        return tensor.requires_grad_() if layout.requires_grad else tensor
-
-    def _read_dense(self, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-        count = prod(shape)
-        size = count * dtype.itemsize
-        start = self._offset + -self._offset % ALIGNMENT
-        self._offset = start + size
-        if self._offset > len(self._data):
+def _read(data: bytes | np.ndarray, offset: int, layout: _Layout) -> tuple[Tensor, int]:
+    """The tensor that comes after `offset`, and where it ends."""
+    if layout.sparse_parts is None:
+        dtype = _DTYPES[layout.dtype]
+        start = offset + -offset % ALIGNMENT
+        end = start + prod(layout.shape) * dtype.itemsize
+        if end > len(data):
             raise ValueError("it ends before its tensors do")
-        if isinstance(self._data, bytes):
-            source: Any = self._data[start : self._offset]
-        elif size >= LARGE:
-            flat = torch.frombuffer(self._data, dtype=dtype, count=count, offset=start)
-            return flat.view(shape).detach()  # not a view to autograd, so it may change in place
-        else:
-            source = self._data.ctypes.data + start
-        tensor = torch.empty(shape, dtype=dtype, device=_CPU)
-        ctypes.memmove(tensor.data_ptr(), source, size)
-        return tensor
+        tensor = _read_dense(data, start, end, dtype, layout.shape)
+    else:
+        indices, end = _read(data, offset, layout.sparse_parts[0])
+        values, end = _read(data, end, layout.sparse_parts[1])
+        tensor = torch.sparse_coo_tensor(indices, values, layout.shape, check_invariants=True)
+    return tensor.requires_grad_() if layout.requires_grad else tensor, end
+
+
+def _read_dense(
+    data: bytes | np.ndarray, start: int, end: int, dtype: torch.dtype, shape: tuple[int, ...]
+) -> Tensor:
+    if isinstance(data, bytes):
+        source: Any = data[start:end]
+    elif end - start >= LARGE:
+        flat = torch.frombuffer(data, dtype=dtype, count=prod(shape), offset=start)
+        return flat.view(shape).detach()  # not a view to autograd, so it may change in place
+    else:
+        source = data.ctypes.data + start
+    tensor = torch.empty(shape, dtype=dtype, device=_CPU)
+    ctypes.memmove(tensor.data_ptr(), source, end - start)
+    return tensor

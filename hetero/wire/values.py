@@ -14,6 +14,7 @@ from torch import Tensor
 from hetero.errors import ConversionError, summarize
 
 # In a skeleton a bare integer is a tensor's place in the list; all else is [kind, *contents].
+# A skeleton of None, the usual one, stands for the list of tensors itself.
 _LIST, _TUPLE, _DICT, _PLAIN, _OBJECT = range(5)
 _PLAIN_TYPES = frozenset({type(None), bool, float, bytes})
 
@@ -27,6 +28,8 @@ class Parcel(NamedTuple):
 
 
 def pack(value: Any) -> Parcel:
+    if type(value) is list and len(value) == 1 and type(value[0]) is Tensor:
+        return Parcel(None, value)
     found: dict[int, tuple[int, Tensor]] = {}
     skeleton = _skeleton(value, found)
     return Parcel(skeleton, [tensor for _, tensor in found.values()])
@@ -34,6 +37,8 @@ def pack(value: Any) -> Parcel:
 
 def unpack(skeleton: Any, tensors: Sequence[Any]) -> Any:
     """The value that was packed, with `tensors` in the places of its own."""
+    if skeleton is None:
+        return list(tensors)
     if type(skeleton) is int:
         return tensors[skeleton]
     kind, *contents = skeleton

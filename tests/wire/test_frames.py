@@ -73,7 +73,7 @@ def test_sending_leaves_a_tensor_resizable():
 def test_what_cannot_cross_is_named():
     with pytest.raises(ConversionError, match="a generator cannot cross"):
         pack([(each for each in "ab")])
-    with pytest.raises(ConversionError, match="hold data"):
+    with pytest.raises(ConversionError, match="holds no data"):
         joined(torch.ones(1, device="meta"))
 
 

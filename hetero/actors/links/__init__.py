@@ -15,7 +15,7 @@ class Link(Protocol):
 
     kind: LinkKind
 
-    def send(self, frame: Frame) -> None:
-        """Pass the frame on. Its tensors may change as soon as this returns."""
+    def send(self, frame: Frame, size: int) -> None:
+        """Pass on a frame of `size` bytes. Its tensors may change as soon as this returns."""
 
     def close(self) -> None: ...

@@ -17,12 +17,14 @@ import numpy as np
 
 from hetero.actors.links.buffers import BorrowedBuffers, BufferPool
 from hetero.scheduler.plan import LinkKind
-from hetero.wire.frames import Frame, size_of
+from hetero.wire.frames import Frame
 
 _INLINE_LIMIT = 32 << 10
 _NOTE = struct.Struct("<BQ")  # slot and size; shorter than any frame
 _DESCRIPTOR = struct.Struct("i")
 _CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
+_PATIENTLY = int(getattr(socket, "MSG_NOSIGNAL", 0))
+_AT_ONCE = _PATIENTLY | int(socket.MSG_DONTWAIT)
 
 
 def _new_socket() -> socket.socket:
@@ -55,8 +57,7 @@ class SharedMemoryLink:
         self._lock = threading.Lock()
         self._closed = False
 
-    def send(self, frame: Frame) -> None:
-        size = size_of(frame)
+    def send(self, frame: Frame, size: int) -> None:
         with self._lock:
             if self._closed:
                 return
@@ -67,8 +68,7 @@ class SharedMemoryLink:
                 slot, descriptor = self._pool.fill(frame, size)
                 packet = _NOTE.pack(slot, size)
             if not self._backlog:
-                with contextlib.suppress(BlockingIOError):
-                    self._transmit(packet, descriptor, socket.MSG_DONTWAIT)
+                if self._transmit(packet, descriptor, _AT_ONCE):
                     return
                 threading.Thread(target=self._flush, name="hetero-backlog", daemon=True).start()
             self._backlog.append((packet, descriptor))
@@ -88,7 +88,7 @@ class SharedMemoryLink:
         while True:
             with self._lock:
                 packet, descriptor = self._backlog[0]
-            self._transmit(packet, descriptor, 0)
+            self._transmit(packet, descriptor, _PATIENTLY)
             with self._lock:
                 self._backlog.popleft()
                 if not self._backlog:
@@ -96,17 +96,22 @@ class SharedMemoryLink:
                         self._socket.close()
                     return
 
-    def _transmit(self, packet: bytes, descriptor: int | None, flags: int) -> None:
-        with contextlib.suppress(ConnectionError):
+    def _transmit(self, packet: bytes, descriptor: int | None, flags: int) -> bool:
+        """False if the socket is full."""
+        try:
             connection = self._socket or self._connect()
-            flags |= socket.MSG_NOSIGNAL
             if descriptor is None:
                 connection.send(packet, flags)
             else:
                 rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(descriptor)
                 connection.sendmsg([packet], [rights], flags)
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            pass  # the peer is dead
         if descriptor is not None:
             os.close(descriptor)
+        return True
 
     def _connect(self) -> socket.socket:
         with contextlib.ExitStack() as on_failure:
@@ -115,7 +120,7 @@ class SharedMemoryLink:
             connection.connect(self._listener_name)
             if not _is_same_user(connection):
                 raise ConnectionRefusedError("another user listens under the peer's name")
-            connection.send(self._secret, socket.MSG_NOSIGNAL)
+            connection.send(self._secret, _PATIENTLY)
             on_failure.pop_all()
         self._socket = connection
         return connection

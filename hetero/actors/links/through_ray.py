@@ -32,10 +32,6 @@ def _join(frame: Frame) -> bytes | np.ndarray:
     return joined
 
 
-def _for_ray(frame: Frame) -> Frame:
-    return [b"".join(frame)] if size_of(frame) <= _INLINE_LIMIT else frame
-
-
 class RayLink:
     """To an actor. Ray copies the arguments before `remote` returns, and keeps them in order."""
 
@@ -44,8 +40,8 @@ class RayLink:
     def __init__(self, actor: Any) -> None:
         self._deliver = actor.deliver
 
-    def send(self, frame: Frame) -> None:
-        self._deliver.remote(_for_ray(frame))
+    def send(self, frame: Frame, size: int) -> None:
+        self._deliver.remote([b"".join(frame)] if size <= _INLINE_LIMIT else frame)
 
     def close(self) -> None:
         pass
@@ -59,7 +55,7 @@ class Mailbox:
     def __init__(self) -> None:
         self._frames: queue.SimpleQueue[Frame] = queue.SimpleQueue()
 
-    def send(self, frame: Frame) -> None:
+    def send(self, frame: Frame, size: int) -> None:
         self._frames.put([_join(frame)])
 
     def collect(self, timeout: float) -> list[Frame]:
