@@ -1,6 +1,6 @@
 """A training step over two stages: with 8 micro-batches, with 1, and by torch's own pipelining.
 
-Each stage is 8 Linear(512, 512) layers with Tanh, on one thread in a process of its own. The rows
+Each stage is 8 Linear(128, 128) layers with Tanh, on one thread in a process of its own. The rows
 of a micro-batch are chosen so that a stage takes about 20 ms for its forward plus backward, and a
 batch is 8 times that, however it is cut. A step ends with an SGD update, and gives the loss.
 
@@ -27,7 +27,7 @@ from torch import Tensor, nn
 
 import hetero
 
-WIDTH = 512
+WIDTH = 128
 LAYERS = 8
 MICRO_BATCHES = 8
 WORKERS = ("front", "back")

@@ -1,11 +1,9 @@
 """A Ray that stays on this machine: loopback only, no look-ups, no file in the user's home."""
 
 import contextlib
-import fcntl
 import logging
 import os
 import secrets
-import shutil
 import site
 import tempfile
 from collections.abc import Iterator
@@ -19,8 +17,8 @@ from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader
 
 from hetero.actors.sweeper import sweeping_after
+from hetero.scratch import scratch_folder
 
-_FOLDER_PREFIX = "hetero-ray-"
 _LONGEST_PARENT = 22  # Ray's sockets lie 85 characters deeper, and a socket's path ends at 107
 
 _DEFAULTS = {
@@ -52,20 +50,11 @@ def staying_on_loopback() -> contextlib.AbstractContextManager[object]:
     return patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False)
 
 
-@contextlib.contextmanager
-def session_folder() -> Iterator[Path]:
+def session_folder() -> contextlib.AbstractContextManager[Path]:
     """A private folder for Ray's sockets and logs, with a path short enough for the sockets."""
     parents = [os.environ.get("RAY_TMPDIR"), tempfile.gettempdir(), "/tmp"]
     parent = next(Path(each) for each in parents if each and len(each) <= _LONGEST_PARENT)
-    parent.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned_folders(parent)
-    with (
-        tempfile.TemporaryDirectory(
-            prefix=_FOLDER_PREFIX, dir=parent, ignore_cleanup_errors=True
-        ) as name,
-        _locked(Path(name)),
-    ):
-        yield Path(name)
+    return scratch_folder("hetero-ray-", parent)
 
 
 @contextlib.contextmanager
@@ -104,23 +93,6 @@ def _without_idle_services() -> contextlib.AbstractContextManager[object]:
         pass
 
     return patch.multiple(Node, start_monitor=skip, start_api_server=skip)
-
-
-def _remove_abandoned_folders(parent: Path) -> None:
-    """Those of programs that were killed. One without Ray's link may just not be locked yet."""
-    for link in parent.glob(f"{_FOLDER_PREFIX}*/{ray_constants.SESSION_LATEST}"):
-        with contextlib.suppress(OSError), _locked(link.parent):
-            shutil.rmtree(link.parent)
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 @contextlib.contextmanager

@@ -72,6 +72,7 @@ class Stage:
         self._device = device
         self._is_on_gpu = device.type == "cuda"
         self._dtype = dtype
+        self._spent_after = _spent_after(junction)
         self._for_caller = [
             reference
             for edge in junction.outgoing
@@ -101,6 +102,8 @@ class Stage:
             values.update(zip(edge.references, unpack(skeleton, tensors), strict=True))
         for spec in self.junction.modules:
             values[spec.name] = self._call(spec, values, ticket)
+            for name in self._spent_after[spec.name]:
+                del values[name]  # its memory is used again while it is still in the cache
         departures = {}
         for edge in self.junction.outgoing:
             departures[edge.target] = pack(values.under(edge.references))
@@ -182,6 +185,18 @@ class Stage:
         torch.default_generator.manual_seed(seed)
         if self._is_on_gpu:
             torch.cuda.manual_seed(seed)
+
+
+def _spent_after(junction: Junction) -> dict[str, list[str]]:
+    """By module: the results of this stage that nothing reads after it."""
+    last_reader = {
+        source_of(each): spec.name for spec in junction.modules for each in spec.references
+    }
+    sent = {source_of(each) for edge in junction.outgoing for each in edge.references}
+    spent: dict[str, list[str]] = {spec.name: [] for spec in junction.modules}
+    for name in spent.keys() - sent:
+        spent[last_reader[name]].append(name)
+    return spent
 
 
 def _is_chain(junction: Junction) -> bool:

@@ -1,14 +1,18 @@
 """What a lost worker's weights are rebuilt from: a snapshot, and the batches trained on since."""
 
+import mmap
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from hetero.scratch import scratch_folder
 
 REMEMBERED_KEYS = 100_000
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,10 @@ class History:
     def receipt(self, key: str) -> Receipt | None:
         return self._receipts.get(key)
 
+    def keep(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """The batch for an entry, safe from whatever its owner does with it after the step."""
+        return {name: _copy_of(value) for name, value in batch.items()}
+
     def append(self, entry: Entry) -> None:
         """The step is acknowledged once this returns."""
         self._entries.append(entry)
@@ -77,3 +85,21 @@ class History:
     def close(self) -> None:
         """A pipeline calls it only on a history of its own making."""
         self._folder.close()
+
+
+def _copy_of(value: torch.Tensor | list[str]) -> torch.Tensor | list[str]:
+    if not isinstance(value, torch.Tensor):
+        return list(value)
+    if (
+        value.nbytes < _HUGE_PAGE_BYTES // 2
+        or not hasattr(mmap, "MADV_HUGEPAGE")
+        or value.is_sparse
+    ):
+        return value.clone()
+    # The journal always needs fresh memory, and faulting in small pages takes longer than copying.
+    size = value.nbytes + -value.nbytes % _HUGE_PAGE_BYTES
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a kernel may have no huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    flat = torch.frombuffer(memoryview(memory), dtype=value.dtype, count=value.numel())
+    return flat.view(value.shape).copy_(value)

@@ -17,8 +17,7 @@ from torch import Tensor
 from hetero.actors.optimizer_state import parameter_of
 from hetero.engine.checkpoint import Checkpoint, Manifest, open_checkpoint, write_checkpoint
 from hetero.engine.history import Entry, History, Receipt
-from hetero.engine.micro_batches import MicroBatch
-from hetero.engine.runs import Deadline, size_of
+from hetero.engine.runs import Deadline, Run, size_of
 from hetero.engine.shelves import RemoteShelf, Source, check_fit, copy
 from hetero.engine.supervisor import Supervisor
 from hetero.engine.tensor_file import TensorFile, bytes_of
@@ -81,7 +80,10 @@ class Keeper:
                 self._take_snapshot()
             started = time.monotonic()
             with self._supervisor.dispatcher.paused(deadline):
-                gathered = self._gather(cut, deadline)
+                with self._undoing():
+                    run = self._trainer.start(cut, self.step, deadline)
+                    kept = self._history.keep(batch)  # while the workers compute
+                gathered = self._gather(run)
                 result = {
                     "loss": gathered.loss,
                     "step": self.step + 1,
@@ -91,7 +93,7 @@ class Keeper:
                 receipt = None if key is None else Receipt(key, digest, result)
                 with self._undoing():
                     self._trainer.commit(gathered)
-                    self._history.append(Entry(self.step + 1, batch, micro_batches, receipt))
+                    self._history.append(Entry(self.step + 1, kept, micro_batches, receipt))
                     self._count_step(batch, started)
             return dict(result)
 
@@ -144,12 +146,12 @@ class Keeper:
     def is_unrecorded(self, addresses: Collection[str]) -> bool:
         return self._unrecorded.issuperset(addresses)
 
-    def _gather(self, cut: list[MicroBatch], deadline: Deadline) -> Gathered:
+    def _gather(self, run: Run) -> Gathered:
         """A plain refusal is cheap to take back. Anything else needs the history."""
         assert self._spec.optimizer is not None
         with self._undoing():
             try:
-                return self._trainer.gather(cut, self.step, deadline)
+                return self._trainer.gather(run)
             except UserError as error:
                 if self._spec.optimizer.update_during_backward or self._crew.lost:
                     raise
@@ -214,7 +216,8 @@ class Keeper:
         for entry in self._history.entries():
             started = time.monotonic()
             cut = self._trainer.cutter.cut(entry.batch, entry.micro_batches)
-            self._trainer.commit(self._trainer.gather(cut, self.step, self.deadline()))
+            run = self._trainer.start(cut, self.step, self.deadline())
+            self._trainer.commit(self._trainer.gather(run))
             self._count_step(entry.batch, started)
 
     def _load(self, checkpoint: Checkpoint, among: Collection[str] | None) -> None:

@@ -81,7 +81,6 @@ class Requests:
         return run
 
     def training_batch(self, inputs: Mapping[str, Any], micro_batches: int) -> dict[str, Any]:
-        """A copy, which the journal may keep whatever the caller does with the original."""
         for field in ("loss", "optimizer"):
             if not getattr(self._spec, field):
                 raise SpecError(
@@ -93,11 +92,7 @@ class Requests:
                 f"micro_batches must be a whole number from 1 up, not {micro_batches!r}",
                 field="micro_batches",
             )
-        values = _detached(self.inputs_for(tuple(self._spec.loss), inputs))
-        return {
-            name: each.clone() if isinstance(each, Tensor) else list(each)
-            for name, each in values.items()
-        }
+        return _detached(self.inputs_for(tuple(self._spec.loss), inputs))
 
     def _check_among(self, name: str, names: Sequence[str], kind: str, field: str) -> None:
         if name not in names:

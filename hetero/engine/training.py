@@ -98,11 +98,13 @@ class Trainer:
         self.buffered = [group for group, count in zip(groups, counts, strict=True) if count[1]]
         self._stateful = list(dict.fromkeys(chain(*self.trainable, *self.buffered)))
 
-    def gather(self, cut: list[MicroBatch], step: int, deadline: Deadline) -> Gathered:
+    def start(self, cut: list[MicroBatch], step: int, deadline: Deadline) -> Run:
+        return self._dispatcher.submit_now(self._run_for(cut, step, deadline))
+
+    def gather(self, run: Run) -> Gathered:
         """Raises if the step cannot be used; `abandon` then takes its traces away."""
         started = time.perf_counter()
-        run = self._run_for(cut, step, deadline)
-        terms = self._dispatcher.submit_now(run).wait()
+        terms = run.wait()
         loss = sum(weight * terms[term] for term, weight in self._spec.loss.items())
         if not math.isfinite(loss):
             culprit = next((term for term in terms if not math.isfinite(terms[term])), "loss")
@@ -123,7 +125,7 @@ class Trainer:
                     f"a gradient on worker '{address}' is not finite, so no weight was changed; "
                     "check the batch and the learning rate"
                 )
-        self._crew.exchange.meter.note("gradients", started, step=step, run=run.id)
+        self._crew.exchange.meter.note("gradients", started, run=run.id)
         return Gathered(loss, terms, math.sqrt(sum(squares)))
 
     def commit(self, gathered: Gathered) -> None:

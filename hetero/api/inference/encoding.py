@@ -30,18 +30,17 @@ def encode_response(
     """The JSON, and the binary data that follows it, as views of the tensors."""
     entries, binary_parts = [], []
     for name, (value, binary) in _select(header, outputs).items():
-        is_tensor = isinstance(value, torch.Tensor)
-        entry: dict[str, Any] = {
-            "name": name,
-            "datatype": _datatype(name, value, binary),
-            "shape": list(value.shape) if is_tensor else [len(value)],
-        }
+        entry: dict[str, Any] = {"name": name, "datatype": _datatype(name, value, binary)}
+        entry["shape"] = list(value.shape) if isinstance(value, torch.Tensor) else [len(value)]
         if binary:
-            data = tensor_to_bytes(value) if is_tensor else texts_to_bytes(value)
+            data = (
+                tensor_to_bytes(value) if isinstance(value, torch.Tensor) else texts_to_bytes(value)
+            )
             entry["parameters"] = {"binary_data_size": len(data)}
             binary_parts.append(data)
         else:
-            entry["data"] = orjson.Fragment(encode_json(value.reshape(-1) if is_tensor else value))
+            flat = value.reshape(-1) if isinstance(value, torch.Tensor) else value
+            entry["data"] = orjson.Fragment(encode_json(flat))
         entries.append(entry)
     answer = {"model_name": model, "model_version": VERSION, "outputs": entries}
     if header.id is not None:

@@ -6,6 +6,7 @@ import uuid
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from hetero.engine.checkpoint import flush_folder
 from hetero.engine.history import REMEMBERED_KEYS, Entry, History, Receipt
@@ -48,6 +49,9 @@ class StoredHistory(History):
         for digest, result in self._database.execute(query, self._id, key):
             return Receipt(key, digest, json.loads(result))
         return None
+
+    def keep(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return batch  # `append` writes it out
 
     def append(self, entry: Entry) -> None:
         batch = entry.batch
