@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import torch
 
     from hetero.actors.exchange import Endpoint
+    from hetero.actors.links.through_ray import Letter
     from hetero.wire.frames import Frame
 
 POLL_SECONDS = 1.0
@@ -91,7 +92,7 @@ class CpuActor:
         self._worker.exchange.deliver(self._read(frame))
 
     @ray.method(concurrency_group="poll")
-    def poll(self) -> tuple[list["Frame"], float]:
+    def poll(self) -> tuple[list["Letter"], float]:
         """Frames for the caller, and the age of the task in hand. It doubles as a heartbeat."""
         return self._mailbox.collect(POLL_SECONDS), self._worker.busy_seconds
 

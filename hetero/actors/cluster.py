@@ -168,9 +168,14 @@ def _check_same_cluster(session: _Session, address: str | None) -> None:
         )
 
 
+def would_embed(address: str | None = None) -> bool:
+    """Whether `connect` would have to start a Ray."""
+    return not ray.is_initialized() and _cluster_at(address) is None
+
+
 def current_resources(address: str | None = None) -> Resources:
     """What `connect` would find. For an embedded Ray that is this machine, and nothing starts."""
-    if ray.is_initialized() or _cluster_at(address):
+    if not would_embed(address):
         with connect(address) as connection:
             return connection.resources()
     import torch

@@ -19,7 +19,7 @@ from hetero.actors.actor import (
     Started,
 )
 from hetero.actors.exchange import Message
-from hetero.actors.links.through_ray import read
+from hetero.actors.links.through_ray import fetch, read
 from hetero.scheduler.plan import Replica, Worker
 
 _LEAST_SILENCE_SECONDS = 5.0
@@ -103,7 +103,8 @@ class Member:
             return "ended with Ray"
         silence = max(timeout, _LEAST_SILENCE_SECONDS) + POLL_SECONDS
         try:
-            frames, busy_seconds = ray.get(self.handle.poll.remote(), timeout=silence)
+            letters, busy_seconds = ray.get(self.handle.poll.remote(), timeout=silence)
+            frames = [fetch(letter, silence) for letter in letters]
         except GetTimeoutError:
             return f"gave no sign of life for {silence:g} s"
         except Exception:  # Ray has many names for an actor, a node or a session that is gone

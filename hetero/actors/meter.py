@@ -5,6 +5,8 @@ from collections import defaultdict, deque
 from copy import copy
 from dataclasses import dataclass, field
 
+from hetero.wire.messages import Ticket
+
 _MOST_SPANS = 1_000_000
 
 
@@ -55,16 +57,17 @@ class Meter:
         self._spans: deque[Span] | None = deque(maxlen=_MOST_SPANS) if traces else None
 
     def count_stage(
-        self, stage: int, direction: str, run: int, micro_batch: int, started: float
+        self, stage: int, direction: str, ticket: Ticket, started: float, ended: float
     ) -> None:
-        seconds = time.perf_counter() - started
+        seconds = ended - started
         totals = self._stages[stage]
         totals.calls += 1
         totals.seconds += seconds
         # The first call pays for lazy set-up, so the second starts the mean afresh.
         totals.recent_seconds += (seconds - totals.recent_seconds) / min(totals.calls - 1 or 1, 16)
         if self._spans is not None:
-            self.note(f"stage {stage} {direction}", started, run=run, micro_batch=micro_batch)
+            name = f"stage {stage} {direction}"
+            self.note(name, started, ended, run=ticket.run, micro_batch=ticket.micro_batch)
 
     def count_held(self, stage: int, held: int) -> None:
         totals = self._stages[stage]
@@ -79,11 +82,12 @@ class Meter:
         if self._spans is not None:
             self.note(f"send to {target}", started, bytes=size)
 
-    def note(self, name: str, started: float, **details: int) -> None:
-        """Add to the timeline a span that ends now."""
+    def note(self, name: str, started: float, ended: float | None = None, **details: int) -> None:
+        """Add a span to the timeline. It ends now, unless `ended` says otherwise."""
         if self._spans is not None:
-            seconds = time.perf_counter() - started
-            self._spans.append(Span(name, time.time() - seconds, seconds, details))
+            now = time.perf_counter()
+            start = time.time() - (now - started)
+            self._spans.append(Span(name, start, (ended or now) - started, details))
 
     def read(self) -> Reading:
         spans = self._spans or deque()

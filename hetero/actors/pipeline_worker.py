@@ -193,12 +193,15 @@ class PipelineWorker(Worker):
         started = time.perf_counter()
         self.weights.set_training(ticket.randomness is not None)
         departures, activations = stage.forward(ticket, arrivals)
-        self._finish(stage, "forward", ticket, started)
+        if self.is_on_gpu:
+            self._wait_for_gpu(stage)
+        ended = time.perf_counter()
         if (limit := self._assignment.max_result_bytes) is not None:
             _check_size(stage, departures, limit)
         # Other workers first: the caller is only waiting.
         for target, parcel in reversed(departures.items()):
             self._push(stage, ticket, Forward(ticket, stage.index, target), parcel)
+        self.exchange.meter.count_stage(stage.index, "forward", ticket, started, ended)
         return activations
 
     def _backward(self, progress: _Progress) -> None:
@@ -211,7 +214,11 @@ class PipelineWorker(Worker):
             departures = stage.backward(
                 activations, progress.gradients.pop(turn), cause.reaches_weights, cause.keeps_graph
             )
-        self._finish(stage, "backward", ticket, started)
+        if self.is_on_gpu:
+            self._wait_for_gpu(stage)
+        self.exchange.meter.count_stage(
+            stage.index, "backward", ticket, started, time.perf_counter()
+        )
         if not cause.keeps_graph:
             del progress.held[turn]
             progress.backwards_done += 1
@@ -219,14 +226,11 @@ class PipelineWorker(Worker):
             self._push(stage, ticket, replace(cause, source=stage.index, target=source), parcel)
         self._drop_if_done(progress)
 
-    def _finish(self, stage: Stage, direction: Direction, ticket: Ticket, started: float) -> None:
+    def _wait_for_gpu(self, stage: Stage) -> None:
         try:
             self.synchronize()
         except RuntimeError as error:
             raise ModuleError(f"{stage.names} failed on the GPU: {summarize(error)}") from error
-        self.exchange.meter.count_stage(
-            stage.index, direction, ticket.run, ticket.micro_batch, started
-        )
 
     def _push(
         self, stage: Stage, ticket: Ticket, header: Forward | Backward, parcel: Parcel

@@ -46,7 +46,7 @@ class Worker:
         self.device = seat.device
         self._busy_since: float | None = None
         self._last_task_seconds = 0.0
-        self._is_on_gpu = seat.device.type == "cuda"
+        self.is_on_gpu = seat.device.type == "cuda"
         self._serving = True
 
     @property
@@ -137,5 +137,5 @@ class Worker:
 
     def synchronize(self) -> None:
         """Wait for the device, so that its errors are charged to the task that caused them."""
-        if self._is_on_gpu:
+        if self.is_on_gpu:
             torch.cuda.synchronize(self.device)

@@ -20,7 +20,7 @@ from hetero.engine.history import History
 from hetero.engine.keeper import Keeper
 from hetero.engine.loose_training import LooseTraining
 from hetero.engine.micro_batches import Cutter
-from hetero.engine.planning import SpecSource
+from hetero.engine.planning import SpecSource, check_fits_here
 from hetero.engine.requests import Requests
 from hetero.engine.runs import Deadline, ForwardRun
 from hetero.engine.shelves import fetch
@@ -71,6 +71,7 @@ class Pipeline(nn.Module):
             raise SpecError(f"link must be 'auto' or 'ray', not {link!r}", field="link")
         self.training = False
         self.spec = load_spec(spec)
+        check_fits_here(self.spec, address)
         self.blueprint = Blueprint(self.spec)
         self.blueprint.check()
         self._timeout = timeout

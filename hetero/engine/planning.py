@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hetero.actors.cluster import Connection, current_resources
+from hetero.actors.cluster import Connection, current_resources, would_embed
 from hetero.actors.waiting import Patience, wait_for_room
 from hetero.modules import Blueprint
 from hetero.scheduler import Plan, Resources, schedule, worker_requests
@@ -19,6 +19,12 @@ def plan(spec: SpecSource, *, address: str | None = None) -> Plan:
     planned = schedule(spec, current_resources(address))
     Blueprint(spec).check()
     return planned
+
+
+def check_fits_here(spec: PipelineSpec, address: str | None) -> None:
+    """Refuse at once what an embedded Ray would have no room for, since it is slow to start."""
+    if would_embed(address):
+        schedule(spec, current_resources(address))
 
 
 def plan_when_it_fits(

@@ -48,7 +48,10 @@ class Requests:
     def inputs_for(self, wanted: tuple[str, ...], inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs that these results need, in their declared types and on the CPU."""
         values = conform_inputs(self._spec, inputs, self._needed(wanted))
-        return {name: adapt(value, _CPU) for name, value in values.items()}
+        return {
+            name: value if isinstance(value, list) or value.is_cpu else adapt(value, _CPU)
+            for name, value in values.items()
+        }
 
     def inference(
         self, inputs: Mapping[str, Any], outputs: Sequence[str] | None, deadline: Deadline

@@ -97,7 +97,7 @@ class ForwardRun(Run):
         super().__init__(caller, deadline)
         self.ticket = ticket
         self.sent = parcels_for(caller, inputs)
-        self.size = sum(size_of(parcel) for parcel in self.sent.values())
+        self.size = sum(map(size_of, self.sent.values()))
         self.awaited = len(caller.incoming) + (0 if ticket.seeds is None else len(caller.outgoing))
 
     def begin(self, new_id: int, route: Route) -> Iterator[Outgoing]:
@@ -110,7 +110,8 @@ class ForwardRun(Run):
     def finish(self) -> Any:
         for parcel in self.values.values():
             for tensor in parcel.tensors:
-                tensor.requires_grad = False  # a module may hand on a weight as it is
+                if tensor.requires_grad:  # a module may hand on a weight as it is
+                    tensor.requires_grad = False
         return outputs_of(self.caller, self.ticket.wanted, self.values)
 
     def let_go(self) -> None:
@@ -195,4 +196,4 @@ def outputs_of(
 
 
 def size_of(parcel: Parcel) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in parcel.tensors)
+    return sum([tensor.numel() * tensor.itemsize for tensor in parcel.tensors])

@@ -72,6 +72,7 @@ def test_a_spoilt_device_is_reported_with_the_failure(ends, monkeypatch):
     def assert_on_device():
         raise RuntimeError("CUDA error: device-side assert triggered")
 
+    monkeypatch.setattr(worker, "is_on_gpu", True)
     monkeypatch.setattr(worker, "synchronize", assert_on_device)
     forward(caller, 1)
     ((failure, _),) = take(caller, 1)

@@ -7,6 +7,7 @@ import queue
 from typing import Any
 
 import numpy as np
+import ray
 
 from hetero.scheduler.plan import LinkKind
 from hetero.wire.frames import ALIGNMENT, Frame, decode, size_of, write_into
@@ -14,6 +15,14 @@ from hetero.wire.messages import Header
 from hetero.wire.values import Parcel
 
 _INLINE_LIMIT = 96 << 10  # Ray puts arguments of up to 100 KiB in the call itself
+
+
+Letter = Any
+"""A frame in a mailbox: itself if it is small, else a reference to it in the object store."""
+
+
+def fetch(letter: Letter, timeout: float) -> Frame:
+    return letter if isinstance(letter, list) else ray.get(letter, timeout=timeout)
 
 
 def read(frame: Frame) -> tuple[Header, Parcel]:
@@ -53,12 +62,12 @@ class Mailbox:
     kind: LinkKind = "ray"
 
     def __init__(self) -> None:
-        self._frames: queue.SimpleQueue[Frame] = queue.SimpleQueue()
+        self._frames: queue.SimpleQueue[Letter] = queue.SimpleQueue()
 
     def send(self, frame: Frame, size: int) -> None:
-        self._frames.put([_join(frame)])
+        self._frames.put([b"".join(frame)] if size <= _INLINE_LIMIT else ray.put(frame))
 
-    def collect(self, timeout: float) -> list[Frame]:
+    def collect(self, timeout: float) -> list[Letter]:
         """All frames that wait, as soon as there is one."""
         try:
             first = self._frames.get(timeout=timeout)
