@@ -3,6 +3,7 @@
 Nothing here imports torch at the top, because the environment must be set before torch loads.
 """
 
+import gc
 import os
 import pickle
 import sys
@@ -66,6 +67,7 @@ class CpuActor:
 
     def start(self, make_worker: bytes) -> "Started | HeteroError":
         """Build the worker and start its thread. Ray would wrap a raised error, so it returns."""
+        gc.disable()  # imports make a million lasting objects, which each collection would walk
         try:
             device = self._take_device()
             self._build(make_worker, device)
@@ -73,6 +75,9 @@ class CpuActor:
             return error
         except Exception as error:
             return SpecError(f"worker '{self._orders.address}' could not start: {summarize(error)}")
+        finally:
+            gc.freeze()
+            gc.enable()
         threading.Thread(target=self._compute, name="hetero-compute", daemon=True).start()
         born = psutil.Process().create_time()
         return Started(os.getpid(), born, device.type, self._worker.exchange.endpoint)

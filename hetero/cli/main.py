@@ -1,5 +1,6 @@
 """The `hetero` command: its subcommands, and how an error becomes an exit status."""
 
+import gc
 import sys
 from typing import Annotated
 
@@ -40,6 +41,7 @@ def _describe(
 
 def main() -> None:
     """Exits with 0 when done, 2 if the user's input is wrong, and 1 for anything else."""
+    gc.set_threshold(10_000)  # at the default, importing torch sets off hundreds of collections
     try:
         app(prog_name="hetero")
     except HeteroError as error:
