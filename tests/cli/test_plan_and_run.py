@@ -109,6 +109,7 @@ class Waits(torch.nn.Module):
 """
 
 
+@pytest.mark.slow
 def test_sigterm_ends_a_run_of_the_users_own_module_and_leaves_no_process(tmp_path):
     folder = tmp_path / "project"
     folder.mkdir()

@@ -75,6 +75,7 @@ def test_sigterm_is_left_to_the_program(session):
     assert "SIGTERM" not in session.result.stderr
 
 
+@pytest.mark.slow
 def test_it_dies_with_its_owner_and_the_next_start_clears_its_folder(monkeypatch):
     with tempfile.TemporaryDirectory(dir="/tmp") as temporary:
         monkeypatch.setenv("RAY_TMPDIR", temporary)

@@ -134,6 +134,7 @@ def test_a_job_trains_the_users_module_resumes_and_runs(head, project, tmp_path)
     assert summary_in(log)["outputs"]["sparsity"] == pytest.approx(code.sum().item(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_would_be_thrown_away_fails_the_job(head, project):
     result, job, log = head.submit(
         project, "train", "model/digits.yaml", "--data", "digits.csv", "--checkpoint", "saved"
@@ -143,6 +144,7 @@ def test_a_checkpoint_that_would_be_thrown_away_fails_the_job(head, project):
     assert "give --checkpoint an absolute path" in log.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_server_attaches_and_leaves_the_cluster_running(head):
     token = {"RAY_AUTH_TOKEN": head.environment["RAY_AUTH_TOKEN"]}
     with Server(DIGITS, "--address", head.address, env=token) as server:
@@ -166,6 +168,7 @@ def test_a_bad_token_is_one_sentence(head, token, words):
     assert "RAY_AUTH_TOKEN" in sentence
 
 
+@pytest.mark.slow
 def test_a_caller_that_is_on_no_node_is_told_what_to_do(head):
     # Ray finds a machine's node among its processes, and in this namespace there are none.
     result = head.plan(*unsharing("--pid", "--fork", "--mount-proc"))

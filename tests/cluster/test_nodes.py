@@ -34,14 +34,17 @@ def test_training_survives_a_lost_node_with_the_same_bits(on_cluster):
     on_cluster(scenarios.train_through_the_loss_of_a_node)
 
 
+@pytest.mark.slow
 def test_the_autoscaler_sees_the_demand_until_it_is_met_or_closed(on_cluster):
     on_cluster(scenarios.wait_for_a_gpu_node_and_for_its_replacement)
 
 
+@pytest.mark.slow
 def test_a_wait_that_runs_out_says_so_and_withdraws_its_demand(on_cluster):
     on_cluster(scenarios.wait_in_vain)
 
 
+@pytest.mark.slow
 def test_a_frozen_node_gives_a_typed_error_and_closing_returns(on_cluster):
     on_cluster(scenarios.meet_a_frozen_node)
 

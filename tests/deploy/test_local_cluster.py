@@ -1,4 +1,5 @@
 import json
+import pytest
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from tests.cluster.support import DIGITS, own_environment, run, running
 from tests.server import PATIENCE, ROOT, free_port, is_running, wait_until
 
 
+@pytest.mark.slow
 def test_the_printed_lines_lead_to_the_cluster_and_a_signal_ends_it(tmp_path):
     environment = own_environment(HOME=tmp_path)
     with running(

@@ -29,7 +29,7 @@ def installed(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_the_example_runs_from_another_folder(installed, origin, tmp_path):
     def run(*command):
         environment = os.environ | {"PYTHONPATH": str(installed / origin)}

@@ -54,6 +54,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
+@pytest.mark.slow
 def test_getting_started_trains_a_classifier(tmp_path):
     page = ROOT / "docs/getting-started.md"
     (tmp_path / "examples").symlink_to(ROOT / "examples")

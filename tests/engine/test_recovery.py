@@ -135,6 +135,7 @@ def test_weights_that_no_snapshot_holds_are_never_replaced_with_older_ones(pipel
         pipeline.submit(batch())
 
 
+@pytest.mark.slow
 def test_hung_and_frozen_workers_are_replaced_until_it_happens_too_often(ray_cluster, monkeypatch):
     with hetero.Pipeline(SPEC | {"loss": {}, "optimizer": None}, timeout=2) as pipeline:
         expected = pipeline.submit(batch(), timeout=60).result()

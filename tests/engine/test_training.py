@@ -68,6 +68,7 @@ def test_random_dags_with_clipping_over_the_ray_link(ray_cluster):
         train_both(pipeline, spec, random_batches(spec))
 
 
+@pytest.mark.slow
 def test_random_dags_updating_during_backward(ray_cluster):
     args = {"lr": 0.01, "momentum": 0.9}
     spec = random_training_spec(type="SGD", args=args, update_during_backward=True)

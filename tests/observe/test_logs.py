@@ -27,6 +27,7 @@ def events_of(server, request_id):
     return [json.loads(line) for line in lines]
 
 
+@pytest.mark.slow
 def test_each_request_has_an_id_and_a_line(server, run_digits, token):
     first, second = (run_digits().headers["X-Request-Id"] for _ in range(2))
     assert first != second
@@ -37,6 +38,7 @@ def test_each_request_has_an_id_and_a_line(server, run_digits, token):
     assert token not in server.log
 
 
+@pytest.mark.slow
 def test_a_clients_id_is_kept_even_on_a_refusal(server):
     headers = {"X-Request-Id": "from-the-client", "Authorization": "none"}
     assert server.http.get("/metrics", headers=headers).headers["X-Request-Id"] == "from-the-client"
@@ -44,10 +46,12 @@ def test_a_clients_id_is_kept_even_on_a_refusal(server):
 
 
 @pytest.mark.parametrize("given", ["two words", "x" * 129, ""])
+@pytest.mark.slow
 def test_an_ill_formed_id_is_replaced(run_digits, given):
     assert run_digits(headers={"X-Request-Id": given}).headers["X-Request-Id"] not in (given, "")
 
 
+@pytest.mark.slow
 def test_health_checks_that_pass_stay_out_of_the_log(server, run_digits):
     quiet = server.http.get("/healthz").headers["X-Request-Id"]
     later = run_digits().headers["X-Request-Id"]

@@ -100,6 +100,7 @@ def port_is_closed(server):
         return probe.connect_ex(("127.0.0.1", server.port)) != 0
 
 
+@pytest.mark.slow
 def test_over_tls_with_a_token_sigterm_finishes_the_request_in_hand(tmp_path, certificate):
     trust = ssl.create_default_context(cafile=certificate[0])
     flags = ["--ssl-certfile", certificate[0], "--ssl-keyfile", certificate[1]]
@@ -128,6 +129,7 @@ def test_over_tls_with_a_token_sigterm_finishes_the_request_in_hand(tmp_path, ce
         assert "secret" not in server.log
 
 
+@pytest.mark.slow
 def test_a_request_past_the_deadline_gives_504_and_the_next_one_works(tmp_path):
     gate = GateControl(tmp_path)
     with Server("--allow-import", ALLOWED, env={"HETERO_DEADLINE": "3"}) as server:

@@ -55,6 +55,7 @@ def test_remote_copies_a_module_and_keeps_to_its_own_type():
         proxy.state_dict()
 
 
+@pytest.mark.slow
 def test_a_tie_that_remote_cut_is_refused_and_a_dropped_proxy_ends_its_actor():
     model = Tied()
     model.table = hetero.remote(model.table, "cpu")
@@ -120,6 +121,7 @@ def test_a_module_computes_on_the_gpu_with_random_numbers_that_follow_the_seed()
     proxy.close()
 
 
+@pytest.mark.slow
 def test_a_hung_worker_is_an_error():
     proxy = hetero.remote(Does(), "cpu", timeout=1)
     with pytest.raises(WorkerLostError, match="hung for more than 1 s"):

@@ -19,7 +19,7 @@ from hetero.errors import ConflictError
 from tests.server import PATIENCE, is_running, wait_until
 from tests.training_cli.support import Training, history_of
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 SPEC = """
 name: noisy
