@@ -114,8 +114,8 @@ def report(seconds: dict[str, float], most_held: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--steps", type=int, default=4, help="in a round")
+    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=3, help="in a round")
     parser.add_argument("--stage-ms", type=float, default=20.0)
     options = parser.parse_args()
     torch.set_num_threads(1)

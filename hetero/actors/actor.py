@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from hetero.actors.links.through_ray import Letter
     from hetero.wire.frames import Frame
 
-POLL_SECONDS = 1.0
+POLL_SECONDS = 3.0  # a death shows at once; this only bounds how late a hang is noticed
 
 # Calls outside these groups run one at a time and in order, which `deliver` relies on.
 CONCURRENCY_GROUPS = {"poll": 1, "report": 1}

@@ -1,8 +1,7 @@
 """What a lost worker's weights are rebuilt from: a snapshot, and the batches trained on since."""
 
-import mmap
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from hetero.scratch import scratch_folder
 
 REMEMBERED_KEYS = 100_000
-_HUGE_PAGE_BYTES = 2 << 20
+JOURNAL_BYTES = 128 << 20  # past this, a snapshot is due
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,7 @@ class History:
     def __init__(self) -> None:
         self._snapshot: Path | None = None
         self._folder = ExitStack()
+        self._arena = _Arena()
         self._entries: list[Entry] = []
         self._receipts: dict[str, Receipt] = {}
 
@@ -63,7 +63,7 @@ class History:
 
     def keep(self, batch: dict[str, Any]) -> dict[str, Any]:
         """The batch for an entry, safe from whatever its owner does with it after the step."""
-        return {name: _copy_of(value) for name, value in batch.items()}
+        return {name: self._arena.copy_of(value) for name, value in batch.items()}
 
     def append(self, entry: Entry) -> None:
         """The step is acknowledged once this returns."""
@@ -81,25 +81,31 @@ class History:
             self._folder.close()
             self._folder = stack.pop_all()
         self._snapshot, self._entries = folder, []
+        self._arena.clear()
 
     def close(self) -> None:
         """A pipeline calls it only on a history of its own making."""
         self._folder.close()
 
 
-def _copy_of(value: torch.Tensor | list[str]) -> torch.Tensor | list[str]:
-    if not isinstance(value, torch.Tensor):
-        return list(value)
-    if (
-        value.nbytes < _HUGE_PAGE_BYTES // 2
-        or not hasattr(mmap, "MADV_HUGEPAGE")
-        or value.is_sparse
-    ):
-        return value.clone()
-    # The journal always needs fresh memory, and faulting in small pages takes longer than copying.
-    size = value.nbytes + -value.nbytes % _HUGE_PAGE_BYTES
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    with suppress(OSError):  # a kernel may have no huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    flat = torch.frombuffer(memoryview(memory), dtype=value.dtype, count=value.numel())
-    return flat.view(value.shape).copy_(value)
+class _Arena:
+    """Memory that each journal uses again, since faulting in fresh pages costs more than a copy."""
+
+    def __init__(self) -> None:
+        self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._used = 0
+
+    def copy_of(self, value: torch.Tensor | list[str]) -> torch.Tensor | list[str]:
+        if not isinstance(value, torch.Tensor):
+            return list(value)
+        start = self._used + -self._used % 64
+        if value.layout is not torch.strided or start + value.nbytes > JOURNAL_BYTES:
+            return value.clone()
+        if not len(self._memory):
+            with torch.inference_mode(False):  # untouched pages cost nothing
+                self._memory = self._memory.new_empty(JOURNAL_BYTES)
+        self._used = start + value.nbytes
+        return self._memory[start : self._used].view(value.dtype).view(value.shape).copy_(value)
+
+    def clear(self) -> None:
+        self._used = 0

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from hetero.actors.optimizer_state import parameter_of
 from hetero.engine.checkpoint import Checkpoint, Manifest, open_checkpoint, write_checkpoint
-from hetero.engine.history import Entry, History, Receipt
+from hetero.engine.history import JOURNAL_BYTES, Entry, History, Receipt
 from hetero.engine.runs import Deadline, Run, size_of
 from hetero.engine.shelves import RemoteShelf, Source, check_fit, copy
 from hetero.engine.supervisor import Supervisor
@@ -27,8 +27,7 @@ from hetero.wire.values import pack
 
 Result = TypeVar("Result")
 
-# A snapshot is due when the journal is this large, or would take this long to replay...
-_JOURNAL_BYTES = 128 << 20
+# A snapshot is also due when the journal would take this long to replay...
 _JOURNAL_SECONDS = 3.0
 # ...unless that would spend more than a twentieth of the time on snapshots.
 _SECONDS_PER_SNAPSHOT_SECOND = 20
@@ -183,7 +182,7 @@ class Keeper:
 
     def _is_snapshot_due(self) -> bool:
         allowed = max(_JOURNAL_SECONDS, self._snapshot_seconds * _SECONDS_PER_SNAPSHOT_SECOND)
-        return self._journal_bytes > _JOURNAL_BYTES or self._journal_seconds > allowed
+        return self._journal_bytes > JOURNAL_BYTES or self._journal_seconds > allowed
 
     def _take_snapshot(self) -> None:
         started = time.monotonic()

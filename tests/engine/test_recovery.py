@@ -112,7 +112,7 @@ def test_training_through_a_kill_and_a_full_disk_ends_with_the_same_bits(
     pipeline.save_checkpoint(tmp_path)
     expected = [pipeline.train_step(batch(seed), 2) for seed in range(9)], pipeline.state_dict()
     pipeline.load_checkpoint(tmp_path)
-    monkeypatch.setattr(keeper, "_JOURNAL_BYTES", 500)  # a snapshot every four steps
+    monkeypatch.setattr(keeper, "JOURNAL_BYTES", 500)  # a snapshot every four steps
     results = []
     for seed in range(9):
         if seed == 2:
