@@ -1,10 +1,10 @@
 import json
-import pytest
 import subprocess
 import sys
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.cluster.support import DIGITS, own_environment, run, running
 from tests.server import PATIENCE, ROOT, free_port, is_running, wait_until
