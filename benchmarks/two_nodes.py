@@ -1,6 +1,6 @@
 """Two Ray nodes with a real link between them: results, speed, and a cut. Needs root and iproute2.
 
-    python benchmarks/two_nodes.py [--only results speed cut] [--mebibytes 64] [--calls 7]
+    python benchmarks/two_nodes.py [--only results speed cut] [--mebibytes 64] [--calls 15]
 
 Method. The script moves into network and process namespaces of its own, so nothing can leave the
 machine and nothing outlives it. The head and the caller are on the near node. The far node has a
@@ -207,7 +207,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--mebibytes", type=int, default=64)
-    parser.add_argument("--calls", type=int, default=7)
+    parser.add_argument("--calls", type=int, default=15)
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if not arguments.inside:
