@@ -20,6 +20,7 @@ from hetero.actors.actor import Orders
 from hetero.actors.calls import PendingCalls
 from hetero.actors.cluster import Connection
 from hetero.actors.exchange import CALLER_ADDRESS, Exchange, Message
+from hetero.actors.inbox import Inbox
 from hetero.actors.links.through_ray import RayLink
 from hetero.actors.member import Member
 from hetero.actors.meter import Meter, Reading
@@ -28,12 +29,11 @@ from hetero.actors.reservation import Reservation
 from hetero.actors.worker import Seat, Worker
 from hetero.errors import HeteroError, UnavailableError, WorkerLostError
 from hetero.scheduler import plan
-from hetero.wire.messages import Call, Failure
+from hetero.wire.messages import Call, Failure, Forward
 from hetero.wire.values import NOTHING, pack
 
 logger = logging.getLogger(__name__)
 
-_TICK_SECONDS = 0.05
 _START_SECONDS = 600.0  # modules may have to download their weights
 
 
@@ -50,7 +50,7 @@ class CrewOptions:
 
 
 class Listener:
-    """What a crew tells its owner, on the crew's own threads. None of these may block."""
+    """What a crew tells its owner, on any thread. None of these may block."""
 
     def on_message(self, message: Message) -> None:
         """Anything but the answer to a call."""
@@ -83,8 +83,8 @@ class Crew:
         self._lock = threading.RLock()
         self._closed = False
         self.exchange = Exchange(CALLER_ADDRESS, self._secret, Meter(options.traces))
-        self._receiver = threading.Thread(target=self._receive, name="hetero-caller", daemon=True)
-        self._receiver.start()
+        self.inbox = Inbox(self.exchange, self._dispatch, listener.on_tick)
+        self.is_near = False  # every worker answers through the inbox, and none by Ray
 
     def assemble(self, workers: Sequence[plan.Worker], bundles: Sequence[plan.Bundle]) -> None:
         """Reserve the bundles and start every replica of every worker."""
@@ -92,7 +92,9 @@ class Crew:
         with self._lock:
             self._check_open()
             self._reservation = Reservation(bundles)
-        far = {bundle.node for bundle in bundles} - {self._resources.caller_node}
+        here = self._resources.caller_node
+        self.is_near = all(self._shares_memory(bundle.node, here) for bundle in bundles)
+        far = {bundle.node for bundle in bundles} - {here}
         check_nodes([node for node in self._resources.nodes if node.id in far], self._check_open)
         self._start([(worker, replica) for worker in workers for replica in worker.replicas])
 
@@ -116,9 +118,7 @@ class Crew:
             self._closed = True
         self._calls.fail(UnavailableError("the workers were closed during the call"))
         self.disband()
-        self.exchange.wake()
-        if threading.current_thread() is not self._receiver:
-            self._receiver.join()
+        self.inbox.close()
 
     def call(self, address: str, method: str, *arguments: Any) -> Future[Any]:
         """Run a worker's method, such as "weights.gradients", on its compute thread, in order."""
@@ -253,22 +253,11 @@ class Crew:
         for member in members:
             member.wait_until_gone(is_local=member.replica.node == self._resources.caller_node)
 
-    def _receive(self) -> None:
-        next_tick = 0.0
-        while not self._closed:
-            self._take_in()
-            if (now := time.monotonic()) >= next_tick:
-                next_tick = now + _TICK_SECONDS
-                self._listener.on_tick()
-        self.exchange.close()
-
-    def _take_in(self) -> None:
-        for message in self.exchange.receive(_TICK_SECONDS):
-            self._dispatch(message)
-
     def _dispatch(self, message: Message) -> None:
         header, _ = message
-        if isinstance(header, Failure) and header.spoilt is not None:
+        if type(header) is Forward:
+            self._listener.on_message(message)
+        elif isinstance(header, Failure) and header.spoilt is not None:
             self._lose(self.members[header.spoilt], "spoilt its CUDA context", header)
         elif not self._calls.answer(message):
             self._listener.on_message(message)

@@ -1,6 +1,5 @@
 """One process's end of all its links: send by address, receive from anyone."""
 
-import select
 import socket
 import sys
 import time
@@ -10,7 +9,8 @@ from dataclasses import dataclass
 from hetero.actors.links import Link, shared_memory
 from hetero.actors.links.shared_memory import Inlet, SharedMemoryLink
 from hetero.actors.meter import Meter
-from hetero.wire.frames import decode, encode, size_of
+from hetero.actors.polling import READABLE, Poller
+from hetero.wire.frames import decode, encode
 from hetero.wire.messages import Header
 from hetero.wire.values import NOTHING, Parcel
 
@@ -26,7 +26,7 @@ class Endpoint:
 
 
 class Exchange:
-    """Any thread may send or deliver. One thread receives, and sleeps while nothing comes."""
+    """Any thread may send or deliver. One at a time receives, and sleeps while nothing comes."""
 
     def __init__(self, address: str, secret: bytes, meter: Meter) -> None:
         self.address = address
@@ -35,13 +35,13 @@ class Exchange:
         self._links: dict[str, Link] = {}
         self._delivered: deque[Message] = deque()
         self._inlets: dict[int, Inlet] = {}  # by descriptor
-        self._poll = select.poll()
+        self.poller = Poller()
         self._bell, self._bell_push = socket.socketpair()
         self._bell_push.setblocking(False)
-        self._poll.register(self._bell, select.POLLIN)
+        self.poller.register(self._bell, READABLE)
         self._listener = shared_memory.listen() if sys.platform == "linux" else None
         if self._listener is not None:
-            self._poll.register(self._listener, select.POLLIN)
+            self.poller.register(self._listener, READABLE)
         self.endpoint = Endpoint(self._listener.getsockname() if self._listener else None)
 
     def link(self, address: str, link: Link | Endpoint) -> None:
@@ -57,7 +57,7 @@ class Exchange:
         started = time.perf_counter()
         link = self._links[address]
         frame = encode(header, parcel)
-        size = size_of(frame)
+        size = sum(map(len, frame))
         link.send(frame, size)
         self.meter.count_link(address, link.kind, size, started)
 
@@ -75,14 +75,14 @@ class Exchange:
     def receive(self, timeout: float | None) -> list[Message]:
         """What has arrived, at most one message a link. Waits up to `timeout` for anything."""
         messages = []
-        for descriptor, _ in self._poll.poll(timeout and timeout * 1000):
+        for descriptor, _ in self.poller.poll(timeout):
             inlet = self._inlets.get(descriptor)
             if inlet is not None:
                 try:
                     if (data := inlet.read()) is not None:
                         messages.append(decode(data))
                 except EOFError:
-                    self._poll.unregister(descriptor)
+                    self.poller.unregister(descriptor)
                     self._inlets.pop(descriptor).socket.close()
             elif descriptor == self._bell.fileno():
                 messages += self._answer_bell()
@@ -91,12 +91,13 @@ class Exchange:
         return messages
 
     def close(self) -> None:
-        """Call it when the receiving thread has ended."""
+        """Call it when nobody receives any more."""
         inlets = [inlet.socket for inlet in self._inlets.values()]
         for each in (*self._links.values(), *inlets, self._listener, self._bell, self._bell_push):
             if each is not None:
                 each.close()
         self._inlets.clear()
+        self.poller.close()
 
     def _answer_bell(self) -> list[Message]:
         self._bell.recv(4096)
@@ -106,4 +107,4 @@ class Exchange:
         assert self._listener is not None
         connection, _ = self._listener.accept()
         self._inlets[connection.fileno()] = Inlet(connection, self._secret)
-        self._poll.register(connection, select.POLLIN)
+        self.poller.register(connection, READABLE)

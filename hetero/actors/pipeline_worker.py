@@ -114,7 +114,7 @@ class PipelineWorker(Worker):
     def next_task(self) -> Task | None:
         """Any backward, else the oldest forward."""
         oldest = None
-        for progress in list(self._stirred):
+        for progress in list(self._stirred) if self._stirred else ():
             direction = self._next_direction(progress)
             if direction == "backward":
                 return progress.run, partial(self._backward, progress)

@@ -1,7 +1,7 @@
 """A stage's arithmetic: its modules forward, and torch's own graph backward."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +12,11 @@ from hetero.actors.wiring import Junction
 from hetero.adapters import adapt, map_tensors
 from hetero.errors import ModuleError, summarize
 from hetero.kernels import L1Penalty, l1_penalty
-from hetero.modules import call_module, is_foreign, pick
+from hetero.modules import Invocation, is_foreign, pick
 from hetero.scheduler.plan import CALLER
-from hetero.spec import ModuleSpec, source_of
+from hetero.spec import source_of
 from hetero.wire.messages import Ticket
-from hetero.wire.values import Parcel, pack, unpack
+from hetero.wire.values import Parcel, pack
 
 
 @dataclass(slots=True)
@@ -29,14 +29,24 @@ class Activations:
     seeded: list[tuple[Tensor, Tensor]]
 
 
+@dataclass(frozen=True, slots=True)
+class _Step:
+    """One module of a stage, with all that is the same from call to call worked out."""
+
+    name: str
+    type: str
+    module: nn.Module
+    invocation: Invocation
+    references: tuple[str, ...]
+    gets_copies: bool  # it may write to its input, and something else could see that
+    spent: list[str]  # results of this stage that nothing reads after it
+
+
 class _Values(dict[str, Any]):
     """What a stage has received or computed. A reference such as `name.0` picks from it."""
 
     def __missing__(self, reference: str) -> Any:
         return pick(self[source_of(reference)], reference)
-
-    def under(self, references: Sequence[str]) -> list[Any]:
-        return list(map(self.__getitem__, references))
 
 
 class _Entry(torch.autograd.Function):
@@ -68,25 +78,29 @@ class Stage:
         self.index = index
         self.junction = junction
         self.names = ", ".join(f"'{spec.name}'" for spec in junction.modules)
-        self._modules = modules
         self._device = device
         self._is_on_gpu = device.type == "cuda"
-        self._dtype = dtype
-        self._spent_after = _spent_after(junction)
         self._for_caller = [
             reference
             for edge in junction.outgoing
             if edge.target == CALLER
             for reference in edge.references
         ]
-        # A module that may write to its input gets a copy, unless nothing else could see it.
         shares_values = shares_inputs or not _is_chain(junction)
-        self._gets_copies = {
-            spec.name
+        spent_after = _spent_after(junction)
+        self._steps = [
+            _Step(
+                spec.name,
+                spec.type,
+                modules[spec.name],
+                Invocation(spec, dtype),
+                spec.references,
+                getattr(modules[spec.name], "inplace", False)
+                or (shares_values and is_foreign(spec.type)),
+                spent_after[spec.name],
+            )
             for spec in junction.modules
-            if getattr(modules[spec.name], "inplace", False)
-            or (shares_values and is_foreign(spec.type))
-        }
+        ]
 
     def forward(
         self, ticket: Ticket, arrivals: Mapping[int, Parcel]
@@ -95,18 +109,32 @@ class Stage:
         if torch.is_grad_enabled() != ticket.differentiable:
             torch.set_grad_enabled(ticket.differentiable)
         values = _Values()
+        read = values.__getitem__
         for edge in self.junction.incoming:
-            skeleton, tensors = arrivals[edge.source]
+            parcel = arrivals[edge.source]
             if ticket.differentiable or self._is_on_gpu:
-                tensors = [self._enter(tensor) for tensor in tensors]
-            values.update(zip(edge.references, unpack(skeleton, tensors), strict=True))
-        for spec in self.junction.modules:
-            values[spec.name] = self._call(spec, values, ticket)
-            for name in self._spent_after[spec.name]:
+                parcel = Parcel(parcel.skeleton, list(map(self._enter, parcel.tensors)))
+            if parcel.skeleton is None:
+                values[edge.references[0]] = parcel.tensors[0]
+            else:
+                values.update(zip(edge.references, parcel.unpack(), strict=True))
+        for step in self._steps:
+            module = step.module if ticket.randomness is None else self._in_training(step, ticket)
+            arguments = [*map(read, step.references)]
+            try:
+                if step.gets_copies:
+                    arguments = map_tensors(Tensor.clone, arguments, strict=False)
+                values[step.name] = step.invocation.call(module, arguments)
+            except Exception as error:
+                raise ModuleError(
+                    f"module '{step.name}' ({step.type}) raised {summarize(error)}",
+                    field=f"modules.{step.name}",
+                ) from error
+            for name in step.spent:
                 del values[name]  # its memory is used again while it is still in the cache
         departures = {}
         for edge in self.junction.outgoing:
-            departures[edge.target] = pack(values.under(edge.references))
+            departures[edge.target] = pack([*map(read, edge.references)])
         if not ticket.differentiable:
             return departures, None
         return departures, Activations(
@@ -160,31 +188,16 @@ class Stage:
     def _enter(self, tensor: Tensor) -> Tensor:
         return adapt(_Entry.apply(tensor) if tensor.requires_grad else tensor, self._device)
 
-    def _call(self, spec: ModuleSpec, values: _Values, ticket: Ticket) -> Any:
-        arguments: Any
-        if isinstance(spec.inputs, dict):
-            arguments = {key: values[each] for key, each in spec.inputs.items()}
-        else:
-            arguments = values.under(spec.references)
-        module: Any = self._modules[spec.name]
-        if ticket.randomness is not None:
-            self._reseed(zlib.crc32(spec.name.encode(), ticket.randomness))
-        if ticket.share != 1 and isinstance(module, L1Penalty) and module.size_average:
-            module = _share_of_penalty(module.weight * ticket.share)
-        try:
-            if spec.name in self._gets_copies:
-                arguments = map_tensors(Tensor.clone, arguments, strict=False)
-            return call_module(spec, module, arguments, self._dtype)
-        except Exception as error:
-            raise ModuleError(
-                f"module '{spec.name}' ({spec.type}) raised {summarize(error)}",
-                field=f"modules.{spec.name}",
-            ) from error
-
-    def _reseed(self, seed: int) -> None:
+    def _in_training(self, step: _Step, ticket: Ticket) -> Callable[..., Any]:
+        """Seeds the module's random numbers, and gives what is to be called for it."""
+        seed = zlib.crc32(step.name.encode(), ticket.randomness or 0)
         torch.default_generator.manual_seed(seed)
         if self._is_on_gpu:
             torch.cuda.manual_seed(seed)
+        module = step.module
+        if ticket.share != 1 and isinstance(module, L1Penalty) and module.size_average:
+            return _share_of_penalty(module.weight * ticket.share)
+        return module
 
 
 def _spent_after(junction: Junction) -> dict[str, list[str]]:

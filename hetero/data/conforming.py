@@ -21,7 +21,7 @@ def conform_inputs(
 ) -> dict[str, Value]:
     """The needed inputs, each conformed. Those declared but not needed are dropped."""
     declared = spec.inputs
-    if not isinstance(inputs, Mapping):
+    if type(inputs) is not dict and not isinstance(inputs, Mapping):
         raise InputError(
             f"inputs must be a map by name ({', '.join(declared)}), not a {type(inputs).__name__}",
             "inputs",

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hetero.engine.dispatcher import Dispatcher
 from hetero.engine.runs import BackwardRun, Deadline, ForwardRun, outputs_of
+from hetero.engine.waiting import complete
 from hetero.errors import ModuleError
 from hetero.wire.values import Parcel
 
@@ -58,8 +59,7 @@ def run_with_autograd(
 ) -> dict[str, Any]:
     """`owner` is kept alive for as long as a backward may need its workers."""
     inputs = [tensor for parcel in run.sent.values() for tensor in parcel.tensors]
-    arrived = dispatcher.submit(run).wait()
-    run._result = None  # the tape keeps the run, and must not keep the outputs
+    arrived = complete(dispatcher, run)
     tape = _Tape(dispatcher, run, arrived, owner, on_weight_gradients)
     outputs = [tensor for parcel in arrived.values() for tensor in parcel.tensors]
     attached = iter(attach(inputs, outputs, tape))
@@ -105,7 +105,7 @@ class _Tape:
         if reaches_weights:
             self._on_weight_gradients()
         try:
-            return self._dispatcher.submit(backward).wait()
+            return complete(self._dispatcher, backward)
         except BaseException:
             self._release()
             raise

@@ -5,12 +5,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import InvalidStateError
 
 from hetero.actors.crew import Crew
 from hetero.actors.exchange import Message
 from hetero.actors.wiring import Addresses
-from hetero.engine.runs import BackwardRun, Deadline, Outgoing, Route, Run
+from hetero.engine.runs import BackwardRun, Deadline, Ending, Outgoing, Route, Run
 from hetero.errors import HeteroError, ModuleError, WorkerLostError
 from hetero.scheduler import Plan
 from hetero.wire.messages import Backward, Failure, Forward, Release
@@ -24,7 +23,7 @@ class Dispatcher:
     def __init__(self, crew: Crew, plan: Plan) -> None:
         self.losses = 0
         self.answered = 0
-        self._crew = crew
+        self.crew = crew
         self._addresses = Addresses(plan)
         self._replica_counts = [len(worker.replicas) for worker in plan.workers]
         self._is_replicated = max(self._replica_counts) > 1
@@ -38,29 +37,45 @@ class Dispatcher:
         self._lock = threading.RLock()
         self._landed = threading.Condition(self._lock)
 
-    def submit(self, run: Run) -> Run:
-        """Start the run as soon as the window, a pause and the runs before it allow."""
-        run.on_cancel = self._withdraw
+    def submit(self, run: Run, on_end: Ending) -> None:
+        """Start the run as soon as the window, a pause and the runs before it allow.
+
+        `on_end` is called once, on any thread, unless the run is withdrawn first.
+        """
+        run.on_end = on_end
         with self._lock:
             self._check_open()
             if isinstance(run, BackwardRun) and run.losses_before != self.losses:
                 raise WorkerLostError(
                     "a worker was lost with this forward's activations; run the forward again"
                 )
-            self._waiting.append(run)
-        self._advance()
-        return run
+            if self._flying or self._waiting or self._pauses or self._to_release:
+                self._waiting.append(run)
+                messages = None
+            else:
+                messages = self._take_off(run)
+        if messages is None:
+            self._advance()
+        else:
+            self._send(run, messages)
 
-    def submit_now(self, run: Run) -> Run:
+    def submit_now(self, run: Run, on_end: Ending) -> None:
         """For the holder of a pause."""
-        run.on_cancel = self._withdraw
+        run.on_end = on_end
         with self._lock:
             self._check_open()
-            for error in list(self._crew.lost.values()):
+            for error in list(self.crew.lost.values()):
                 raise error.again()
             messages = self._take_off(run)
         self._send(run, messages)
-        return run
+
+    def withdraw(self, run: Run) -> None:
+        """Free all that the run holds, whether or not it has ended."""
+        if not self._fail(run, None) and run.id >= 0:
+            self.release_later(run.id)
+
+    def is_alone(self, run: Run) -> bool:
+        return len(self._flying) == 1 and run.id in self._flying and not self._waiting
 
     def pause(self) -> None:
         with self._lock:
@@ -93,7 +108,7 @@ class Dispatcher:
             run = self._flying.get(header.id)
             if run is not None:
                 self._fail(run, header.error())
-        elif isinstance(header, Forward | Backward):
+        elif isinstance(header, (Forward, Backward)):
             with self._lock:
                 run_id = header.ticket.run if isinstance(header, Forward) else header.run
                 run = self._flying.get(run_id)
@@ -101,7 +116,8 @@ class Dispatcher:
                     return
                 self._remove(run)
                 self.answered += 1
-            self._advance()
+            if self._waiting or self._to_release:
+                self._advance()
             self._settle(run)
 
     def on_loss(self, error: WorkerLostError, culprit: Failure | None) -> bool:
@@ -173,7 +189,7 @@ class Dispatcher:
         return len(self._flying) < MOST_RUNS and self._bytes_flying + run.size <= MOST_BYTES
 
     def _take_off(self, run: Run) -> Iterator[Outgoing]:
-        new_id = next(self._crew.ids)
+        new_id = next(self.crew.ids)
         messages = run.begin(new_id, self._least_loaded(new_id) if self._is_replicated else ())
         run.losses_before = self.losses
         self._flying[run.id] = run
@@ -194,7 +210,7 @@ class Dispatcher:
     def _send(self, run: Run, messages: Iterator[Outgoing]) -> None:
         try:
             for route, header, parcel in messages:
-                self._crew.exchange.send(self._addresses.of(header.target, route), header, parcel)
+                self.crew.exchange.send(self._addresses.of(header.target, route), header, parcel)
         except BaseException as error:
             self._fail(run, error)
             if not isinstance(error, Exception):
@@ -207,8 +223,8 @@ class Dispatcher:
 
     def _release(self, run_id: int) -> None:
         if self._refusal is None:
-            for address in self._crew.members.keys() - self._crew.lost.keys():
-                self._crew.exchange.send(address, Release(run_id))
+            for address in self.crew.members.keys() - self.crew.lost.keys():
+                self.crew.exchange.send(address, Release(run_id))
 
     def _remove(self, run: Run) -> bool:
         """False if the run had already ended."""
@@ -225,34 +241,28 @@ class Dispatcher:
                 return False
         return True
 
-    def _withdraw(self, run: Run) -> None:
-        self._fail(run, None)
-
-    def _fail(self, run: Run, error: BaseException | None) -> None:
+    def _fail(self, run: Run, error: BaseException | None) -> bool:
+        """False if the run had already ended."""
         if not self._remove(run):
-            return
+            return False
         if run.id >= 0:
             self._release(run.id)
         if error is not None:
             self._settle(run, error)
         run.let_go()
         self._advance()
+        return True
 
     def _settle(self, run: Run, error: BaseException | None = None) -> None:
-        result = None
+        result, on_end = None, run.on_end
         if error is None:
             try:
                 result = run.finish()
             except Exception as failure:
                 error = failure
         run.let_go()
-        try:
-            if error is None:
-                run.set_result(result)
-            else:
-                run.set_exception(error)
-        except InvalidStateError:  # it was cancelled at the last moment
-            self.release_later(run.id)
+        assert on_end is not None
+        on_end(result, error)
 
 
 def being_replaced(loss: WorkerLostError) -> WorkerLostError:

@@ -17,11 +17,12 @@ from torch import Tensor
 from hetero.actors.optimizer_state import parameter_of
 from hetero.engine.checkpoint import Checkpoint, Manifest, open_checkpoint, write_checkpoint
 from hetero.engine.history import JOURNAL_BYTES, Entry, History, Receipt
-from hetero.engine.runs import Deadline, Run, size_of
+from hetero.engine.runs import Deadline, size_of
 from hetero.engine.shelves import RemoteShelf, Source, check_fit, copy
 from hetero.engine.supervisor import Supervisor
 from hetero.engine.tensor_file import TensorFile, bytes_of
 from hetero.engine.training import Gathered, Trainer
+from hetero.engine.waiting import Waiter
 from hetero.errors import CheckpointError, ConflictError, UnavailableError, UserError
 from hetero.wire.values import pack
 
@@ -80,9 +81,9 @@ class Keeper:
             started = time.monotonic()
             with self._supervisor.dispatcher.paused(deadline):
                 with self._undoing():
-                    run = self._trainer.start(cut, self.step, deadline)
+                    waiter = self._trainer.start(cut, self.step, deadline)
                     kept = self._history.keep(batch)  # while the workers compute
-                gathered = self._gather(run)
+                gathered = self._gather(waiter)
                 result = {
                     "loss": gathered.loss,
                     "step": self.step + 1,
@@ -145,12 +146,12 @@ class Keeper:
     def is_unrecorded(self, addresses: Collection[str]) -> bool:
         return self._unrecorded.issuperset(addresses)
 
-    def _gather(self, run: Run) -> Gathered:
+    def _gather(self, waiter: Waiter) -> Gathered:
         """A plain refusal is cheap to take back. Anything else needs the history."""
         assert self._spec.optimizer is not None
         with self._undoing():
             try:
-                return self._trainer.gather(run)
+                return self._trainer.gather(waiter)
             except UserError as error:
                 if self._spec.optimizer.update_during_backward or self._crew.lost:
                     raise
@@ -215,8 +216,8 @@ class Keeper:
         for entry in self._history.entries():
             started = time.monotonic()
             cut = self._trainer.cutter.cut(entry.batch, entry.micro_batches)
-            run = self._trainer.start(cut, self.step, self.deadline())
-            self._trainer.commit(self._trainer.gather(run))
+            waiter = self._trainer.start(cut, self.step, self.deadline())
+            self._trainer.commit(self._trainer.gather(waiter))
             self._count_step(entry.batch, started)
 
     def _load(self, checkpoint: Checkpoint, among: Collection[str] | None) -> None:

@@ -28,6 +28,7 @@ from hetero.engine.statistics import Observer, Statistics
 from hetero.engine.supervisor import State, Supervisor
 from hetero.engine.tensor_file import TensorFile, write_tensor_file, writing
 from hetero.engine.training import Trainer, randomness
+from hetero.engine.waiting import complete, future_of
 from hetero.errors import InputError, SpecError
 from hetero.modules import Blueprint
 from hetero.scheduler import Plan
@@ -154,7 +155,7 @@ class Pipeline(nn.Module):
         dispatcher = self._supervisor.dispatcher
         if isinstance(run, RecordedRun):
             return run_with_autograd(dispatcher, run, self, self.loose_training.expect_gradients)
-        return dispatcher.submit(run).wait()
+        return complete(dispatcher, run)
 
     def submit(
         self,
@@ -168,7 +169,7 @@ class Pipeline(nn.Module):
         Leave the inputs unchanged until the future is done. Cancelling it frees the work.
         """
         run = self._requests.inference(inputs, outputs, self._deadline(timeout))
-        return self._supervisor.dispatcher.submit(run)
+        return future_of(self._supervisor.dispatcher, run)
 
     def submit_gradients(
         self,
@@ -180,7 +181,7 @@ class Pipeline(nn.Module):
     ) -> Future[tuple[dict[str, Any], dict[str, Tensor | None]]]:
         """Like `submit`, and also the gradients of one scalar with respect to some inputs."""
         run = self._requests.differentiation(inputs, of, wrt, self._deadline(timeout))
-        return self._supervisor.dispatcher.submit(run)
+        return future_of(self._supervisor.dispatcher, run)
 
     def train_step(
         self,

@@ -48,10 +48,10 @@ class Requests:
     def inputs_for(self, wanted: tuple[str, ...], inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs that these results need, in their declared types and on the CPU."""
         values = conform_inputs(self._spec, inputs, self._needed(wanted))
-        return {
-            name: value if isinstance(value, list) or value.is_cpu else adapt(value, _CPU)
-            for name, value in values.items()
-        }
+        for name, value in values.items():
+            if isinstance(value, Tensor) and not value.is_cpu:
+                values[name] = adapt(value, _CPU)
+        return values
 
     def inference(
         self, inputs: Mapping[str, Any], outputs: Sequence[str] | None, deadline: Deadline

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from typing import Any
 
 from msgspec.structs import replace
@@ -16,6 +15,8 @@ from hetero.wire.values import Parcel, pack
 
 Route = tuple[int, ...]
 Outgoing = tuple[Route, Forward | Backward, Parcel]
+Ending = Callable[[Any, BaseException | None], None]
+"""Told a run's result, or else its error."""
 
 
 class Deadline:
@@ -33,19 +34,18 @@ class Deadline:
         )
 
 
-class Run(Future[Any]):
+class Run:
     """Its result is what `finish` makes of it, once every answer is in."""
 
     is_retried = False  # after the loss of a worker
     is_suspect = False  # it was under way when a worker was lost
-    on_cancel: Callable[["Run"], None] | None = None
+    on_end: Ending | None = None
     size = 0  # bytes that it sends
     id = -1
     losses_before = 0  # how many workers had been lost when it started
     route: Route = ()
 
     def __init__(self, caller: Junction, deadline: Deadline) -> None:
-        super().__init__()
         self.caller = caller
         self.deadline = deadline
         self.awaited = 0
@@ -69,23 +69,8 @@ class Run(Future[Any]):
         return len(self.values) + len(self.gradients) == self.awaited
 
     def let_go(self) -> None:
-        """Drop every tensor but the result, since a finished future may be kept for long."""
-        self.values, self.gradients = {}, {}
-
-    def cancel(self) -> bool:
-        cancelled = super().cancel()
-        if cancelled and self.on_cancel is not None:
-            self.on_cancel(self)
-        return cancelled
-
-    def wait(self) -> Any:
-        """Like `result`, but an interrupt cancels the run, and an error keeps no tensor alive."""
-        try:
-            return self.result()
-        except BaseException:
-            self.cancel()
-            self._exception = None  # else it, its traceback and the caller's frames form a cycle
-            raise
+        """Drop every tensor, and the waiter, since a run that has ended may be kept for long."""
+        self.values, self.gradients, self.on_end = {}, {}, None
 
 
 class ForwardRun(Run):
@@ -97,15 +82,15 @@ class ForwardRun(Run):
         super().__init__(caller, deadline)
         self.ticket = ticket
         self.sent = parcels_for(caller, inputs)
-        self.size = sum(map(size_of, self.sent.values()))
+        for parcel in self.sent.values():
+            self.size += size_of(parcel)
         self.awaited = len(caller.incoming) + (0 if ticket.seeds is None else len(caller.outgoing))
 
     def begin(self, new_id: int, route: Route) -> Iterator[Outgoing]:
         # Training moves buffers, such as running means, so it keeps to the first replicas.
         self.id, self.route = new_id, route if self.ticket.randomness is None else ()
         self.values, self.gradients = {}, {}
-        ticket = replace(self.ticket, run=new_id, route=self.route)
-        return forward_messages(ticket, self.sent)
+        return forward_messages(replace(self.ticket, run=new_id, route=self.route), self.sent)
 
     def finish(self) -> Any:
         for parcel in self.values.values():
@@ -173,9 +158,10 @@ class BackwardRun(Run):
 
 
 def parcels_for(caller: Junction, inputs: Mapping[str, Any]) -> dict[int, Parcel]:
-    return {
-        edge.target: pack([inputs[name] for name in edge.references]) for edge in caller.outgoing
-    }
+    parcels = {}
+    for edge in caller.outgoing:
+        parcels[edge.target] = pack([*map(inputs.__getitem__, edge.references)])
+    return parcels
 
 
 def forward_messages(ticket: Ticket, parcels: Mapping[int, Parcel]) -> Iterator[Outgoing]:
@@ -196,4 +182,7 @@ def outputs_of(
 
 
 def size_of(parcel: Parcel) -> int:
-    return sum([tensor.numel() * tensor.itemsize for tensor in parcel.tensors])
+    size = 0
+    for tensor in parcel.tensors:
+        size += tensor.numel() * tensor.itemsize
+    return size

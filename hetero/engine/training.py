@@ -23,6 +23,7 @@ from hetero.engine.runs import (
     parcels_for,
 )
 from hetero.engine.supervisor import Supervisor
+from hetero.engine.waiting import Waiter
 from hetero.errors import ModuleError
 from hetero.wire.messages import Ticket
 
@@ -98,13 +99,15 @@ class Trainer:
         self.buffered = [group for group, count in zip(groups, counts, strict=True) if count[1]]
         self._stateful = list(dict.fromkeys(chain(*self.trainable, *self.buffered)))
 
-    def start(self, cut: list[MicroBatch], step: int, deadline: Deadline) -> Run:
-        return self._dispatcher.submit_now(self._run_for(cut, step, deadline))
+    def start(self, cut: list[MicroBatch], step: int, deadline: Deadline) -> Waiter:
+        waiter = Waiter(self._dispatcher, self._run_for(cut, step, deadline))
+        self._dispatcher.submit_now(waiter.run, waiter.end)
+        return waiter
 
-    def gather(self, run: Run) -> Gathered:
+    def gather(self, waiter: Waiter) -> Gathered:
         """Raises if the step cannot be used; `abandon` then takes its traces away."""
         started = time.perf_counter()
-        terms = run.wait()
+        terms, run = waiter.wait(), waiter.run
         loss = sum(weight * terms[term] for term, weight in self._spec.loss.items())
         if not math.isfinite(loss):
             culprit = next((term for term in terms if not math.isfinite(terms[term])), "loss")

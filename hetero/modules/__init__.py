@@ -2,13 +2,13 @@
 
 from hetero.modules.blueprint import Blueprint
 from hetero.modules.building import build
-from hetero.modules.calling import call_module, pick
+from hetero.modules.calling import Invocation, pick
 from hetero.modules.catalogue import is_foreign, is_pretrained, resolve
 
 __all__ = [
     "Blueprint",
+    "Invocation",
     "build",
-    "call_module",
     "is_foreign",
     "is_pretrained",
     "pick",

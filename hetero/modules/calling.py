@@ -5,29 +5,40 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from hetero.adapters import adapt
 from hetero.errors import ModuleError, did_you_mean
 from hetero.spec import ModuleSpec, path_of, source_of
 
 
-def call_module(
-    spec: ModuleSpec,
-    module: Callable[..., Any],
-    arguments: list[Any] | dict[str, Any],
-    pipeline_dtype: torch.dtype,
-) -> Any:
-    """Call a module under the adapter rule: in its own type, whatever surrounds it."""
-    own = getattr(torch, spec.dtype) if spec.dtype else pipeline_dtype
-    if isinstance(arguments, dict):
-        result = module(
-            **(adapt(arguments, None, own, strict=False) if spec.cast_in else arguments)
-        )
-    elif spec.cast_in:
-        result = module(*[adapt(value, None, own, strict=False) for value in arguments])
-    else:
-        result = module(*arguments)
-    return adapt(result, None, pipeline_dtype, strict=False) if spec.casts_out else result
+class Invocation:
+    """How a module is called under the adapter rule: in its own type, whatever surrounds it."""
+
+    __slots__ = ("_keywords", "_type_in", "_type_out")
+
+    def __init__(self, spec: ModuleSpec, pipeline_dtype: torch.dtype) -> None:
+        own = getattr(torch, spec.dtype) if spec.dtype else pipeline_dtype
+        self._type_in = own if spec.cast_in else None
+        self._type_out = pipeline_dtype if spec.casts_out else None
+        self._keywords = tuple(spec.inputs) if isinstance(spec.inputs, dict) else None
+
+    def call(self, module: Callable[..., Any], arguments: list[Any]) -> Any:
+        """`arguments` are in the order of the module's references."""
+        if self._type_in is not None:
+            for value in arguments:
+                if type(value) is not Tensor or (
+                    value.dtype is not self._type_in and value.is_floating_point()
+                ):
+                    arguments = adapt(arguments, None, self._type_in, strict=False)
+                    break
+        if self._keywords is None:
+            result = module(*arguments)
+        else:
+            result = module(**dict(zip(self._keywords, arguments, strict=True)))
+        if self._type_out is None:
+            return result
+        return adapt(result, None, self._type_out, strict=False)
 
 
 def pick(value: Any, reference: str) -> Any:

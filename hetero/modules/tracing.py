@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hetero.errors import ModuleError
 from hetero.modules import builtin
-from hetero.modules.calling import call_module, pick
+from hetero.modules.calling import Invocation, pick
 from hetero.modules.catalogue import is_foreign
 from hetero.modules.shortcuts import is_reducing, reduced, shortcut
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
@@ -55,10 +55,8 @@ class Trace:
 
     def call(self, spec: ModuleSpec, module: nn.Module, values: Sequence[Any]) -> Any:
         """`values` are in the order of the module's references."""
-        by_keyword = isinstance(spec.inputs, dict)
-        arguments = dict(zip(spec.inputs, values, strict=True)) if by_keyword else list(values)
         with torch.no_grad():
-            return call_module(spec, partial(_forward, module), arguments, self._dtype)
+            return Invocation(spec, self._dtype).call(partial(_forward, module), list(values))
 
     def _record(self, name: str, compute: partial[Any]) -> None:
         try:

@@ -8,6 +8,7 @@ both ends of a link run the same release.
 
 import ctypes
 import struct
+import sys
 import zlib
 from math import prod
 from typing import Annotated, Any
@@ -29,11 +30,19 @@ ALIGNMENT = 64
 LARGE = 1 << 20
 """From this many bytes on, a decoded tensor is a view of the frame rather than a copy."""
 
-_VIEWED = 1 << 15
+_VIEWED = 1 << 17
+_COPIED_UNDER_GIL = 1 << 21
 _PREFIX = struct.Struct("<II")
+_PADDING = bytes(ALIGNMENT)
 _CPU = torch.device("cpu")
-_DTYPES = {str(dtype)[6:]: dtype for dtype in vars(torch).values() if type(dtype) is torch.dtype}
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_NAMES = {
+    dtype: str(dtype).removeprefix("torch.")
+    for dtype in vars(torch).values()
+    if type(dtype) is torch.dtype and not str(dtype).startswith("torch.q")  # not quantized
+}
+# `new_empty` and a slice of this view take a third of the time of `torch.empty` and `memmove`.
+_SAMPLES = {name: torch.frombuffer(bytearray(16), dtype=dtype) for dtype, name in _NAMES.items()}
+_MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 
 
 class _Layout(Struct, array_like=True, gc=False):
@@ -43,17 +52,27 @@ class _Layout(Struct, array_like=True, gc=False):
     sparse_parts: "tuple[_Layout, _Layout] | None" = None  # indices and values
 
 
+class _Elements:
+    """A tensor's bytes for NumPy. `.numpy()` would forbid the owner ever to resize the tensor."""
+
+    def __init__(self, tensor: Tensor, address: int, size: int) -> None:
+        self.tensor = tensor
+        self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (address, True)}
+
+
 _encoder = msgpack.Encoder()
 _decoder = msgpack.Decoder(tuple[Header, Any, list[_Layout]])
 
 
 def encode(header: Header, parcel: Parcel) -> Frame:
     blobs: Frame = []
-    layouts = [_lay_out(tensor, blobs) for tensor in parcel.tensors]
+    layouts = []
+    for tensor in parcel.tensors:
+        layouts.append(_lay_out(tensor, blobs))
     text = _encoder.encode((header, parcel.skeleton, layouts))
     frame = [_PREFIX.pack(len(text), zlib.crc32(text)) + text]
     for blob in blobs:
-        frame += (bytes(-len(frame[-1]) % ALIGNMENT), blob)
+        frame += (_PADDING[: -len(frame[-1]) % ALIGNMENT], blob)
     return frame
 
 
@@ -61,18 +80,21 @@ def size_of(frame: Frame) -> int:
     return sum(map(len, frame))
 
 
-def write_into(destination: np.ndarray, frame: Frame) -> None:
-    """Join a frame's buffers. NumPy copies without the GIL and without waking torch's threads."""
-    offset = 0
+def write_into(destination: memoryview, frame: Frame) -> None:
+    """Join a frame's buffers."""
+    end = 0
     for part in frame:
-        destination[offset : offset + len(part)] = np.frombuffer(part, np.uint8)
-        offset += len(part)
+        start, end = end, end + len(part)
+        if end - start <= _COPIED_UNDER_GIL:
+            destination[start:end] = part
+        else:  # NumPy copies without the GIL, and without waking torch's threads
+            np.frombuffer(destination[start:end], np.uint8)[:] = np.frombuffer(part, np.uint8)
 
 
 def decode(data: bytes | np.ndarray) -> tuple[Header, Parcel]:
     """Read a joined frame. Large tensors of an array keep that very object alive, and share it."""
     try:
-        view = memoryview(data) if isinstance(data, bytes) else data.data
+        view = data if type(data) is bytes else memoryview(data)
         length, checksum = _PREFIX.unpack_from(view)
         offset = _PREFIX.size + length
         text = view[_PREFIX.size : offset]
@@ -81,7 +103,7 @@ def decode(data: bytes | np.ndarray) -> tuple[Header, Parcel]:
         header, skeleton, layouts = _decoder.decode(text)
         tensors = []
         for layout in layouts:
-            tensor, offset = _read(data, offset, layout)
+            tensor, offset = _read(data, view, offset, layout)
             tensors.append(tensor)
         return header, Parcel(skeleton, tensors)
     except (struct.error, MsgspecError, KeyError, TypeError, ValueError, RuntimeError) as error:
@@ -89,56 +111,54 @@ def decode(data: bytes | np.ndarray) -> tuple[Header, Parcel]:
 
 
 def _lay_out(tensor: Tensor, blobs: Frame) -> _Layout:
-    if tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized):
-        blobs.append(_elements_of(tensor))
-        parts = None
-    elif tensor.is_sparse:
-        sparse = tensor.detach()
-        parts = _lay_out(sparse._indices(), blobs), _lay_out(sparse._values(), blobs)
+    name = _NAMES.get(tensor.dtype)
+    if name is None or tensor.layout is not torch.strided or tensor.is_nested:
+        return _lay_out_sparse(tensor, blobs)
+    layout = _Layout(name, tuple(tensor.shape), tensor.requires_grad)
+    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+        tensor = adapt(tensor.detach().resolve_conj().resolve_neg().contiguous(), _CPU)
+    size = tensor.nbytes
+    address = tensor.data_ptr()
+    if size < _VIEWED:
+        blobs.append(_MEMORY[address : address + size].tobytes())
     else:
+        blobs.append(np.asarray(_Elements(tensor, address, size)))
+    return layout
+
+
+def _lay_out_sparse(tensor: Tensor, blobs: Frame) -> _Layout:
+    if not tensor.is_sparse:
         raise ConversionError(
             "only dense and sparse COO tensors cross between processes; "
             "convert it with to_dense(), to_sparse_coo() or dequantize()"
         )
+    sparse = tensor.detach()
+    parts = _lay_out(sparse._indices(), blobs), _lay_out(sparse._values(), blobs)
     return _Layout(_NAMES[tensor.dtype], tuple(tensor.shape), tensor.requires_grad, parts)
 
 
-def _elements_of(tensor: Tensor) -> Any:
-    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
-        tensor = adapt(tensor.detach().resolve_conj().resolve_neg().contiguous(), _CPU)
-    size = tensor.nbytes
-    if size < _VIEWED:
-        return ctypes.string_at(tensor.data_ptr(), size)
-    # DLPack, because .numpy() would forbid the owner ever to resize the tensor.
-    return np.from_dlpack(tensor.detach().view(-1).view(torch.uint8))
-
-
-def _read(data: bytes | np.ndarray, offset: int, layout: _Layout) -> tuple[Tensor, int]:
+def _read(
+    data: bytes | np.ndarray, view: bytes | memoryview, offset: int, layout: _Layout
+) -> tuple[Tensor, int]:
     """The tensor that comes after `offset`, and where it ends."""
-    if layout.sparse_parts is None:
-        dtype = _DTYPES[layout.dtype]
-        start = offset + -offset % ALIGNMENT
-        end = start + prod(layout.shape) * dtype.itemsize
-        if end > len(data):
-            raise ValueError("it ends before its tensors do")
-        tensor = _read_dense(data, start, end, dtype, layout.shape)
+    if layout.sparse_parts is not None:
+        indices, end = _read(data, view, offset, layout.sparse_parts[0])
+        values, end = _read(data, view, end, layout.sparse_parts[1])
+        tensor = torch.sparse_coo_tensor(
+            indices, values, layout.shape, device=_CPU, check_invariants=True
+        )
+        return tensor.requires_grad_(layout.requires_grad), end
+    sample, count = _SAMPLES[layout.dtype], prod(layout.shape)
+    size = count * sample.itemsize
+    start = offset + -offset % ALIGNMENT
+    end = start + size
+    if end > len(view):
+        raise ValueError("it ends before its tensors do")
+    if size < LARGE or view is data:
+        tensor = sample.new_empty(layout.shape)
+        address = tensor.data_ptr()
+        _MEMORY[address : address + size] = view[start:end]
     else:
-        indices, end = _read(data, offset, layout.sparse_parts[0])
-        values, end = _read(data, end, layout.sparse_parts[1])
-        tensor = torch.sparse_coo_tensor(indices, values, layout.shape, check_invariants=True)
+        tensor = torch.frombuffer(data, dtype=sample.dtype, count=count, offset=start)
+        tensor.resize_(layout.shape)  # unlike a view, it may then change in place under autograd
     return tensor.requires_grad_() if layout.requires_grad else tensor, end
-
-
-def _read_dense(
-    data: bytes | np.ndarray, start: int, end: int, dtype: torch.dtype, shape: tuple[int, ...]
-) -> Tensor:
-    if isinstance(data, bytes):
-        source: Any = data[start:end]
-    elif end - start >= LARGE:
-        flat = torch.frombuffer(data, dtype=dtype, count=prod(shape), offset=start)
-        return flat.view(shape).detach()  # not a view to autograd, so it may change in place
-    else:
-        source = data.ctypes.data + start
-    tensor = torch.empty(shape, dtype=dtype, device=_CPU)
-    ctypes.memmove(tensor.data_ptr(), source, end - start)
-    return tensor

@@ -6,25 +6,26 @@ Autograd and the links deal in the flat list alone. A tensor that appears twice 
 import io
 import pickle
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
+from msgspec import Struct
 from torch import Tensor
 
 from hetero.errors import ConversionError, summarize
 
 # In a skeleton a bare integer is a tensor's place in the list; all else is [kind, *contents].
-# A skeleton of None, the usual one, stands for the list of tensors itself.
+# A skeleton of None, the usual one, stands for a list of one tensor.
 _LIST, _TUPLE, _DICT, _PLAIN, _OBJECT = range(5)
 _PLAIN_TYPES = frozenset({type(None), bool, float, bytes})
 
 
-class Parcel(NamedTuple):
+class Parcel(Struct):
     skeleton: Any
     tensors: Sequence[Tensor]
 
     def unpack(self) -> Any:
-        return unpack(self.skeleton, self.tensors)
+        return list(self.tensors) if self.skeleton is None else unpack(self.skeleton, self.tensors)
 
 
 def pack(value: Any) -> Parcel:

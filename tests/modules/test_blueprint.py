@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from hetero.errors import SpecError
-from hetero.modules import Blueprint, build, call_module, resolve
+from hetero.modules import Blueprint, build, Invocation, resolve
 from hetero.modules.shortcuts import ELEMENTWISE
 from hetero.spec import load_spec
 from tests.modules.test_building import CUSTOM
@@ -93,7 +93,7 @@ def test_a_valid_module_passes_and_is_told_as_pytorch_computes_it(shapes, writte
     }
     real = build(only, resolve(only), seed=0, dtype="float32")
     arguments = [values[reference] for reference in only.references]
-    results = leaves(call_module(only, real, arguments, torch.float32), "m0")
+    results = leaves(Invocation(only, torch.float32).call(real, arguments), "m0")
 
     assert blueprint(shapes, written, outputs=list(results)).outputs() == {
         reference: (str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))

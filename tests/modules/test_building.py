@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from hetero.errors import ModuleError, SpecError
-from hetero.modules import build, call_module, catalogue, pick, resolve
+from hetero.modules import build, Invocation, catalogue, pick, resolve
 from hetero.spec import ModuleSpec
 
 CUSTOM = "tests.modules.custom"
@@ -91,10 +91,10 @@ def test_a_missing_transformers_names_the_extra(monkeypatch):
     ],
 )
 def test_a_call_follows_the_adapter_rule(flags, given, returned):
-    spec, module = built(dtype="float64", **flags)
     x = torch.ones(3, 4, dtype=given, requires_grad=True)
-    for arguments in ([x], {"input": x}):
-        result = call_module(spec, module, arguments, torch.float32)
+    for inputs in (["x"], {"input": "x"}):
+        spec, module = built(dtype="float64", inputs=inputs, **flags)
+        result = Invocation(spec, torch.float32).call(module, [x])
         assert result.dtype is returned and torch.equal(result, module(x.double()).to(returned))
     result.sum().backward()
     assert x.grad.dtype is given
@@ -103,7 +103,7 @@ def test_a_call_follows_the_adapter_rule(flags, given, returned):
 def test_an_id_is_never_cast():
     sizes = {"num_embeddings": 2050, "embedding_dim": 2}
     spec, table = built(type="Embedding", args=sizes, dtype="float16")
-    row = call_module(spec, table, [torch.tensor(2049)], torch.float32)
+    row = Invocation(spec, torch.float32).call(table, [torch.tensor(2049)])
     assert torch.equal(row, table.weight[2049].float())
 
 

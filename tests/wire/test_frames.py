@@ -20,7 +20,7 @@ DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 com
 def joined(value):
     frame = encode(HEADER, pack(value))
     data = np.empty(size_of(frame), np.uint8)
-    write_into(data, frame)
+    write_into(data.data, frame)
     return data
 
 

@@ -8,6 +8,7 @@ dies. So a buffer is reused without a message, and never under a tensor that som
 import contextlib
 import os
 import weakref
+from functools import partial
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ def _map(descriptor: int) -> np.ndarray:
     return torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu").numpy()
 
 
-def _create(capacity: int) -> tuple[int, np.ndarray]:
+def _create(capacity: int) -> tuple[int, memoryview]:
     try:
         with contextlib.ExitStack() as on_failure:
             descriptor = os.memfd_create("hetero")
@@ -38,37 +39,36 @@ def _create(capacity: int) -> tuple[int, np.ndarray]:
             f"cannot make a shared buffer of {capacity:,} bytes ({summarize(error)}); "
             "raise this process's limits on memory, open files and file size"
         ) from error
-    return descriptor, buffer
+    return descriptor, buffer.data
 
 
 class BufferPool:
     """The sender's side: at most `SLOTS` buffers, least recently used first."""
 
     def __init__(self) -> None:
-        self._buffers: dict[int, np.ndarray] = {}
+        self._buffers: dict[int, memoryview] = {}
 
     def fill(self, frame: Frame, size: int) -> tuple[int, int | None]:
         """Write a frame. Returns its slot, and a descriptor to pass on if the buffer is new."""
         capacity = 1 << (size + ALIGNMENT - 1).bit_length()  # untouched pages cost nothing
-        free = [slot for slot, buffer in self._buffers.items() if not buffer[0]]
-        fitting = [slot for slot in free if len(self._buffers[slot]) == capacity]
         descriptor = None
-        if fitting:
-            slot = fitting[-1]
-            buffer = self._buffers.pop(slot)
+        for slot, buffer in reversed(self._buffers.items()):
+            if len(buffer) == capacity and not buffer[0]:
+                del self._buffers[slot]
+                break
         else:
             descriptor, buffer = _create(capacity)
-            slot = self._vacate(free)
+            slot = self._vacate()
         self._buffers[slot] = buffer
         buffer[0] = 1
         write_into(buffer[ALIGNMENT:], frame)
         return slot, descriptor
 
-    def _vacate(self, free: list[int]) -> int:
+    def _vacate(self) -> int:
         """An empty slot. A lent buffer that loses its slot lives on with the receiver's tensors."""
         if len(self._buffers) < SLOTS:
             return len(self._buffers)
-        slot = free[0] if free else next(iter(self._buffers))
+        slot = min(self._buffers, key=lambda slot: self._buffers[slot][0])
         del self._buffers[slot]
         return slot
 
@@ -78,6 +78,8 @@ class BorrowedBuffers:
 
     def __init__(self) -> None:
         self._buffers: dict[int, np.ndarray] = {}
+        self._loans: dict[int, weakref.ref] = {}  # a buffer that lost its slot is not wanted back
+        self._pid = os.getpid()
 
     def borrow(self, slot: int, size: int, descriptor: int | None) -> np.ndarray:
         """The frame in a slot. The buffer goes back to the sender when this array dies."""
@@ -88,10 +90,10 @@ class BorrowedBuffers:
                 os.close(descriptor)
         buffer = self._buffers[slot]
         frame = buffer[ALIGNMENT : ALIGNMENT + size]
-        weakref.finalize(frame, _give_back, buffer, os.getpid()).atexit = False
+        self._loans[slot] = weakref.ref(frame, partial(_give_back, buffer, self._pid))
         return frame
 
 
-def _give_back(buffer: np.ndarray, borrower: int) -> None:
+def _give_back(buffer: np.ndarray, borrower: int, _: object) -> None:
     if os.getpid() == borrower:  # a forked child shares the flag, but not the loan
         buffer[0] = 0

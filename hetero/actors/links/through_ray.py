@@ -37,7 +37,7 @@ def _join(frame: Frame) -> bytes | np.ndarray:
     room = np.empty(size + ALIGNMENT, np.uint8)
     start = -room.ctypes.data % ALIGNMENT
     joined = room[start : start + size]
-    write_into(joined, frame)
+    write_into(joined.data, frame)
     return joined
 
 

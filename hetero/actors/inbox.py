@@ -1,0 +1,76 @@
+"""Who reads the caller's exchange: a thread of its own, or whoever is waiting for the answer.
+
+Handing a message from one thread to another takes as long as a hop between workers. So a waiter
+may borrow the inbox, and the thread then sleeps through what arrives.
+"""
+
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+from hetero.actors.exchange import Exchange, Message
+from hetero.actors.polling import READABLE, Poller
+
+TICK_SECONDS = 0.05
+
+
+class Inbox:
+    """`on_tick` is always called by the thread, and `on_message` by whoever reads."""
+
+    def __init__(
+        self, exchange: Exchange, on_message: Callable[[Message], None], on_tick: Callable[[], None]
+    ) -> None:
+        self._exchange = exchange
+        self._on_message = on_message
+        self._on_tick = on_tick
+        self._reading = threading.Lock()
+        self._closed = False
+        self._poller = Poller()
+        self.descriptor = -1
+        """Readable while messages wait."""
+        if sys.platform == "linux":  # elsewhere all messages come by Ray, and not through here
+            self.descriptor = exchange.poller.fileno()
+            self._poller.register(self.descriptor, READABLE)
+        self._thread = threading.Thread(target=self._serve, name="hetero-caller", daemon=True)
+        self._thread.start()
+
+    def borrow(self) -> bool:
+        """If this gives True, nobody else reads until `give_back`."""
+        if self._closed or not self._reading.acquire(False):
+            return False
+        self._poller.modify(self.descriptor, 0)
+        return True
+
+    def give_back(self) -> None:
+        try:
+            if not self._closed:
+                self._poller.modify(self.descriptor, READABLE)
+        finally:
+            self._reading.release()
+
+    def read(self, timeout: float = 0.0) -> bool:
+        """For the borrower. False if nothing came."""
+        messages = self._exchange.receive(timeout)
+        for message in messages:
+            self._on_message(message)
+        return bool(messages)
+
+    def close(self) -> None:
+        self._closed = True
+        self._exchange.wake()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _serve(self) -> None:
+        next_tick = 0.0
+        while not self._closed:
+            if self._poller.poll(TICK_SECONDS) and self._reading.acquire(False):
+                self.read()
+                self._reading.release()
+            if (now := time.monotonic()) >= next_tick:
+                next_tick = now + TICK_SECONDS
+                self._on_tick()
+        self._reading.acquire(timeout=1)  # an event loop that has ended never gives it back
+        self._poller.close()
+        self._exchange.close()

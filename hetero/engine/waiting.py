@@ -1,0 +1,140 @@
+"""Three ways to wait for a run: block, hold a future, or be called back on an event loop."""
+
+import asyncio
+import os
+import threading
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from hetero.actors.crew import Crew
+from hetero.engine.dispatcher import Dispatcher
+from hetero.engine.runs import Ending, Run
+
+# After this long a thread's wake-up adds little. It also bounds how late the waiter hears of an
+# end that no message brings, such as a deadline.
+_READ_SECONDS = 0.02
+
+
+class Waiter:
+    """Give `end` to the dispatcher with the run; then `wait`."""
+
+    _result: Any = None
+    _error: BaseException | None = None
+
+    def __init__(self, dispatcher: Dispatcher, run: Run) -> None:
+        self.run = run
+        self._dispatcher = dispatcher
+        self._pending = threading.Lock()
+        self._pending.acquire()
+
+    def end(self, result: Any, error: BaseException | None) -> None:
+        self._result, self._error = result, error
+        self._pending.release()
+
+    def wait(self) -> Any:
+        """An interrupt withdraws the run, and an error keeps no tensor alive."""
+        try:
+            if torch.is_inference_mode_enabled():
+                with torch.inference_mode(False):  # what it reads may be for another thread
+                    self._read_while_alone()
+            else:
+                self._read_while_alone()
+            self._pending.acquire()
+        except BaseException:
+            self._dispatcher.withdraw(self.run)
+            raise
+        if self._error is None:
+            return self._result
+        try:
+            raise self._error
+        finally:
+            self._error = None  # else it, its traceback and the caller's frames form a cycle
+
+    def _read_while_alone(self) -> None:
+        """Alone, since an interrupt might lose another caller's answer."""
+        dispatcher, inbox = self._dispatcher, self._dispatcher.crew.inbox
+        if dispatcher.crew.is_near and dispatcher.is_alone(self.run) and inbox.borrow():
+            try:
+                while self._pending.locked() and inbox.read(_READ_SECONDS):
+                    if self._pending.locked() and not dispatcher.is_alone(self.run):
+                        break
+            finally:
+                inbox.give_back()
+
+
+def complete(dispatcher: Dispatcher, run: Run) -> Any:
+    waiter = Waiter(dispatcher, run)
+    dispatcher.submit(run, waiter.end)
+    return waiter.wait()
+
+
+def future_of(dispatcher: Dispatcher, run: Run) -> Future[Any]:
+    """Cancelling it withdraws the run."""
+    future: Future[Any] = Future()
+
+    def end(result: Any, error: BaseException | None) -> None:
+        with suppress(InvalidStateError):  # it was cancelled at the last moment
+            if error is None:
+                future.set_result(result)
+            else:
+                future.set_exception(error)
+
+    def withdraw_if_cancelled(done: Future[Any]) -> None:
+        if done.cancelled():
+            dispatcher.withdraw(run)
+
+    future.add_done_callback(withdraw_if_cancelled)
+    dispatcher.submit(run, end)
+    return future
+
+
+class LoopWaiter:
+    """Starts runs from one event loop, which reads the inbox for as long as any is under way."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._crew: Crew = dispatcher.crew
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.get_ident()
+        self._endings: dict[Run, Ending] = {}
+        self._watched: int | None = None
+
+    def submit(self, run: Run, on_end: Ending) -> None:
+        """`on_end` is called on the loop, and never before this returns."""
+        self._dispatcher.submit(run, partial(self._end_soon, run))
+        self._endings[run] = on_end
+        if self._watched is None and self._crew.is_near and self._crew.inbox.borrow():
+            # A copy, since the inbox may close its own while the loop still watches it.
+            self._watched = os.dup(self._crew.inbox.descriptor)
+            self._loop.add_reader(self._watched, self._crew.inbox.read)
+
+    def withdraw(self, run: Run) -> None:
+        """`on_end` will not be called."""
+        self._endings.pop(run, None)
+        self._dispatcher.withdraw(run)
+        self._stop_reading_if_idle()
+
+    def _end_soon(self, run: Run, result: Any, error: BaseException | None) -> None:
+        if threading.get_ident() == self._thread:
+            self._loop.call_soon(self._end, run, result, error)
+        else:
+            with suppress(RuntimeError):  # the loop is closed, so nobody waits
+                self._loop.call_soon_threadsafe(self._end, run, result, error)
+
+    def _end(self, run: Run, result: Any, error: BaseException | None) -> None:
+        try:
+            if (on_end := self._endings.pop(run, None)) is not None:
+                on_end(result, error)
+        finally:
+            self._stop_reading_if_idle()
+
+    def _stop_reading_if_idle(self) -> None:
+        if self._watched is not None and not self._endings:
+            self._loop.remove_reader(self._watched)
+            os.close(self._watched)
+            self._watched = None
+            self._crew.inbox.give_back()
