@@ -71,6 +71,6 @@ class Inbox:
             if (now := time.monotonic()) >= next_tick:
                 next_tick = now + TICK_SECONDS
                 self._on_tick()
-        self._reading.acquire(timeout=1)  # an event loop that has ended never gives it back
+        self._reading.acquire(timeout=0.5)  # an event loop that has ended never gives it back
         self._poller.close()
         self._exchange.close()

@@ -275,7 +275,9 @@ class PipelineWorker(Worker):
 def _check_size(stage: Stage, departures: dict[int, Parcel], limit: int) -> None:
     """An expanded tensor costs nothing until it is sent, so count it first."""
     for parcel in departures.values():
-        size = sum([each.nbytes for each in parcel.tensors if each.layout is torch.strided])
+        size = 0
+        for tensor in parcel.tensors:
+            size += tensor.nbytes if tensor.layout is torch.strided else 0
         if size > limit:
             raise TooLargeError(
                 f"the result of {stage.names} has {size:,} bytes, over the limit of {limit:,}; "

@@ -37,24 +37,32 @@ class AccessControl:
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
+        self._gate = Gate(settings)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and (
+            refusal := self._gate.refusal(scope["path"], dict(scope["headers"]))
+        ):
+            await error_response(refusal, scope["path"])(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+
+class Gate:
+    """Its verdict follows from a request's head alone, so the express lane may remember it."""
+
+    def __init__(self, settings: Settings) -> None:
         self._token = settings.token.get_secret_value().encode() if settings.token else None
         self._host_names = frozenset(name.lower() for name in [settings.host, *settings.allow_host])
         self._beyond_loopback = not is_loopback(settings.host)
         self._is_own_host = lru_cache(maxsize=64)(self._names_this_server)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and (refusal := self._refusal(scope)):
-            await error_response(refusal, scope["path"])(scope, receive, send)
-        else:
-            await self._app(scope, receive, send)
-
-    def _refusal(self, scope: Scope) -> HeteroError | None:
-        headers = dict(scope["headers"])
+    def refusal(self, path: str, headers: dict[bytes, bytes]) -> HeteroError | None:
         if self._token is None:
-            return self._refuse_foreign_page(headers, scope["path"])
+            return self._refuse_foreign_page(headers, path)
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         matches = secrets.compare_digest(token.strip(), self._token)
-        if (matches and scheme.lower() == b"bearer") or is_public(scope["path"]):
+        if (matches and scheme.lower() == b"bearer") or is_public(path):
             return None
         return UnauthorizedError(
             "the token is missing or wrong; send the server's HETERO_TOKEN as "

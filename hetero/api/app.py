@@ -6,7 +6,6 @@ from hetero import __version__
 from hetero.api import compute, errors, health, inference, observe, openapi, pipelines, weights
 from hetero.api.access import AccessControl
 from hetero.api.bodies import BodyBudget
-from hetero.api.shortcut import Shortcut
 from hetero.service.service import Service
 
 
@@ -24,12 +23,10 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     errors.install(app)
     openapi.install(app)
-    for routes in (compute, pipelines, weights, health):
+    for routes in (compute, pipelines, weights, health, inference):
         app.include_router(routes.router)
-    inference.install(app)
     # Middleware added later runs further out, and so the observer also sees what is refused.
     settings = service.settings
-    app.add_middleware(Shortcut, routes=[*compute.router.routes, *inference.router.routes])
     app.add_middleware(BodyBudget, most=max(settings.max_buffered_bytes, settings.max_body_bytes))
     app.add_middleware(AccessControl, settings=settings)
     observe.install(app, service)

@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from hetero.api import openapi
-from hetero.api.messages import JSON, Reader, RunBody, TrainBody, write_answer
+from hetero.api.messages import JSON, RUN_READER, TRAIN_READER, write_answer
 from hetero.api.routing import LeanRoute, header, service_of, unless_client_leaves
 from hetero.data import dump_json
 from hetero.errors import InputError
@@ -12,14 +12,11 @@ MAX_KEY_LENGTH = 255
 
 router = APIRouter(route_class=LeanRoute, tags=["compute"])
 
-_run_reader = Reader(RunBody)
-_train_reader = Reader(TrainBody)
-
 
 @router.post("/v1/pipelines/{name}/run", openapi_extra=openapi.RUN)
 async def run(request: Request) -> Response:
     """Compute the outputs and, if asked, the gradients of one output with respect to inputs."""
-    options, inputs = await _run_reader.read(request)
+    options, inputs = await RUN_READER.read(request)
     service, name = service_of(request), request.path_params["name"]
     if options.gradients is None:
         outputs = await unless_client_leaves(request, service.infer(name, inputs, options.outputs))
@@ -39,7 +36,7 @@ async def train(request: Request) -> Response:
             f"Idempotency-Key must have 1 to {MAX_KEY_LENGTH} characters; a UUID will do",
             "Idempotency-Key",
         )
-    options, inputs = await _train_reader.read(request)
+    options, inputs = await TRAIN_READER.read(request)
     name = request.path_params["name"]
     work = service_of(request).train(name, inputs, options.micro_batches, key)
     return Response(dump_json(await unless_client_leaves(request, work)), media_type=JSON)

@@ -50,9 +50,16 @@ def error_response(error: HeteroError, path: str) -> Response:
 async def answer_error(request: Request, error: HeteroError | ClientDisconnect) -> Response:
     if isinstance(error, ClientDisconnect):
         return Response(status_code=CLIENT_LEFT)
-    if status_of(error) in (500, 507):
-        logger.error("%s %s failed: %s", request.method, request.scope["path"], error)
-    return error_response(error, request.scope["path"])
+    return response_to(error, request.method, request.scope["path"])
+
+
+def response_to(error: BaseException, method: str, path: str) -> Response:
+    """For what is no HeteroError, the caller logs the traceback."""
+    if not isinstance(error, HeteroError):
+        error = HeteroError(f"the server failed with {type(error).__name__}; its log has the cause")
+    elif status_of(error) in (500, 507):
+        logger.error("%s %s failed: %s", method, path, error)
+    return error_response(error, path)
 
 
 def install(app: FastAPI) -> None:
@@ -82,5 +89,4 @@ async def _answer_unknown_route(request: Request, error: HTTPException) -> Respo
 
 async def _answer_bug(request: Request, error: Exception) -> Response:
     """Starlette raises the error again after this, and uvicorn logs its traceback."""
-    failure = HeteroError(f"the server failed with {type(error).__name__}; its log has the cause")
-    return error_response(failure, request.scope["path"])
+    return response_to(error, request.method, request.scope["path"])

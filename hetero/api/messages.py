@@ -11,6 +11,7 @@ from hetero.api.routing import header, service_of
 from hetero.data import conform, conform_inputs, dump_json
 from hetero.errors import InputError, TooLargeError
 from hetero.service.packing import SAFETENSORS, pack_answer, unpack_tensors
+from hetero.service.settings import Settings
 from hetero.spec import InputSpec, PipelineSpec
 
 JSON = "application/json"
@@ -52,20 +53,20 @@ class Reader(Generic[B]):
         served = service.get(request.path_params["name"])
         served.check_room()  # under overload, refuse before paying for the body
         body = await read_body(request)
-        if SAFETENSORS in (header(request, b"content-type") or "").lower():
+        if is_safetensors(header(request, b"content-type")):
             options = self._options_from_query(request)
-            return options, await off_loop(len(body), _read_safetensors, body, served.spec)
+            return options, await off_loop(len(body), read_safetensors, body, served.spec)
         max_depth = service.settings.max_depth
-        return await off_loop(len(body), self._read_json, body, served.spec, max_depth)
+        return await off_loop(len(body), self.read_json, body, served.spec, max_depth)
 
-    def _read_json(
-        self, body: bytearray, spec: PipelineSpec, max_depth: int
+    def read_json(
+        self, body: bytes | bytearray, spec: PipelineSpec, max_depth: int
     ) -> tuple[B, dict[str, Any]]:
         options = decode_json(body, self._decoder)
-        return options, {
-            name: tensor_from_json(name, _declared(spec, name), raw, max_depth)
-            for name, raw in options.inputs.items()
-        }
+        inputs = {}
+        for name, raw in options.inputs.items():
+            inputs[name] = tensor_from_json(name, _declared(spec, name), raw, max_depth)
+        return options, inputs
 
     def _options_from_query(self, request: Request) -> B:
         """A safetensors body holds inputs alone, so the rest comes as `?of=cost&wrt=x`."""
@@ -82,10 +83,18 @@ class Reader(Generic[B]):
             raise InputError(f"the query is wrong ({error}); /docs lists its keys") from None
 
 
-def size_of_answer(request: Request, answer: dict[str, Any]) -> int:
+RUN_READER = Reader(RunBody)
+TRAIN_READER = Reader(TrainBody)
+
+
+def is_safetensors(media_type: str | None) -> bool:
+    return SAFETENSORS in (media_type or "").lower()
+
+
+def size_of_answer(settings: Settings, answer: dict[str, Any]) -> int:
     """In bytes, if it is within the limit on results."""
     size = result_bytes(answer)
-    most = service_of(request).settings.max_result_bytes
+    most = settings.max_result_bytes
     if size > most:
         raise TooLargeError(
             f"the answer would take {size:,} bytes, over the limit of {most:,}; "
@@ -95,14 +104,14 @@ def size_of_answer(request: Request, answer: dict[str, Any]) -> int:
 
 
 async def write_answer(request: Request, answer: dict[str, Any]) -> Response:
-    size = size_of_answer(request, answer)
-    if SAFETENSORS in (header(request, b"accept") or "").lower():
+    size = size_of_answer(service_of(request).settings, answer)
+    if is_safetensors(header(request, b"accept")):
         return Response(await off_loop(size, pack_answer, answer), media_type=SAFETENSORS)
     encode = dump_json if size <= SMALL_BYTES else encode_json
     return Response(await off_loop(size, encode, answer), media_type=JSON)
 
 
-def _read_safetensors(body: bytearray, spec: PipelineSpec) -> dict[str, Any]:
+def read_safetensors(body: bytes | bytearray, spec: PipelineSpec) -> dict[str, Any]:
     tensors = unpack_tensors(body)
     return {name: conform(name, _declared(spec, name), tensors[name]) for name in tensors}
 

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from types import FrameType
 
 import uvicorn
@@ -17,6 +18,7 @@ import uvloop
 from hetero.actors.waiting import shutting_down
 from hetero.api.access import check_exposure
 from hetero.api.app import create_app
+from hetero.api.express import Connection, Lane
 from hetero.errors import ConflictError, SpecError, summarize
 from hetero.service.service import Service
 from hetero.service.settings import Settings
@@ -65,9 +67,10 @@ def _configure_uvicorn(service: Service) -> uvicorn.Config:
     if settings.ssl_keyfile and not settings.ssl_certfile:
         raise SpecError("--ssl-keyfile needs its certificate; pass --ssl-certfile too")
     password = settings.ssl_keyfile_password
+    app = create_app(service)
     config = uvicorn.Config(
-        create_app(service),
-        http="httptools",
+        app,
+        http=partial(Connection, Lane(app)),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         log_config=None,

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -24,10 +23,12 @@ def to_jsonable(value: Any) -> Any:
 def dump_json(value: Any) -> bytes:
     """The JSON of `to_jsonable(value)`, without a Python object for each element."""
     # Most answers are small and finite. orjson writes null for a number that is not.
-    with suppress(orjson.JSONEncodeError):
+    try:
         text = orjson.dumps(value, _small_tensor_as_lists, orjson.OPT_PASSTHROUGH_DATACLASS)
         if b"null" not in text:
             return text
+    except orjson.JSONEncodeError:
+        pass
     return orjson.dumps(_convert(value, _for_orjson), option=orjson.OPT_SERIALIZE_NUMPY)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -22,13 +22,13 @@ from hetero.engine.loose_training import LooseTraining
 from hetero.engine.micro_batches import Cutter
 from hetero.engine.planning import SpecSource, check_fits_here
 from hetero.engine.requests import Requests
-from hetero.engine.runs import Deadline, ForwardRun
+from hetero.engine.runs import Deadline, Ending, ForwardRun
 from hetero.engine.shelves import fetch
 from hetero.engine.statistics import Observer, Statistics
 from hetero.engine.supervisor import State, Supervisor
 from hetero.engine.tensor_file import TensorFile, write_tensor_file, writing
 from hetero.engine.training import Trainer, randomness
-from hetero.engine.waiting import complete, future_of
+from hetero.engine.waiting import LoopWaiter, complete, future_of
 from hetero.errors import InputError, SpecError
 from hetero.modules import Blueprint
 from hetero.scheduler import Plan
@@ -84,8 +84,9 @@ class Pipeline(nn.Module):
             supervisor = Supervisor(self.spec, address, options, wait_for_nodes, max_result_bytes)
             stack.callback(supervisor.close)
             self._supervisor = supervisor
-            self._requests = Requests(self.spec, supervisor.plan)
-            trainer = Trainer(supervisor, Cutter(self.spec, self.blueprint), self._requests.caller)
+            self._loop_waiter = LoopWaiter(supervisor.dispatcher)
+            self.requests = Requests(self.spec, supervisor.plan)
+            trainer = Trainer(supervisor, Cutter(self.spec, self.blueprint), self.requests.caller)
             self._keeper = Keeper(supervisor, trainer, history, self.blueprint.weight_bytes)
             self._keeper.open()
             self.loose_training = LooseTraining(supervisor, trainer, self._keeper)
@@ -131,14 +132,14 @@ class Pipeline(nn.Module):
 
     def forward(self, /, *positional: Any, **inputs: Any) -> dict[str, Any]:
         """The spec's outputs, on this process's CPU and attached to autograd."""
-        return self.compute(self._requests.name(positional, inputs))
+        return self.compute(self.requests.name(positional, inputs))
 
     def compute(
         self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None
     ) -> dict[str, Any]:
         """`forward` for some of the outputs. Only the modules and inputs they need are used."""
-        wanted = self._requests.wanted(outputs)
-        values = self._requests.inputs_for(wanted, inputs)
+        wanted = self.requests.wanted(outputs)
+        values = self.requests.inputs_for(wanted, inputs)
         is_recorded = torch.is_grad_enabled() and (
             self.loose_training.has_trainable_weights
             or any(isinstance(each, Tensor) and each.requires_grad for each in values.values())
@@ -150,7 +151,7 @@ class Pipeline(nn.Module):
             ticket.randomness = randomness(self.spec.seed, self.step, 0, call)
         self._tell_of_loss()
         kind = RecordedRun if is_recorded else ForwardRun
-        run = kind(self._requests.caller(wanted), self._deadline(), ticket, values)
+        run = kind(self.requests.caller(wanted), self._deadline(), ticket, values)
         run.is_retried = self._retry
         dispatcher = self._supervisor.dispatcher
         if isinstance(run, RecordedRun):
@@ -168,8 +169,19 @@ class Pipeline(nn.Module):
 
         Leave the inputs unchanged until the future is done. Cancelling it frees the work.
         """
-        run = self._requests.inference(inputs, outputs, self._deadline(timeout))
+        run = self.requests.inference(inputs, outputs, self._deadline(timeout))
         return future_of(self._supervisor.dispatcher, run)
+
+    def submit_on_loop(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str], since: float, on_end: Ending
+    ) -> Callable[[], None]:
+        """`submit` for the server's event loop, which calls `on_end`. Gives what withdraws it.
+
+        The deadline counts from `since`, a value of `time.monotonic()`.
+        """
+        run = self.requests.inference(inputs, outputs, Deadline(self._timeout, since))
+        self._loop_waiter.submit(run, on_end)
+        return partial(self._loop_waiter.withdraw, run)
 
     def submit_gradients(
         self,
@@ -180,7 +192,7 @@ class Pipeline(nn.Module):
         timeout: float | None = None,
     ) -> Future[tuple[dict[str, Any], dict[str, Tensor | None]]]:
         """Like `submit`, and also the gradients of one scalar with respect to some inputs."""
-        run = self._requests.differentiation(inputs, of, wrt, self._deadline(timeout))
+        run = self.requests.differentiation(inputs, of, wrt, self._deadline(timeout))
         return future_of(self._supervisor.dispatcher, run)
 
     def train_step(
@@ -196,7 +208,7 @@ class Pipeline(nn.Module):
         A step that raises has changed nothing. One that meets the loss of a worker waits for the
         replacement and goes on. A `key` that was used before gives that step's answer again.
         """
-        batch = self._requests.training_batch(inputs, micro_batches)
+        batch = self.requests.training_batch(inputs, micro_batches)
         return self._keeper.train_step(batch, micro_batches, key, self._deadline(timeout))
 
     def train(self, mode: bool = True) -> Self:

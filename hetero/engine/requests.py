@@ -41,9 +41,11 @@ class Requests:
         return dict(zip(names, positional, strict=False)) | named
 
     def wanted(self, outputs: Sequence[str] | None) -> tuple[str, ...]:
-        for name in outputs or ():
+        if not outputs or outputs is self._outputs:
+            return self._outputs
+        for name in outputs:
             self._check_among(name, self._outputs, "an output", "outputs")
-        return tuple(dict.fromkeys(outputs)) if outputs else self._outputs
+        return tuple(dict.fromkeys(outputs))
 
     def inputs_for(self, wanted: tuple[str, ...], inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs that these results need, in their declared types and on the CPU."""

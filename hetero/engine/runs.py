@@ -20,9 +20,9 @@ Ending = Callable[[Any, BaseException | None], None]
 
 
 class Deadline:
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, since: float | None = None) -> None:
         self.seconds = seconds
-        self.at = time.monotonic() + seconds
+        self.at = (time.monotonic() if since is None else since) + seconds
 
     @property
     def left(self) -> float:

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from hetero.actors.crew import Crew
 from hetero.engine.dispatcher import Dispatcher
 from hetero.engine.runs import Ending, Run
 
 # After this long a thread's wake-up adds little. It also bounds how late the waiter hears of an
 # end that no message brings, such as a deadline.
 _READ_SECONDS = 0.02
+_LOAN_SECONDS = 0.05  # between checks whether an event loop still needs the inbox
 
 
 class Waiter:
@@ -95,28 +95,31 @@ def future_of(dispatcher: Dispatcher, run: Run) -> Future[Any]:
 class LoopWaiter:
     """Starts runs from one event loop, which reads the inbox for as long as any is under way."""
 
+    _loop: asyncio.AbstractEventLoop
+    _thread: int
+
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self._crew: Crew = dispatcher.crew
-        self._loop = asyncio.get_running_loop()
-        self._thread = threading.get_ident()
+        self._crew = dispatcher.crew
         self._endings: dict[Run, Ending] = {}
         self._watched: int | None = None
 
     def submit(self, run: Run, on_end: Ending) -> None:
         """`on_end` is called on the loop, and never before this returns."""
+        if not self._endings:
+            self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._dispatcher.submit(run, partial(self._end_soon, run))
         self._endings[run] = on_end
         if self._watched is None and self._crew.is_near and self._crew.inbox.borrow():
             # A copy, since the inbox may close its own while the loop still watches it.
             self._watched = os.dup(self._crew.inbox.descriptor)
             self._loop.add_reader(self._watched, self._crew.inbox.read)
+            self._loop.call_later(_LOAN_SECONDS, self._give_back_if_idle)
 
     def withdraw(self, run: Run) -> None:
         """`on_end` will not be called."""
         self._endings.pop(run, None)
         self._dispatcher.withdraw(run)
-        self._stop_reading_if_idle()
 
     def _end_soon(self, run: Run, result: Any, error: BaseException | None) -> None:
         if threading.get_ident() == self._thread:
@@ -126,15 +129,15 @@ class LoopWaiter:
                 self._loop.call_soon_threadsafe(self._end, run, result, error)
 
     def _end(self, run: Run, result: Any, error: BaseException | None) -> None:
-        try:
-            if (on_end := self._endings.pop(run, None)) is not None:
-                on_end(result, error)
-        finally:
-            self._stop_reading_if_idle()
+        if (on_end := self._endings.pop(run, None)) is not None:
+            on_end(result, error)
 
-    def _stop_reading_if_idle(self) -> None:
-        if self._watched is not None and not self._endings:
-            self._loop.remove_reader(self._watched)
-            os.close(self._watched)
-            self._watched = None
-            self._crew.inbox.give_back()
+    def _give_back_if_idle(self) -> None:
+        if self._endings:
+            self._loop.call_later(_LOAN_SECONDS, self._give_back_if_idle)
+            return
+        assert self._watched is not None
+        self._loop.remove_reader(self._watched)
+        os.close(self._watched)
+        self._watched = None
+        self._crew.inbox.give_back()

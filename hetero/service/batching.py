@@ -8,98 +8,147 @@ from typing import Any
 
 import torch
 
-from hetero.adapters import map_tensors
-from hetero.errors import HeteroError
+from hetero.adapters import map_tensors, tensors_in
+from hetero.engine.runs import Ending
 
 Values = dict[str, Any]
-Submit = Callable[[Values, tuple[str, ...], int], "asyncio.Future[Values]"]
-"""Starts one execution, given its inputs, the outputs wanted and the number of rows."""
 
 
-@dataclass(slots=True)
-class _Request:
-    inputs: Values
+@dataclass(frozen=True, slots=True)
+class Form:
+    """What follows from the shapes of a request's inputs, and from the outputs that it wants."""
+
+    outputs: tuple[str, ...]
     rows: int
-    answer: "asyncio.Future[Values | None]"
+    result_bytes: int
+    kind: Hashable | None  # requests of one kind may be merged; with None it runs alone
+
+
+class Inference:
+    """One request. `on_end` is None once it has ended, or its caller has left."""
+
+    __slots__ = ("batch", "form", "inputs", "on_end", "started")
+    inputs: Values
+    form: Form
+
+    def __init__(self, on_end: Ending, started: float) -> None:
+        self.on_end: Ending | None = on_end
+        self.started = started
+        self.batch: _Batch | None = None
 
 
 @dataclass(slots=True)
 class _Batch:
-    outputs: tuple[str, ...]
-    timer: asyncio.TimerHandle | None = None
-    requests: list[_Request] = field(default_factory=list)
+    requests: list[Inference] = field(default_factory=list)
     rows: int = 0
     result_bytes: int = 0
-    execution: "asyncio.Future[Values] | None" = None
+    timer: asyncio.Handle | None = None
+    stop: Callable[[], None] | None = None  # while it runs
+
+
+Execute = Callable[[Values, Inference, int, Ending], Callable[[], None]]
+"""Starts one execution, given its inputs, its oldest request and its rows. Gives what stops it."""
 
 
 class Batcher:
-    """A request waits only while another batch is running, and at most `max_wait` seconds."""
+    """A request waits only while another batch is running, and at most `max_wait` seconds.
 
-    def __init__(self, submit: Submit, max_rows: int, max_wait: float, max_bytes: int) -> None:
-        self._submit = submit
+    It works by callbacks, since a task and a future for each request cost more than a small model.
+    """
+
+    def __init__(
+        self,
+        execute: Execute,
+        end: Callable[[Inference, Values | None, BaseException | None], None],
+        max_rows: int,
+        max_wait: float,
+        max_bytes: int,
+    ) -> None:
+        self._execute = execute
+        self._end = end
         self._max_rows = max_rows
         self._max_wait = max_wait
         self._max_bytes = max_bytes
         self._waiting: dict[Hashable, _Batch] = {}
         self._running = 0
 
-    async def infer(
-        self, inputs: Values, outputs: tuple[str, ...], rows: int, result_bytes: int
-    ) -> Values | None:
-        """This request's own outputs, or None if it has to be computed alone after all."""
-        loop = asyncio.get_running_loop()
-        kind = (outputs, *[getattr(value, "shape", ())[1:] for value in inputs.values()])
-        batch = self._waiting.get(kind)
+    def add(self, request: Inference) -> None:
+        form = request.form
+        if form.kind is None:
+            self._start_alone(request)
+            return
+        batch = self._waiting.get(form.kind)
         if batch is not None and (
-            batch.rows + rows > self._max_rows
-            or batch.result_bytes + result_bytes > self._max_bytes
+            batch.rows + form.rows > self._max_rows
+            or batch.result_bytes + form.result_bytes > self._max_bytes
         ):
-            self._start(kind)
+            self._start_waiting(form.kind)
             batch = None
         if batch is None:
-            batch = self._waiting[kind] = _Batch(outputs)
-        answer: asyncio.Future[Values | None] = loop.create_future()
-        batch.requests.append(_Request(inputs, rows, answer))
-        batch.rows += rows
-        batch.result_bytes += result_bytes
-        if not self._running or batch.rows >= self._max_rows:
-            self._start(kind)
-        elif batch.timer is None:
-            batch.timer = loop.call_later(self._max_wait, self._start, kind)
-        try:
-            return await answer
-        except asyncio.CancelledError:
-            if batch.execution and all(request.answer.done() for request in batch.requests):
-                batch.execution.cancel()
-            raise
+            batch = self._waiting[form.kind] = _Batch()
+            # With no wait at all, it still takes the requests that the loop has just read.
+            wait = self._max_wait if self._running else 0
+            batch.timer = asyncio.get_running_loop().call_later(
+                wait, self._start_waiting, form.kind
+            )
+        request.batch = batch
+        batch.requests.append(request)
+        batch.rows += form.rows
+        batch.result_bytes += form.result_bytes
+        if batch.rows >= self._max_rows:
+            self._start_waiting(form.kind)
 
-    def _start(self, kind: Hashable) -> None:
+    def stop_if_unwanted(self, batch: _Batch) -> None:
+        """Call it when the caller of one of its requests has left."""
+        if batch.stop is not None and not any(request.on_end for request in batch.requests):
+            batch.stop()
+            self._make_way(batch)
+
+    def _start_alone(self, request: Inference) -> None:
+        request.batch = _Batch([request])
+        self._start(request.batch)
+
+    def _start_waiting(self, kind: Hashable) -> None:
         batch = self._waiting.pop(kind)
-        if batch.timer is not None:
-            batch.timer.cancel()
-        requests = [request for request in batch.requests if not request.answer.done()]
+        assert batch.timer is not None
+        batch.timer.cancel()
+        self._start(batch)
+
+    def _start(self, batch: _Batch) -> None:
+        requests = batch.requests = [request for request in batch.requests if request.on_end]
         if not requests:
             return
-        rows = sum(request.rows for request in requests)
+        rows = sum([request.form.rows for request in requests])
+        finish = partial(self._finish, batch)
         try:
-            batch.execution = self._submit(_merge(requests), batch.outputs, rows)
-        except HeteroError as error:
-            _fail(requests, error)
-            return
-        self._running += 1
-        batch.execution.add_done_callback(partial(self._finish, requests))
-
-    def _finish(self, requests: list[_Request], execution: "asyncio.Future[Values]") -> None:
-        self._running -= 1
-        for kind in list(self._waiting):  # first, so that workers compute while we answer
-            self._start(kind)
-        if execution.cancelled():
-            return
-        if (error := execution.exception()) is not None:
-            _fail(requests, error)
+            batch.stop = self._execute(_merge(requests), requests[0], rows, finish)
+        except Exception as error:  # later, since no request may end before `add` returns
+            asyncio.get_running_loop().call_soon(self._share_out, requests, None, error)
         else:
-            _answer(requests, _split(execution.result(), requests))
+            self._running += batch.timer is not None
+
+    def _make_way(self, batch: _Batch) -> None:
+        batch.stop = None
+        if batch.timer is not None:  # else it ran alone, and nothing waited for it
+            self._running -= 1
+            for kind in list(self._waiting):
+                self._start_waiting(kind)
+
+    def _finish(self, batch: _Batch, outputs: Values | None, error: BaseException | None) -> None:
+        self._make_way(batch)  # first, so that workers compute while we answer
+        self._share_out(batch.requests, outputs, error)
+
+    def _share_out(
+        self, requests: list[Inference], outputs: Values | None, error: BaseException | None
+    ) -> None:
+        if len(requests) == 1:
+            self._end(requests[0], outputs, error)
+        elif outputs is not None and (shares := _split(outputs, requests)) is not None:
+            for request, share in zip(requests, shares, strict=True):
+                self._end(request, share, None)
+        else:  # one request may be at fault, or the outputs have no rows after all
+            for request in requests:
+                self._start_alone(request)
 
 
 def common_rows(inputs: Values) -> int | None:
@@ -111,7 +160,7 @@ def common_rows(inputs: Values) -> int | None:
     return counts.pop() if len(counts) == 1 else None
 
 
-def _merge(requests: list[_Request]) -> Values:
+def _merge(requests: list[Inference]) -> Values:
     if len(requests) == 1:
         return requests[0].inputs
     merged: Values = {}
@@ -122,20 +171,18 @@ def _merge(requests: list[_Request]) -> Values:
     return merged
 
 
-def _split(outputs: Values, requests: list[_Request]) -> list[Values] | None:
+def _split(outputs: Values, requests: list[Inference]) -> list[Values] | None:
     """Each request's rows of every output, or None if some output does not have those rows."""
-    if len(requests) == 1:
-        return [outputs]
-    sizes = [request.rows for request in requests]
-    tensors: list[torch.Tensor] = []
-    map_tensors(tensors.append, outputs, strict=False)
-    total = (sum(sizes),)
-    if not _holds_only_tensors(outputs) or any(
-        tensor.shape[:1] != total or tensor.layout != torch.strided for tensor in tensors
-    ):
+    sizes = [request.form.rows for request in requests]
+    is_flat = {*map(type, outputs.values())} == {torch.Tensor}
+    if not (is_flat or _holds_only_tensors(outputs)):
         return None
+    tensors, total = outputs.values() if is_flat else tensors_in(outputs), (sum(sizes),)
+    for tensor in tensors:
+        if tensor.shape[:1] != total or tensor.layout != torch.strided:
+            return None
     shares = zip(*[tensor.split_with_sizes(sizes) for tensor in tensors], strict=True)
-    if all(isinstance(value, torch.Tensor) for value in outputs.values()):
+    if is_flat:
         return [dict(zip(outputs, share, strict=True)) for share in shares]
     return [map_tensors(partial(_next_piece, iter(share)), outputs) for share in shares]
 
@@ -151,17 +198,3 @@ def _holds_only_tensors(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return bool(value) and all(map(_holds_only_tensors, value))
     return isinstance(value, torch.Tensor)
-
-
-def _answer(requests: list[_Request], results: list[Values] | None) -> None:
-    for index, request in enumerate(requests):
-        if not request.answer.done():
-            request.answer.set_result(results[index] if results else None)
-
-
-def _fail(requests: list[_Request], error: BaseException) -> None:
-    """The error may be one request's fault, so each of several tries again alone."""
-    if len(requests) > 1:
-        _answer(requests, None)
-    elif not requests[0].answer.done():
-        requests[0].answer.set_exception(error)

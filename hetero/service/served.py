@@ -8,25 +8,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from hetero.data import conform_inputs
 from hetero.engine.pipeline import Pipeline
+from hetero.engine.runs import Ending
 from hetero.errors import (
     DeadlineError,
-    InputError,
     QueueFullError,
-    TooLargeError,
     UnavailableError,
     UserError,
-    did_you_mean,
 )
-from hetero.service.batching import Batcher, Values, common_rows
+from hetero.service.batching import Batcher, Inference, Values
+from hetero.service.forms import Forms
 from hetero.service.settings import Settings
 from hetero.service.usage import Usage
 from hetero.spec import PipelineSpec
 
 T = TypeVar("T")
-
-REMEMBERED_SHAPES = 1024
 
 
 class ServedPipeline:
@@ -46,23 +42,16 @@ class ServedPipeline:
         self.queue_length = 0
         self._settings = settings
         self._failure = failure
-        self._outputs = tuple(spec.outputs)
-        self._needed = spec.needed(spec.outputs)
-        self._sizes: dict[tuple, int] = {}
-        self._measuring = asyncio.Lock()
         self._changing = asyncio.Lock()
         self._idle = asyncio.Event()
-        self._mergeable: frozenset[str] = frozenset()
-        self._batcher: Batcher | None = None
-        if pipeline is not None and spec.batching is not None:
-            keeps_rows = pipeline.blueprint.keeps_rows()
-            self._mergeable = frozenset(name for name in keeps_rows if keeps_rows[name])
-            self._batcher = Batcher(
-                self._submit,
-                spec.batching.max_size,
-                spec.batching.max_wait_ms / 1000,
-                settings.max_result_bytes,
-            )
+        if pipeline is not None:
+            self._forms = Forms(pipeline, settings.max_result_bytes)
+        rows, wait_ms = (
+            (spec.batching.max_size, spec.batching.max_wait_ms) if spec.batching else (1, 0)
+        )
+        self._batcher = Batcher(
+            self._execute, self._end, rows, wait_ms / 1000, settings.max_result_bytes
+        )
 
     @property
     def state(self) -> str:
@@ -94,34 +83,51 @@ class ServedPipeline:
     async def infer(
         self, inputs: Values, outputs: Sequence[str] | None, timeout: float | None
     ) -> Values:
-        started = time.perf_counter()
-        answered = False
+        self.require_pipeline()
+        answer: asyncio.Future[Values] = asyncio.get_running_loop().create_future()
+        request = self._admit(partial(_settle, answer))
         try:
-            with self._admitted():
-                if timeout is None:
-                    result = await self._infer(inputs, outputs)
-                else:
-                    async with self._deadline(timeout):
-                        result = await self._infer(inputs, outputs)
-            answered = True
-            return result
+            async with self._deadline(timeout):
+                request.inputs, request.form = await self._forms.check(inputs, outputs)
+                self._batcher.add(request)
+                return await answer
         finally:
-            self.usage.record(time.perf_counter() - started, answered=answered)
+            self.withdraw(request)
+
+    def infer_if_familiar(
+        self, inputs: Values, outputs: Sequence[str] | None, on_end: Ending
+    ) -> Inference | None:
+        """`infer` with no task. None unless it has passed inputs of these types and shapes."""
+        form = None if self.pipeline is None else self._forms.familiar(inputs, outputs)
+        if form is None:
+            return None
+        request = self._admit(on_end)
+        request.inputs, request.form = inputs, form
+        self._batcher.add(request)
+        return request
+
+    def withdraw(self, request: Inference) -> None:
+        """Its caller has left. Nothing happens if it has ended."""
+        if request.on_end is not None:
+            batch = request.batch
+            self._discharge(request, answered=False)
+            if batch is not None:
+                self._batcher.stop_if_unwanted(batch)
 
     async def gradients(
         self, inputs: Values, of: str, wrt: Sequence[str], outputs: Sequence[str] | None
     ) -> tuple[Values, Values]:
-        wanted = None if outputs is None else self._known_outputs(outputs)
+        wanted = self.require_pipeline().requests.wanted(outputs)
         with self._admitted():
-            await self._check_size(inputs)
+            await self._forms.check_size(inputs)
             future = self.require_pipeline().submit_gradients(inputs, of, wrt)
             values, gradients = await asyncio.wrap_future(future)
-        return {name: values[name] for name in wanted or values}, gradients
+        return {name: values[name] for name in wanted}, gradients
 
     async def train(self, inputs: Values, micro_batches: int, key: str | None) -> dict[str, Any]:
         with self._admitted():
-            await self._check_size(inputs)
             train_step = self.require_pipeline().train_step
+            await self._forms.check_size(inputs)
             return await self._in_turn(partial(train_step, inputs, micro_batches, key=key))
 
     async def save_weights(self, path: Path) -> None:
@@ -146,62 +152,28 @@ class ServedPipeline:
         if self.pipeline is not None:
             self.pipeline.close()
 
-    async def _infer(self, inputs: Values, outputs: Sequence[str] | None) -> Values:
-        wanted = self._outputs if outputs is None else self._known_outputs(outputs)
-        needed = self._needed if outputs is None else self.spec.needed(wanted)
-        inputs = conform_inputs(self.spec, inputs, needed)
-        size = await self._check_size(inputs)
-        rows = common_rows(inputs)
-        if not (self._batcher and rows and self._mergeable.issuperset(wanted)):
-            return await self._submit(inputs, wanted, rows or 1)
-        started = time.monotonic()
-        result = await self._batcher.infer(inputs, wanted, rows, size)
-        if result is not None:
-            return result
-        async with self._deadline(self._settings.deadline, spent=time.monotonic() - started):
-            return await self._submit(inputs, wanted, rows)
+    def _admit(self, on_end: Ending) -> Inference:
+        self.check_room()
+        self.queue_length += 1
+        return Inference(on_end, time.monotonic())
 
-    def _submit(
-        self, inputs: Values, outputs: tuple[str, ...], rows: int
-    ) -> "asyncio.Future[Values]":
-        future = self.require_pipeline().submit(inputs, outputs=outputs)
+    def _execute(
+        self, inputs: Values, oldest: Inference, rows: int, on_end: Ending
+    ) -> Callable[[], None]:
+        pipeline = self.require_pipeline()
+        stop = pipeline.submit_on_loop(inputs, oldest.form.outputs, oldest.started, on_end)
         self.usage.batches[rows] += 1
-        return asyncio.wrap_future(future)
+        return stop
 
-    def _known_outputs(self, outputs: Sequence[str]) -> tuple[str, ...]:
-        for name in outputs:
-            if name not in self._outputs:
-                advice = did_you_mean(name, self._outputs) or f"; it has {list(self._outputs)}"
-                raise InputError(f"pipeline '{self.name}' has no output '{name}'{advice}", name)
-        return tuple(dict.fromkeys(outputs))
+    def _end(self, request: Inference, outputs: Values | None, error: BaseException | None) -> None:
+        if (on_end := request.on_end) is not None:
+            self._discharge(request, answered=error is None)
+            on_end(outputs, error)
 
-    async def _check_size(self, inputs: Values) -> int:
-        """The largest value that these inputs would make, if it is within the limit."""
-        shapes = tuple(
-            (name, (len(value),) if isinstance(value, list) else value.shape)
-            for name, value in inputs.items()
-        )
-        size = self._sizes.get(shapes)
-        if size is None:
-            size = await self._measure(shapes)
-        if size > self._settings.max_result_bytes:
-            raise TooLargeError(
-                f"pipeline '{self.name}' would make a value of {size:,} bytes from these inputs, "
-                f"over the limit of {self._settings.max_result_bytes:,}; "
-                "send fewer rows, or raise HETERO_MAX_RESULT_BYTES"
-            )
-        return size
-
-    async def _measure(self, shapes: tuple) -> int:
-        async with self._measuring:
-            if shapes not in self._sizes:
-                if len(self._sizes) >= REMEMBERED_SHAPES:
-                    del self._sizes[next(iter(self._sizes))]
-                self._sizes[shapes] = await asyncio.to_thread(
-                    self.require_pipeline().blueprint.largest_value_bytes,
-                    {name: tuple(shape) for name, shape in shapes},
-                )
-            return self._sizes[shapes]
+    def _discharge(self, request: Inference, answered: bool) -> None:
+        request.on_end = request.batch = None
+        self.usage.record(time.monotonic() - request.started, answered=answered)
+        self._leave_queue()
 
     async def _in_turn(self, call: Callable[[], T]) -> T:
         """Make blocking calls one at a time, so that those waiting hold no thread.
@@ -224,14 +196,17 @@ class ServedPipeline:
         try:
             yield
         finally:
-            self.queue_length -= 1
-            if not self.queue_length:
-                self._idle.set()
+            self._leave_queue()
+
+    def _leave_queue(self) -> None:
+        self.queue_length -= 1
+        if not self.queue_length:
+            self._idle.set()
 
     @asynccontextmanager
-    async def _deadline(self, seconds: float, spent: float = 0.0) -> AsyncIterator[None]:
+    async def _deadline(self, seconds: float | None) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(seconds - spent) as timer:
+            async with asyncio.timeout(seconds) as timer:
                 yield
         except TimeoutError:
             if not timer.expired():
@@ -240,3 +215,12 @@ class ServedPipeline:
                 f"pipeline '{self.name}' did not answer within {seconds:g} s; "
                 "send less, or allow a longer deadline"
             ) from None
+
+
+def _settle(answer: "asyncio.Future[Values]", outputs: Values, error: BaseException | None) -> None:
+    if answer.cancelled():
+        return
+    if error is None:
+        answer.set_result(outputs)
+    else:
+        answer.set_exception(error)

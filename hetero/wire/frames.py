@@ -94,7 +94,7 @@ def write_into(destination: memoryview, frame: Frame) -> None:
 def decode(data: bytes | np.ndarray) -> tuple[Header, Parcel]:
     """Read a joined frame. Large tensors of an array keep that very object alive, and share it."""
     try:
-        view = data if type(data) is bytes else memoryview(data)
+        view = data if isinstance(data, bytes) else data.data
         length, checksum = _PREFIX.unpack_from(view)
         offset = _PREFIX.size + length
         text = view[_PREFIX.size : offset]

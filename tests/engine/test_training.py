@@ -140,11 +140,16 @@ def test_replicas_share_requests_and_each_backward_finds_its_forward(classifier)
         assert_close(gradient.to_dense(), oracle.get_parameter(name).grad.to_dense())
 
 
-def test_a_busy_replica_is_passed_over(classifier):
-    batch = labelled(0)
+def test_a_busy_replica_is_passed_over(classifier, monkeypatch):
+    dispatcher, routes, batch = classifier._supervisor.dispatcher, [], labelled(0)
+    choose = dispatcher._least_loaded
+    # With the same turn each time, only the load can tell the replicas apart.
+    monkeypatch.setattr(
+        dispatcher, "_least_loaded", lambda _: routes.append(choose(0)) or routes[-1]
+    )
     slow = classifier.submit(batch | {"order": [Moody.DAWDLE]})
     quick = classifier.submit(batch)
-    assert slow.route != quick.route
+    assert routes[0] != routes[1]
     assert_close(slow.result(60), quick.result(60))
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from hetero.errors import SpecError
-from hetero.modules import Blueprint, build, Invocation, resolve
+from hetero.modules import Blueprint, Invocation, build, resolve
 from hetero.modules.shortcuts import ELEMENTWISE
 from hetero.spec import load_spec
 from tests.modules.test_building import CUSTOM

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from hetero.errors import ModuleError, SpecError
-from hetero.modules import build, Invocation, catalogue, pick, resolve
+from hetero.modules import Invocation, build, catalogue, pick, resolve
 from hetero.spec import ModuleSpec
 
 CUSTOM = "tests.modules.custom"

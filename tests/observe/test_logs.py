@@ -18,7 +18,7 @@ try:
     raise ValueError("the cause")
 except ValueError:
     logging.getLogger("hetero.part").exception("failed on \\ud800")
-request_log.add("GET", "/a\\nforged", 404, 0.25, None, False)
+request_log.add(b"seven", "GET", "/a\\nforged", 404, 0.25, None, False)
 """
 
 

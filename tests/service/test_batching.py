@@ -3,31 +3,47 @@ import asyncio
 import pytest
 import torch
 
-from hetero.service.batching import Batcher, common_rows
+from hetero.service.batching import Batcher, Form, Inference, common_rows
 
 
 class Bench:
     """A batcher whose executions the test finishes by hand. A first request keeps it busy."""
 
     def __init__(self, max_rows=4, max_wait=60.0):
-        self.batcher = Batcher(self.submit, max_rows, max_wait, max_bytes=100)
-        self.executions = []
+        self.batcher = Batcher(self.execute, self.end, max_rows, max_wait, max_bytes=100)
+        self.batches, self.finishers, self.stopped, self.answers = [], [], [], []
 
-    def submit(self, inputs, outputs, rows):
-        self.executions.append((inputs["x"], asyncio.get_running_loop().create_future()))
-        return self.executions[-1][1]
+    def execute(self, inputs, oldest, rows, on_end):
+        self.batches.append(inputs["x"])
+        self.finishers.append(on_end)
+        return lambda: self.stopped.append(inputs["x"])
+
+    def end(self, request, outputs, error):
+        self.answers.append(error or outputs)
+
+    def add(self, x, result_bytes=0):
+        request = Inference(on_end=print, started=0.0)
+        request.inputs, request.form = {"x": x}, Form(("y",), len(x), result_bytes, "texts")
+        self.batcher.add(request)
+        return request
 
     async def send(self, *values, result_bytes=0):
-        tasks = [
-            asyncio.create_task(self.batcher.infer({"x": x}, ("y",), len(x), result_bytes))
-            for x in values
-        ]
-        await asyncio.sleep(0)
-        return tasks
+        """Each in a turn of the loop of its own."""
+        requests = []
+        for x in values:
+            requests.append(self.add(x, result_bytes))
+            await asyncio.sleep(0.001)
+        return requests
 
-    @property
-    def batches(self):
-        return [inputs for inputs, _ in self.executions]
+
+def test_requests_that_are_read_together_start_together_and_without_waiting():
+    async def scenario():
+        bench = Bench()
+        bench.add(["a"]), bench.add(["b"])
+        await asyncio.sleep(0.001)
+        assert bench.batches == [["a", "b"]]
+
+    asyncio.run(scenario())
 
 
 def test_a_full_batch_starts_at_once_and_none_is_overfull():
@@ -51,7 +67,8 @@ def test_a_batch_stays_within_the_limit_on_results():
 def test_a_request_waits_no_longer_than_max_wait():
     async def scenario():
         bench = Bench(max_wait=0.01)
-        await bench.send(["a"], ["b"], ["c"])
+        await bench.send(["a"])
+        bench.add(["b"]), bench.add(["c"])
         await asyncio.sleep(0.05)
         assert bench.batches == [["a"], ["b", "c"]]
 
@@ -62,9 +79,9 @@ def test_a_request_waits_no_longer_than_max_wait():
 def test_outputs_that_turn_out_to_have_no_rows_are_not_shared_out(output):
     async def scenario():
         bench = Bench()
-        _, *merged = await bench.send(["a"], ["b", "c"], ["d", "e"])
-        bench.executions[1][1].set_result({"y": output})
-        assert await asyncio.gather(*merged) == [None, None]
+        await bench.send(["a"], ["b", "c"], ["d", "e"])
+        bench.finishers[1]({"y": output}, None)
+        assert bench.answers == [] and bench.batches[2:] == [["b", "c"], ["d", "e"]]
 
     asyncio.run(scenario())
 
@@ -73,10 +90,10 @@ def test_an_execution_is_cancelled_once_all_its_callers_have_left():
     async def scenario():
         bench = Bench()
         _, first, second = await bench.send(["a"], ["b", "c"], ["d", "e"])
-        for task, is_cancelled in [(first, False), (second, True)]:
-            task.cancel()
-            await asyncio.wait([task])
-            assert bench.executions[1][1].cancelled() == is_cancelled
+        for request, stopped in [(first, []), (second, [list("bcde")])]:
+            request.on_end = None
+            bench.batcher.stop_if_unwanted(request.batch)
+            assert bench.stopped == stopped
 
     asyncio.run(scenario())
 

@@ -109,7 +109,7 @@ def test_over_tls_with_a_token_sigterm_finishes_the_request_in_hand(tmp_path, ce
         Server(*flags, "--allow-import", ALLOWED, token="secret", tls=trust) as server,
         hetero.Client(server.url, "secret", verify=trust, trust_env=False) as client,
         hetero.Client(server.url, "wrong", verify=trust, trust_env=False) as stranger,
-        ThreadPoolExecutor(2) as pool,
+        ThreadPoolExecutor(3) as pool,
     ):
         with pytest.raises(UnauthorizedError):
             stranger.pipelines()
@@ -117,12 +117,13 @@ def test_over_tls_with_a_token_sigterm_finishes_the_request_in_hand(tmp_path, ce
             httpx.get(f"http://127.0.0.1:{server.port}/healthz", trust_env=False)
         client.create(one_module("ReLU", modules=[gate.module]))
         descendants = server.descendants()
+        client.run("one", x=X)  # so that the next like it takes the express lane
         with gate.closed():
-            answer = pool.submit(client.run, "one", x=X)
-            gate.wait_for_batch()
+            answers = [pool.submit(client.run, "one", x=x) for x in (X, X.repeat(2, 1))]
+            wait_until(lambda: 'queue_length{pipeline="one"} 2' in server.http.get("/metrics").text)
             status = pool.submit(server.stop)
             wait_until(lambda: port_is_closed(server))
-        assert torch.equal(answer.result()["y"], 2 * X)
+        assert torch.equal(torch.cat([each.result()["y"] for each in answers]), 2 * X.repeat(3, 1))
         assert status.result() == 0
         assert_all_end(descendants)
         assert "Traceback" not in server.log

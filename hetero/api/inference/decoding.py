@@ -23,6 +23,7 @@ Inputs = dict[str, torch.Tensor | list[str]]
 
 # An empty tensor needs no data whatever its other sizes are, and those must not overflow.
 _MOST_CELLS = 2**40
+_ALIGNMENT = 16
 _TEXTS_DECODER = msgspec.json.Decoder(list[str | tuple[str]])
 
 
@@ -35,6 +36,11 @@ def parse_header_length(value: str | None) -> int | None:
             "give the length in bytes of the JSON at the start of the body"
         )
     return int(value)
+
+
+def padding_for(header_length: int | None) -> int:
+    """The bytes to put before a body, so that the tensors after its JSON lie aligned."""
+    return -(header_length or 0) % _ALIGNMENT
 
 
 def decode_request(

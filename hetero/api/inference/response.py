@@ -25,12 +25,12 @@ class InferenceResponse(Response):
         headers["content-length"] = str(size)
         media_type = "application/octet-stream" if binary_parts else "application/json"
         super().__init__(headers=headers, media_type=media_type)
-        self._parts = parts if size > SMALL_BYTES else [b"".join(parts)]
+        self.parts = parts if size > SMALL_BYTES else [b"".join(parts)]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        for number, part in enumerate(self._parts, start=1):
-            more = number < len(self._parts)
+        for number, part in enumerate(self.parts, start=1):
+            more = number < len(self.parts)
             await send({"type": "http.response.body", "body": part, "more_body": more})
 
 

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from hetero.api.bodies import off_loop, read_body
 from hetero.api.inference import metadata, openapi
 from hetero.api.inference.binary import HEADER_LENGTH
-from hetero.api.inference.decoding import decode_request, parse_header_length
+from hetero.api.inference.decoding import decode_request, padding_for, parse_header_length
 from hetero.api.inference.encoding import encode_response, outputs_to_compute
 from hetero.api.inference.response import InferenceResponse
 from hetero.api.messages import size_of_answer
@@ -20,7 +20,6 @@ from hetero.service.served import ServedPipeline
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
-ALIGNMENT = 16
 NOT_READY = 400
 """The protocol answers a health question with 200 for yes and 4xx for no."""
 
@@ -48,8 +47,7 @@ async def infer(request: Request) -> Response:
     service, served = service_of(request), _model(request)
     served.check_room()
     header_length = parse_header_length(header(request, HEADER_LENGTH.encode()))
-    # With the end of the JSON aligned, the tensors after it can be used where they lie.
-    padding = -(header_length or 0) % ALIGNMENT
+    padding = padding_for(header_length)
     body = memoryview(await read_body(request, padding=padding))[padding:]
     asked, inputs = await off_loop(
         len(body), decode_request, body, header_length, service.settings.max_depth
@@ -64,7 +62,7 @@ async def infer(request: Request) -> Response:
         json, binary_parts = encode_response(served.name, asked, outputs)
         return InferenceResponse(json, binary_parts, header(request, b"accept-encoding"))
 
-    return await off_loop(size_of_answer(request, outputs), respond)
+    return await off_loop(size_of_answer(service.settings, outputs), respond)
 
 
 @router.get("", openapi_extra=openapi.SERVER)

@@ -60,6 +60,7 @@ class RequestLog:
 
     def add(
         self,
+        request_id: bytes,
         method: str,
         path: str,
         status: int,
@@ -70,7 +71,6 @@ class RequestLog:
         """A routine request, such as a health check that passed, is logged at debug level."""
         level = logging.WARNING if status >= 500 else logging.DEBUG if is_routine else logging.INFO
         if level >= self._threshold:
-            request_id = current_request_id.get()
             self._unwritten.append(
                 (time.time(), level, request_id, method, path, status, seconds, client)
             )
@@ -93,7 +93,7 @@ request_log = RequestLog()
 def _request_event(
     ended: float,
     level: int,
-    request_id: str,
+    request_id: bytes,
     method: str,
     path: str,
     status: int,
@@ -105,7 +105,7 @@ def _request_event(
         "level": _LEVEL_NAMES[level],
         "logger": "hetero.requests",
         "message": "request",
-        "request_id": request_id,
+        "request_id": request_id.decode(),
         "method": method,
         "path": path,
         "status": status,

@@ -1,9 +1,10 @@
-"""The middleware that gives each request an id, then counts it and logs it."""
+"""Each request gets an id, and is then counted and logged."""
 
 import itertools
 import re
 import secrets
 import time
+from collections.abc import Iterable
 from http import HTTPMethod
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -18,20 +19,46 @@ _METHODS = frozenset(method.value for method in HTTPMethod)
 _POLLED_PATHS = HEALTH_CHECKS | {"/metrics", "/status"}
 
 
-class Observer:
-    def __init__(self, app: ASGIApp, traffic: Traffic) -> None:
-        self._app = app
+class Ledger:
+    def __init__(self, traffic: Traffic) -> None:
         self._traffic = traffic
         self._id_pattern = secrets.token_hex(4).encode() + b"-%08x"
         self._numbers = itertools.count(1)
+
+    def new_id(self) -> bytes:
+        return self._id_pattern % next(self._numbers)
+
+    def record(
+        self,
+        request_id: bytes,
+        method: str,
+        route: str,
+        path: str,
+        pipeline: str,
+        status: int,
+        seconds: float,
+        client: tuple[str, int] | None,
+        is_routine: bool = False,
+    ) -> None:
+        label = method if method in _METHODS else "other"
+        self._traffic.count(label, route, pipeline, status, seconds)
+        request_log.add(request_id, method, path, status, seconds, client, is_routine)
+
+
+class Observer:
+    """ASGI middleware that keeps the ledger."""
+
+    def __init__(self, app: ASGIApp, ledger: Ledger) -> None:
+        self._app = app
+        self._ledger = ledger
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
         started = time.perf_counter()
-        given_id = _given_id(scope)
-        request_id = given_id or self._id_pattern % next(self._numbers)
+        given = given_id(scope["headers"])
+        request_id = given or self._ledger.new_id()
         # Left set, so that the traceback that uvicorn logs for this task carries it too.
         current_request_id.set(request_id.decode())
         status = 500
@@ -46,21 +73,22 @@ class Observer:
         try:
             await self._app(scope, receive, send_with_id)
         finally:
-            seconds = time.perf_counter() - started
-            method, path, route = scope["method"], scope["path"], scope.get("route")
-            self._traffic.count(
-                method if method in _METHODS else "other",
+            path, route = scope["path"], scope.get("route")
+            self._ledger.record(
+                request_id,
+                scope["method"],
                 route.path if route else "unmatched",
+                path,
                 scope.get("path_params", {}).get("name", ""),
                 status,
-                seconds,
+                time.perf_counter() - started,
+                scope.get("client"),
+                is_routine=path in _POLLED_PATHS and status == 200 and not given,
             )
-            is_routine = path in _POLLED_PATHS and status == 200 and not given_id
-            request_log.add(method, path, status, seconds, scope.get("client"), is_routine)
 
 
-def _given_id(scope: Scope) -> bytes | None:
-    for name, value in scope["headers"]:
+def given_id(headers: Iterable[tuple[bytes, bytes]]) -> bytes | None:
+    for name, value in headers:
         if name == _ID_HEADER and _WELL_FORMED_ID.fullmatch(value):
             return value
     return None

@@ -1,0 +1,71 @@
+"""The head of a request, if its framing is of the plainest kind."""
+
+from dataclasses import dataclass
+
+import httptools
+
+from hetero.api.bodies import SMALL_BYTES
+
+HEAD_END = b"\r\n\r\n"
+MOST_HEAD_BYTES = 4096
+
+_NOT_PLAIN = (b"transfer-encoding", b"content-encoding", b"expect", b"upgrade")
+
+
+@dataclass(frozen=True)
+class Head:
+    path: str
+    headers: dict[bytes, bytes]
+    body_length: int
+
+    def header(self, name: bytes) -> str | None:
+        value = self.headers.get(name)
+        return None if value is None else value.decode("latin-1")
+
+
+def plain_head(text: bytes) -> Head | None:
+    """A POST on a lasting HTTP/1.1 connection, with no query and a small body of known length."""
+    found = _Findings()
+    try:
+        found.parser.feed_data(text)
+    except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+        return None
+    finally:
+        del found.parser  # they refer to each other
+    headers = dict(found.headers)
+    length = int(headers.get(b"content-length", 0))
+    if (
+        found.is_plain
+        and len(headers) == len(found.headers)
+        and not any(name in headers for name in _NOT_PLAIN)
+        and 0 < length <= SMALL_BYTES
+        and b"?" not in found.url
+    ):
+        return Head(found.url.decode("latin-1"), headers, length)
+    return None
+
+
+class _Findings:
+    """What the parser, which is uvicorn's too, tells of a head."""
+
+    def __init__(self) -> None:
+        self.parser = httptools.HttpRequestParser(self)
+        self.url = b""
+        self.headers: list[tuple[bytes, bytes]] = []
+        self.is_plain = False
+
+    def on_url(self, url: bytes) -> None:
+        self.url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers.append((name.lower(), value.rstrip(b" \t")))
+
+    def on_headers_complete(self) -> None:
+        self.is_plain = (
+            self.parser.get_method() == b"POST"
+            and self.parser.get_http_version() == "1.1"
+            and self.parser.should_keep_alive()
+        )
+
+    def on_body(self, body: bytes) -> None:
+        self.is_plain = False
