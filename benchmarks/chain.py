@@ -3,7 +3,7 @@
     python benchmarks/chain.py [--only hetero ray-actors ...] [--sizes 4KiB ...]
 
 Method. The contenders run one after another, each in a fresh process with a time limit. Every
-process, callers included, has one compute thread and THP_MEM_ALLOC_ENABLE=1. At each size the
+process, callers included, has one compute thread and hetero's allocator settings. At each size the
 caller warms up, makes one call at a time without autograd for --seconds (7 calls at least), checks
 every result against plain PyTorch outside the timed span, and reports the median.
 

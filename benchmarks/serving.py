@@ -3,7 +3,7 @@
     python benchmarks/serving.py [--only hetero litserve ...] [--seconds 5]
 
 Method. The servers run one after another on loopback, with the same weights, one compute thread a
-process and THP_MEM_ALLOC_ENABLE=1. hetero has three workers and batches; Ray Serve has three
+process and hetero's allocator settings. hetero has three workers and batches; Ray Serve has three
 deployments; LitServe has the whole model in one process. wrk, on the same cores, posts one JSON row
 a request over 1 and 32 connections, after a warm-up. Any failed request is an error, and answers to
 concurrent callers are checked against plain PyTorch before each figure.

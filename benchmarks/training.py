@@ -7,13 +7,15 @@ batch is 8 times that, however it is cut. A step ends with an SGD update, and gi
 The peer is torch.distributed.pipelining over gloo on loopback, in 1F1B and in GPipe order, with
 the same weights, batch, optimizer and allocator setting. Its ranks hold the batch already and take
 their steps back to back; hetero's time includes sending the batch, journalling it and checking the
-gradients. The contenders take turns, in a rotating order, at rounds of a few steps; the figure is
-the median round. Their losses after three steps must agree.
+gradients. The contenders take turns, in a rotating order, at rounds of a few steps; a time is the
+median round, and a ratio the median of the rounds' own, since the machine's speed drifts.
+Their losses after three steps must agree.
 """
 
 import argparse
 import contextlib
 import math
+import operator
 import statistics
 import time
 from collections.abc import Callable
@@ -88,23 +90,25 @@ def hetero_steps(
     return time.perf_counter() - started, losses[-1]
 
 
-def race(contenders: dict[str, Contender], rounds: int, steps: int) -> dict[str, float]:
-    """The median seconds of a step."""
+def race(contenders: dict[str, Contender], rounds: int, steps: int) -> dict[str, list[float]]:
+    """The seconds of a step, in each round."""
     names = list(contenders)
     times: dict[str, list[float]] = {name: [] for name in names}
     for number in range(rounds):
         first = number % len(names)
         for name in names[first:] + names[:first]:
             times[name].append(contenders[name](steps)[0] / steps)
-    return {name: statistics.median(times[name]) for name in names}
+    return times
 
 
-def report(seconds: dict[str, float], most_held: int) -> None:
+def report(seconds: dict[str, list[float]], most_held: int) -> None:
     rows = []
     for name, taken in seconds.items():
-        ratio, target = taken / seconds[OURS], 1.4 if name == OURS_WHOLE else 1.0
+        ratio = statistics.median(map(operator.truediv, taken, seconds[OURS]))
+        target = 1.4 if name == OURS_WHOLE else 1.0
         judged = (f"{ratio:.2f}×", f"{target}×", verdict(ratio >= target))
-        rows.append((name, f"{taken * 1e3:.1f}", *(("", "", "") if name == OURS else judged)))
+        median = f"{statistics.median(taken) * 1e3:.1f}"
+        rows.append((name, median, *(("", "", "") if name == OURS else judged)))
     print_table(["Contender", "ms a step", "hetero's speed-up", "Target", ""], rows)
     print(
         f"\nThe most micro-batches that a stage held: {most_held}, with {len(WORKERS)} stages "
@@ -114,7 +118,7 @@ def report(seconds: dict[str, float], most_held: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=32)
     parser.add_argument("--steps", type=int, default=3, help="in a round")
     parser.add_argument("--stage-ms", type=float, default=20.0)
     options = parser.parse_args()

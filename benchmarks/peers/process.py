@@ -14,9 +14,11 @@ from typing import Any
 
 import psutil
 
+from hetero.actors.allocator import ALLOCATOR_ENVIRONMENT
+
 COMMON_SETTINGS = {
-    # hetero's workers ask for huge pages themselves, so every process of every contender does.
-    "THP_MEM_ALLOC_ENABLE": "1",
+    # hetero's workers tune their allocator, so every process of every contender gets the same.
+    **ALLOCATOR_ENVIRONMENT,
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "TP_SOCKET_IFNAME": "lo",

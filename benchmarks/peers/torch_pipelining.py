@@ -14,7 +14,7 @@ import torch.distributed as distributed
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from hetero.actors.actor import CpuActor
+from hetero.actors.allocator import ALLOCATOR_ENVIRONMENT
 
 LEARNING_RATE = 0.5
 SCHEDULES = {"1F1B": Schedule1F1B, "GPipe": ScheduleGPipe}
@@ -26,7 +26,7 @@ def torch_pipelining(
     stages: list[nn.Sequential], batch: dict[str, Tensor], micro_batches: int
 ) -> Iterator[Callable[[str, int], tuple[float, float]]]:
     """Gives a function from a schedule and a number of steps to their seconds and last loss."""
-    os.environ.update({**CpuActor.default_environment, **os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+    os.environ.update(ALLOCATOR_ENVIRONMENT, GLOO_SOCKET_IFNAME="lo")
     context = multiprocessing.get_context("spawn")
     pipes = []
 

@@ -10,11 +10,12 @@ import sys
 import threading
 import traceback
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import ray
 
+from hetero.actors.allocator import tune_allocator
 from hetero.actors.meter import Meter, Reading
 from hetero.errors import HeteroError, PlacementError, SpecError, summarize
 
@@ -54,13 +55,11 @@ class Started:
 
 
 class CpuActor:
-    # Page faults on fresh memory dominate the cost of large tensors; huge pages cut them.
-    default_environment: ClassVar = {"THP_MEM_ALLOC_ENABLE": "1"}
-
     def __init__(self, orders: Orders) -> None:
         self._orders = orders
         self._meter = Meter(orders.traces)
-        os.environ.update(self.default_environment | dict(os.environ) | orders.environment)
+        os.environ.update(orders.environment)
+        tune_allocator()
         os.environ["OMP_NUM_THREADS"] = str(orders.threads)
         sys.path += [path for path in orders.import_paths if path not in sys.path]
         sys.stdout = sys.stderr  # Ray copies both to the caller, whose stdout is for results

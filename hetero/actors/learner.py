@@ -136,8 +136,10 @@ class Learner:
                     field="optimizer.type",
                 )
             gradient = gradient.coalesce().values()
-        flat = gradient.reshape(-1).to(torch.promote_types(gradient.dtype, torch.float32))
-        return torch.vdot(flat, flat).real.item()
+        flat = gradient.flatten()
+        if flat.dtype is not torch.float32:
+            flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
+        return torch.vdot(flat, flat).item().real
 
     def _update(self, parameters: list[nn.Parameter]) -> None:
         if not parameters:

@@ -10,7 +10,7 @@ import torch
 from msgspec.structs import replace
 from torch import nn
 
-from hetero.actors.exchange import CALLER_ADDRESS
+from hetero.actors.exchange import CALLER_ADDRESS, Message
 from hetero.actors.learner import Learner
 from hetero.actors.schedule import Direction, next_direction
 from hetero.actors.stage import Activations, Stage
@@ -54,6 +54,7 @@ class _Progress:
     ready_forward: dict[int, Ticket] = field(default_factory=dict)
     ready_backward: dict[int, Backward] = field(default_factory=dict)
     held: dict[int, Activations] = field(default_factory=dict)
+    for_caller: list[Message] = field(default_factory=list)
 
 
 class PipelineWorker(Worker):
@@ -185,7 +186,7 @@ class PipelineWorker(Worker):
                     ticket.run, ticket.micro_batch, CALLER, stage.index, ticket.trains
                 )
                 self._accept_gradients(header, None)
-        self._drop_if_done(progress)
+        self._finish_if_done(progress)
 
     def _fire(
         self, stage: Stage, ticket: Ticket, arrivals: dict[int, Parcel]
@@ -224,7 +225,7 @@ class PipelineWorker(Worker):
             progress.backwards_done += 1
         for source, parcel in departures.items():
             self._push(stage, ticket, replace(cause, source=stage.index, target=source), parcel)
-        self._drop_if_done(progress)
+        self._finish_if_done(progress)
 
     def _wait_for_gpu(self, stage: Stage) -> None:
         try:
@@ -236,6 +237,10 @@ class PipelineWorker(Worker):
         self, stage: Stage, ticket: Ticket, header: Forward | Backward, parcel: Parcel
     ) -> None:
         target = header.target
+        if target == CALLER and ticket.trains:
+            # It can do nothing until the step ends, and would take a core to read each.
+            self._runs[ticket.run][stage.index].for_caller.append((header, parcel))
+            return
         address = CALLER_ADDRESS if target == CALLER else self._addresses.of(target, ticket.route)
         if address == self.exchange.address:
             # No copy, and no trip off the device; but each stage has a graph of its own.
@@ -247,9 +252,11 @@ class PipelineWorker(Worker):
         except ConversionError as error:
             raise ModuleError(f"a result of {stage.names} cannot be sent: {error}") from error
 
-    def _drop_if_done(self, progress: _Progress) -> None:
+    def _finish_if_done(self, progress: _Progress) -> None:
         if progress.forwards_done == progress.turns and not progress.held:
             self._stirred.pop(progress, None)
+            for message in progress.for_caller:
+                self.exchange.send(CALLER_ADDRESS, *message)
             stages = self._runs[progress.run]
             del stages[progress.stage.index]
             if not stages:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from hetero.scratch import scratch_folder
@@ -102,8 +103,8 @@ class _Arena:
         if value.layout is not torch.strided or start + value.nbytes > JOURNAL_BYTES:
             return value.clone()
         if not len(self._memory):
-            with torch.inference_mode(False):  # untouched pages cost nothing
-                self._memory = self._memory.new_empty(JOURNAL_BYTES)
+            with torch.inference_mode(False):  # NumPy asks for huge pages; untouched ones are free
+                self._memory = torch.from_numpy(np.empty(JOURNAL_BYTES, np.uint8))
         self._used = start + value.nbytes
         return self._memory[start : self._used].view(value.dtype).view(value.shape).copy_(value)
 

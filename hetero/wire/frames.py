@@ -27,7 +27,7 @@ Frame = list[Any]
 """Flat byte buffers, to be written one after another. Large ones are views of their tensors."""
 
 ALIGNMENT = 64
-LARGE = 1 << 20
+LARGE = 1 << 18
 """From this many bytes on, a decoded tensor is a view of the frame rather than a copy."""
 
 _VIEWED = 1 << 17
