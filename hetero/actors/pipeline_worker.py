@@ -3,16 +3,16 @@
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache, partial
 
 import torch
 from msgspec.structs import replace
 from torch import nn
 
-from hetero.actors.exchange import CALLER_ADDRESS, Message
+from hetero.actors.exchange import CALLER_ADDRESS
 from hetero.actors.learner import Learner
-from hetero.actors.schedule import Direction, next_direction
+from hetero.actors.progress import Progress
 from hetero.actors.stage import Activations, Stage
 from hetero.actors.weights import Weights
 from hetero.actors.wiring import Addresses, wire
@@ -25,6 +25,7 @@ from hetero.wire.messages import Backward, Forward, Header, Release, Ticket
 from hetero.wire.values import Parcel
 
 _REMEMBERED_RELEASES = 4096  # far more than the runs that the caller's window lets be under way
+_FEWEST_TURNS_TO_HURRY = 4  # which keeps the repeated work under a tenth of the whole
 
 
 @dataclass(frozen=True)
@@ -40,23 +41,6 @@ class Assignment:
         return PipelineWorker(self, name, seat)
 
 
-@dataclass(slots=True, eq=False)
-class _Progress:
-    """One run at one stage. A turn counts the micro-batches that come to this replica."""
-
-    run: int
-    stage: Stage
-    turns: int
-    forwards_done: int = 0
-    backwards_done: int = 0
-    values: dict[int, dict[int, Parcel]] = field(default_factory=dict)  # by turn and source
-    gradients: dict[int, dict[int, Parcel]] = field(default_factory=dict)
-    ready_forward: dict[int, Ticket] = field(default_factory=dict)
-    ready_backward: dict[int, Backward] = field(default_factory=dict)
-    held: dict[int, Activations] = field(default_factory=dict)
-    for_caller: list[Message] = field(default_factory=list)
-
-
 class PipelineWorker(Worker):
     def __init__(self, assignment: Assignment, name: str, seat: Seat) -> None:
         super().__init__(seat)
@@ -66,8 +50,8 @@ class PipelineWorker(Worker):
         self._replica = seat.replica
         self._addresses = Addresses(plan)
         self._depth = len({stage.depth for stage in plan.stages})
-        self._runs: dict[int, dict[int, _Progress]] = {}
-        self._stirred: dict[_Progress, None] = {}  # those that may have something to do
+        self._runs: dict[int, dict[int, Progress]] = {}
+        self._stirred: dict[Progress, None] = {}  # those that may have something to do
         # Most inference: with one source and no backward, a stage needs no record of progress.
         self._plain: deque[tuple[Stage, Forward, Parcel]] = deque()
         self._released: dict[int, None] = {}
@@ -115,8 +99,8 @@ class PipelineWorker(Worker):
     def next_task(self) -> Task | None:
         """Any backward, else the oldest forward."""
         oldest = None
-        for progress in list(self._stirred) if self._stirred else ():
-            direction = self._next_direction(progress)
+        for progress in list(self._stirred):
+            direction = progress.next_direction(self._depth)
             if direction == "backward":
                 return progress.run, partial(self._backward, progress)
             if direction is None:
@@ -129,11 +113,6 @@ class PipelineWorker(Worker):
                 self._fire, stage, header.ticket, {header.source: parcel}
             )
         return None if oldest is None else (oldest.run, partial(self._forward, oldest))
-
-    def _next_direction(self, at: _Progress) -> Direction | None:
-        return next_direction(
-            at.forwards_done, at.backwards_done, at.ready_forward, at.ready_backward, self._depth
-        )
 
     def _accept_values(self, header: Forward, parcel: Parcel) -> None:
         ticket = header.ticket
@@ -148,30 +127,17 @@ class PipelineWorker(Worker):
         progress = stages.get(header.target)
         if progress is None:
             turns = len(range(self._replica, ticket.micro_batches, replicas)) or 1
-            progress = stages[header.target] = _Progress(ticket.run, stage, turns)
-        turn = ticket.micro_batch // replicas
-        arrivals = progress.values.setdefault(turn, {})
-        arrivals[header.source] = parcel
-        if len(arrivals) == len(progress.stage.junction.incoming):
-            progress.ready_forward[turn] = ticket
+            progress = stages[header.target] = Progress(ticket.run, stage, turns)
+        if progress.take_values(ticket.micro_batch // replicas, header, parcel):
             self._stirred[progress] = None
 
     def _accept_gradients(self, header: Backward, parcel: Parcel | None) -> None:
-        """`parcel` is None in place of the caller's gradients, when the stage seeds itself."""
-        progress = self._runs.get(header.run, {}).get(header.target)
-        if progress is None:
-            return  # released
+        progress = self._runs.get(header.run, {}).get(header.target)  # None if it was released
         turn = header.micro_batch // len(self._planned.replicas)
-        arrivals = progress.gradients.setdefault(turn, {})
-        if parcel is not None:
-            arrivals[header.source] = parcel
-        activations = progress.held[turn]
-        seeds_itself = activations.ticket.seeds is not None and CALLER in activations.sent
-        if len(arrivals) + seeds_itself == len(activations.sent):
-            progress.ready_backward[turn] = header
+        if progress is not None and progress.take_gradients(turn, header, parcel):
             self._stirred[progress] = None
 
-    def _forward(self, progress: _Progress) -> None:
+    def _forward(self, progress: Progress) -> None:
         stage, turn = progress.stage, progress.forwards_done
         ticket = progress.ready_forward.pop(turn)
         if ticket.trains:
@@ -205,27 +171,60 @@ class PipelineWorker(Worker):
         self.exchange.meter.count_stage(stage.index, "forward", ticket, started, ended)
         return activations
 
-    def _backward(self, progress: _Progress) -> None:
-        started = time.perf_counter()
+    def _backward(self, progress: Progress) -> None:
         stage, turn = progress.stage, progress.backwards_done
-        cause = progress.ready_backward.pop(turn)
+        cause, arrivals = progress.ready_backward.pop(turn), progress.gradients.pop(turn)
         activations = progress.held[turn]
         ticket = activations.ticket
-        with self.learner.during_backward(is_last=ticket.trains and turn + 1 == progress.turns):
-            departures = stage.backward(
-                activations, progress.gradients.pop(turn), cause.reaches_weights, cause.keeps_graph
+        is_last = ticket.trains and turn + 1 == progress.turns
+        hurries = is_last and self._may_hurry(progress, activations)
+        if hurries:
+            self._push_back(stage, ticket, cause, self._differentiate(stage, activations, arrivals))
+        with self.learner.during_backward(is_last):
+            departures = self._differentiate(
+                stage, activations, arrivals, cause.reaches_weights, cause.keeps_graph
             )
-        if self.is_on_gpu:
-            self._wait_for_gpu(stage)
-        self.exchange.meter.count_stage(
-            stage.index, "backward", ticket, started, time.perf_counter()
-        )
         if not cause.keeps_graph:
             del progress.held[turn]
             progress.backwards_done += 1
+        if not hurries:
+            self._push_back(stage, ticket, cause, departures)
+        self._finish_if_done(progress)
+
+    def _may_hurry(self, progress: Progress, activations: Activations) -> bool:
+        """Whether to send the inputs' gradients ahead, in a pass that leaves the weights out.
+
+        At the end of a step the stages before this one wait for just those, and this worker has
+        nothing else to do. So the step ends sooner, though half of one backward is done twice.
+        """
+        return (
+            progress.turns >= _FEWEST_TURNS_TO_HURRY
+            and progress.stage.may_repeat_backward
+            and len(self._stages_for(activations.ticket.wanted)) == 1
+            and bool(activations.leaves())
+        )
+
+    def _differentiate(
+        self,
+        stage: Stage,
+        activations: Activations,
+        arrivals: dict[int, Parcel],
+        reaches_weights: bool = False,
+        keeps_graph: bool = True,
+    ) -> dict[int, Parcel]:
+        started = time.perf_counter()
+        departures = stage.backward(activations, arrivals, reaches_weights, keeps_graph)
+        if self.is_on_gpu:
+            self._wait_for_gpu(stage)
+        ended = time.perf_counter()
+        self.exchange.meter.count_stage(stage.index, "backward", activations.ticket, started, ended)
+        return departures
+
+    def _push_back(
+        self, stage: Stage, ticket: Ticket, cause: Backward, departures: dict[int, Parcel]
+    ) -> None:
         for source, parcel in departures.items():
             self._push(stage, ticket, replace(cause, source=stage.index, target=source), parcel)
-        self._finish_if_done(progress)
 
     def _wait_for_gpu(self, stage: Stage) -> None:
         try:
@@ -252,8 +251,8 @@ class PipelineWorker(Worker):
         except ConversionError as error:
             raise ModuleError(f"a result of {stage.names} cannot be sent: {error}") from error
 
-    def _finish_if_done(self, progress: _Progress) -> None:
-        if progress.forwards_done == progress.turns and not progress.held:
+    def _finish_if_done(self, progress: Progress) -> None:
+        if progress.is_done:
             self._stirred.pop(progress, None)
             for message in progress.for_caller:
                 self.exchange.send(CALLER_ADDRESS, *message)

@@ -12,7 +12,7 @@ from hetero.actors.wiring import Junction
 from hetero.adapters import adapt, map_tensors
 from hetero.errors import ModuleError, summarize
 from hetero.kernels import L1Penalty, l1_penalty
-from hetero.modules import Invocation, is_foreign, pick
+from hetero.modules import Invocation, is_foreign, is_pretrained, pick
 from hetero.scheduler.plan import CALLER
 from hetero.spec import source_of
 from hetero.wire.messages import Ticket
@@ -27,6 +27,12 @@ class Activations:
     received: dict[int, Sequence[Tensor]]
     sent: dict[int, Sequence[Tensor]]
     seeded: list[tuple[Tensor, Tensor]]
+
+    def leaves(self) -> list[Tensor]:
+        """The inputs that take a gradient."""
+        return [
+            each for tensors in self.received.values() for each in tensors if each.requires_grad
+        ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +107,11 @@ class Stage:
             )
             for spec in junction.modules
         ]
+        # Other people's code may write to its inputs, or do more in backward than compute.
+        self._is_stock = not any(is_foreign(s.type) or is_pretrained(s.type) for s in self._steps)
+        self.may_repeat_backward = self._is_stock and any(
+            weight.requires_grad for step in self._steps for weight in step.module.parameters()
+        )
 
     def forward(
         self, ticket: Ticket, arrivals: Mapping[int, Parcel]
@@ -165,9 +176,7 @@ class Stage:
             )
             if gradient is not None and tensor.requires_grad
         ]
-        leaves = [
-            t for tensors in activations.received.values() for t in tensors if t.requires_grad
-        ]
+        leaves = activations.leaves()
         if pairs and (reaches_weights or leaves):
             roots, gradients = zip(*pairs, strict=True)
             inputs = None if reaches_weights else leaves
@@ -186,7 +195,9 @@ class Stage:
         return departures
 
     def _enter(self, tensor: Tensor) -> Tensor:
-        return adapt(_Entry.apply(tensor) if tensor.requires_grad else tensor, self._device)
+        if tensor.requires_grad and not self._is_stock:
+            tensor = _Entry.apply(tensor)
+        return adapt(tensor, self._device)
 
     def _in_training(self, step: _Step, ticket: Ticket) -> Callable[..., Any]:
         """Seeds the module's random numbers, and gives what is to be called for it."""

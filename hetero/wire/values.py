@@ -16,7 +16,7 @@ from hetero.errors import ConversionError, summarize
 
 # In a skeleton a bare integer is a tensor's place in the list; all else is [kind, *contents].
 # A skeleton of None, the usual one, stands for a list of one tensor.
-_LIST, _TUPLE, _DICT, _PLAIN, _OBJECT = range(5)
+_LIST, _TUPLE, _DICT, _PLAIN, _OBJECT, _LIST_OF_TEXTS = range(6)
 _PLAIN_TYPES = frozenset({type(None), bool, float, bytes})
 
 
@@ -45,6 +45,8 @@ def unpack(skeleton: Any, tensors: Sequence[Any]) -> Any:
     kind, *contents = skeleton
     if kind == _PLAIN:
         return contents[0]
+    if kind == _LIST_OF_TEXTS:
+        return contents
     if kind == _OBJECT:
         return _Unpickler(contents[0], tensors).load()
     items = [unpack(item, tensors) for item in contents]
@@ -57,6 +59,8 @@ def _skeleton(value: Any, found: dict[int, tuple[int, Tensor]]) -> Any:
     if isinstance(value, Tensor):
         return _place_of(value, found)
     kind = type(value)
+    if kind is list and {*map(type, value)} == {str}:  # a batch of texts, which may be long
+        return [_LIST_OF_TEXTS, *value]
     if kind is list or kind is tuple:
         return [_LIST if kind is list else _TUPLE, *[_skeleton(item, found) for item in value]]
     if kind is dict:
