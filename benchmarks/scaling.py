@@ -22,7 +22,8 @@ import msgspec
 import yaml
 from report import hardware, print_table, verdict
 
-from hetero.api.json_tensors import decode_json, tensor_from_json
+from hetero.api.envelopes import decode_envelope
+from hetero.api.json_tensors import tensor_from_json
 from hetero.data import read_data
 from hetero.modules import Blueprint
 from hetero.scheduler import schedule
@@ -88,7 +89,7 @@ def decoding_json(rows: int) -> Job:
     decoder = msgspec.json.Decoder(dict[str, dict[str, msgspec.Raw]])
     declared = load_spec(DIGITS).inputs["pixels"]
     return lambda: tensor_from_json(
-        "pixels", declared, decode_json(body, decoder)["inputs"]["pixels"], max_depth=32
+        "pixels", declared, decode_envelope(body, decoder)["inputs"]["pixels"], max_depth=32
     )
 
 

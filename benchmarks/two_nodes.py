@@ -10,8 +10,8 @@ Results: the digits example runs once with both workers near, and once with one 
 gradients and the weights after five steps must have the same bits.
 
 Speed: workers compute x + 1 on float32, under hetero and as plain Ray actors that pass torch
-tensors by reference. Every process has one compute thread and hetero's allocator settings. The figure
-is the median round trip after three calls to warm up, with every result checked.
+tensors by reference. Every process has one compute thread and hetero's allocator settings. The
+figure is the median round trip after three calls to warm up, with every result checked.
 
 Cut: the far end of the link goes down under a trained pipeline. A request must be answered, or
 fail with a typed error, by its deadline. Then the worker must come back near, with its weights.

@@ -1,57 +1,34 @@
 """Tensors to and from JSON, in pieces.
 
 A JSON parser holds the GIL until it is done, so even in a thread one large body would stall every
-other request. Here an envelope is decoded with its tensors left as `msgspec.Raw`, and each tensor
-is then converted a few thousand numbers at a time, which also spares a Python object per number.
+other request. Here a tensor is converted a few thousand numbers at a time, which also spares a
+Python object per number.
 """
 
 import math
-import re
 import reprlib
 import struct
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import starmap
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
 import orjson
 import torch
 
+from hetero.api.envelopes import PIECE_BYTES, decode_json
 from hetero.data import conform, dump_json
 from hetero.data.conforming import fits_shape
 from hetero.data.faults import ElementError, element_error, input_error
-from hetero.errors import InputError, TooLargeError, UnreadableError, did_you_mean
+from hetero.errors import InputError, TooLargeError
 from hetero.spec import InputSpec
 
-T = TypeVar("T")
-
-PIECE_BYTES = 64 * 1024
 PIECE_ELEMENTS = 8192
 
 _STRUCT_CODES = {"float32": "f", "float64": "d"}
 _ALL_BUT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))
-
-
-def decode_json(
-    body: bytes | bytearray | memoryview | msgspec.Raw, decoder: "msgspec.json.Decoder[T]"
-) -> T:
-    try:
-        return decoder.decode(body)
-    except msgspec.ValidationError as error:
-        unknown = re.fullmatch("Object contains unknown field `(.{,100})`", str(error))
-        hint = unknown and did_you_mean(unknown[1], getattr(decoder.type, "__struct_fields__", ()))
-        raise InputError(
-            f"the body has the wrong form ({error!s:.200}){hint or '; /docs has an example'}"
-        ) from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise UnreadableError(
-            f"the body is not valid JSON ({error}); send UTF-8 JSON, with non-finite numbers "
-            'as "NaN", "Infinity" and "-Infinity"'
-        ) from None
-    except RecursionError:
-        raise TooLargeError("the body is nested too deeply; send a flatter one") from None
 
 
 def tensor_from_json(

@@ -6,7 +6,8 @@ import msgspec
 from fastapi import Request, Response
 
 from hetero.api.bodies import SMALL_BYTES, off_loop, read_body
-from hetero.api.json_tensors import decode_json, encode_json, result_bytes, tensor_from_json
+from hetero.api.envelopes import decode_envelope
+from hetero.api.json_tensors import encode_json, result_bytes, tensor_from_json
 from hetero.api.routing import header, service_of
 from hetero.data import conform, conform_inputs, dump_json
 from hetero.errors import InputError, TooLargeError
@@ -62,7 +63,7 @@ class Reader(Generic[B]):
     def read_json(
         self, body: bytes | bytearray, spec: PipelineSpec, max_depth: int
     ) -> tuple[B, dict[str, Any]]:
-        options = decode_json(body, self._decoder)
+        options = decode_envelope(body, self._decoder)
         inputs = {}
         for name, raw in options.inputs.items():
             inputs[name] = tensor_from_json(name, _declared(spec, name), raw, max_depth)

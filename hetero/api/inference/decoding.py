@@ -7,6 +7,7 @@ import msgspec
 import torch
 
 from hetero.api.bodies import SMALL_BYTES
+from hetero.api.envelopes import decode_json
 from hetero.api.inference.binary import tensor_from_bytes, texts_from_bytes
 from hetero.api.inference.datatypes import (
     BINARY_ONLY,
@@ -15,7 +16,7 @@ from hetero.api.inference.datatypes import (
     SPEC_NAME_BY_DATATYPE,
 )
 from hetero.api.inference.messages import Input, RequestHeader, decode_header
-from hetero.api.json_tensors import decode_json, tensor_from_json
+from hetero.api.json_tensors import tensor_from_json
 from hetero.errors import InputError, TooLargeError, UnreadableError, did_you_mean
 from hetero.spec import InputSpec
 

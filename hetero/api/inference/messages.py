@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from hetero.api.json_tensors import decode_json
+from hetero.api.envelopes import decode_envelope
 from hetero.errors import UnreadableError
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -59,9 +59,9 @@ _NON_FINITE_OR_OTHER_TEXT = re.compile(
 
 def decode_header(text: memoryview) -> RequestHeader:
     try:
-        return decode_json(text, _DECODER)
+        return decode_envelope(text, _DECODER)
     except UnreadableError:
-        return decode_json(_quote_non_finite(text), _DECODER)
+        return decode_envelope(_quote_non_finite(text), _DECODER)
 
 
 def _quote_non_finite(text: memoryview) -> bytearray:

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from hetero import __version__
+from hetero.api.envelopes import decode_json
 from hetero.api.inference.datatypes import BYTES, datatype_of
-from hetero.api.json_tensors import decode_json
 from hetero.service.served import ServedPipeline
 
 Document = dict[str, Any]

@@ -1,0 +1,128 @@
+"""Decoding the JSON around a request's tensors, which stay `msgspec.Raw`.
+
+A parser holds the GIL even while it only passes over an array, so one large body would stall every
+other request. Long arrays are therefore found and checked a piece at a time, and the parser is
+given a placeholder for each.
+"""
+
+import re
+import secrets
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import msgspec
+
+from hetero.errors import InputError, TooLargeError, UnreadableError, did_you_mean
+
+T = TypeVar("T")
+Text = bytes | bytearray | memoryview | msgspec.Raw
+
+PIECE_BYTES = 64 * 1024
+LONG_BYTES = 4 * PIECE_BYTES
+
+_MOST_TOKENS = 10_000  # of an envelope; a real one has a few for each tensor
+_STRING = rb'"(?:[^"\\]++|\\.)*+"'
+_ELEMENT = rb'(?:[^"{}:,]++|%b)*+' % _STRING  # with the brackets around it
+_STRINGS = re.compile(_STRING, re.DOTALL)
+_STRING_OR_MEMBER_ARRAY = re.compile(rb'%b|"|:\s*+(\[)' % _STRING, re.DOTALL)
+_ONE_ELEMENT = re.compile(rb"%b,?" % _ELEMENT, re.DOTALL)
+_WHOLE_ELEMENTS = re.compile(rb"(?:%b,)*+" % _ELEMENT, re.DOTALL)
+_RAW = msgspec.json.Decoder(msgspec.Raw)
+
+
+def decode_json(body: Text, decoder: "msgspec.json.Decoder[T]") -> T:
+    try:
+        return decoder.decode(body)
+    except msgspec.ValidationError as error:
+        unknown = re.fullmatch("Object contains unknown field `(.{,100})`", str(error))
+        hint = unknown and did_you_mean(unknown[1], getattr(decoder.type, "__struct_fields__", ()))
+        raise InputError(
+            f"the body has the wrong form ({error!s:.200}){hint or '; /docs has an example'}"
+        ) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise UnreadableError(
+            f"the body is not valid JSON ({error}); send UTF-8 JSON, with non-finite numbers "
+            'as "NaN", "Infinity" and "-Infinity"'
+        ) from None
+    except RecursionError:
+        raise TooLargeError("the body is nested too deeply; send a flatter one") from None
+
+
+def decode_envelope(body: Text, decoder: "msgspec.json.Decoder[T]") -> T:
+    """As `decode_json`, in short steps however long the arrays are."""
+    if len(body) <= LONG_BYTES:
+        return decode_json(body, decoder)
+    try:
+        return _decode_around_arrays(memoryview(body), decoder)
+    except UnreadableError as error:  # its position would count from the start of some piece
+        raise UnreadableError(re.sub(r" \(byte \d+\)", "", str(error))) from None
+
+
+def _decode_around_arrays(text: memoryview, decoder: "msgspec.json.Decoder[T]") -> T:
+    parts: list[bytes | memoryview] = []
+    kept_to = 0
+    arrays: dict[bytes, msgspec.Raw] = {}
+    for start, end in _long_arrays(text):
+        placeholder = b'[["%b"]]' % secrets.token_hex(16).encode()
+        arrays[placeholder] = msgspec.Raw(text[start:end])
+        parts += [text[kept_to:start], placeholder]
+        kept_to = end
+    return _put_back(decode_json(b"".join([*parts, text[kept_to:]]), decoder), arrays)
+
+
+def _long_arrays(text: memoryview) -> Iterator[tuple[int, int]]:
+    """Where those lie that are members of an object, hold no object, and are valid."""
+    position = 0
+    for _ in range(_MOST_TOKENS):
+        match = _STRING_OR_MEMBER_ARRAY.search(text, position)
+        if match is None or match[0] == b'"':
+            return
+        position = match.end()
+        if match[1] and (end := _end_of_array(text, position - 1)) is not None:
+            if end - position > PIECE_BYTES:
+                yield position - 1, end
+            position = end
+
+
+def _end_of_array(text: memoryview, start: int) -> int | None:
+    """None if it holds an object or does not end. Each piece is closed and parsed by itself."""
+    depth = 0
+    while piece := _piece_at(text, start):
+        bare = _STRINGS.sub(b"", piece) if b'"' in piece else piece
+        opening, depth = b"[" * depth, depth + bare.count(b"[") - bare.count(b"]")
+        if opening and piece.lstrip().startswith(b"]"):
+            opening += b"0,"  # it follows a comma, so the parser must not take it for `[]`
+        if depth <= 0:
+            last = piece.removesuffix(b",").rstrip()
+            decode_json(opening + last, _RAW)
+            return start + len(last)
+        if not piece.endswith(b","):
+            return None
+        decode_json(opening + piece + b"0" + b"]" * depth, _RAW)
+        start += len(piece)
+    return None
+
+
+def _piece_at(text: memoryview, start: int) -> bytes:
+    """Elements up to a comma that is outside any string, or else up to the end of the array."""
+    window = bytes(text[start : start + PIECE_BYTES])
+    if any(mark in window for mark in b'"{}:'):
+        length = _length_of(_WHOLE_ELEMENTS.match(window))
+    else:
+        length = window.rfind(b",") + 1
+    return bytes(text[start : start + (length or _length_of(_ONE_ELEMENT.match(text, start)))])
+
+
+def _length_of(match: re.Match[bytes] | None) -> int:
+    return 0 if match is None else match.end() - match.start()
+
+
+def _put_back(value: Any, arrays: dict[bytes, msgspec.Raw]) -> Any:
+    """A placeholder within a `Raw` stays. It lies in an object, which no tensor may hold."""
+    if isinstance(value, msgspec.Raw):
+        return arrays.get(bytes(value), value)
+    if isinstance(value, msgspec.Struct):
+        return type(value)(*[_put_back(each, arrays) for each in msgspec.structs.astuple(value)])
+    if isinstance(value, dict):
+        return {key: _put_back(each, arrays) for key, each in value.items()}
+    return [_put_back(each, arrays) for each in value] if isinstance(value, list) else value
