@@ -83,7 +83,7 @@ class Exchange:
                         messages.append(decode(data))
                 except EOFError:
                     self.poller.unregister(descriptor)
-                    self._inlets.pop(descriptor).socket.close()
+                    self._inlets.pop(descriptor).close()
             elif descriptor == self._bell.fileno():
                 messages += self._answer_bell()
             else:
@@ -92,8 +92,9 @@ class Exchange:
 
     def close(self) -> None:
         """Call it when nobody receives any more."""
-        inlets = [inlet.socket for inlet in self._inlets.values()]
-        for each in (*self._links.values(), *inlets, self._listener, self._bell, self._bell_push):
+        for inlet in self._inlets.values():
+            inlet.close()
+        for each in (*self._links.values(), self._listener, self._bell, self._bell_push):
             if each is not None:
                 each.close()
         self._inlets.clear()

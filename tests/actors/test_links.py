@@ -1,6 +1,7 @@
 """One contract for both links, and what only the shared-memory link must do."""
 
 import os
+import resource
 import socket
 import time
 
@@ -10,7 +11,7 @@ import ray
 import torch
 
 from hetero.actors.exchange import Exchange
-from hetero.actors.links.buffers import SLOTS
+from hetero.actors.links.buffers import SLOTS, TRIM_EVERY
 from hetero.actors.links.through_ray import RayLink, read
 from hetero.actors.meter import Meter
 from hetero.wire.frames import encode
@@ -97,22 +98,64 @@ def mapped_buffers():
         return len({line.split()[4] for line in maps if "memfd:hetero" in line})
 
 
-def test_a_buffer_is_reused_only_when_its_tensors_are_gone(ends):
+def shared_mib():
+    """Both ends are in this process, so a page that both have touched counts twice."""
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("RssShmem")) / 1024
+
+
+@pytest.fixture
+def cross(ends):
+    """Sends a MiB of one number, and gives the tensor that arrives."""
     sender, receiver = ends
-    before, descriptors = mapped_buffers(), psutil.Process().num_fds()
 
     def cross(number):
         sender.send("b", Reply(0), pack(torch.full((1 << 18,), float(number))))
         return take(receiver, 1)[0][1].unpack()
 
-    for number in range(10):
-        cross(number)
-    assert mapped_buffers() - before == 1
+    return cross
+
+
+def test_a_slot_is_reused_only_when_its_tensors_are_gone(cross):
+    before, descriptors = mapped_buffers(), psutil.Process().num_fds()
+    assert len({cross(number).data_ptr() for number in range(10)}) == 1
     held = [cross(number)[:1] for number in range(3 * SLOTS)]
     assert torch.cat(held).tolist() == list(range(3 * SLOTS))
     assert psutil.Process().num_fds() - descriptors <= 2  # the socket's two ends
     held.clear()
-    assert mapped_buffers() - before == SLOTS
+    assert mapped_buffers() - before == 1
+
+
+def test_a_burst_maps_nothing_new_and_its_memory_goes_back(cross):
+    cross(0)
+    buffers, memory = mapped_buffers(), shared_mib()
+    burst = [cross(number) for number in range(40)]
+    assert mapped_buffers() == buffers and shared_mib() > memory + 30
+    kept = burst[20]
+    burst.clear()
+    for _ in range(2 * TRIM_EVERY):
+        cross(0)
+    assert shared_mib() < memory + 5 and kept.eq(20).all()
+
+
+def test_a_tensor_that_outlives_its_link_holds_its_own_memory_alone(ends, cross):
+    memory = shared_mib()
+    kept, *others = [cross(number).add_(0) for number in range(1, 21)]
+    del others[10:]
+    for end in ends:
+        end.close()
+    others.clear()
+    assert shared_mib() < memory + 3 and kept.eq(1).all()
+
+
+def test_frames_cross_under_a_limit_on_the_size_of_files(cross):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (5 << 20, limits[1]))
+    try:
+        held = [cross(number)[:1] for number in range(5)]
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert torch.cat(held).tolist() == list(range(5))
 
 
 def test_a_process_without_the_secret_is_shut_out(ends):

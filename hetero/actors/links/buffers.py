@@ -1,12 +1,17 @@
 """Shared buffers that one process fills and another reads in place.
 
-A buffer is a memfd, so nothing outlives the two processes. Its first byte says whether it is
-lent: the sender sets it, and the receiver clears it when the last tensor that views the buffer
-dies. So a buffer is reused without a message, and never under a tensor that someone holds.
+A buffer is a memfd, so nothing outlives the two processes. A link has one for each size of frame
+that it carries, in powers of two, cut into slots; only pages that are written cost memory. A flag
+at the buffer's start says whether a slot is lent: the sender sets it, and the receiver clears it
+when the last tensor that views the slot dies. So a slot is reused without a message, and never
+under a tensor that someone holds.
 """
 
 import contextlib
+import ctypes
+import mmap
 import os
+import resource
 import weakref
 from functools import partial
 
@@ -14,86 +19,134 @@ import numpy as np
 import torch
 
 from hetero.errors import StorageError, summarize
-from hetero.wire.frames import ALIGNMENT, Frame, write_into
+from hetero.wire.frames import Frame, write_into
 
-SLOTS = 16
+SLOTS = 64  # as many as there may be runs under way
+TRIM_EVERY = 256  # frames
 
-
-def _map(descriptor: int) -> np.ndarray:
-    # Python's mmap keeps a descriptor open, and a caller may hold thousands of results.
-    size = os.fstat(descriptor).st_size
-    path = f"/proc/self/fd/{descriptor}"
-    return torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu").numpy()
+_loans: dict[int, weakref.ref] = {}  # by their own ids; a loan may outlast its link
 
 
-def _create(capacity: int) -> tuple[int, memoryview]:
-    try:
-        with contextlib.ExitStack() as on_failure:
-            descriptor = os.memfd_create("hetero")
-            on_failure.callback(os.close, descriptor)
-            os.ftruncate(descriptor, capacity)
-            buffer = _map(descriptor)
-            on_failure.pop_all()
-    except (OSError, RuntimeError) as error:
-        raise StorageError(
-            f"cannot make a shared buffer of {capacity:,} bytes ({summarize(error)}); "
-            "raise this process's limits on memory, open files and file size"
-        ) from error
-    return descriptor, buffer.data
+class _Buffer:
+    """One process's mapping: a page of flags, and then the slots."""
+
+    def __init__(self, descriptor: int, capacity: int) -> None:
+        # Python's mmap keeps a descriptor open, and a caller may hold thousands of results.
+        path, size = f"/proc/self/fd/{descriptor}", os.fstat(descriptor).st_size
+        mapped = torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu")
+        memory = mapped.numpy()
+        self.slots = memory[mmap.PAGESIZE :].reshape(-1, capacity)
+        self.flags = memory[: len(self.slots)].data
+        # The sender's: how many slots it has used since the last trim, and had before it.
+        self.used_lately = self.used_before = 0
+        self.is_retired = False  # the receiver's: nothing more will come in it
+
+    def free_memory(self, slots: range) -> None:
+        """Of those among these slots that are not lent."""
+        for slot in slots:
+            if not self.flags[slot]:
+                start, size = ctypes.c_void_p(self.slots[slot].ctypes.data), self.slots.shape[1]
+                _madvise(start, ctypes.c_size_t(size), mmap.MADV_REMOVE)
 
 
 class BufferPool:
-    """The sender's side: at most `SLOTS` buffers, least recently used first."""
+    """The sender's side."""
 
     def __init__(self) -> None:
-        self._buffers: dict[int, memoryview] = {}
+        self._buffers: dict[int, _Buffer] = {}  # by capacity
+        self._frames = 0
 
     def fill(self, frame: Frame, size: int) -> tuple[int, int | None]:
         """Write a frame. Returns its slot, and a descriptor to pass on if the buffer is new."""
-        capacity = 1 << (size + ALIGNMENT - 1).bit_length()  # untouched pages cost nothing
-        descriptor = None
-        for slot, buffer in reversed(self._buffers.items()):
-            if len(buffer) == capacity and not buffer[0]:
-                del self._buffers[slot]
-                break
-        else:
+        capacity, descriptor = _capacity_for(size), None
+        buffer = self._buffers.get(capacity)
+        slot = -1 if buffer is None else buffer.flags.tobytes().find(0)
+        if buffer is None or slot < 0:  # a full one lives on with the receiver's tensors
             descriptor, buffer = _create(capacity)
-            slot = self._vacate()
-        self._buffers[slot] = buffer
-        buffer[0] = 1
-        write_into(buffer[ALIGNMENT:], frame)
+            self._buffers[capacity], slot = buffer, 0
+        buffer.flags[slot] = 1
+        buffer.used_lately = max(buffer.used_lately, slot + 1)
+        write_into(buffer.slots[slot].data, frame)
+        self._frames += 1
+        if self._frames % TRIM_EVERY == 0:
+            self._trim()
         return slot, descriptor
 
-    def _vacate(self) -> int:
-        """An empty slot. A lent buffer that loses its slot lives on with the receiver's tensors."""
-        if len(self._buffers) < SLOTS:
-            return len(self._buffers)
-        slot = min(self._buffers, key=lambda slot: self._buffers[slot][0])
-        del self._buffers[slot]
-        return slot
+    def _trim(self) -> None:
+        """Give back the memory that only an earlier burst needed."""
+        for buffer in self._buffers.values():
+            still_lent = buffer.flags.tobytes().rfind(1) + 1
+            buffer.free_memory(range(buffer.used_lately, buffer.used_before))
+            buffer.used_before, buffer.used_lately = max(buffer.used_lately, still_lent), 0
 
 
 class BorrowedBuffers:
     """The receiver's side."""
 
     def __init__(self) -> None:
-        self._buffers: dict[int, np.ndarray] = {}
-        self._loans: dict[int, weakref.ref] = {}  # a buffer that lost its slot is not wanted back
+        self._buffers: dict[int, _Buffer] = {}
         self._pid = os.getpid()
 
     def borrow(self, slot: int, size: int, descriptor: int | None) -> np.ndarray:
-        """The frame in a slot. The buffer goes back to the sender when this array dies."""
+        """The frame in a slot. The slot goes back to the sender when this array dies."""
+        capacity = _capacity_for(size)
         if descriptor is not None:
             try:
-                self._buffers[slot] = _map(descriptor)
+                self._retire(capacity)
+                self._buffers[capacity] = _Buffer(descriptor, capacity)
             finally:
                 os.close(descriptor)
-        buffer = self._buffers[slot]
-        frame = buffer[ALIGNMENT : ALIGNMENT + size]
-        self._loans[slot] = weakref.ref(frame, partial(_give_back, buffer, self._pid))
+        buffer = self._buffers[capacity]
+        frame = buffer.slots[slot, :size]
+        loan = weakref.ref(frame, partial(_give_back, buffer, slot, self._pid))
+        _loans[id(loan)] = loan
         return frame
 
+    def close(self) -> None:
+        for capacity in list(self._buffers):
+            self._retire(capacity)
 
-def _give_back(buffer: np.ndarray, borrower: int, _: object) -> None:
+    def _retire(self, capacity: int) -> None:
+        """From now on a tensor that is kept holds the memory of its own slot alone."""
+        if (buffer := self._buffers.pop(capacity, None)) is not None:
+            buffer.is_retired = True
+            buffer.free_memory(range(len(buffer.slots)))
+
+
+def _give_back(buffer: _Buffer, slot: int, borrower: int, loan: weakref.ref) -> None:
+    del _loans[id(loan)]
     if os.getpid() == borrower:  # a forked child shares the flag, but not the loan
-        buffer[0] = 0
+        buffer.flags[slot] = 0
+        if buffer.is_retired:
+            buffer.free_memory(range(slot, slot + 1))
+
+
+def _capacity_for(size: int) -> int:
+    return max(1 << (size - 1).bit_length(), mmap.PAGESIZE)
+
+
+def _size_of_buffer(capacity: int) -> int:
+    """With fewer slots under a limit on the size of files, which holds for a memfd too."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    fitting = SLOTS if limit == resource.RLIM_INFINITY else (limit - mmap.PAGESIZE) // capacity
+    return mmap.PAGESIZE + max(1, min(fitting, SLOTS)) * capacity
+
+
+def _create(capacity: int) -> tuple[int, _Buffer]:
+    size = _size_of_buffer(capacity)
+    try:
+        with contextlib.ExitStack() as on_failure:
+            descriptor = os.memfd_create("hetero")
+            on_failure.callback(os.close, descriptor)
+            os.ftruncate(descriptor, size)
+            buffer = _Buffer(descriptor, capacity)
+            on_failure.pop_all()
+    except (OSError, RuntimeError) as error:
+        raise StorageError(
+            f"cannot make a shared buffer of {size:,} bytes ({summarize(error)}); "
+            "raise this process's limits on memory, open files and file size"
+        ) from error
+    return descriptor, buffer
+
+
+_madvise = ctypes.CDLL(None).madvise

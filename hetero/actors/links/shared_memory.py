@@ -154,6 +154,10 @@ class Inlet:
         slot, size = _NOTE.unpack(packet)
         return self._buffers.borrow(slot, size, descriptor)
 
+    def close(self) -> None:
+        self.socket.close()
+        self._buffers.close()
+
     def _greet(self, secret: bytes) -> None:
         greeting = self.socket.recv(len(secret) + 1)
         if not (_is_same_user(self.socket) and hmac.compare_digest(greeting, secret)):
