@@ -13,6 +13,7 @@ connections. The peers get orjson and no access log; hetero keeps its metrics an
 Ray Serve always runs in its high-throughput mode, with HAProxy and gRPC between deployments. That
 mode opens ports on every interface, so run it in a network namespace or on a trusted network.
 
+hetero is then loaded once more, to count the CPU time of its server and of all its other processes.
 The large request is 16 MiB of float32 rows, whose time is mostly the MLP's own. Last, /healthz is
 polled while hetero serves 64 MiB of JSON.
 """
@@ -29,6 +30,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
+import psutil
 from peers import calls
 from peers.load import Load, drive
 from peers.mlp import MAX_BATCH, write_spec
@@ -92,8 +94,8 @@ PEERS = {
 
 
 @contextmanager
-def serving(setup: Setup, seconds: int) -> Iterator[int]:
-    """The port of a server that answers."""
+def serving(setup: Setup, seconds: int) -> Iterator[tuple[int, psutil.Process]]:
+    """The port and the process of a server that answers."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -109,7 +111,7 @@ def serving(setup: Setup, seconds: int) -> Iterator[int]:
         setup.module, arguments, time_limit=time_limit, settings=setup.settings
     ) as process:
         wait_until(answers, process)
-        yield port
+        yield port, psutil.Process(process.pid)
 
 
 def put_under_load(port: int, path: str, seconds: int) -> dict[int, Load]:
@@ -132,19 +134,32 @@ def measure(setup: Setup, port: int, seconds: int) -> list[Figures]:
     return [Figures(title, loads[title], binary_seconds) for title in loads]
 
 
-def measure_hetero(seconds: int) -> tuple[Figures, list[float]]:
+def cpu_per_request(server: psutil.Process, url: str, seconds: int) -> list[float]:
+    """In microseconds: the server's own, and that of the workers and Ray."""
+    groups = [server], server.children(recursive=True)
+
+    def used() -> list[float]:
+        return [sum(sum(process.cpu_times()[:2]) for process in group) for group in groups]
+
+    before = used()
+    requests = drive(url, calls.ONE_ROW, MANY, seconds).requests_per_second * seconds
+    return [(end - start) / requests * 1e6 for start, end in zip(before, used(), strict=True)]
+
+
+def measure_hetero(seconds: int) -> tuple[Figures, list[float], list[float]]:
     with tempfile.TemporaryDirectory() as folder:
         arguments, run = ("serve", write_spec(Path(folder)), "--port"), "/v1/pipelines/mlp/run"
         setup = Setup("hetero", arguments, {"hetero": run}, binary_path="/v2/models/mlp/infer")
-        with serving(setup, seconds) as port:
+        with serving(setup, seconds) as (port, server):
             (figures,) = measure(setup, port, seconds)
-            return figures, calls.health_checks_during_json(port, run, LARGE_JSON_BYTES)
+            cpu = cpu_per_request(server, f"http://127.0.0.1:{port}{run}", seconds)
+            return figures, cpu, calls.health_checks_during_json(port, run, LARGE_JSON_BYTES)
 
 
 def measure_peer(peer: Peer, seconds: int) -> list[Figures]:
     figures = []
     for setup in peer.setups:
-        with serving(setup, seconds) as port:
+        with serving(setup, seconds) as (port, _):
             figures += measure(setup, port, seconds)
     return figures
 
@@ -185,7 +200,9 @@ def main() -> None:
         parser.error("wrk is not on PATH; install it, as with `apt-get install wrk`")
 
     print(hardware("torch", "ray", *({"litserve"} & set(options.only))))
-    ours, checks = measure_hetero(options.seconds) if "hetero" in options.only else (None, [])
+    ours, cpu, checks = None, [], []
+    if "hetero" in options.only:
+        ours, cpu, checks = measure_hetero(options.seconds)
     theirs = {
         name: measure_peer(PEERS[name], options.seconds) for name in PEERS if name in options.only
     }
@@ -201,7 +218,11 @@ def main() -> None:
             ["hetero against the best of", f"Requests/s at {MANY}", f"Median latency at {FEW}"],
             (ratios(ours, PEERS[name], figures) for name, figures in theirs.items()),
         )
-    if checks:
+    if ours:
+        print_table(
+            [f"CPU time a request at {MANY}, µs", "Server", "Workers and Ray"],
+            [["hetero", *(f"{each:.0f}" for each in cpu)]],
+        )
         median, longest = statistics.median(checks) * 1000, max(checks) * 1000
         print_table(
             ["/healthz during 64 MiB of JSON", "Checks", "p50 ms", "Longest ms"],

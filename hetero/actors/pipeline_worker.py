@@ -237,7 +237,9 @@ class PipelineWorker(Worker):
     ) -> None:
         target = header.target
         if target == CALLER and ticket.trains:
-            # It can do nothing until the step ends, and would take a core to read each.
+            # It can do nothing until the step ends, and would take a core to read each. The
+            # scalars are copied, since their graph would keep the micro-batch's inputs alive.
+            parcel = Parcel(parcel.skeleton, [each.detach().clone() for each in parcel.tensors])
             self._runs[ticket.run][stage.index].for_caller.append((header, parcel))
             return
         address = CALLER_ADDRESS if target == CALLER else self._addresses.of(target, ticket.route)

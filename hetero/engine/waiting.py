@@ -111,10 +111,7 @@ class LoopWaiter:
         self._dispatcher.submit(run, partial(self._end_soon, run))
         self._endings[run] = on_end
         if self._watched is None and self._crew.is_near and self._crew.inbox.borrow():
-            # A copy, since the inbox may close its own while the loop still watches it.
-            self._watched = os.dup(self._crew.inbox.descriptor)
-            self._loop.add_reader(self._watched, self._crew.inbox.read)
-            self._loop.call_later(_LOAN_SECONDS, self._give_back_if_idle)
+            self._start_reading()
 
     def withdraw(self, run: Run) -> None:
         """`on_end` will not be called."""
@@ -131,6 +128,15 @@ class LoopWaiter:
     def _end(self, run: Run, result: Any, error: BaseException | None) -> None:
         if (on_end := self._endings.pop(run, None)) is not None:
             on_end(result, error)
+
+    def _start_reading(self) -> None:
+        try:  # a copy, since the inbox may close its own while the loop still watches it
+            self._watched = os.dup(self._crew.inbox.descriptor)
+        except OSError:  # clients hold every descriptor, so the inbox's own thread must do
+            self._crew.inbox.give_back()
+            return
+        self._loop.add_reader(self._watched, self._crew.inbox.read)
+        self._loop.call_later(_LOAN_SECONDS, self._give_back_if_idle)
 
     def _give_back_if_idle(self) -> None:
         if self._endings:

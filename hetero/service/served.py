@@ -1,4 +1,4 @@
-"""One named pipeline behind the server: admission, deadlines and the limit on results."""
+"""One named pipeline behind the server: admission, deadlines and turns at its weights."""
 
 import asyncio
 import time
@@ -10,12 +10,7 @@ from typing import Any, TypeVar
 
 from hetero.engine.pipeline import Pipeline
 from hetero.engine.runs import Ending
-from hetero.errors import (
-    DeadlineError,
-    QueueFullError,
-    UnavailableError,
-    UserError,
-)
+from hetero.errors import DeadlineError, QueueFullError, UnavailableError, UserError
 from hetero.service.batching import Batcher, Inference, Values
 from hetero.service.forms import Forms
 from hetero.service.settings import Settings
@@ -46,12 +41,9 @@ class ServedPipeline:
         self._idle = asyncio.Event()
         if pipeline is not None:
             self._forms = Forms(pipeline, settings.max_result_bytes)
-        rows, wait_ms = (
-            (spec.batching.max_size, spec.batching.max_wait_ms) if spec.batching else (1, 0)
-        )
-        self._batcher = Batcher(
-            self._execute, self._end, rows, wait_ms / 1000, settings.max_result_bytes
-        )
+        rows = spec.batching.max_size if spec.batching else 1
+        wait = spec.batching.max_wait_ms / 1000 if spec.batching else 0
+        self._batcher = Batcher(self._execute, self._end, rows, wait, settings.max_result_bytes)
 
     @property
     def state(self) -> str:
