@@ -31,6 +31,8 @@ def adapt(
     converted: dict[int, tuple[Tensor, Tensor]] = {}
 
     def adapt_once(tensor: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():  # torch 2.11 cannot trace `id`
+            return _adapt_tensor(tensor, device, dtype)
         if id(tensor) not in converted:
             converted[id(tensor)] = tensor, _adapt_tensor(tensor, device, dtype)
         return converted[id(tensor)][1]

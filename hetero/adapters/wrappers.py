@@ -207,4 +207,6 @@ def _layers_outside(kind: type, module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _is_autocasting(device: torch.device) -> bool:
-    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    # The first test spares torch 2.11's compiler the second, which it cannot trace.
+    has_autocast = device.type in ("cpu", "cuda") or torch.amp.is_autocast_available(device.type)
+    return has_autocast and torch.is_autocast_enabled(device.type)

@@ -198,21 +198,27 @@ __device__ inline double share_of_partials(const double* partials, Index count) 
     return share;
 }
 
-#define KERNEL extern "C" __global__ void __launch_bounds__(BLOCK_THREADS)
+// Left to itself, NVRTC 13.0 spills in a kernel for doubles so as to fit one more block.
+#define KERNEL(T) \
+    extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, sizeof(T) == 8 ? 4 : 0)
 
 #define DEFINE_KERNELS(NAME, T)                                                                  \
-    KERNEL cost_##NAME(const T* __restrict__ x, Index count, double* partials, Wide<T>* cost) {  \
+    KERNEL(T)                                                                                    \
+    cost_##NAME(const T* __restrict__ x, Index count, double* partials, Wide<T>* cost) {         \
         publish(sweep<Stores::none, T>(x, count, 1, nullptr), partials, cost);                   \
     }                                                                                            \
-    KERNEL gradient_##NAME(const T* __restrict__ x, Index count, const Wide<T>* upstream,        \
-                           T* __restrict__ gradient) {                                           \
+    KERNEL(T)                                                                                    \
+    gradient_##NAME(const T* __restrict__ x, Index count, const Wide<T>* upstream,               \
+                    T* __restrict__ gradient) {                                                  \
         sweep_with_gradient(x, count, *upstream, gradient);                                      \
     }                                                                                            \
-    KERNEL cost_and_gradient_##NAME(const T* __restrict__ x, Index count, double* partials,      \
-                                    Wide<T>* cost, T* __restrict__ gradient) {                   \
+    KERNEL(T)                                                                                    \
+    cost_and_gradient_##NAME(const T* __restrict__ x, Index count, double* partials,             \
+                             Wide<T>* cost, T* __restrict__ gradient) {                          \
         publish(sweep_with_gradient(x, count, 1, gradient), partials, cost);                     \
     }                                                                                            \
-    KERNEL total_##NAME(double* partials, Index count, Wide<T>* cost) {                          \
+    KERNEL(T)                                                                                    \
+    total_##NAME(double* partials, Index count, Wide<T>* cost) {                                 \
         publish(share_of_partials(partials, count), partials, cost);                             \
     }
 

@@ -38,6 +38,8 @@ def shortcut(module: nn.Module, *arguments: Any) -> Any:
     if not arguments or not all(isinstance(argument, Tensor) for argument in arguments):
         return None
     first, *others = arguments
+    if type(module) is nn.Embedding and first.is_floating_point():  # torch 2.11 lets these pass
+        raise TypeError("its ids must be int32 or int64")
     if isinstance(module, nn.Embedding) and first.dtype in (torch.int32, torch.int64):
         return module.weight.new_empty((*first.shape, module.embedding_dim))
     if not first.is_floating_point():
