@@ -7,7 +7,9 @@ given a placeholder for each.
 
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from operator import add
 from typing import Any, TypeVar
 
 import msgspec
@@ -30,7 +32,10 @@ _WHOLE_ELEMENTS = re.compile(rb"(?:%b,)*+" % _ELEMENT, re.DOTALL)
 _RAW = msgspec.json.Decoder(msgspec.Raw)
 
 
-def decode_json(body: Text, decoder: "msgspec.json.Decoder[T]") -> T:
+def decode_json(
+    body: Text, decoder: "msgspec.json.Decoder[T]", place_in_body: Callable[[int], int] = int
+) -> T:
+    """`place_in_body` corrects the position of a fault, where `body` is only a part."""
     try:
         return decoder.decode(body)
     except msgspec.ValidationError as error:
@@ -40,8 +45,9 @@ def decode_json(body: Text, decoder: "msgspec.json.Decoder[T]") -> T:
             f"the body has the wrong form ({error!s:.200}){hint or '; /docs has an example'}"
         ) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        cause = re.sub(r"(?<=\(byte )\d+", lambda at: str(place_in_body(int(at[0]))), str(error))
         raise UnreadableError(
-            f"the body is not valid JSON ({error}); send UTF-8 JSON, with non-finite numbers "
+            f"the body is not valid JSON ({cause}); send UTF-8 JSON, with non-finite numbers "
             'as "NaN", "Infinity" and "-Infinity"'
         ) from None
     except RecursionError:
@@ -52,22 +58,21 @@ def decode_envelope(body: Text, decoder: "msgspec.json.Decoder[T]") -> T:
     """As `decode_json`, in short steps however long the arrays are."""
     if len(body) <= LONG_BYTES:
         return decode_json(body, decoder)
-    try:
-        return _decode_around_arrays(memoryview(body), decoder)
-    except UnreadableError as error:  # its position would count from the start of some piece
-        raise UnreadableError(re.sub(r" \(byte \d+\)", "", str(error))) from None
-
-
-def _decode_around_arrays(text: memoryview, decoder: "msgspec.json.Decoder[T]") -> T:
+    text, kept_to = memoryview(body), 0
     parts: list[bytes | memoryview] = []
-    kept_to = 0
     arrays: dict[bytes, msgspec.Raw] = {}
     for start, end in _long_arrays(text):
         placeholder = b'[["%b"]]' % secrets.token_hex(16).encode()
         arrays[placeholder] = msgspec.Raw(text[start:end])
         parts += [text[kept_to:start], placeholder]
         kept_to = end
-    return _put_back(decode_json(b"".join([*parts, text[kept_to:]]), decoder), arrays)
+    envelope = b"".join([*parts, text[kept_to:]])
+
+    def place_in_body(place: int) -> int:
+        before = (each for each in arrays if envelope.find(each, 0, place) >= 0)
+        return place + sum(len(arrays[each]) - len(each) for each in before)
+
+    return _put_back(decode_json(envelope, decoder, place_in_body), arrays)
 
 
 def _long_arrays(text: memoryview) -> Iterator[tuple[int, int]]:
@@ -92,13 +97,14 @@ def _end_of_array(text: memoryview, start: int) -> int | None:
         opening, depth = b"[" * depth, depth + bare.count(b"[") - bare.count(b"]")
         if opening and piece.lstrip().startswith(b"]"):
             opening += b"0,"  # it follows a comma, so the parser must not take it for `[]`
+        place_in_body = partial(add, start - len(opening))
         if depth <= 0:
             last = piece.removesuffix(b",").rstrip()
-            decode_json(opening + last, _RAW)
+            decode_json(opening + last, _RAW, place_in_body)
             return start + len(last)
         if not piece.endswith(b","):
             return None
-        decode_json(opening + piece + b"0" + b"]" * depth, _RAW)
+        decode_json(opening + piece + b"0" + b"]" * depth, _RAW, place_in_body)
         start += len(piece)
     return None
 

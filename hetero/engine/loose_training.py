@@ -71,6 +71,9 @@ class LooseTraining:
             lambda: self._crew.call_each(self._trainable, "weights.set_gradients", {})
         )
         self._losses_before_gradients = None
+        if self in _watched:  # until the next backward there is nothing to warn of
+            _watched.discard(self)
+            self._is_watching = False
 
     def ask(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         """`function(worker, *arguments)` on the first replica of each worker that can learn."""

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
@@ -72,9 +73,34 @@ def complete(dispatcher: Dispatcher, run: Run) -> Any:
     return waiter.wait()
 
 
+class _Answer(Future[Any]):
+    """Its callbacks run on a thread of their own, since the inbox's reader must never wait."""
+
+    def __init__(self, withdraw: Callable[[], None]) -> None:
+        super().__init__()
+        self._later: Future[None] | None = None
+        self._withdraw = withdraw
+        super().add_done_callback(_Answer._on_done)  # type: ignore[arg-type]
+
+    def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
+        with self._condition:
+            if not self.done():
+                self._later = self._later or Future()
+                self._later.add_done_callback(lambda _: fn(self))
+                return
+        super().add_done_callback(fn)
+
+    def _on_done(self) -> None:
+        if self.cancelled():
+            self._withdraw()
+        later, self._later = self._later, None
+        if later is not None:
+            threading.Thread(target=later.set_result, args=[None], daemon=True).start()
+
+
 def future_of(dispatcher: Dispatcher, run: Run) -> Future[Any]:
     """Cancelling it withdraws the run."""
-    future: Future[Any] = Future()
+    future = _Answer(partial(dispatcher.withdraw, run))
 
     def end(result: Any, error: BaseException | None) -> None:
         with suppress(InvalidStateError):  # it was cancelled at the last moment
@@ -83,11 +109,6 @@ def future_of(dispatcher: Dispatcher, run: Run) -> Future[Any]:
             else:
                 future.set_exception(error)
 
-    def withdraw_if_cancelled(done: Future[Any]) -> None:
-        if done.cancelled():
-            dispatcher.withdraw(run)
-
-    future.add_done_callback(withdraw_if_cancelled)
     dispatcher.submit(run, end)
     return future
 

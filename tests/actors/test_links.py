@@ -3,6 +3,8 @@
 import os
 import resource
 import socket
+import subprocess
+import sys
 import time
 
 import psutil
@@ -17,6 +19,7 @@ from hetero.actors.meter import Meter
 from hetero.wire.frames import encode
 from hetero.wire.messages import Reply
 from hetero.wire.values import pack
+from tests.server import ROOT
 
 SECRET = b"s" * 32
 
@@ -179,3 +182,17 @@ def test_a_frame_for_a_dead_peer_is_dropped_without_a_leak():
         sender.send("b", Reply(0), pack(torch.ones(size)))
     assert psutil.Process().num_fds() <= before
     sender.close()
+
+
+def test_a_program_may_end_while_it_holds_large_tensors():
+    program = """
+import torch
+from tests.actors.test_links import Exchange, Meter, Reply, pack, take
+sender, receiver = Exchange("a", b"s", Meter()), Exchange("b", b"s", Meter())
+sender.link("b", receiver.endpoint)
+sender.send("b", Reply(0), pack(torch.ones(1 << 18)))
+held = take(receiver, 1)
+receiver.close()
+"""
+    ended = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True)
+    assert (ended.returncode, ended.stderr) == (0, b"")

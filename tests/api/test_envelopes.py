@@ -45,11 +45,18 @@ def outcome(decode, body, form):
 def test_the_parser_is_never_given_a_long_array(monkeypatch):
     sizes = []
     monkeypatch.setattr(
-        envelopes, "decode_json", lambda text, by: sizes.append(len(text)) or decode_json(text, by)
+        envelopes, "decode_json", lambda *call: sizes.append(len(call[0])) or decode_json(*call)
     )
     body = json.dumps({"inputs": {"x": ROWS * 100}}).encode()
     assert outcome(decode_envelope, body, RunBody)["inputs"]["x"] == repr(ROWS * 100)
     assert max(sizes) < 100
+
+
+@pytest.mark.parametrize("rest", [b"?", b'5], "y": ?'], ids=["within an array", "after it"])
+def test_a_fault_is_told_by_its_place_in_the_body(rest):
+    body = b'{"inputs": {"x": [' + b"1.5, " * 100 + rest + b"]}}"
+    with pytest.raises(UserError, match=rf"\(byte {body.index(b'?')}\)"):
+        decode_envelope(body, msgspec.json.Decoder(RunBody))
 
 
 @pytest.mark.parametrize("indent", [None, 1])

@@ -1,6 +1,7 @@
 """What a caller may do with a pipeline, and the inputs that break other tools."""
 
 import gc
+import queue
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -291,6 +292,13 @@ def test_a_late_or_cancelled_run_ends_and_the_next_works(pipeline):
     with pytest.raises(DeadlineError, match=r"0\.1 s"):
         late.result(60)
     assert runs_held(pipeline) == 0
+
+
+def test_a_futures_callback_may_wait_for_the_pipeline(pipeline):
+    answers = queue.SimpleQueue()
+    first = pipeline.submit({"any": [Moody.DAWDLE]}, outputs=["back"])
+    first.add_done_callback(lambda _: answers.put(one(pipeline, "back", any=[2.0])))
+    assert answers.get(timeout=60).tolist() == [2.0]
 
 
 def test_state_dict_round_trips_also_through_a_parent(pipeline):

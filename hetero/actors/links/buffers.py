@@ -25,6 +25,8 @@ SLOTS = 64  # as many as there may be runs under way
 TRIM_EVERY = 256  # frames
 
 _loans: dict[int, weakref.ref] = {}  # by their own ids; a loan may outlast its link
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class _Buffer:
@@ -34,7 +36,7 @@ class _Buffer:
         # Python's mmap keeps a descriptor open, and a caller may hold thousands of results.
         path, size = f"/proc/self/fd/{descriptor}", os.fstat(descriptor).st_size
         mapped = torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu")
-        memory = mapped.numpy()
+        memory, self._address = mapped.numpy(), mapped.data_ptr() + mmap.PAGESIZE
         self.slots = memory[mmap.PAGESIZE :].reshape(-1, capacity)
         self.flags = memory[: len(self.slots)].data
         # The sender's: how many slots it has used since the last trim, and had before it.
@@ -43,10 +45,10 @@ class _Buffer:
 
     def free_memory(self, slots: range) -> None:
         """Of those among these slots that are not lent."""
+        capacity = self.slots.shape[1]
         for slot in slots:
             if not self.flags[slot]:
-                start, size = ctypes.c_void_p(self.slots[slot].ctypes.data), self.slots.shape[1]
-                _madvise(start, ctypes.c_size_t(size), mmap.MADV_REMOVE)
+                _madvise(self._address + slot * capacity, capacity, mmap.MADV_REMOVE)
 
 
 class BufferPool:
@@ -147,6 +149,3 @@ def _create(capacity: int) -> tuple[int, _Buffer]:
             "raise this process's limits on memory, open files and file size"
         ) from error
     return descriptor, buffer
-
-
-_madvise = ctypes.CDLL(None).madvise
