@@ -7,6 +7,7 @@ import inspect
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from hetero.errors import NotAllowedError, TooLargeError
 from hetero.modules import Blueprint, is_foreign, is_pretrained, resolve
@@ -14,6 +15,11 @@ from hetero.service.settings import Settings
 from hetero.spec import ModuleSpec, PipelineSpec
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_LAYERS_BY_DEFAULT: dict[str, dict[str, Any]] = {
+    "Transformer": {"num_encoder_layers": 6, "num_decoder_layers": 6},
+    "TransformerEncoderLayer": {"own_layers": 1},
+    "TransformerDecoderLayer": {"own_layers": 1},
+}
 
 
 def vet(spec: PipelineSpec, settings: Settings) -> PipelineSpec:
@@ -51,10 +57,11 @@ def _check_limit(settings: Settings, limit: str, amount: int, unit: str, field: 
 
 
 def _layers(module: ModuleSpec) -> int:
-    """Some constructors loop over an argument, which is slow even on the meta device."""
+    """Some constructors loop over an argument or build many parts, slowly even on meta."""
+    arguments = _LAYERS_BY_DEFAULT.get(module.type, {}) | module.args
     return sum(
         len(value) if isinstance(value, list) else max(value, 0)
-        for key, value in module.args.items()
+        for key, value in arguments.items()
         if (key.endswith("_layers") or key == "cutoffs") and isinstance(value, int | list)
     )
 

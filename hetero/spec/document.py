@@ -1,8 +1,10 @@
 """Reads YAML or JSON into plain data, within limits, refusing what a parser would let slip."""
 
+import gc
 import json
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import yaml
@@ -94,7 +96,8 @@ def _check_depth(document: Any, place: str, max_depth: int) -> None:
 def _parse_yaml(text: str, place: str, max_depth: int, max_aliases: int) -> Any:
     try:
         _check_events(text, place, max_depth, max_aliases)
-        document = yaml.load(text, _Loader)
+        with _collector_paused():
+            document = yaml.load(text, _Loader)
     except (SpecError, TooLargeError):
         raise
     except yaml.MarkedYAMLError as error:
@@ -106,6 +109,18 @@ def _parse_yaml(text: str, place: str, max_depth: int, max_aliases: int) -> Any:
         raise UnreadableError(f"{place}: not valid YAML or JSON ({cause:.200})") from None
     _check_depth(document, place, max_depth)
     return document
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A long document's nodes set off full collections, each of which walks all of torch."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _OpenCollection:

@@ -82,6 +82,10 @@ def relus(count):
         (one_module("ReLU", workers={"cpu": {"replicas": 33}}), "MAX_WORKERS"),
         (one_module("GRU", {"input_size": 1, "hidden_size": 1, "num_layers": 10**9}), "MAX_LAYERS"),
         (one_module("Transformer", {"num_decoder_layers": 10**9}), "MAX_LAYERS"),
+        (
+            one_module("ReLU", modules=[r | {"type": "Transformer"} for r in relus(11)]),
+            "MAX_LAYERS",
+        ),
         (one_module("Linear", {"in_features": 10**6, "out_features": 10**6}), "MAX_WEIGHT_BYTES"),
         (one_module("ReLU", {"padding": "x" * 2**20}), "MAX_SPEC_BYTES"),
     ],
