@@ -1,11 +1,12 @@
 """How planning and reading grow when their input grows tenfold.
 
-Method: each job runs at its usual size and at ten times that, alternately, and the least CPU time
-of each is kept. Inputs are made before the clock starts, and the garbage collector stays on. The
-planned spec is a chain with skip connections, over workers that alternate between the CPU and a
-GPU of their own, ten modules and one simulated node to a worker. Nothing starts Ray.
+Method: each job runs ten times at its usual size and then once at ten times that, so that both are
+timed over a like span, and the least CPU time of each over the rounds is kept. Inputs are made
+before the clock starts, and the garbage collector stays on. The planned spec is a chain with skip
+connections, over workers that alternate between the CPU and a GPU of their own, ten modules and one
+simulated node to a worker. Nothing starts Ray.
 
-    python benchmarks/scaling.py [--scale 1] [--repeats 7]
+    python benchmarks/scaling.py [--scale 1] [--repeats 3]
 """
 
 import argparse
@@ -93,17 +94,19 @@ def decoding_json(rows: int) -> Job:
     )
 
 
-def cpu_seconds(job: Job) -> float:
+def cpu_seconds(job: Job, times: int) -> float:
+    """Of one run."""
     gc.collect()
     start = time.thread_time()
-    job()
-    return time.thread_time() - start
+    for _ in range(times):
+        job()
+    return (time.thread_time() - start) / times
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=float, default=1, help="multiplies every size")
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     print(hardware("torch", "pydantic"))
     rows = []
@@ -123,7 +126,7 @@ def main() -> None:
         ]:
             size = round(usual * arguments.scale)
             jobs = prepare(size), prepare(10 * size)
-            times = [[cpu_seconds(job) for job in jobs] for _ in range(arguments.repeats)]
+            times = [[*map(cpu_seconds, jobs, (10, 1))] for _ in range(arguments.repeats)]
             small, large = map(min, zip(*times, strict=True))
             growth = large / small
             milliseconds = (f"{seconds * 1000:,.1f}" for seconds in (small, large))

@@ -4,6 +4,7 @@ The checks run from the cheapest up, so that each bounds the cost of the next.
 """
 
 import inspect
+import math
 import os
 import re
 from pathlib import Path
@@ -17,8 +18,8 @@ from hetero.spec import ModuleSpec, PipelineSpec
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _LAYERS_BY_DEFAULT: dict[str, dict[str, Any]] = {
     "Transformer": {"num_encoder_layers": 6, "num_decoder_layers": 6},
-    "TransformerEncoderLayer": {"own_layers": 1},
-    "TransformerDecoderLayer": {"own_layers": 1},
+    **{kind: {"num_layers": 1} for kind in ("RNN", "GRU", "LSTM", "MultiheadAttention")},
+    **{f"Transformer{half}Layer": {"num_layers": 1} for half in ("Encoder", "Decoder")},
 }
 
 
@@ -39,7 +40,7 @@ def vet(spec: PipelineSpec, settings: Settings) -> PipelineSpec:
     spec = spec.model_copy(update={"weights": weights, "modules": modules})
 
     weight_bytes = 0
-    for module in modules:  # one by one, so as to stop at the first that is too much
+    for module in sorted(modules, key=_apparent_size, reverse=True):  # to stop as soon as may be
         alone = Blueprint(spec.model_copy(update={"modules": [module]}))
         weight_bytes += replicas[module.worker] * alone.weight_bytes
         _check_limit(settings, "max_weight_bytes", weight_bytes, "bytes of weights", "modules")
@@ -64,6 +65,11 @@ def _layers(module: ModuleSpec) -> int:
         for key, value in arguments.items()
         if (key.endswith("_layers") or key == "cutoffs") and isinstance(value, int | list)
     )
+
+
+def _apparent_size(module: ModuleSpec) -> float:
+    """The logarithm of the product of its whole-number arguments."""
+    return sum(math.log(each) for each in module.args.values() if type(each) is int and each > 0)
 
 
 def _allowed_module(module: ModuleSpec, settings: Settings) -> ModuleSpec:
