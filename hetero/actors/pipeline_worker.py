@@ -177,18 +177,23 @@ class PipelineWorker(Worker):
         activations = progress.held[turn]
         ticket = activations.ticket
         is_last = ticket.trains and turn + 1 == progress.turns
-        hurries = is_last and self._may_hurry(progress, activations)
-        if hurries:
+        if is_last and self._may_hurry(progress, activations):
             self._push_back(stage, ticket, cause, self._differentiate(stage, activations, arrivals))
-        with self.learner.during_backward(is_last):
-            departures = self._differentiate(
-                stage, activations, arrivals, cause.reaches_weights, cause.keeps_graph
-            )
+            self._send_held(progress)
+            # The run may end before this does, so the step must hear of a fault in another way.
+            with self.learner.keeping_fault(), self.learner.during_backward(is_last):
+                self._differentiate(stage, activations, arrivals, True, False)
+        else:
+            with self.learner.during_backward(is_last):
+                departures = self._differentiate(
+                    stage, activations, arrivals, cause.reaches_weights, cause.keeps_graph
+                )
+            if ticket.trains and not is_last:
+                departures.pop(CALLER, None)  # it takes no gradient, and awaits only the last
+            self._push_back(stage, ticket, cause, departures)
         if not cause.keeps_graph:
             del progress.held[turn]
             progress.backwards_done += 1
-        if not hurries:
-            self._push_back(stage, ticket, cause, departures)
         self._finish_if_done(progress)
 
     def _may_hurry(self, progress: Progress, activations: Activations) -> bool:
@@ -253,11 +258,15 @@ class PipelineWorker(Worker):
         except ConversionError as error:
             raise ModuleError(f"a result of {stage.names} cannot be sent: {error}") from error
 
+    def _send_held(self, progress: Progress) -> None:
+        for message in progress.for_caller:
+            self.exchange.send(CALLER_ADDRESS, *message)
+        progress.for_caller.clear()
+
     def _finish_if_done(self, progress: Progress) -> None:
         if progress.is_done:
             self._stirred.pop(progress, None)
-            for message in progress.for_caller:
-                self.exchange.send(CALLER_ADDRESS, *message)
+            self._send_held(progress)
             stages = self._runs[progress.run]
             del stages[progress.stage.index]
             if not stages:

@@ -14,7 +14,7 @@ from hetero.errors import ModuleError, summarize
 from hetero.kernels import L1Penalty, l1_penalty
 from hetero.modules import Invocation, is_foreign, is_pretrained, pick
 from hetero.scheduler.plan import CALLER
-from hetero.spec import source_of
+from hetero.spec import ModuleSpec, source_of
 from hetero.wire.messages import Ticket
 from hetero.wire.values import Parcel, pack
 
@@ -42,6 +42,7 @@ class _Step:
     name: str
     type: str
     module: nn.Module
+    compute: Callable[..., Any]
     invocation: Invocation
     references: tuple[str, ...]
     gets_copies: bool  # it may write to its input, and something else could see that
@@ -99,6 +100,7 @@ class Stage:
                 spec.name,
                 spec.type,
                 modules[spec.name],
+                _way_to_call(spec, modules[spec.name]),
                 Invocation(spec, dtype),
                 spec.references,
                 getattr(modules[spec.name], "inplace", False)
@@ -107,8 +109,7 @@ class Stage:
             )
             for spec in junction.modules
         ]
-        # Other people's code may write to its inputs, or do more in backward than compute.
-        self._is_stock = not any(is_foreign(s.type) or is_pretrained(s.type) for s in self._steps)
+        self._is_stock = all(map(_is_stock, junction.modules))
         self.may_repeat_backward = self._is_stock and any(
             weight.requires_grad for step in self._steps for weight in step.module.parameters()
         )
@@ -130,12 +131,12 @@ class Stage:
             else:
                 values.update(zip(edge.references, parcel.unpack(), strict=True))
         for step in self._steps:
-            module = step.module if ticket.randomness is None else self._in_training(step, ticket)
+            compute = step.compute if ticket.randomness is None else self._in_training(step, ticket)
             arguments = [*map(read, step.references)]
             try:
                 if step.gets_copies:
                     arguments = map_tensors(Tensor.clone, arguments, strict=False)
-                values[step.name] = step.invocation.call(module, arguments)
+                values[step.name] = step.invocation.call(compute, arguments)
             except Exception as error:
                 raise ModuleError(
                     f"module '{step.name}' ({step.type}) raised {summarize(error)}",
@@ -208,7 +209,17 @@ class Stage:
         module = step.module
         if ticket.share != 1 and isinstance(module, L1Penalty) and module.size_average:
             return _share_of_penalty(module.weight * ticket.share)
-        return module
+        return step.compute
+
+
+def _is_stock(spec: ModuleSpec) -> bool:
+    """Other people's code may add hooks, write to its inputs, or have side effects in backward."""
+    return not (is_foreign(spec.type) or is_pretrained(spec.type))
+
+
+def _way_to_call(spec: ModuleSpec, module: nn.Module) -> Callable[..., Any]:
+    """Looking for hooks costs as much as a small layer, and only lazy stock modules have any."""
+    return module.forward if _is_stock(spec) and not module._forward_pre_hooks else module
 
 
 def _spent_after(junction: Junction) -> dict[str, list[str]]:

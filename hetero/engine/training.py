@@ -3,7 +3,7 @@
 import math
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import chain
@@ -43,9 +43,12 @@ class StepRun(Run):
         wanted: tuple[str, ...],
         cut: list[MicroBatch],
         ticket_for: Callable[[int, int], Ticket],
+        replicas_by_stage: Sequence[int],
     ) -> None:
         super().__init__(caller, deadline)
-        self.awaited = len(cut) * (len(caller.incoming) + len(caller.outgoing))
+        # Every micro-batch's losses, and from each replica that was sent any, its last backward.
+        self.awaited = len(cut) * len(caller.incoming)
+        self.awaited += sum(min(replicas_by_stage[e.target], len(cut)) for e in caller.outgoing)
         self._wanted, self._cut, self._ticket_for = wanted, cut, ticket_for
 
     def begin(self, new_id: int, route: Route) -> Iterator[Outgoing]:
@@ -94,6 +97,8 @@ class Trainer:
         groups = [[each.address for each in worker.replicas] for worker in supervisor.plan.workers]
         counts = self._crew.call_each([group[0] for group in groups], "weights.count")
         self._replica_counts = [len(group) for group in groups]
+        replicas = {worker.name: len(worker.replicas) for worker in supervisor.plan.workers}
+        self._replicas_by_stage = [replicas[stage.worker] for stage in supervisor.plan.stages]
         # The addresses of each worker that has any of these.
         self.trainable = [group for group, count in zip(groups, counts, strict=True) if count[0]]
         self.buffered = [group for group, count in zip(groups, counts, strict=True) if count[1]]
@@ -179,7 +184,8 @@ class Trainer:
                 share=cut[number].share,
             )
 
-        return StepRun(self._caller_for(wanted), deadline, wanted, cut, ticket_for)
+        caller = self._caller_for(wanted)
+        return StepRun(caller, deadline, wanted, cut, ticket_for, self._replicas_by_stage)
 
 
 def _add_gradients(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
