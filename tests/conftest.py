@@ -3,10 +3,14 @@ import torch
 
 # Each of these folders has one server or model for all its files.
 SHARING_A_FIXTURE = ("api", "inference", "observe", "split")
+# The longest go first, so that short ones fill both processes to the end.
+LONGEST = ("api", "split", "faults", "engine", "cluster", "docs", "service", "inference", "observe")
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
+    order = {folder: place for place, folder in enumerate(LONGEST)}
+    items.sort(key=lambda item: order.get(item.path.parent.name, len(order)))
     has_gpu = torch.cuda.is_available()
     for item in items:
         folder = item.path.parent.name

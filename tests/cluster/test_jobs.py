@@ -108,6 +108,7 @@ def summary_in(log):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_a_job_trains_the_users_module_resumes_and_runs(head, project, tmp_path):
     source = ("model/digits.yaml", "--data", "digits.csv")
     train = ("train", *source, "--batch-size", 128, "--checkpoint", tmp_path)

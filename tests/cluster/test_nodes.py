@@ -30,6 +30,7 @@ def test_neighbours_share_a_node_and_labels_choose_it(on_cluster):
     on_cluster(scenarios.plan_neighbours_together)
 
 
+@pytest.mark.slow
 def test_training_survives_a_lost_node_with_the_same_bits(on_cluster):
     on_cluster(scenarios.train_through_the_loss_of_a_node)
 

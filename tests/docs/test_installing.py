@@ -29,7 +29,8 @@ def installed(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_the_example_runs_from_another_folder(installed, origin, tmp_path):
     def run(*command):
         environment = os.environ | {"PYTHONPATH": str(installed / origin)}

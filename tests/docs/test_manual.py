@@ -22,7 +22,12 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=() if page.parent == ROOT else pytest.mark.slow)
+        for page in PAGES
+        if blocks(page, "python")
+    ],
 )
 def test_python_examples_run(page, ray_cluster, tmp_path, monkeypatch):
     (tmp_path / "examples").symlink_to(ROOT / "examples")

@@ -73,6 +73,7 @@ def test_cuda_with_no_gpu_names_the_fallback():
         hetero.Pipeline(chain({"device": "cuda"}))
 
 
+@pytest.mark.slow
 def test_a_start_that_fails_late_frees_its_actors(tmp_path):
     save_file({"m0.weight": torch.zeros(3, 3)}, tmp_path / "wrong.safetensors")
     with pytest.raises(InputError, match=r"'m0.weight' has shape \[3, 3\] in .*wrong.safetensors"):

@@ -89,9 +89,9 @@ def test_a_stage_that_sends_its_last_gradients_ahead_still_answers_for_its_weigh
         "dtype": "float64",
         "inputs": {"x": {}},
         "modules": [
-            {"name": "front", **square},
-            {"name": "back", "worker": "back", **square},
-            {"name": "cost", "type": "L1Cost"},
+            {"name": "front", "inputs": ["x"], **square},
+            {"name": "back", "inputs": ["front"], "worker": "back", **square},
+            {"name": "cost", "inputs": ["back"], "type": "L1Cost"},
         ],
         "loss": {"cost": 1.0},
         "optimizer": {"type": "SGD", "args": {"lr": 0.001}},

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import safetensors.torch
 import torch
 from torch import nn
@@ -40,6 +41,7 @@ def test_the_digits_autoencoder_learns_a_sparse_code(tmp_path):
     assert len(history_of(tmp_path)) == 40 * 15
 
 
+@pytest.mark.slow
 def test_the_recommender_predicts_ratings_that_it_has_not_seen(tmp_path):
     seen, more = tmp_path / "seen.csv", tmp_path / "more.csv"
     script = [sys.executable, ROOT / "examples/make_ratings.py"]
