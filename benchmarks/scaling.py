@@ -6,7 +6,7 @@ before the clock starts, and the garbage collector stays on. The planned spec is
 connections, over workers that alternate between the CPU and a GPU of their own, ten modules and one
 simulated node to a worker. Nothing starts Ray.
 
-    python benchmarks/scaling.py [--scale 1] [--repeats 3]
+    python benchmarks/scaling.py [--scale 1] [--repeats 5]
 """
 
 import argparse
@@ -106,7 +106,7 @@ def cpu_seconds(job: Job, times: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=float, default=1, help="multiplies every size")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     print(hardware("torch", "pydantic"))
     rows = []
