@@ -40,9 +40,12 @@ def vet(spec: PipelineSpec, settings: Settings) -> PipelineSpec:
     spec = spec.model_copy(update={"weights": weights, "modules": modules})
 
     weight_bytes = 0
+    weighed: dict[str, int] = {}  # a long spec repeats a few kinds of module
     for module in sorted(modules, key=_apparent_size, reverse=True):  # to stop as soon as may be
-        alone = Blueprint(spec.model_copy(update={"modules": [module]}))
-        weight_bytes += replicas[module.worker] * alone.weight_bytes
+        kind = repr((module.type, module.args, module.dtype))
+        if kind not in weighed:
+            weighed[kind] = Blueprint(spec.model_copy(update={"modules": [module]})).weight_bytes
+        weight_bytes += replicas[module.worker] * weighed[kind]
         _check_limit(settings, "max_weight_bytes", weight_bytes, "bytes of weights", "modules")
     return spec
 
