@@ -10,7 +10,7 @@ from hetero.actors.links import Link, shared_memory
 from hetero.actors.links.shared_memory import Inlet, SharedMemoryLink
 from hetero.actors.meter import Meter
 from hetero.actors.polling import READABLE, Poller
-from hetero.wire.frames import decode, encode
+from hetero.wire.frames import decode, encode, size_of
 from hetero.wire.messages import Header
 from hetero.wire.values import NOTHING, Parcel
 
@@ -57,7 +57,7 @@ class Exchange:
         started = time.perf_counter()
         link = self._links[address]
         frame = encode(header, parcel)
-        size = sum(map(len, frame))
+        size = size_of(frame)
         link.send(frame, size)
         self.meter.count_link(address, link.kind, size, started)
 

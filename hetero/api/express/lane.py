@@ -9,6 +9,7 @@ from fastapi import FastAPI
 from hetero.api.access import Gate
 from hetero.api.express.dialects import Dialect, Infer, Run
 from hetero.api.express.heads import plain_head
+from hetero.api.inference.metadata import VERSION
 from hetero.api.observe.observer import Ledger, given_id
 from hetero.errors import HeteroError
 from hetero.service.service import Service
@@ -16,7 +17,7 @@ from hetero.service.service import Service
 _REMEMBERED_HEADS = 1024
 _NAME = r"([\w.-]+)"
 _ROUTES: list[tuple[str, re.Pattern[str], type[Dialect]]] = [
-    (route, re.compile(route.format(name=_NAME, version="1"), re.ASCII), dialect)
+    (route, re.compile(route.format(name=_NAME, version=VERSION), re.ASCII), dialect)
     for route, dialect in [
         ("/v1/pipelines/{name}/run", Run),
         ("/v2/models/{name}/infer", Infer),
