@@ -1,15 +1,19 @@
 """Serving the MLP 64→512→512→10: hetero beside Ray Serve and LitServe.
 
-    python benchmarks/serving.py [--only hetero litserve ...] [--seconds 5]
+    python benchmarks/serving.py [--peers litserve ...] [--rounds 7] [--seconds 2]
 
-Method. The servers run one after another on loopback, with the same weights, one compute thread a
-process and hetero's allocator settings. hetero has three workers and batches; Ray Serve has three
-deployments; LitServe has the whole model in one process. wrk, on the same cores, posts one JSON row
-a request over 1 and 32 connections, after a warm-up. Any failed request is an error, and answers to
+Method. The servers run on loopback, with the same weights, one compute thread a process and
+hetero's allocator settings. hetero has three workers and batches; Ray Serve has three deployments;
+LitServe has the whole model in one process. wrk, on the same cores, posts one JSON row a request
+over 1 and 32 connections, after a warm-up. Any failed request is an error, and answers to
 concurrent callers are checked against plain PyTorch before each figure.
 
-Each peer runs under several settings, and the ratios use its best figure at each number of
-connections. The peers get orjson and no access log; hetero keeps its metrics and its request log.
+A machine's speed drifts, so hetero and one peer take turns under the same load, while the processes
+of the other are suspended. A figure is the median of the rounds, and a ratio the median of the
+rounds' own ratios.
+
+Each peer runs under several settings, and each ratio is against the one that does best there.
+The peers get orjson and no access log; hetero keeps its metrics and its request log.
 Ray Serve always runs in its high-throughput mode, with HAProxy and gRPC between deployments. That
 mode opens ports on every interface, so run it in a network namespace or on a trusted network.
 
@@ -24,9 +28,11 @@ import socket
 import statistics
 import sys
 import tempfile
+import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import astuple, dataclass, field
 from itertools import chain
 from pathlib import Path
 
@@ -40,6 +46,9 @@ from report import hardware, print_table, verdict
 FEW, MANY = 1, 32
 BINARY_BYTES = 16 << 20
 LARGE_JSON_BYTES = 64 << 20
+RUN, INFER = "/v1/pipelines/mlp/run", "/v2/models/mlp/infer"
+SETTLING_SECONDS = 0.4  # for what a server has put off while suspended, or wrk has left behind
+TIME_LIMIT = 3600
 
 
 @dataclass(frozen=True)
@@ -49,7 +58,6 @@ class Setup:
     module: str
     arguments: tuple[object, ...]
     paths: Mapping[str, str]
-    binary_path: str = "/predict"
     settings: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -62,10 +70,26 @@ class Peer:
 
 
 @dataclass(frozen=True)
-class Figures:
+class Server:
+    port: int
+    process: psutil.Process
+
+    def url(self, path: str) -> str:
+        return f"http://127.0.0.1:{self.port}{path}"
+
+
+@dataclass(frozen=True)
+class Match:
+    """hetero against one setting of a peer. Loads are by connections, and then by round."""
+
     title: str
-    loads: dict[int, Load]
+    ours: dict[int, list[Load]]
+    theirs: dict[int, list[Load]]
     binary_seconds: float
+
+    def ratios(self, connections: int, figure: str) -> list[float]:
+        pairs = zip(self.ours[connections], self.theirs[connections], strict=True)
+        return [getattr(ours, figure) / getattr(theirs, figure) for ours, theirs in pairs]
 
 
 def litserve(title: str, queue: str, max_batch: int = 1, batch_seconds: float = 0) -> Setup:
@@ -94,8 +118,8 @@ PEERS = {
 
 
 @contextmanager
-def serving(setup: Setup, seconds: int) -> Iterator[tuple[int, psutil.Process]]:
-    """The port and the process of a server that answers."""
+def serving(setup: Setup) -> Iterator[Server]:
+    """A server that answers, and has warmed up."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -106,123 +130,139 @@ def serving(setup: Setup, seconds: int) -> Iterator[tuple[int, psutil.Process]]:
         except OSError:
             return False
 
-    arguments, time_limit = [*setup.arguments, port], 240 + 6 * seconds
     with contender_process(
-        setup.module, arguments, time_limit=time_limit, settings=setup.settings
+        setup.module, [*setup.arguments, port], time_limit=TIME_LIMIT, settings=setup.settings
     ) as process:
         wait_until(answers, process)
-        yield port, psutil.Process(process.pid)
+        server = Server(port, psutil.Process(process.pid))
+        for path in setup.paths.values():
+            drive(server.url(path), calls.ONE_ROW, MANY, seconds=3)
+        yield server
 
 
-def put_under_load(port: int, path: str, seconds: int) -> dict[int, Load]:
-    url = f"http://127.0.0.1:{port}{path}"
-    drive(url, calls.ONE_ROW, MANY, seconds=2)
-    loads = {}
-    for connections in (FEW, MANY):
-        # This also lets the server finish the requests that wrk left behind.
-        calls.check_concurrent_answers(port, path, MANY)
-        loads[connections] = drive(url, calls.ONE_ROW, connections, seconds)
-    return loads
+@contextmanager
+def suspended(server: Server) -> Iterator[None]:
+    with ExitStack() as stack:
+        for process in [server.process, *server.process.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+                stack.callback(resume, process)
+        yield
 
 
-def measure(setup: Setup, port: int, seconds: int) -> list[Figures]:
-    loads = {}
-    for title, path in setup.paths.items():
-        print(f"timing {title}", file=sys.stderr)
-        loads[title] = put_under_load(port, path, seconds)
-    binary_seconds = calls.time_binary_request(port, setup.binary_path, BINARY_BYTES, repeats=3)
-    return [Figures(title, loads[title], binary_seconds) for title in loads]
+def resume(process: psutil.Process) -> None:
+    with suppress(psutil.NoSuchProcess):
+        process.resume()
 
 
-def cpu_per_request(server: psutil.Process, url: str, seconds: int) -> list[float]:
+def take_turn(server: Server, path: str, other: Server, connections: int, seconds: int) -> Load:
+    with suspended(other):
+        calls.check_concurrent_answers(server.port, path, MANY)
+        time.sleep(SETTLING_SECONDS)
+        load = drive(server.url(path), calls.ONE_ROW, connections, seconds)
+        time.sleep(SETTLING_SECONDS)
+        return load
+
+
+def play(hetero: Server, setup: Setup, rounds: int, seconds: int) -> Iterator[Match]:
+    with serving(setup) as peer:
+        with suspended(hetero):
+            binary = calls.time_binary_request(peer.port, "/predict", BINARY_BYTES, repeats=3)
+        for title, path in setup.paths.items():
+            print(f"timing {title}", file=sys.stderr)
+            match = Match(title, defaultdict(list), defaultdict(list), binary)
+            for connections in [FEW] * rounds + [MANY] * rounds:
+                match.ours[connections].append(take_turn(hetero, RUN, peer, connections, seconds))
+                match.theirs[connections].append(
+                    take_turn(peer, path, hetero, connections, seconds)
+                )
+            yield match
+
+
+def cpu_per_request(server: Server, seconds: int) -> list[float]:
     """In microseconds: the server's own, and that of the workers and Ray."""
-    groups = [server], server.children(recursive=True)
+    groups = [server.process], server.process.children(recursive=True)
 
     def used() -> list[float]:
         return [sum(sum(process.cpu_times()[:2]) for process in group) for group in groups]
 
     before = used()
-    requests = drive(url, calls.ONE_ROW, MANY, seconds).requests_per_second * seconds
+    requests = drive(server.url(RUN), calls.ONE_ROW, MANY, seconds).requests_per_second * seconds
     return [(end - start) / requests * 1e6 for start, end in zip(before, used(), strict=True)]
 
 
-def measure_hetero(seconds: int) -> tuple[Figures, list[float], list[float]]:
-    with tempfile.TemporaryDirectory() as folder:
-        arguments, run = ("serve", write_spec(Path(folder)), "--port"), "/v1/pipelines/mlp/run"
-        setup = Setup("hetero", arguments, {"hetero": run}, binary_path="/v2/models/mlp/infer")
-        with serving(setup, seconds) as (port, server):
-            (figures,) = measure(setup, port, seconds)
-            cpu = cpu_per_request(server, f"http://127.0.0.1:{port}{run}", seconds)
-            return figures, cpu, calls.health_checks_during_json(port, run, LARGE_JSON_BYTES)
+def row_of(title: str, loads: list[dict[int, list[Load]]], binary_seconds: float) -> list[str]:
+    row = [title]
+    for connections in (FEW, MANY):
+        rounds = [astuple(load) for each in loads for load in each[connections]]
+        rate, median, p99 = map(statistics.median, zip(*rounds, strict=True))
+        row += f"{rate:,.0f}", f"{median:.2f}", f"{p99:.2f}"
+    return [*row, f"{binary_seconds * 1000:,.0f}"]
 
 
-def measure_peer(peer: Peer, seconds: int) -> list[Figures]:
-    figures = []
-    for setup in peer.setups:
-        with serving(setup, seconds) as (port, _):
-            figures += measure(setup, port, seconds)
-    return figures
+def judge(peer: Peer, matches: list[Match]) -> list[str]:
+    def show(ratios: list[float]) -> str:
+        return f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
 
-
-def row_of(figures: Figures) -> Iterator[str]:
-    yield figures.title
-    for load in figures.loads.values():
-        yield from (
-            f"{load.requests_per_second:,.0f}",
-            f"{load.median_ms:.2f}",
-            f"{load.p99_ms:.2f}",
-        )
-    yield f"{figures.binary_seconds * 1000:,.0f}"
-
-
-def ratios(ours: Figures, peer: Peer, theirs: list[Figures]) -> list[str]:
-    best_rate = max(figures.loads[MANY].requests_per_second for figures in theirs)
-    best_median = min(figures.loads[FEW].median_ms for figures in theirs)
-    rate = ours.loads[MANY].requests_per_second / best_rate
-    latency = ours.loads[FEW].median_ms / best_median
+    rates = min(
+        (each.ratios(MANY, "requests_per_second") for each in matches), key=statistics.median
+    )
+    latencies = max((each.ratios(FEW, "median_ms") for each in matches), key=statistics.median)
     least, most = peer.least_throughput_ratio, peer.most_latency_ratio
     return [
         peer.title,
-        f"{rate:.2f}× (at least {least}×, {verdict(rate >= least)})",
-        f"{latency:.2f}× (at most {most}×, {verdict(latency <= most)})",
+        f"{show(rates)}; at least {least}×, {verdict(statistics.median(rates) >= least)}",
+        f"{show(latencies)}; at most {most}×, {verdict(statistics.median(latencies) <= most)}",
     ]
 
 
-def main() -> None:
-    contenders = ["hetero", *PEERS]
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--only", nargs="+", choices=contenders, default=contenders)
-    parser.add_argument("--seconds", type=int, default=5, help="of load for each figure")
-    options = parser.parse_args()
-    if shutil.which("wrk") is None:
-        parser.error("wrk is not on PATH; install it, as with `apt-get install wrk`")
-
-    print(hardware("torch", "ray", *({"litserve"} & set(options.only))))
-    ours, cpu, checks = None, [], []
-    if "hetero" in options.only:
-        ours, cpu, checks = measure_hetero(options.seconds)
-    theirs = {
-        name: measure_peer(PEERS[name], options.seconds) for name in PEERS if name in options.only
-    }
+def report(matches: dict[str, list[Match]], binary_seconds: float) -> None:
+    every = list(chain.from_iterable(matches.values()))
     columns = [
         f"{count} conn.: {name}" for count in (FEW, MANY) for name in ("req/s", "p50 ms", "p99 ms")
     ]
     print_table(
         ["Server", *columns, "16 MiB binary, ms"],
-        (list(row_of(figures)) for figures in chain([ours], *theirs.values()) if figures),
+        [
+            row_of("hetero", [match.ours for match in every], binary_seconds),
+            *(row_of(match.title, [match.theirs], match.binary_seconds) for match in every),
+        ],
     )
-    if ours and theirs:
-        print_table(
-            ["hetero against the best of", f"Requests/s at {MANY}", f"Median latency at {FEW}"],
-            (ratios(ours, PEERS[name], figures) for name, figures in theirs.items()),
-        )
-    if ours:
+    print_table(
+        ["hetero against the best of", f"Requests/s at {MANY}", f"Median latency at {FEW}"],
+        (judge(PEERS[name], matches[name]) for name in matches),
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--peers", nargs="+", choices=list(PEERS), default=list(PEERS))
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=int, default=2, help="of load in each turn")
+    options = parser.parse_args()
+    if shutil.which("wrk") is None:
+        parser.error("wrk is not on PATH; install it, as with `apt-get install wrk`")
+
+    print(hardware("torch", "ray", *({"litserve"} & set(options.peers))))
+    with ExitStack() as stack:
+        spec = write_spec(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        hetero = stack.enter_context(serving(Setup("hetero", ("serve", spec, "--port"), {"": RUN})))
+        matches = {
+            name: [
+                match
+                for setup in PEERS[name].setups
+                for match in play(hetero, setup, options.rounds, options.seconds)
+            ]
+            for name in options.peers
+        }
+        report(matches, calls.time_binary_request(hetero.port, INFER, BINARY_BYTES, repeats=3))
         print_table(
             [f"CPU time a request at {MANY}, µs", "Server", "Workers and Ray"],
-            [["hetero", *(f"{each:.0f}" for each in cpu)]],
+            [["hetero", *(f"{each:.0f}" for each in cpu_per_request(hetero, seconds=5))]],
         )
+        checks = calls.health_checks_during_json(hetero.port, RUN, LARGE_JSON_BYTES)
         median, longest = statistics.median(checks) * 1000, max(checks) * 1000
         print_table(
             ["/healthz during 64 MiB of JSON", "Checks", "p50 ms", "Longest ms"],

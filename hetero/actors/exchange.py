@@ -4,13 +4,14 @@ import socket
 import sys
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from hetero.actors.links import Link, shared_memory
 from hetero.actors.links.shared_memory import Inlet, SharedMemoryLink
 from hetero.actors.meter import Meter
 from hetero.actors.polling import READABLE, Poller
-from hetero.wire.frames import decode, encode, size_of
+from hetero.wire.frames import Frame, decode, encode, size_of
 from hetero.wire.messages import Header
 from hetero.wire.values import NOTHING, Parcel
 
@@ -55,9 +56,11 @@ class Exchange:
 
     def send(self, address: str, header: Header, parcel: Parcel = NOTHING) -> None:
         started = time.perf_counter()
-        link = self._links[address]
         frame = encode(header, parcel)
-        size = size_of(frame)
+        self.send_frame(address, frame, size_of(frame), started)
+
+    def send_frame(self, address: str, frame: Frame, size: int, started: float) -> None:
+        link = self._links[address]
         link.send(frame, size)
         self.meter.count_link(address, link.kind, size, started)
 
@@ -72,18 +75,25 @@ class Exchange:
         except OSError:
             return  # the bell is ringing already, or nobody listens any more
 
-    def receive(self, timeout: float | None) -> list[Message]:
-        """What has arrived, at most one message a link. Waits up to `timeout` for anything."""
+    def receive(
+        self, timeout: float | None, react: Callable[[bytes], bool] | None = None
+    ) -> list[Message]:
+        """What has arrived, at most one message a link. Waits up to `timeout` for anything.
+
+        `react` is offered small frames first, and gives True for those that it has dealt with.
+        """
         messages = []
         for descriptor, _ in self.poller.poll(timeout):
             inlet = self._inlets.get(descriptor)
             if inlet is not None:
                 try:
-                    if (data := inlet.read()) is not None:
-                        messages.append(decode(data))
+                    data = inlet.read()
                 except EOFError:
                     self.poller.unregister(descriptor)
                     self._inlets.pop(descriptor).close()
+                    continue
+                if data is not None and not (react and type(data) is bytes and react(data)):
+                    messages.append(decode(data))
             elif descriptor == self._bell.fileno():
                 messages += self._answer_bell()
             else:

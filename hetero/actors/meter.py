@@ -5,8 +5,6 @@ from collections import defaultdict, deque
 from copy import copy
 from dataclasses import dataclass, field
 
-from hetero.wire.messages import Ticket
-
 _MOST_SPANS = 1_000_000
 
 
@@ -57,7 +55,7 @@ class Meter:
         self._spans: deque[Span] | None = deque(maxlen=_MOST_SPANS) if traces else None
 
     def count_stage(
-        self, stage: int, direction: str, ticket: Ticket, started: float, ended: float
+        self, stage: int, direction: str, run: int, micro_batch: int, started: float, ended: float
     ) -> None:
         seconds = ended - started
         totals = self._stages[stage]
@@ -67,7 +65,7 @@ class Meter:
         totals.recent_seconds += (seconds - totals.recent_seconds) / min(totals.calls - 1 or 1, 16)
         if self._spans is not None:
             name = f"stage {stage} {direction}"
-            self.note(name, started, ended, run=ticket.run, micro_batch=ticket.micro_batch)
+            self.note(name, started, ended, run=run, micro_batch=micro_batch)
 
     def count_held(self, stage: int, held: int) -> None:
         totals = self._stages[stage]

@@ -16,7 +16,7 @@ from hetero.actors.progress import Progress
 from hetero.actors.stage import Activations, Stage
 from hetero.actors.weights import Weights
 from hetero.actors.wiring import Addresses, wire
-from hetero.actors.worker import Seat, Task, Worker
+from hetero.actors.worker import BACKLOG_SECONDS, Seat, Task, Worker
 from hetero.errors import ConversionError, ModuleError, TooLargeError, summarize
 from hetero.modules import build
 from hetero.scheduler.plan import CALLER, Plan
@@ -54,7 +54,6 @@ class PipelineWorker(Worker):
         self._stirred: dict[Progress, None] = {}  # those that may have something to do
         # Most inference: with one source and no backward, a stage needs no record of progress.
         self._plain: deque[tuple[Stage, Forward, Parcel]] = deque()
-        self._released: dict[int, None] = {}
         self.build()
 
     def build(self) -> None:
@@ -89,9 +88,9 @@ class PipelineWorker(Worker):
         for progress in self._runs.pop(failed, {}).values():
             self._stirred.pop(progress, None)
         self._plain = deque(each for each in self._plain if each[1].ticket.run != failed)
-        self._released[failed] = None
-        if len(self._released) > _REMEMBERED_RELEASES:
-            del self._released[next(iter(self._released))]
+        self.released[failed] = None
+        if len(self.released) > _REMEMBERED_RELEASES:
+            del self.released[next(iter(self.released))]
 
     def has_tasks(self) -> bool:
         return bool(self._plain or self._stirred)
@@ -109,14 +108,12 @@ class PipelineWorker(Worker):
                 oldest = progress
         if self._plain and (oldest is None or self._plain[0][1].ticket.run < oldest.run):
             stage, header, parcel = self._plain.popleft()
-            return header.ticket.run, partial(
-                self._fire, stage, header.ticket, {header.source: parcel}
-            )
+            return header.ticket.run, partial(self._forward_plain, stage, header, parcel)
         return None if oldest is None else (oldest.run, partial(self._forward, oldest))
 
     def _accept_values(self, header: Forward, parcel: Parcel) -> None:
         ticket = header.ticket
-        if ticket.run in self._released:
+        if ticket.run in self.released:
             return
         stage = self._stages_for(ticket.wanted)[header.target]
         if not ticket.differentiable and len(stage.junction.incoming) == 1:
@@ -137,12 +134,21 @@ class PipelineWorker(Worker):
         if progress is not None and progress.take_gradients(turn, header, parcel):
             self._stirred[progress] = None
 
+    def _forward_plain(self, stage: Stage, header: Forward, parcel: Parcel) -> None:
+        started, ticket = time.perf_counter(), header.ticket
+        departures, _ = self._fire(stage, ticket, {header.source: parcel})
+        is_quick = time.perf_counter() - started < BACKLOG_SECONDS
+        if is_quick and ticket.randomness is None and len(departures) == 1:
+            ((target, sent),) = departures.items()
+            if (address := self._address_of(target, ticket)) != self.exchange.address:
+                self.reflexes.learn(stage, header, parcel, target, sent, address)
+
     def _forward(self, progress: Progress) -> None:
         stage, turn = progress.stage, progress.forwards_done
         ticket = progress.ready_forward.pop(turn)
         if ticket.trains:
             self.learner.begin(ticket.run)
-        activations = self._fire(stage, ticket, progress.values.pop(turn))
+        _, activations = self._fire(stage, ticket, progress.values.pop(turn))
         progress.forwards_done += 1
         if activations is not None:
             progress.held[turn] = activations
@@ -156,8 +162,10 @@ class PipelineWorker(Worker):
 
     def _fire(
         self, stage: Stage, ticket: Ticket, arrivals: dict[int, Parcel]
-    ) -> Activations | None:
+    ) -> tuple[dict[int, Parcel], Activations | None]:
         started = time.perf_counter()
+        if ticket.differentiable or ticket.randomness is not None:
+            self.reflexes.forget()
         self.weights.set_training(ticket.randomness is not None)
         departures, activations = stage.forward(ticket, arrivals)
         if self.is_on_gpu:
@@ -168,8 +176,10 @@ class PipelineWorker(Worker):
         # Other workers first: the caller is only waiting.
         for target, parcel in reversed(departures.items()):
             self._push(stage, ticket, Forward(ticket, stage.index, target), parcel)
-        self.exchange.meter.count_stage(stage.index, "forward", ticket, started, ended)
-        return activations
+        self.exchange.meter.count_stage(
+            stage.index, "forward", ticket.run, ticket.micro_batch, started, ended
+        )
+        return departures, activations
 
     def _backward(self, progress: Progress) -> None:
         stage, turn = progress.stage, progress.backwards_done
@@ -222,7 +232,8 @@ class PipelineWorker(Worker):
         if self.is_on_gpu:
             self._wait_for_gpu(stage)
         ended = time.perf_counter()
-        self.exchange.meter.count_stage(stage.index, "backward", activations.ticket, started, ended)
+        run, micro_batch = activations.ticket.run, activations.ticket.micro_batch
+        self.exchange.meter.count_stage(stage.index, "backward", run, micro_batch, started, ended)
         return departures
 
     def _push_back(
@@ -247,7 +258,7 @@ class PipelineWorker(Worker):
             parcel = Parcel(parcel.skeleton, [each.detach().clone() for each in parcel.tensors])
             self._runs[ticket.run][stage.index].for_caller.append((header, parcel))
             return
-        address = CALLER_ADDRESS if target == CALLER else self._addresses.of(target, ticket.route)
+        address = self._address_of(target, ticket)
         if address == self.exchange.address:
             # No copy, and no trip off the device; but each stage has a graph of its own.
             tensors = [each.detach().requires_grad_(each.requires_grad) for each in parcel.tensors]
@@ -257,6 +268,9 @@ class PipelineWorker(Worker):
             self.exchange.send(address, header, parcel)
         except ConversionError as error:
             raise ModuleError(f"a result of {stage.names} cannot be sent: {error}") from error
+
+    def _address_of(self, stage: int, ticket: Ticket) -> str:
+        return CALLER_ADDRESS if stage == CALLER else self._addresses.of(stage, ticket.route)
 
     def _send_held(self, progress: Progress) -> None:
         for message in progress.for_caller:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from hetero.actors.exchange import CALLER_ADDRESS, Exchange
+from hetero.actors.reflexes import Reflexes
 from hetero.actors.weights import Weights
 from hetero.errors import HeteroError, ModuleError, summarize
 from hetero.wire.messages import Call, Failure, Header, Reply
@@ -21,7 +22,7 @@ logger = logging.getLogger(__name__)
 # Building modules or an optimizer may take longer than any run is allowed to.
 _HOUSEKEEPING_GRACE_SECONDS = 120.0
 # After a task this long, many messages may wait, and it pays to read them all before the next.
-_BACKLOG_SECONDS = 0.002
+BACKLOG_SECONDS = 0.002
 
 Task = tuple[int, Callable[[], object]]
 """The id of the run or call that fails if the function raises, and the function."""
@@ -48,6 +49,8 @@ class Worker:
         self._last_task_seconds = 0.0
         self.is_on_gpu = seat.device.type == "cuda"
         self._serving = True
+        self.released: dict[int, None] = {}  # the latest runs that must not go on
+        self.reflexes = Reflexes(seat.exchange, self.released)
 
     @property
     def busy_seconds(self) -> float:
@@ -59,7 +62,7 @@ class Worker:
         """The compute thread: take in what has arrived, do one task, and again."""
         while self._serving:
             self._take_in(timeout=0 if self.has_tasks() else None)
-            if self._last_task_seconds > _BACKLOG_SECONDS:
+            if self._last_task_seconds > BACKLOG_SECONDS:
                 while self._take_in(timeout=0):  # a run's release may lie behind its inputs
                     pass
             self._work()
@@ -89,7 +92,9 @@ class Worker:
     # These two are methods of their own so that no local keeps a tensor while the thread sleeps.
 
     def _take_in(self, timeout: float | None) -> bool:
-        messages = self.exchange.receive(timeout)
+        messages = [] if timeout is None else self.exchange.receive(timeout)
+        while timeout is None and not messages and self._serving:
+            messages = self.exchange.receive(None, self.reflexes.react)
         for header, parcel in messages:
             if isinstance(header, Call):
                 grace = 0.0 if header.method == "apply" else _HOUSEKEEPING_GRACE_SECONDS
@@ -104,6 +109,7 @@ class Worker:
             self._perform(*task)
 
     def _answer(self, call: Call, arguments: Parcel) -> None:
+        self.reflexes.forget()
         torch.set_grad_enabled(False)
         result = attrgetter(call.method)(self)(*arguments.unpack())
         self.exchange.send(CALLER_ADDRESS, Reply(call.id), pack(result))

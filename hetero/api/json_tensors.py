@@ -7,27 +7,20 @@ Python object per number.
 
 import math
 import reprlib
-import struct
-from collections.abc import Callable, Iterator
-from functools import lru_cache
-from itertools import starmap
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
-import numpy as np
-import orjson
 import torch
 
 from hetero.api.envelopes import PIECE_BYTES, decode_json
 from hetero.data import conform, dump_json
-from hetero.data.conforming import fits_shape
 from hetero.data.faults import ElementError, element_error, input_error
 from hetero.errors import InputError, TooLargeError
 from hetero.spec import InputSpec
 
 PIECE_ELEMENTS = 8192
 
-_STRUCT_CODES = {"float32": "f", "float64": "d"}
 _ALL_BUT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))
 
 
@@ -39,8 +32,6 @@ def tensor_from_json(
         return conform(name, declared, decode_json(raw, _ANY))
     if len(raw) <= PIECE_BYTES:
         text = bytes(raw)
-        if max_depth >= 2 and (matrix := _float_matrix(text, declared)) is not None:
-            return matrix
         _check_depth(name, text.translate(None, _ALL_BUT_PUNCTUATION), max_depth)
         return conform(name, declared, decode_json(text, _ANY))
 
@@ -85,24 +76,6 @@ def result_bytes(value: Any) -> int:
 
 
 _ANY = msgspec.json.Decoder()
-
-
-def _float_matrix(text: bytes, declared: InputSpec) -> torch.Tensor | None:
-    """The usual input, with every check in C. None leaves it to `conform`, which names faults."""
-    try:
-        code, rows = _STRUCT_CODES[declared.dtype], orjson.loads(text)
-        shape = len(rows), len(rows[0])
-        packed = bytearray().join(starmap(_packer(shape[1], code), rows))
-    except (LookupError, TypeError, ValueError, OverflowError, struct.error):
-        return None
-    if packed and (declared.shape is None or fits_shape(shape, declared.shape)):
-        return torch.from_numpy(np.ndarray(shape, code, packed))
-    return None
-
-
-@lru_cache(maxsize=64)
-def _packer(width: int, code: str) -> Callable[..., bytes]:
-    return struct.Struct(f"={width}{code}").pack
 
 
 def _cut_at_commas(name: str, text: memoryview) -> Iterator[bytes]:

@@ -1,5 +1,6 @@
 """The bodies and answers of `run` and `train`, in JSON or safetensors."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
@@ -108,8 +109,11 @@ async def write_answer(request: Request, answer: dict[str, Any]) -> Response:
     size = size_of_answer(service_of(request).settings, answer)
     if is_safetensors(header(request, b"accept")):
         return Response(await off_loop(size, pack_answer, answer), media_type=SAFETENSORS)
-    encode = dump_json if size <= SMALL_BYTES else encode_json
-    return Response(await off_loop(size, encode, answer), media_type=JSON)
+    return Response(await off_loop(size, json_encoder(size), answer), media_type=JSON)
+
+
+def json_encoder(size: int) -> Callable[[Any], bytes]:
+    return dump_json if size <= SMALL_BYTES else encode_json
 
 
 def read_safetensors(body: bytes | bytearray, spec: PipelineSpec) -> dict[str, Any]:

@@ -1,17 +1,21 @@
 """Dynamic batching: merge the requests that arrive while an earlier batch runs."""
 
 import asyncio
+import time
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
+from msgspec import Struct
 
-from hetero.adapters import map_tensors, tensors_in
 from hetero.engine.runs import Ending
+from hetero.service.merging import Merger, Values
 
-Values = dict[str, Any]
+_TENSORS = Merger()
+_FEWEST_ROWS_IN_A_HALF = 4
+_TIMER_STEP_SECONDS = 0.001
+_LOAD_KEPT = 0.97  # from one batch to the next
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,36 +26,39 @@ class Form:
     rows: int
     result_bytes: int
     kind: Hashable | None  # requests of one kind may be merged; with None it runs alone
+    merger: Merger = _TENSORS
 
 
-class Inference:
+class Inference(Struct, eq=False):
     """One request. `on_end` is None once it has ended, or its caller has left."""
 
-    __slots__ = ("batch", "form", "inputs", "on_end", "started")
-    inputs: Values
-    form: Form
-
-    def __init__(self, on_end: Ending, started: float) -> None:
-        self.on_end: Ending | None = on_end
-        self.started = started
-        self.batch: _Batch | None = None
+    on_end: Ending | None
+    started: float
+    inputs: Any = None  # as the form's merger takes them
+    form: Form = Form((), 0, 0, None)
+    batch: "_Batch | None" = None
 
 
 @dataclass(slots=True)
 class _Batch:
-    requests: list[Inference] = field(default_factory=list)
+    requests: list[Inference]
+    due: float | None = None  # when it must start; None if it never waits, nor is waited for
     rows: int = 0
     result_bytes: int = 0
-    timer: asyncio.Handle | None = None
     stop: Callable[[], None] | None = None  # while it runs
 
 
 Execute = Callable[[Values, Inference, int, Ending], Callable[[], None]]
 """Starts one execution, given its inputs, its oldest request and its rows. Gives what stops it."""
+End = Callable[[list[Inference], list[Any], BaseException | None], None]
+"""Gives each of these requests its own result, or else the error."""
 
 
 class Batcher:
     """A request waits only while another batch is running, and at most `max_wait` seconds.
+
+    A batch also starts once it holds half of the rows that have lately been in hand together. Two
+    even halves then take turns, and the server answers one while the workers compute the other.
 
     It works by callbacks, since a task and a future for each request cost more than a small model.
     """
@@ -59,7 +66,7 @@ class Batcher:
     def __init__(
         self,
         execute: Execute,
-        end: Callable[[Inference, Values | None, BaseException | None], None],
+        end: End,
         max_rows: int,
         max_wait: float,
         max_bytes: int,
@@ -70,7 +77,10 @@ class Batcher:
         self._max_wait = max_wait
         self._max_bytes = max_bytes
         self._waiting: dict[Hashable, _Batch] = {}
-        self._running = 0
+        self._running = 0  # rows, but for those that nothing waits for
+        self._is_timing = False
+        self._load = 0.0
+        self._enough_rows: float = max_rows
 
     def add(self, request: Inference) -> None:
         form = request.form
@@ -85,17 +95,16 @@ class Batcher:
             self._start_waiting(form.kind)
             batch = None
         if batch is None:
-            batch = self._waiting[form.kind] = _Batch()
-            # With no wait at all, it still takes the requests that the loop has just read.
-            wait = self._max_wait if self._running else 0
-            batch.timer = asyncio.get_running_loop().call_later(
-                wait, self._start_waiting, form.kind
-            )
+            batch = self._waiting[form.kind] = _Batch([], due=request.started + self._max_wait)
+            if not self._running:  # it still takes the requests that the loop has just read
+                asyncio.get_running_loop().call_soon(self._start_if_idle)
+            if not self._is_timing:
+                self._start_those_due_in(self._max_wait)
         request.batch = batch
         batch.requests.append(request)
         batch.rows += form.rows
         batch.result_bytes += form.result_bytes
-        if batch.rows >= self._max_rows:
+        if batch.rows >= self._enough_rows:
             self._start_waiting(form.kind)
 
     def stop_if_unwanted(self, batch: _Batch) -> None:
@@ -109,10 +118,26 @@ class Batcher:
         self._start(request.batch)
 
     def _start_waiting(self, kind: Hashable) -> None:
-        batch = self._waiting.pop(kind)
-        assert batch.timer is not None
-        batch.timer.cancel()
-        self._start(batch)
+        self._start(self._waiting.pop(kind))
+
+    def _start_if_idle(self) -> None:
+        if not self._running:
+            for kind in list(self._waiting):
+                self._start_waiting(kind)
+
+    def _start_those_due_in(self, seconds: float) -> None:
+        """One timer serves all batches, since setting and cancelling one is dear."""
+        self._is_timing = True
+        asyncio.get_running_loop().call_later(seconds, self._start_those_due)
+
+    def _start_those_due(self) -> None:
+        self._is_timing = False
+        for kind, batch in list(self._waiting.items()):  # the oldest comes first
+            assert batch.due is not None
+            if (left := batch.due - time.monotonic()) >= _TIMER_STEP_SECONDS:
+                self._start_those_due_in(left)
+                return
+            self._start_waiting(kind)
 
     def _start(self, batch: _Batch) -> None:
         requests = batch.requests = [request for request in batch.requests if request.on_end]
@@ -121,18 +146,26 @@ class Batcher:
         rows = sum([request.form.rows for request in requests])
         finish = partial(self._finish, batch)
         try:
-            batch.stop = self._execute(_merge(requests), requests[0], rows, finish)
+            inputs = requests[0].form.merger.merge([request.inputs for request in requests])
+            batch.stop = self._execute(inputs, requests[0], rows, finish)
         except Exception as error:  # later, since no request may end before `add` returns
             asyncio.get_running_loop().call_soon(self._share_out, requests, None, error)
         else:
-            self._running += batch.timer is not None
+            self._running += 0 if batch.due is None else batch.rows
 
     def _make_way(self, batch: _Batch) -> None:
         batch.stop = None
-        if batch.timer is not None:  # else it ran alone, and nothing waited for it
-            self._running -= 1
-            for kind in list(self._waiting):
-                self._start_waiting(kind)
+        if batch.due is None:
+            return
+        in_hand = self._running
+        for waiting in self._waiting.values():
+            in_hand += waiting.rows
+        self._load = max(in_hand, self._load * _LOAD_KEPT)
+        half = self._load / 2
+        is_worth_halving = _FEWEST_ROWS_IN_A_HALF <= half < self._max_rows
+        self._enough_rows = half if is_worth_halving else self._max_rows
+        self._running -= batch.rows
+        self._start_if_idle()
 
     def _finish(self, batch: _Batch, outputs: Values | None, error: BaseException | None) -> None:
         self._make_way(batch)  # first, so that workers compute while we answer
@@ -141,60 +174,11 @@ class Batcher:
     def _share_out(
         self, requests: list[Inference], outputs: Values | None, error: BaseException | None
     ) -> None:
-        if len(requests) == 1:
-            self._end(requests[0], outputs, error)
-        elif outputs is not None and (shares := _split(outputs, requests)) is not None:
-            for request, share in zip(requests, shares, strict=True):
-                self._end(request, share, None)
+        merger, sizes = requests[0].form.merger, [request.form.rows for request in requests]
+        if outputs is not None and (shares := merger.split(outputs, sizes)) is not None:
+            self._end(requests, shares, None)
+        elif len(requests) == 1:
+            self._end(requests, [None], error)
         else:  # one request may be at fault, or the outputs have no rows after all
             for request in requests:
                 self._start_alone(request)
-
-
-def common_rows(inputs: Values) -> int | None:
-    """The number of rows, if all inputs have rows and agree on it."""
-    counts = {
-        len(value) if isinstance(value, list) else value.shape[0] if value.ndim else None
-        for value in inputs.values()
-    }
-    return counts.pop() if len(counts) == 1 else None
-
-
-def _merge(requests: list[Inference]) -> Values:
-    if len(requests) == 1:
-        return requests[0].inputs
-    merged: Values = {}
-    for name, first in requests[0].inputs.items():
-        parts = [request.inputs[name] for request in requests]
-        is_text = isinstance(first, list)
-        merged[name] = [text for part in parts for text in part] if is_text else torch.cat(parts)
-    return merged
-
-
-def _split(outputs: Values, requests: list[Inference]) -> list[Values] | None:
-    """Each request's rows of every output, or None if some output does not have those rows."""
-    sizes = [request.form.rows for request in requests]
-    is_flat = {*map(type, outputs.values())} == {torch.Tensor}
-    if not (is_flat or _holds_only_tensors(outputs)):
-        return None
-    tensors, total = outputs.values() if is_flat else tensors_in(outputs), (sum(sizes),)
-    for tensor in tensors:
-        if tensor.shape[:1] != total or tensor.layout != torch.strided:
-            return None
-    shares = zip(*[tensor.split_with_sizes(sizes) for tensor in tensors], strict=True)
-    if is_flat:
-        return [dict(zip(outputs, share, strict=True)) for share in shares]
-    return [map_tensors(partial(_next_piece, iter(share)), outputs) for share in shares]
-
-
-def _next_piece(pieces: Any, whole: torch.Tensor) -> torch.Tensor:
-    return next(pieces)
-
-
-def _holds_only_tensors(value: Any) -> bool:
-    """Anything else, such as a number or a text, might tell one caller about another's rows."""
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return bool(value) and all(map(_holds_only_tensors, value))
-    return isinstance(value, torch.Tensor)

@@ -2,29 +2,48 @@
 
 import asyncio
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from hetero.engine.pipeline import Pipeline
 from hetero.errors import TooLargeError
-from hetero.service.batching import Form, Values, common_rows
+from hetero.service.batching import Form
+from hetero.service.json_rows import JsonRows
+from hetero.service.merging import Values, common_rows
+from hetero.service.settings import Settings
 
 REMEMBERED_SHAPES = 1024
 
 
 class Forms:
-    def __init__(self, pipeline: Pipeline, max_result_bytes: int) -> None:
+    def __init__(self, pipeline: Pipeline, settings: Settings) -> None:
         self._name = pipeline.spec.name
         self._pipeline = pipeline
-        self._max_result_bytes = max_result_bytes
+        self._max_result_bytes = settings.max_result_bytes
         keeps_rows = pipeline.blueprint.keeps_rows() if pipeline.spec.batching else {}
         self._mergeable = frozenset(name for name in keeps_rows if keeps_rows[name])
         self._forms: dict[Hashable, Form] = {}
         self._sizes: dict[Hashable, int] = {}
         self._measuring = asyncio.Lock()
+        suits_rows = JsonRows.suits(pipeline.spec, settings)
+        self._json_rows = JsonRows(pipeline.spec, settings) if suits_rows else None
 
     def familiar(self, inputs: Values, outputs: Sequence[str] | None) -> Form | None:
         """The form, if `check` would pass these inputs as they are, as it has others like them."""
         return self._forms.get(_key(inputs, outputs))
+
+    def familiar_rows(self, body: bytes) -> tuple[Any, Form] | None:
+        """Likewise for a JSON body that `JsonRows` can read: its inputs, and their form."""
+        if (reader := self._json_rows) is None or (inputs := reader.read(body)) is None:
+            return None
+        key = (*map(len, inputs),)
+        form = self._forms.get(key)
+        if form is None:
+            if (form := self.familiar(reader.merge([inputs]), None)) is None:
+                return None
+            form = replace(form, kind=form.kind and reader, merger=reader)
+            _remember(self._forms, key, form)
+        return inputs, form
 
     async def check(self, inputs: Values, outputs: Sequence[str] | None) -> tuple[Values, Form]:
         """The inputs that these outputs need, as the spec declares them, and their form."""

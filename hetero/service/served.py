@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 from hetero.engine.pipeline import Pipeline
 from hetero.engine.runs import Ending
 from hetero.errors import DeadlineError, QueueFullError, UnavailableError, UserError
-from hetero.service.batching import Batcher, Inference, Values
+from hetero.service.batching import Batcher, Inference
 from hetero.service.forms import Forms
+from hetero.service.merging import Values
 from hetero.service.settings import Settings
 from hetero.service.usage import Usage
 from hetero.spec import PipelineSpec
@@ -36,11 +37,12 @@ class ServedPipeline:
         self.usage = Usage()
         self.queue_length = 0
         self._settings = settings
+        self._max_queue = settings.max_queue
         self._failure = failure
         self._changing = asyncio.Lock()
         self._idle = asyncio.Event()
         if pipeline is not None:
-            self._forms = Forms(pipeline, settings.max_result_bytes)
+            self._forms = Forms(pipeline, settings)
         rows = spec.batching.max_size if spec.batching else 1
         wait = spec.batching.max_wait_ms / 1000 if spec.batching else 0
         self._batcher = Batcher(self._execute, self._end, rows, wait, settings.max_result_bytes)
@@ -66,7 +68,7 @@ class ServedPipeline:
         return self.pipeline
 
     def check_room(self) -> None:
-        if self.queue_length >= self._settings.max_queue:
+        if self.queue_length >= self._max_queue:
             raise QueueFullError(
                 f"pipeline '{self.name}' already has {self.queue_length} requests in hand; "
                 "try again shortly, or raise HETERO_MAX_QUEUE"
@@ -98,11 +100,23 @@ class ServedPipeline:
         self._batcher.add(request)
         return request
 
+    def infer_json_if_familiar(self, body: bytes, on_end: Ending) -> Inference | None:
+        """Likewise for a body of inputs alone. The result may be the answer's JSON, as bytes."""
+        if self.pipeline is None or self.queue_length >= self._max_queue:
+            return None
+        if (found := self._forms.familiar_rows(body)) is None:
+            return None
+        self.queue_length += 1
+        request = Inference(on_end, time.monotonic(), *found)
+        self._batcher.add(request)
+        return request
+
     def withdraw(self, request: Inference) -> None:
         """Its caller has left. Nothing happens if it has ended."""
         if request.on_end is not None:
-            batch = request.batch
-            self._discharge(request, answered=False)
+            batch, request.on_end, request.batch = request.batch, None, None
+            self.usage.record(1, time.monotonic() - request.started, answered=False)
+            self._leave_queue(1)
             if batch is not None:
                 self._batcher.stop_if_unwanted(batch)
 
@@ -157,15 +171,20 @@ class ServedPipeline:
         self.usage.batches[rows] += 1
         return stop
 
-    def _end(self, request: Inference, outputs: Values | None, error: BaseException | None) -> None:
-        if (on_end := request.on_end) is not None:
-            self._discharge(request, answered=error is None)
-            on_end(outputs, error)
-
-    def _discharge(self, request: Inference, answered: bool) -> None:
-        request.on_end = request.batch = None
-        self.usage.record(time.monotonic() - request.started, answered=answered)
-        self._leave_queue()
+    def _end(
+        self, requests: list[Inference], results: list[Any], error: BaseException | None
+    ) -> None:
+        now, count, seconds = time.monotonic(), 0, 0.0
+        try:
+            for request, result in zip(requests, results, strict=True):
+                if (on_end := request.on_end) is not None:
+                    request.on_end = request.batch = None
+                    count += 1
+                    seconds += now - request.started
+                    on_end(result, error)
+        finally:
+            self.usage.record(count, seconds, answered=error is None)
+            self._leave_queue(count)
 
     async def _in_turn(self, call: Callable[[], T]) -> T:
         """Make blocking calls one at a time, so that those waiting hold no thread.
@@ -188,10 +207,10 @@ class ServedPipeline:
         try:
             yield
         finally:
-            self._leave_queue()
+            self._leave_queue(1)
 
-    def _leave_queue(self) -> None:
-        self.queue_length -= 1
+    def _leave_queue(self, count: int) -> None:
+        self.queue_length -= count
         if not self.queue_length:
             self._idle.set()
 

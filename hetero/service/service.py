@@ -22,7 +22,7 @@ from hetero.errors import (
     did_you_mean,
 )
 from hetero.scheduler import Plan, fallback_notes
-from hetero.service.batching import Values
+from hetero.service.merging import Values
 from hetero.service.served import ServedPipeline
 from hetero.service.settings import Settings
 from hetero.service.state import Record, StateFolder, Store

@@ -16,11 +16,11 @@ class Usage:
     last_request: float = 0.0
     batches: Counter[int] = field(default_factory=Counter)
 
-    def record(self, seconds: float, *, answered: bool) -> None:
+    def record(self, count: int, seconds: float, *, answered: bool) -> None:
         self.last_request = time.time()
         if answered:
-            self.answered += 1
+            self.answered += count
             self.answered_seconds += seconds
         else:
-            self.failed += 1
+            self.failed += count
             self.failed_seconds += seconds

@@ -1,7 +1,8 @@
 """A message as bytes: the one format that both links carry.
 
-    length, CRC-32 | MessagePack of (header, skeleton, layouts) | each tensor's elements
+    length, run, checksum | MessagePack of (header, skeleton, layouts) | each tensor's elements
 
+A forward's run stands outside the MessagePack, so that like requests have the very same text.
 Elements are row-major, and each tensor starts on a 64-byte boundary. The format is never stored:
 both ends of a link run the same release.
 """
@@ -16,11 +17,12 @@ from typing import Annotated, Any
 import numpy as np
 import torch
 from msgspec import Meta, MsgspecError, Struct, msgpack
+from msgspec.structs import replace
 from torch import Tensor
 
 from hetero.adapters import adapt
 from hetero.errors import ConversionError, WireError
-from hetero.wire.messages import Header
+from hetero.wire.messages import Forward, Header
 from hetero.wire.values import Parcel
 
 Frame = list[Any]
@@ -32,7 +34,7 @@ LARGE = 1 << 18
 
 _VIEWED = 1 << 17
 _COPIED_UNDER_GIL = 1 << 21
-_PREFIX = struct.Struct("<II")
+PREFIX = struct.Struct("<Iqq")
 _PADDING = bytes(ALIGNMENT)
 _CPU = torch.device("cpu")
 _NAMES = {
@@ -42,7 +44,7 @@ _NAMES = {
 }
 # `new_empty` and a slice of this view take a third of the time of `torch.empty` and `memmove`.
 _SAMPLES = {name: torch.frombuffer(bytearray(16), dtype=dtype) for dtype, name in _NAMES.items()}
-_MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
+MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 
 
 class _Layout(Struct, array_like=True, gc=False):
@@ -69,8 +71,12 @@ def encode(header: Header, parcel: Parcel) -> Frame:
     layouts = []
     for tensor in parcel.tensors:
         layouts.append(_lay_out(tensor, blobs))
+    run = 0
+    if type(header) is Forward:
+        run = header.ticket.run
+        header = Forward(replace(header.ticket, run=0), header.source, header.target)
     text = _encoder.encode((header, parcel.skeleton, layouts))
-    frame = [_PREFIX.pack(len(text), zlib.crc32(text)) + text]
+    frame = [PREFIX.pack(len(text), run, zlib.crc32(text) ^ run) + text]
     for blob in blobs:
         frame += (_PADDING[: -len(frame[-1]) % ALIGNMENT], blob)
     return frame
@@ -95,12 +101,14 @@ def decode(data: bytes | np.ndarray) -> tuple[Header, Parcel]:
     """Read a joined frame. Large tensors of an array keep that very object alive, and share it."""
     try:
         view = data if isinstance(data, bytes) else data.data
-        length, checksum = _PREFIX.unpack_from(view)
-        offset = _PREFIX.size + length
-        text = view[_PREFIX.size : offset]
-        if zlib.crc32(text) != checksum:
+        length, run, checksum = PREFIX.unpack_from(view)
+        offset = PREFIX.size + length
+        text = view[PREFIX.size : offset]
+        if zlib.crc32(text) ^ run != checksum:
             raise ValueError("its header fails the checksum")
         header, skeleton, layouts = _decoder.decode(text)
+        if type(header) is Forward:
+            header.ticket.run = run
         tensors = []
         for layout in layouts:
             tensor, offset = _read(data, view, offset, layout)
@@ -120,7 +128,7 @@ def _lay_out(tensor: Tensor, blobs: Frame) -> _Layout:
     size = tensor.nbytes
     address = tensor.data_ptr()
     if size < _VIEWED:
-        blobs.append(_MEMORY[address : address + size].tobytes())
+        blobs.append(MEMORY[address : address + size].tobytes())
     else:
         blobs.append(np.asarray(_Elements(tensor, address, size)))
     return layout
@@ -157,7 +165,7 @@ def _read(
     if size < LARGE or view is data:
         tensor = sample.new_empty(layout.shape)
         address = tensor.data_ptr()
-        _MEMORY[address : address + size] = view[start:end]
+        MEMORY[address : address + size] = view[start:end]
     else:
         tensor = torch.frombuffer(data, dtype=sample.dtype, count=count, offset=start)
         tensor.resize_(layout.shape)  # unlike a view, it may then change in place under autograd

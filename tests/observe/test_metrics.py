@@ -5,6 +5,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from hetero.api.observe import traffic
+from hetero.api.observe.logs import entry_for
 from hetero.api.observe.traffic import Traffic
 
 RUN = {"route": "/v1/pipelines/{name}/run", "pipeline": "digits"}
@@ -71,11 +72,15 @@ def test_metrics_need_the_token_and_count_the_refusal(server):
     assert Scrape(server).total("requests_total", status="401") == before + 1
 
 
+def answered(pipeline, seconds):
+    return entry_for(b"id", "POST", "/run", "/run", pipeline, 200, seconds, None)
+
+
 def test_a_deleted_pipelines_series_go():
     service = SimpleNamespace(pipelines={"old": None, "kept": None})
     counted = Traffic(service)
     for name in service.pipelines:
-        counted.count("POST", "/run", name, 200, 0.01)
+        counted.count([answered(name, 0.01)])
     del service.pipelines["old"]
     assert [series.pipeline for series in counted.latencies()] == ["kept"]
     assert counted.recent("old") is None
@@ -88,7 +93,7 @@ def test_recent_figures_follow_the_last_seconds(monkeypatch, rate):
     counted = Traffic(SimpleNamespace(pipelines={"p": None}))
     for number in range(20 * rate):
         now = number / rate
-        counted.count("POST", "/run", "p", 200, 0.5 if number % 50 == 0 else 0.001)
+        counted.count([answered("p", 0.5 if number % 50 == 0 else 0.001)])
     recent = counted.recent("p")
     assert recent.requests_per_second == pytest.approx(rate, rel=0.01)
     assert (recent.median_seconds, recent.p99_seconds) == (0.001, 0.5)

@@ -1,9 +1,11 @@
 import asyncio
+import time
 
 import pytest
 import torch
 
-from hetero.service.batching import Batcher, Form, Inference, common_rows
+from hetero.service.batching import Batcher, Form, Inference
+from hetero.service.merging import common_rows
 
 
 class Bench:
@@ -18,11 +20,11 @@ class Bench:
         self.finishers.append(on_end)
         return lambda: self.stopped.append(inputs["x"])
 
-    def end(self, request, outputs, error):
-        self.answers.append(error or outputs)
+    def end(self, requests, results, error):
+        self.answers += [error or result for result in results]
 
     def add(self, x, result_bytes=0):
-        request = Inference(on_end=print, started=0.0)
+        request = Inference(on_end=print, started=time.monotonic())
         request.inputs, request.form = {"x": x}, Form(("y",), len(x), result_bytes, "texts")
         self.batcher.add(request)
         return request

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from hetero.errors import ConversionError, WireError
-from hetero.wire.frames import decode, encode, size_of, write_into
+from hetero.wire.frames import PREFIX, decode, encode, size_of, write_into
 from hetero.wire.messages import Forward, Ticket
 from hetero.wire.values import pack
 from tests.engine.modules import Pair, Summary
@@ -98,9 +98,9 @@ def test_a_lying_header_with_a_good_checksum_is_refused_or_read():
     length = int.from_bytes(whole[:4], "little")
     refused = 0
     for _ in range(10_000):
-        text = bytearray(whole[8 : 8 + length])
+        text = bytearray(whole[20 : 20 + length])
         text[rng.randrange(length)] = rng.randrange(256)
-        data = whole[:4] + zlib.crc32(text).to_bytes(4, "little") + text + whole[8 + length :]
+        data = PREFIX.pack(length, 0, zlib.crc32(text)) + text + whole[20 + length :]
         try:
             tensors = decode(data)[1].tensors
             assert sum(each.nbytes for each in tensors if not each.is_sparse) <= len(data)

@@ -19,7 +19,7 @@ from hetero.actors.links.buffers import BorrowedBuffers, BufferPool
 from hetero.scheduler.plan import LinkKind
 from hetero.wire.frames import Frame
 
-_INLINE_LIMIT = 32 << 10
+INLINE_LIMIT = 65 << 10  # 64 KiB of elements, and their header
 _NOTE = struct.Struct("<BQ")  # slot and size; shorter than any frame
 _DESCRIPTOR = struct.Struct("i")
 _CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
@@ -62,7 +62,7 @@ class SharedMemoryLink:
             if self._closed:
                 return
             descriptor = None
-            if size <= _INLINE_LIMIT:
+            if size <= INLINE_LIMIT:
                 packet = b"".join(frame)
             else:
                 slot, descriptor = self._pool.fill(frame, size)
@@ -142,7 +142,7 @@ class Inlet:
                 self._greet(self._awaited_secret)
                 return None
             packet, rights, _, _ = self.socket.recvmsg(
-                _INLINE_LIMIT, self._room, socket.MSG_CMSG_CLOEXEC
+                INLINE_LIMIT, self._room, socket.MSG_CMSG_CLOEXEC
             )
         except ConnectionError as error:
             raise EOFError from error

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from typing import Any
 
@@ -9,17 +10,19 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from hetero.api.bodies import SMALL_BYTES
 from hetero.api.errors import CLIENT_LEFT, response_to
-from hetero.api.express.dialects import Reply, Write, reply_of
+from hetero.api.express.dialects import JSON_LINES, Reply, Write, as_json, reply_of
 from hetero.api.express.heads import HEAD_END, MOST_HEAD_BYTES
 from hetero.api.express.lane import Lane, Pass
 from hetero.api.messages import size_of_answer
-from hetero.api.observe.logs import current_request_id
+from hetero.api.observe.logs import Entry, current_request_id, entry_for
 from hetero.errors import HeteroError
-from hetero.service.batching import Inference, Values
+from hetero.service.batching import Inference
+from hetero.service.merging import Values
 from hetero.service.served import ServedPipeline
 
 logger = logging.getLogger(__name__)
 
+_HEAD_END_BYTES = len(HEAD_END)
 _BODY_SECONDS = 0.1  # many clients send a head by itself; a slower body is the application's
 
 
@@ -29,7 +32,6 @@ class Connection(HttpToolsProtocol):
     # Of the request in the lane.
     _served: ServedPipeline
     _write: Write
-    _id: bytes
     _started: float
 
     def __init__(self, lane: Lane, **arguments: Any) -> None:
@@ -37,10 +39,12 @@ class Connection(HttpToolsProtocol):
         self._lane = lane
         self._pass: Pass | None = None
         self._inference: Inference | None = None
+        self._answer = b""  # while it is in the outbox
         self._held = b""  # read, but given to nobody yet
         self._holding: asyncio.TimerHandle | None = None
         self._is_parsing = False
         self._is_last = False
+        self._answered = -math.inf  # when the lane last did
 
     def data_received(self, data: bytes) -> None:
         if self._pass is not None:  # the next request, sent ahead
@@ -52,6 +56,14 @@ class Connection(HttpToolsProtocol):
         if not self._enter_lane(data):
             super().data_received(data)
 
+    def timeout_keep_alive_handler(self) -> None:
+        """The lane lets this timer run, since setting one costs a tenth of a request."""
+        idle = 0 if self._pass or self._held else time.perf_counter() - self._answered
+        if idle < self.timeout_keep_alive:
+            self._close_if_idle_in(self.timeout_keep_alive - idle)
+        else:
+            super().timeout_keep_alive_handler()
+
     def on_message_begin(self) -> None:
         self._is_parsing = True
         super().on_message_begin()
@@ -62,10 +74,12 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._take_held()
-        if self._pass is not None:
+        if self._pass is not None and not self._answer:
             if self._inference is not None:
                 self._served.withdraw(self._inference)
-            self._record(CLIENT_LEFT)
+            ledger = self._lane.ledger
+            ledger.record([self._entry(CLIENT_LEFT, self._pass.given_id or ledger.new_id())])
+            self._pass = None
         super().connection_lost(exc)
 
     def shutdown(self) -> None:
@@ -81,40 +95,48 @@ class Connection(HttpToolsProtocol):
             return False
         if self.cycle is not None and not self.cycle.response_complete:
             return False
-        head_length = data.find(HEAD_END, 0, MOST_HEAD_BYTES) + len(HEAD_END)
+        head_length = data.find(HEAD_END, 0, MOST_HEAD_BYTES) + _HEAD_END_BYTES
         permit = self._lane.pass_for(data[:head_length])
-        if permit is None or len(data) > head_length + permit.body_length:
+        if permit is None:
             return False
-        self._unset_keepalive_if_required()
-        if len(data) < head_length + permit.body_length:
-            if len(data) > head_length:  # it comes in pieces, and might trickle
+        if len(data) - head_length != permit.body_length:
+            if len(data) > head_length:  # several requests, or pieces that might trickle
                 return False
             self._held, self._holding = data, self.loop.call_later(_BODY_SECONDS, self._hand_over)
             return True
-        return self._begin(permit, data[head_length:])
+        self._started, body = time.perf_counter(), data[head_length:]
+        served = self._lane.service.pipelines.get(permit.pipeline)
+        if served is None:
+            return False
+        inference, self._write = None, as_json
+        if permit.dialect.is_plain_json:
+            inference = served.infer_json_if_familiar(body, self._finish)
+        if inference is None and (inference := self._begin(served, permit, body)) is None:
+            return False
+        self._served, self._inference, self._pass = served, inference, permit
+        return True
 
-    def _begin(self, permit: Pass, body: bytes) -> bool:
-        self._started = time.perf_counter()
+    def _begin(self, served: ServedPipeline, permit: Pass, body: bytes) -> Inference | None:
         try:
-            served = self._served = self._lane.service.get(permit.pipeline)
             served.check_room()
             question = permit.dialect.read(body, served.spec)
         except Exception:  # the application will meet it too, and answer or log it
-            return False
+            return None
         if question is None:
-            return False
+            return None
         inputs, outputs, self._write = question
-        self._inference = served.infer_if_familiar(inputs, outputs, self._finish)
-        if self._inference is None:
-            return False
-        self._pass, self._id = permit, permit.given_id or self._lane.ledger.new_id()
-        return True
+        return served.infer_if_familiar(inputs, outputs, self._finish)
 
-    def _finish(self, outputs: Values, error: BaseException | None) -> None:
+    def _finish(self, outputs: Values | bytes, error: BaseException | None) -> None:
         self._inference = None
-        if error is not None:
+        if type(outputs) is bytes:
+            self._reply(200, JSON_LINES % len(outputs), outputs)
+        elif error is None:
+            self._write_answer(outputs)  # type: ignore[arg-type]
+        else:
             self._fail(error)
-            return
+
+    def _write_answer(self, outputs: Values) -> None:
         try:
             size = size_of_answer(self._lane.service.settings, outputs)
             if size > SMALL_BYTES:
@@ -125,56 +147,63 @@ class Connection(HttpToolsProtocol):
         except Exception as failure:
             self._fail(failure)
         else:
-            self._reply(200, reply)
+            self._reply(200, *reply)
 
     def _finish_large(self, writing: "asyncio.Future[Reply]") -> None:
         error = writing.exception()
         if self._pass is None:
             return  # the client has left
         if error is None:
-            self._reply(200, writing.result())
+            self._reply(200, *writing.result())
         else:
             self._fail(error)
 
     def _fail(self, error: BaseException) -> None:
         assert self._pass is not None
-        before = current_request_id.set(self._id.decode())
+        request_id = self._pass.given_id or self._lane.ledger.new_id()
+        before = current_request_id.set(request_id.decode())
         if not isinstance(error, HeteroError):
             logger.error("a request failed", exc_info=error)
         response = response_to(error, "POST", self._pass.path)
         current_request_id.reset(before)
-        self._reply(response.status_code, reply_of(response))
+        self._reply(response.status_code, *reply_of(response), request_id)
 
-    def _reply(self, status: int, reply: Reply) -> None:
-        lines, body = reply
+    def _reply(self, status: int, lines: bytes, body: bytes, request_id: bytes = b"") -> None:
+        assert self._pass is not None
+        request_id = request_id or self._pass.given_id or self._lane.ledger.new_id()
         for header in self.server_state.default_headers:
             lines += b"%b: %b\r\n" % header
         if self._is_last:
             lines += b"connection: close\r\n"
-        if not self.transport.is_closing():
-            self.transport.write(
-                b"%b%bx-request-id: %b\r\n\r\n%b" % (STATUS_LINE[status], lines, self._id, body)
-            )
-        self._record(status)
+        self._answer = b"".join(
+            (STATUS_LINE[status], lines, b"x-request-id: ", request_id, HEAD_END, body)
+        )
+        self._lane.outbox.add(self.loop, self._entry(status, request_id), self._send)
+
+    def _send(self) -> None:
+        answer, self._answer, self._pass = self._answer, b"", None
+        if self.transport.is_closing():
+            return
+        self.transport.write(answer)
         if self._is_last:
             self.transport.close()
-        self.on_response_complete()
-        if self._held:
+        elif self._held:
+            self.flow.resume_reading()
             self.loop.call_soon(self._hand_over)
+        elif self.timeout_keep_alive_task is None:
+            self._close_if_idle_in(self.timeout_keep_alive)
 
-    def _record(self, status: int) -> None:
-        permit, self._pass = self._pass, None
+    def _entry(self, status: int, request_id: bytes) -> Entry:
+        permit, self._answered = self._pass, time.perf_counter()
         assert permit is not None
-        seconds = time.perf_counter() - self._started
-        self._lane.ledger.record(
-            self._id,
-            "POST",
-            permit.route,
-            permit.path,
-            permit.pipeline,
-            status,
-            seconds,
-            self.client,
+        seconds, route, path = self._answered - self._started, permit.route, permit.path
+        return entry_for(
+            request_id, "POST", route, path, permit.pipeline, status, seconds, self.client
+        )
+
+    def _close_if_idle_in(self, seconds: float) -> None:
+        self.timeout_keep_alive_task = self.loop.call_later(
+            seconds, self.timeout_keep_alive_handler
         )
 
     def _hand_over(self) -> None:

@@ -6,17 +6,14 @@ from typing import Any, Protocol
 
 from fastapi import Response
 
-from hetero.api.bodies import SMALL_BYTES
 from hetero.api.express.heads import Head
 from hetero.api.inference.binary import HEADER_LENGTH
 from hetero.api.inference.decoding import decode_request, padding_for, parse_header_length
 from hetero.api.inference.encoding import encode_response, outputs_to_compute
 from hetero.api.inference.messages import RequestHeader
 from hetero.api.inference.response import InferenceResponse
-from hetero.api.json_tensors import encode_json
-from hetero.api.messages import JSON, RUN_READER, is_safetensors, read_safetensors
-from hetero.data import dump_json
-from hetero.service.batching import Values
+from hetero.api.messages import JSON, RUN_READER, is_safetensors, json_encoder, read_safetensors
+from hetero.service.merging import Values
 from hetero.service.packing import SAFETENSORS, pack_answer
 from hetero.spec import PipelineSpec
 
@@ -29,6 +26,8 @@ Question = tuple[Values, Sequence[str] | None, Write]
 
 
 class Dialect(Protocol):
+    is_plain_json: bool  # both ways, in the form that the service itself can read
+
     def __init__(self, head: Head, max_depth: int) -> None: ...
 
     def read(self, body: bytes, spec: PipelineSpec) -> Question | None:
@@ -41,7 +40,8 @@ class Run:
     def __init__(self, head: Head, max_depth: int) -> None:
         self._max_depth = max_depth
         self._reads_safetensors = is_safetensors(head.header(b"content-type"))
-        self._write = _as_safetensors if is_safetensors(head.header(b"accept")) else _as_json
+        self._write = _as_safetensors if is_safetensors(head.header(b"accept")) else as_json
+        self.is_plain_json = self._write is as_json and not self._reads_safetensors
 
     def read(self, body: bytes, spec: PipelineSpec) -> Question | None:
         if self._reads_safetensors:
@@ -52,6 +52,8 @@ class Run:
 
 class Infer:
     """`POST /v2/models/{name}/infer`"""
+
+    is_plain_json = False
 
     def __init__(self, head: Head, max_depth: int) -> None:
         self._max_depth = max_depth
@@ -83,12 +85,12 @@ def _lines_for(media_type: str) -> bytes:
     return b"content-length: %%d\r\ncontent-type: %b\r\n" % media_type.encode()
 
 
-_JSON_LINES, _SAFETENSORS_LINES = _lines_for(JSON), _lines_for(SAFETENSORS)
+JSON_LINES, _SAFETENSORS_LINES = _lines_for(JSON), _lines_for(SAFETENSORS)
 
 
-def _as_json(outputs: dict[str, Any], size: int) -> Reply:
-    body = (dump_json if size <= SMALL_BYTES else encode_json)({"outputs": outputs})
-    return _JSON_LINES % len(body), body
+def as_json(outputs: dict[str, Any], size: int) -> Reply:
+    body = json_encoder(size)({"outputs": outputs})
+    return JSON_LINES % len(body), body
 
 
 def _as_safetensors(outputs: dict[str, Any], size: int) -> Reply:

@@ -9,6 +9,7 @@ from fastapi import FastAPI
 from hetero.api.access import Gate
 from hetero.api.express.dialects import Dialect, Infer, Run
 from hetero.api.express.heads import plain_head
+from hetero.api.express.outbox import Outbox
 from hetero.api.inference.metadata import VERSION
 from hetero.api.observe.observer import Ledger, given_id
 from hetero.errors import HeteroError
@@ -42,6 +43,7 @@ class Lane:
     def __init__(self, app: FastAPI) -> None:
         self.service: Service = app.state.service
         self.ledger: Ledger = app.state.ledger
+        self.outbox = Outbox(self.ledger)
         self.pass_for = lru_cache(_REMEMBERED_HEADS)(self._judge)
         self._gate = Gate(self.service.settings)
 

@@ -5,18 +5,18 @@ import logging
 import os
 import sys
 import threading
-import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
 
-import orjson
+import msgspec
 
 Event = dict[str, Any]
-Render = Callable[[Event], bytes]
+Render = Callable[[Sequence[Any]], bytes]
+"""Gives a line for each event."""
 
 current_request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
@@ -27,7 +27,7 @@ _LEVEL_NAMES = {logging.DEBUG: "debug", logging.INFO: "info", logging.WARNING: "
 
 def configure_logging(level: str, log_format: str = "json") -> None:
     """Other libraries, uvicorn among them, are heard from warnings up."""
-    render = _as_json if log_format == "json" else _as_text
+    render = msgspec.json.Encoder().encode_lines if log_format == "json" else _as_text
     threshold = logging.getLevelNamesMapping()[level.upper()]
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_EventFormatter(render))
@@ -35,6 +35,51 @@ def configure_logging(level: str, log_format: str = "json") -> None:
     logging.getLogger("hetero").setLevel(threshold)
     logging.captureWarnings(True)
     request_log.start(threshold, render)
+
+
+class Entry(msgspec.Struct, gc=False):
+    """One request, as the log has it and the metrics count it."""
+
+    time: datetime
+    level: str
+    logger: str
+    message: str
+    request_id: str
+    method: str
+    route: str
+    path: str
+    pipeline: str
+    status: int
+    duration_ms: float
+    client: str | None
+
+
+def entry_for(
+    request_id: bytes,
+    method: str,
+    route: str,
+    path: str,
+    pipeline: str,
+    status: int,
+    seconds: float,
+    client: tuple[str, int] | None,
+    is_routine: bool = False,
+) -> Entry:
+    """A routine request, such as a health check that passed, is logged at debug level."""
+    return Entry(
+        datetime.now(UTC),
+        "warning" if status >= 500 else "debug" if is_routine else "info",
+        "hetero.requests",
+        "request",
+        request_id.decode(),
+        method,
+        route,
+        path,
+        pipeline,
+        status,
+        int(seconds * 1e6) / 1000,
+        client and client[0],
+    )
 
 
 class RequestLog:
@@ -45,11 +90,11 @@ class RequestLog:
     """
 
     def __init__(self) -> None:
-        self._threshold = logging.CRITICAL
-        self._unwritten: deque[tuple] = deque(maxlen=_MOST_UNWRITTEN)
+        self._levels: set[str] = set()
+        self._unwritten: deque[Entry] = deque(maxlen=_MOST_UNWRITTEN)
 
     def start(self, threshold: int, render: Render) -> None:
-        self._threshold = threshold
+        self._levels = {name for level, name in _LEVEL_NAMES.items() if level >= threshold}
         stopping = threading.Event()
         writer = threading.Thread(
             target=self._write_until, args=(stopping, render), name="hetero-log", daemon=True
@@ -58,29 +103,14 @@ class RequestLog:
         atexit.register(writer.join, timeout=1)
         atexit.register(stopping.set)
 
-    def add(
-        self,
-        request_id: bytes,
-        method: str,
-        path: str,
-        status: int,
-        seconds: float,
-        client: tuple[str, int] | None,
-        is_routine: bool,
-    ) -> None:
-        """A routine request, such as a health check that passed, is logged at debug level."""
-        level = logging.WARNING if status >= 500 else logging.DEBUG if is_routine else logging.INFO
-        if level >= self._threshold:
-            self._unwritten.append(
-                (time.time(), level, request_id, method, path, status, seconds, client)
-            )
+    def add(self, entries: list[Entry]) -> None:
+        self._unwritten += [entry for entry in entries if entry.level in self._levels]
 
     def _write_until(self, stopping: threading.Event, render: Render) -> None:
         is_last = False
         while not is_last:
             is_last = stopping.wait(_WRITE_EVERY_SECONDS)
-            requests = [self._unwritten.popleft() for _ in range(len(self._unwritten))]
-            lines = b"".join([render(_request_event(*request)) + b"\n" for request in requests])
+            lines = render([self._unwritten.popleft() for _ in range(len(self._unwritten))])
             # Not through sys.stderr, whose lock this thread could hold as the interpreter exits.
             with suppress(OSError):
                 while lines:
@@ -88,30 +118,6 @@ class RequestLog:
 
 
 request_log = RequestLog()
-
-
-def _request_event(
-    ended: float,
-    level: int,
-    request_id: bytes,
-    method: str,
-    path: str,
-    status: int,
-    seconds: float,
-    client: tuple[str, int] | None,
-) -> Event:
-    return {
-        "time": datetime.fromtimestamp(ended, UTC),
-        "level": _LEVEL_NAMES[level],
-        "logger": "hetero.requests",
-        "message": "request",
-        "request_id": request_id.decode(),
-        "method": method,
-        "path": path,
-        "status": status,
-        "duration_ms": round(seconds * 1e6) / 1000,
-        "client": client and client[0],
-    }
 
 
 class _EventFormatter(logging.Formatter):
@@ -132,14 +138,15 @@ class _EventFormatter(logging.Formatter):
         event |= {
             key: text.encode(errors="replace").decode() for key, text in texts.items() if text
         }
-        return self._render(event).decode()
+        return self._render([event]).decode().removesuffix("\n")
 
 
-def _as_json(event: Event) -> bytes:
-    return orjson.dumps(event, option=orjson.OPT_UTC_Z)
+def _as_text(events: Sequence[Event | Entry]) -> bytes:
+    fields = (each if isinstance(each, dict) else msgspec.structs.asdict(each) for each in events)
+    return "".join(map(_line_of_text, fields)).encode()
 
 
-def _as_text(event: Event) -> bytes:
+def _line_of_text(event: Event) -> str:
     """Line breaks and control characters are escaped, so that a client cannot forge a line."""
     moment, level, message = event.pop("time"), event.pop("level"), event.pop("message")
     traceback = event.pop("traceback", None)
@@ -147,4 +154,4 @@ def _as_text(event: Event) -> bytes:
     parts = [f"{moment.astimezone():%H:%M:%S}", f"{level:7}", message]
     parts += [f"{key}={value}" for key, value in event.items()]
     line = " ".join(part if part.isprintable() else repr(part) for part in parts)
-    return (f"{line}\n{traceback}" if traceback else line).encode()
+    return f"{line}\n{traceback}\n" if traceback else f"{line}\n"

@@ -5,44 +5,27 @@ import re
 import secrets
 import time
 from collections.abc import Iterable
-from http import HTTPMethod
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hetero.api.access import HEALTH_CHECKS
-from hetero.api.observe.logs import current_request_id, request_log
+from hetero.api.observe.logs import Entry, current_request_id, entry_for, request_log
 from hetero.api.observe.traffic import Traffic
 
 _ID_HEADER = b"x-request-id"
 _WELL_FORMED_ID = re.compile(rb"[!-~]{1,128}")
-_METHODS = frozenset(method.value for method in HTTPMethod)
 _POLLED_PATHS = HEALTH_CHECKS | {"/metrics", "/status"}
 
 
 class Ledger:
     def __init__(self, traffic: Traffic) -> None:
         self._traffic = traffic
-        self._id_pattern = secrets.token_hex(4).encode() + b"-%08x"
-        self._numbers = itertools.count(1)
+        pattern = secrets.token_hex(4).encode() + b"-%08x"
+        self.new_id = map(pattern.__mod__, itertools.count(1)).__next__
 
-    def new_id(self) -> bytes:
-        return self._id_pattern % next(self._numbers)
-
-    def record(
-        self,
-        request_id: bytes,
-        method: str,
-        route: str,
-        path: str,
-        pipeline: str,
-        status: int,
-        seconds: float,
-        client: tuple[str, int] | None,
-        is_routine: bool = False,
-    ) -> None:
-        label = method if method in _METHODS else "other"
-        self._traffic.count(label, route, pipeline, status, seconds)
-        request_log.add(request_id, method, path, status, seconds, client, is_routine)
+    def record(self, entries: list[Entry]) -> None:
+        self._traffic.count(entries)
+        request_log.add(entries)
 
 
 class Observer:
@@ -74,7 +57,7 @@ class Observer:
             await self._app(scope, receive, send_with_id)
         finally:
             path, route = scope["path"], scope.get("route")
-            self._ledger.record(
+            entry = entry_for(
                 request_id,
                 scope["method"],
                 route.path if route else "unmatched",
@@ -85,6 +68,7 @@ class Observer:
                 scope.get("client"),
                 is_routine=path in _POLLED_PATHS and status == 200 and not given,
             )
+            self._ledger.record([entry])
 
 
 def given_id(headers: Iterable[tuple[bytes, bytes]]) -> bytes | None:

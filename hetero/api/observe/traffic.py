@@ -4,8 +4,10 @@ import time
 from bisect import bisect_left
 from collections import deque
 from dataclasses import dataclass, field
+from http import HTTPMethod
 from typing import NamedTuple
 
+from hetero.api.observe.logs import Entry
 from hetero.service.service import Service
 
 LATENCY_BOUNDS = (
@@ -14,6 +16,7 @@ LATENCY_BOUNDS = (
 )
 RECENT_SECONDS = 10.0
 _MOST_RECENT_REQUESTS = 4096
+_METHODS = frozenset(method.value for method in HTTPMethod)
 
 
 class Series(NamedTuple):
@@ -48,18 +51,24 @@ class Traffic:
         self._latencies: dict[tuple[str, str, str, int], Latencies] = {}
         self._recent: dict[str, deque[tuple[float, float]]] = {}
 
-    def count(self, method: str, route: str, name: str, status: int, seconds: float) -> None:
-        pipeline = name if name in self._service.pipelines else ""
-        latencies = self._latencies.get((method, route, pipeline, status))
-        if latencies is None:
-            self._forget_deleted_pipelines()
-            latencies = self._latencies[method, route, pipeline, status] = Latencies()
-        latencies.counts[bisect_left(LATENCY_BOUNDS, seconds)] += 1
-        latencies.seconds += seconds
-        if pipeline and method == "POST":
-            if pipeline not in self._recent:
-                self._recent[pipeline] = deque(maxlen=_MOST_RECENT_REQUESTS)
-            self._recent[pipeline].append((time.monotonic(), seconds))
+    def count(self, entries: list[Entry]) -> None:
+        now, pipelines = time.monotonic(), self._service.pipelines
+        for entry in entries:
+            method = entry.method if entry.method in _METHODS else "other"
+            pipeline = entry.pipeline if entry.pipeline in pipelines else ""
+            labels, seconds = (
+                (method, entry.route, pipeline, entry.status),
+                entry.duration_ms / 1000,
+            )
+            if (latencies := self._latencies.get(labels)) is None:
+                self._forget_deleted_pipelines()
+                latencies = self._latencies[labels] = Latencies()
+            latencies.counts[bisect_left(LATENCY_BOUNDS, seconds)] += 1
+            latencies.seconds += seconds
+            if pipeline and method == "POST":
+                if pipeline not in self._recent:
+                    self._recent[pipeline] = deque(maxlen=_MOST_RECENT_REQUESTS)
+                self._recent[pipeline].append((now, seconds))
 
     def latencies(self) -> dict[Series, Latencies]:
         self._forget_deleted_pipelines()
