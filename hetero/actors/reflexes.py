@@ -7,9 +7,10 @@ All that the general path decides follows from a frame's header, and is here dec
 import time
 from collections.abc import Callable, Container
 from dataclasses import dataclass
+from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hetero.actors.exchange import Exchange
 from hetero.actors.links.shared_memory import INLINE_LIMIT
@@ -40,7 +41,11 @@ class Reflexes:
         self._released = released
         self._known: dict[bytes, _Reflex] = {}
         self._room = torch.empty(INLINE_LIMIT, dtype=torch.uint8, device="cpu")  # for any input
-        self.forget = self._known.clear
+        self._transposed: dict[nn.Module, Tensor] = {}
+
+    def forget(self) -> None:
+        self._known.clear()
+        self._transposed.clear()
 
     def learn(
         self,
@@ -55,7 +60,9 @@ class Reflexes:
         if not (_is_one_small_tensor(arrived) and _is_one_small_tensor(sent)):
             return
         sample = arrived.tensors[0]
-        if (functions := stage.as_functions(sample.dtype)) is None:
+        if stage.chain is None or (
+            sample.is_floating_point() and sample.dtype is not torch.float32
+        ):
             return
         if len(self._known) == _MOST_REFLEXES:
             self.forget()
@@ -64,7 +71,7 @@ class Reflexes:
             stage.index,
             self._room[: sample.nbytes].view(sample.dtype).view(sample.shape),
             MEMORY[start : start + sample.nbytes],
-            functions,
+            [self._function_for(module, header.ticket.is_merged) for module in stage.chain],
             Stencil(Forward(header.ticket, stage.index, target), sent.tensors[0]),
             address,
         )
@@ -88,6 +95,19 @@ class Reflexes:
         self._exchange.send_frame(reflex.address, [answer], len(answer), ended)
         self._exchange.meter.count_stage(reflex.stage, "forward", run, 0, started, ended)
         return True
+
+    def _function_for(self, module: nn.Module, is_merged: bool) -> Callable[[Tensor], Tensor]:
+        """The commonest layers go straight to their kernels."""
+        if type(module) is nn.ReLU:
+            return torch.relu_
+        if type(module) is not nn.Linear:
+            return module.forward
+        weight = module.weight.detach()
+        if is_merged:  # BLAS takes a third less time over few rows with this layout
+            if module not in self._transposed:
+                self._transposed[module] = weight.t().contiguous().t()
+            weight = self._transposed[module]
+        return partial(nn.functional.linear, weight=weight, bias=module.bias)
 
 
 def _is_one_small_tensor(parcel: Parcel) -> bool:

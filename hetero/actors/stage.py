@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -111,12 +110,10 @@ class Stage:
             for spec in junction.modules
         ]
         self._is_stock = all(map(_is_stock, junction.modules))
-        self._is_bare_chain = (
-            self._is_stock
-            and not (self._is_on_gpu or shares_values)
-            and dtype is torch.float32
-            and all(map(_needs_no_adapting, junction.modules))
-        )
+        is_bare = self._is_stock and not (self._is_on_gpu or shares_values)
+        is_bare = is_bare and dtype is torch.float32 and all(map(_is_bare, junction.modules))
+        self.chain = [step.module for step in self._steps] if is_bare else None
+        """Its modules, if on float32 or integers each just takes the result of the one before."""
         self.may_repeat_backward = self._is_stock and any(
             weight.requires_grad for step in self._steps for weight in step.module.parameters()
         )
@@ -202,12 +199,6 @@ class Stage:
             leaf.grad = None
         return departures
 
-    def as_functions(self, dtype: torch.dtype) -> list[Callable[[Tensor], Tensor]] | None:
-        """For an input of this type: its modules, if each just takes the result of the last."""
-        if self._is_bare_chain and (dtype is torch.float32 or not dtype.is_floating_point):
-            return [_as_function(step) for step in self._steps]
-        return None
-
     def _enter(self, tensor: Tensor) -> Tensor:
         if tensor.requires_grad and not self._is_stock:
             tensor = _Entry.apply(tensor)
@@ -235,19 +226,11 @@ def _way_to_call(spec: ModuleSpec, module: nn.Module) -> Callable[..., Any]:
     return module.forward if _is_stock(spec) and not module._forward_pre_hooks else module
 
 
-def _needs_no_adapting(spec: ModuleSpec) -> bool:
+def _is_bare(spec: ModuleSpec) -> bool:
     """In a float32 pipeline: it takes one whole value, and keeps to that type."""
     takes_one = isinstance(spec.inputs, list) and len(spec.inputs) == 1
     keeps_type = spec.dtype in (None, "float32") and spec.type != "Cast"
     return takes_one and keeps_type and "." not in spec.references[0]
-
-
-def _as_function(step: _Step) -> Callable[[Tensor], Tensor]:
-    """The commonest layers, with no look-up of their weights and no Python around their kernel."""
-    module = step.module
-    if type(module) is nn.Linear:
-        return partial(nn.functional.linear, weight=module.weight, bias=module.bias)
-    return torch.relu_ if type(module) is nn.ReLU else step.compute
 
 
 def _spent_after(junction: Junction) -> dict[str, list[str]]:

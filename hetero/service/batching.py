@@ -13,9 +13,7 @@ from hetero.engine.runs import Ending
 from hetero.service.merging import Merger, Values
 
 _TENSORS = Merger()
-_FEWEST_ROWS_IN_A_HALF = 4
 _TIMER_STEP_SECONDS = 0.001
-_LOAD_KEPT = 0.97  # from one batch to the next
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,10 +53,7 @@ End = Callable[[list[Inference], list[Any], BaseException | None], None]
 
 
 class Batcher:
-    """A request waits only while another batch is running, and at most `max_wait` seconds.
-
-    A batch also starts once it holds half of the rows that have lately been in hand together. Two
-    even halves then take turns, and the server answers one while the workers compute the other.
+    """A request waits while another batch runs, or while more keep coming; at most `max_wait`.
 
     It works by callbacks, since a task and a future for each request cost more than a small model.
     """
@@ -77,10 +72,10 @@ class Batcher:
         self._max_wait = max_wait
         self._max_bytes = max_bytes
         self._waiting: dict[Hashable, _Batch] = {}
-        self._running = 0  # rows, but for those that nothing waits for
+        self._running = 0
         self._is_timing = False
-        self._load = 0.0
-        self._enough_rows: float = max_rows
+        self._is_listening = False
+        self._arrivals = 0
 
     def add(self, request: Inference) -> None:
         form = request.form
@@ -96,15 +91,16 @@ class Batcher:
             batch = None
         if batch is None:
             batch = self._waiting[form.kind] = _Batch([], due=request.started + self._max_wait)
-            if not self._running:  # it still takes the requests that the loop has just read
-                asyncio.get_running_loop().call_soon(self._start_if_idle)
+            if not self._running:
+                self._listen()
             if not self._is_timing:
                 self._start_those_due_in(self._max_wait)
+        self._arrivals += 1
         request.batch = batch
         batch.requests.append(request)
         batch.rows += form.rows
         batch.result_bytes += form.result_bytes
-        if batch.rows >= self._enough_rows:
+        if batch.rows >= self._max_rows:
             self._start_waiting(form.kind)
 
     def stop_if_unwanted(self, batch: _Batch) -> None:
@@ -120,10 +116,23 @@ class Batcher:
     def _start_waiting(self, kind: Hashable) -> None:
         self._start(self._waiting.pop(kind))
 
-    def _start_if_idle(self) -> None:
-        if not self._running:
-            for kind in list(self._waiting):
-                self._start_waiting(kind)
+    def _start_all(self) -> None:
+        for kind in list(self._waiting):
+            self._start_waiting(kind)
+
+    def _start_when_quiet(self, arrivals_before: int) -> None:
+        """That is, after a turn of the loop in which it has read no further request."""
+        self._is_listening = False
+        if self._waiting and not self._running:
+            if self._arrivals == arrivals_before:
+                self._start_all()
+            else:
+                self._listen(self._arrivals)
+
+    def _listen(self, arrivals_before: int = -1) -> None:
+        if not self._is_listening:
+            self._is_listening = True
+            asyncio.get_running_loop().call_soon(self._start_when_quiet, arrivals_before)
 
     def _start_those_due_in(self, seconds: float) -> None:
         """One timer serves all batches, since setting and cancelling one is dear."""
@@ -151,24 +160,20 @@ class Batcher:
         except Exception as error:  # later, since no request may end before `add` returns
             asyncio.get_running_loop().call_soon(self._share_out, requests, None, error)
         else:
-            self._running += 0 if batch.due is None else batch.rows
+            self._running += batch.due is not None
 
     def _make_way(self, batch: _Batch) -> None:
         batch.stop = None
         if batch.due is None:
             return
-        in_hand = self._running
-        for waiting in self._waiting.values():
-            in_hand += waiting.rows
-        self._load = max(in_hand, self._load * _LOAD_KEPT)
-        half = self._load / 2
-        is_worth_halving = _FEWEST_ROWS_IN_A_HALF <= half < self._max_rows
-        self._enough_rows = half if is_worth_halving else self._max_rows
-        self._running -= batch.rows
-        self._start_if_idle()
+        self._running -= 1
+        if sum([each.rows for each in self._waiting.values()]) >= batch.rows:
+            self._start_all()  # now, so that the workers compute while we answer
+        elif self._waiting:
+            self._listen()  # those that we answer may come straight back
 
     def _finish(self, batch: _Batch, outputs: Values | None, error: BaseException | None) -> None:
-        self._make_way(batch)  # first, so that workers compute while we answer
+        self._make_way(batch)
         self._share_out(batch.requests, outputs, error)
 
     def _share_out(

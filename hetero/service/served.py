@@ -166,8 +166,11 @@ class ServedPipeline:
     def _execute(
         self, inputs: Values, oldest: Inference, rows: int, on_end: Ending
     ) -> Callable[[], None]:
-        pipeline = self.require_pipeline()
-        stop = pipeline.submit_on_loop(inputs, oldest.form.outputs, oldest.started, on_end)
+        assert self.pipeline is not None
+        form = oldest.form
+        stop = self.pipeline.submit_on_loop(
+            inputs, form.outputs, rows > form.rows, oldest.started, on_end
+        )
         self.usage.batches[rows] += 1
         return stop
 

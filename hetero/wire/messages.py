@@ -19,6 +19,7 @@ class Ticket(Struct, array_like=True, gc=False):
     micro_batch: int = 0
     micro_batches: int = 1
     share: float = 1.0  # this micro-batch's share of the rows
+    is_merged: bool = False  # of several requests, so its last bits depend on chance anyway
 
 
 class Forward(Struct, tag=0, array_like=True, gc=False):

@@ -7,9 +7,9 @@ import pytest
 from tests.server import ROOT, wait_until
 
 SHORT_PROGRAM = """
-import logging, sys
+import datetime, logging, sys
 sys.path.append("hetero/api/observe")  # by itself, without the seconds that torch and Ray take
-from logs import configure_logging, current_request_id, entry_for, request_log
+from logs import configure_logging, current_request_id, Entry, request_log
 
 configure_logging("info", sys.argv[1])
 current_request_id.set("seven")
@@ -18,7 +18,8 @@ try:
     raise ValueError("the cause")
 except ValueError:
     logging.getLogger("hetero.part").exception("failed on \\ud800")
-request_log.add([entry_for(b"seven", "GET", "unmatched", "/a\\nforged", "", 404, 0.25, None)])
+event = datetime.datetime.now(datetime.UTC), "info", "hetero.requests", "request"
+request_log.add([Entry(*event, "seven", "GET", "unmatched", "/a\\nforged", "", 404, 250.0, None)])
 """
 
 

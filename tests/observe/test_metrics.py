@@ -5,7 +5,6 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from hetero.api.observe import traffic
-from hetero.api.observe.logs import entry_for
 from hetero.api.observe.traffic import Traffic
 
 RUN = {"route": "/v1/pipelines/{name}/run", "pipeline": "digits"}
@@ -73,7 +72,9 @@ def test_metrics_need_the_token_and_count_the_refusal(server):
 
 
 def answered(pipeline, seconds):
-    return entry_for(b"id", "POST", "/run", "/run", pipeline, 200, seconds, None)
+    return SimpleNamespace(
+        method="POST", route="/run", pipeline=pipeline, status=200, duration_ms=seconds * 1000
+    )
 
 
 def test_a_deleted_pipelines_series_go():

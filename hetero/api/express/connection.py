@@ -14,7 +14,7 @@ from hetero.api.express.dialects import JSON_LINES, Reply, Write, as_json, reply
 from hetero.api.express.heads import HEAD_END, MOST_HEAD_BYTES
 from hetero.api.express.lane import Lane, Pass
 from hetero.api.messages import size_of_answer
-from hetero.api.observe.logs import Entry, current_request_id, entry_for
+from hetero.api.observe.logs import current_request_id
 from hetero.errors import HeteroError
 from hetero.service.batching import Inference
 from hetero.service.merging import Values
@@ -39,7 +39,6 @@ class Connection(HttpToolsProtocol):
         self._lane = lane
         self._pass: Pass | None = None
         self._inference: Inference | None = None
-        self._answer = b""  # while it is in the outbox
         self._held = b""  # read, but given to nobody yet
         self._holding: asyncio.TimerHandle | None = None
         self._is_parsing = False
@@ -58,7 +57,7 @@ class Connection(HttpToolsProtocol):
 
     def timeout_keep_alive_handler(self) -> None:
         """The lane lets this timer run, since setting one costs a tenth of a request."""
-        idle = 0 if self._pass or self._held else time.perf_counter() - self._answered
+        idle = 0 if self._pass or self._held else time.monotonic() - self._answered
         if idle < self.timeout_keep_alive:
             self._close_if_idle_in(self.timeout_keep_alive - idle)
         else:
@@ -74,12 +73,11 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._take_held()
-        if self._pass is not None and not self._answer:
+        if self._pass is not None:
             if self._inference is not None:
                 self._served.withdraw(self._inference)
-            ledger = self._lane.ledger
-            ledger.record([self._entry(CLIENT_LEFT, self._pass.given_id or ledger.new_id())])
-            self._pass = None
+            self._record(CLIENT_LEFT)
+        self._lane.ledger.settle()  # the server may be about to stop
         super().connection_lost(exc)
 
     def shutdown(self) -> None:
@@ -104,8 +102,8 @@ class Connection(HttpToolsProtocol):
                 return False
             self._held, self._holding = data, self.loop.call_later(_BODY_SECONDS, self._hand_over)
             return True
-        self._started, body = time.perf_counter(), data[head_length:]
-        served = self._lane.service.pipelines.get(permit.pipeline)
+        self._started, body = time.monotonic(), data[head_length:]
+        served = self._lane.service.pipelines.get(permit.target.pipeline)
         if served is None:
             return False
         inference, self._write = None, as_json
@@ -164,27 +162,21 @@ class Connection(HttpToolsProtocol):
         before = current_request_id.set(request_id.decode())
         if not isinstance(error, HeteroError):
             logger.error("a request failed", exc_info=error)
-        response = response_to(error, "POST", self._pass.path)
+        response = response_to(error, "POST", self._pass.target.path)
         current_request_id.reset(before)
         self._reply(response.status_code, *reply_of(response), request_id)
 
     def _reply(self, status: int, lines: bytes, body: bytes, request_id: bytes = b"") -> None:
-        assert self._pass is not None
-        request_id = request_id or self._pass.given_id or self._lane.ledger.new_id()
+        request_id = self._record(status, request_id)
+        if self.transport.is_closing():
+            return
         for header in self.server_state.default_headers:
             lines += b"%b: %b\r\n" % header
         if self._is_last:
             lines += b"connection: close\r\n"
-        self._answer = b"".join(
-            (STATUS_LINE[status], lines, b"x-request-id: ", request_id, HEAD_END, body)
+        self.transport.write(
+            b"".join((STATUS_LINE[status], lines, b"x-request-id: ", request_id, HEAD_END, body))
         )
-        self._lane.outbox.add(self.loop, self._entry(status, request_id), self._send)
-
-    def _send(self) -> None:
-        answer, self._answer, self._pass = self._answer, b"", None
-        if self.transport.is_closing():
-            return
-        self.transport.write(answer)
         if self._is_last:
             self.transport.close()
         elif self._held:
@@ -193,13 +185,13 @@ class Connection(HttpToolsProtocol):
         elif self.timeout_keep_alive_task is None:
             self._close_if_idle_in(self.timeout_keep_alive)
 
-    def _entry(self, status: int, request_id: bytes) -> Entry:
-        permit, self._answered = self._pass, time.perf_counter()
+    def _record(self, status: int, request_id: bytes = b"") -> bytes:
+        permit, ledger, self._pass = self._pass, self._lane.ledger, None
         assert permit is not None
-        seconds, route, path = self._answered - self._started, permit.route, permit.path
-        return entry_for(
-            request_id, "POST", route, path, permit.pipeline, status, seconds, self.client
-        )
+        request_id = request_id or permit.given_id or ledger.new_id()
+        self._answered = ended = time.monotonic()
+        ledger.note((permit.target, request_id, status, self._started, ended, self.client))
+        return request_id
 
     def _close_if_idle_in(self, seconds: float) -> None:
         self.timeout_keep_alive_task = self.loop.call_later(

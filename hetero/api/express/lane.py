@@ -9,9 +9,9 @@ from fastapi import FastAPI
 from hetero.api.access import Gate
 from hetero.api.express.dialects import Dialect, Infer, Run
 from hetero.api.express.heads import plain_head
-from hetero.api.express.outbox import Outbox
 from hetero.api.inference.metadata import VERSION
-from hetero.api.observe.observer import Ledger, given_id
+from hetero.api.observe.ledger import Ledger, Target
+from hetero.api.observe.observer import given_id
 from hetero.errors import HeteroError
 from hetero.service.service import Service
 
@@ -31,9 +31,7 @@ _ROUTES: list[tuple[str, re.Pattern[str], type[Dialect]]] = [
 class Pass:
     """All that follows from a head that has passed every check."""
 
-    route: str
-    path: str
-    pipeline: str
+    target: Target
     body_length: int
     given_id: bytes | None
     dialect: Dialect
@@ -43,7 +41,6 @@ class Lane:
     def __init__(self, app: FastAPI) -> None:
         self.service: Service = app.state.service
         self.ledger: Ledger = app.state.ledger
-        self.outbox = Outbox(self.ledger)
         self.pass_for = lru_cache(_REMEMBERED_HEADS)(self._judge)
         self._gate = Gate(self.service.settings)
 
@@ -60,5 +57,6 @@ class Lane:
                 except HeteroError:
                     return None
                 request_id = given_id(head.headers.items())
-                return Pass(route, head.path, match[1], head.body_length, request_id, dialect)
+                target = Target("POST", route, head.path, match[1])
+                return Pass(target, head.body_length, request_id, dialect)
         return None

@@ -3,8 +3,9 @@
 from fastapi import FastAPI
 
 from hetero.api.observe import metrics, pages
+from hetero.api.observe.ledger import Ledger
 from hetero.api.observe.logs import configure_logging
-from hetero.api.observe.observer import Ledger, Observer
+from hetero.api.observe.observer import Observer
 from hetero.api.observe.traffic import Traffic
 from hetero.service.service import Service
 

@@ -54,34 +54,6 @@ class Entry(msgspec.Struct, gc=False):
     client: str | None
 
 
-def entry_for(
-    request_id: bytes,
-    method: str,
-    route: str,
-    path: str,
-    pipeline: str,
-    status: int,
-    seconds: float,
-    client: tuple[str, int] | None,
-    is_routine: bool = False,
-) -> Entry:
-    """A routine request, such as a health check that passed, is logged at debug level."""
-    return Entry(
-        datetime.now(UTC),
-        "warning" if status >= 500 else "debug" if is_routine else "info",
-        "hetero.requests",
-        "request",
-        request_id.decode(),
-        method,
-        route,
-        path,
-        pipeline,
-        status,
-        int(seconds * 1e6) / 1000,
-        client and client[0],
-    )
-
-
 class RequestLog:
     """A line for each request, written in batches by a thread.
 

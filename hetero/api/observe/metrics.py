@@ -29,6 +29,7 @@ router = APIRouter(route_class=LeanRoute, tags=["monitoring"])
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
     """Requests, queues, batches, stages, links and workers, in Prometheus's text format."""
+    request.app.state.ledger.settle()
     scrape = _Scrape(request.app.state.traffic, await read_pipelines(service_of(request)))
     return Response(generate_latest(scrape), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 

@@ -1,31 +1,18 @@
 """Each request gets an id, and is then counted and logged."""
 
-import itertools
 import re
-import secrets
 import time
 from collections.abc import Iterable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hetero.api.access import HEALTH_CHECKS
-from hetero.api.observe.logs import Entry, current_request_id, entry_for, request_log
-from hetero.api.observe.traffic import Traffic
+from hetero.api.observe.ledger import Ledger, Target
+from hetero.api.observe.logs import current_request_id
 
 _ID_HEADER = b"x-request-id"
 _WELL_FORMED_ID = re.compile(rb"[!-~]{1,128}")
 _POLLED_PATHS = HEALTH_CHECKS | {"/metrics", "/status"}
-
-
-class Ledger:
-    def __init__(self, traffic: Traffic) -> None:
-        self._traffic = traffic
-        pattern = secrets.token_hex(4).encode() + b"-%08x"
-        self.new_id = map(pattern.__mod__, itertools.count(1)).__next__
-
-    def record(self, entries: list[Entry]) -> None:
-        self._traffic.count(entries)
-        request_log.add(entries)
 
 
 class Observer:
@@ -39,7 +26,7 @@ class Observer:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        started = time.perf_counter()
+        started = time.monotonic()
         given = given_id(scope["headers"])
         request_id = given or self._ledger.new_id()
         # Left set, so that the traceback that uvicorn logs for this task carries it too.
@@ -57,18 +44,15 @@ class Observer:
             await self._app(scope, receive, send_with_id)
         finally:
             path, route = scope["path"], scope.get("route")
-            entry = entry_for(
-                request_id,
+            target = Target(
                 scope["method"],
                 route.path if route else "unmatched",
                 path,
                 scope.get("path_params", {}).get("name", ""),
-                status,
-                time.perf_counter() - started,
-                scope.get("client"),
                 is_routine=path in _POLLED_PATHS and status == 200 and not given,
             )
-            self._ledger.record([entry])
+            ended, client = time.monotonic(), scope.get("client")
+            self._ledger.note((target, request_id, status, started, ended, client))
 
 
 def given_id(headers: Iterable[tuple[bytes, bytes]]) -> bytes | None:

@@ -63,6 +63,7 @@ async def documentation(request: Request) -> Response:
 
 async def _cards(request: Request) -> list[cards.Card]:
     readings = await read_pipelines(service_of(request))
+    request.app.state.ledger.settle()
     return [cards.card_for(reading, request.app.state.traffic) for reading in readings]
 
 

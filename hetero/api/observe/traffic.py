@@ -5,6 +5,8 @@ from bisect import bisect_left
 from collections import deque
 from dataclasses import dataclass, field
 from http import HTTPMethod
+from itertools import groupby, repeat
+from operator import attrgetter
 from typing import NamedTuple
 
 from hetero.api.observe.logs import Entry
@@ -16,6 +18,7 @@ LATENCY_BOUNDS = (
 )
 RECENT_SECONDS = 10.0
 _MOST_RECENT_REQUESTS = 4096
+_LABELS = attrgetter("method", "route", "pipeline", "status")
 _METHODS = frozenset(method.value for method in HTTPMethod)
 
 
@@ -52,23 +55,20 @@ class Traffic:
         self._recent: dict[str, deque[tuple[float, float]]] = {}
 
     def count(self, entries: list[Entry]) -> None:
-        now, pipelines = time.monotonic(), self._service.pipelines
-        for entry in entries:
-            method = entry.method if entry.method in _METHODS else "other"
-            pipeline = entry.pipeline if entry.pipeline in pipelines else ""
-            labels, seconds = (
-                (method, entry.route, pipeline, entry.status),
-                entry.duration_ms / 1000,
-            )
+        for (method, route, name, status), alike in groupby(entries, _LABELS):
+            pipeline = name if name in self._service.pipelines else ""
+            labels = method if method in _METHODS else "other", route, pipeline, status
             if (latencies := self._latencies.get(labels)) is None:
                 self._forget_deleted_pipelines()
                 latencies = self._latencies[labels] = Latencies()
-            latencies.counts[bisect_left(LATENCY_BOUNDS, seconds)] += 1
-            latencies.seconds += seconds
+            durations = [entry.duration_ms / 1000 for entry in alike]
+            for seconds in durations:
+                latencies.counts[bisect_left(LATENCY_BOUNDS, seconds)] += 1
+            latencies.seconds += sum(durations)
             if pipeline and method == "POST":
                 if pipeline not in self._recent:
                     self._recent[pipeline] = deque(maxlen=_MOST_RECENT_REQUESTS)
-                self._recent[pipeline].append((now, seconds))
+                self._recent[pipeline] += zip(repeat(time.monotonic()), durations)
 
     def latencies(self) -> dict[Series, Latencies]:
         self._forget_deleted_pipelines()
