@@ -16,6 +16,7 @@ from hetero.wire.messages import Header
 from hetero.wire.values import NOTHING, Parcel
 
 CALLER_ADDRESS = "(caller)"
+_MOST_EVENTS = 32  # few enough for Python's own allocator; any others come next time
 Message = tuple[Header, Parcel]
 
 
@@ -83,7 +84,7 @@ class Exchange:
         `react` is offered small frames first, and gives True for those that it has dealt with.
         """
         messages = []
-        for descriptor, _ in self.poller.poll(timeout):
+        for descriptor, _ in self.poller.poll(timeout, _MOST_EVENTS):
             inlet = self._inlets.get(descriptor)
             if inlet is not None:
                 try:

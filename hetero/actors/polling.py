@@ -16,7 +16,7 @@ else:
             self._poll = select.poll()
             self.register = self._poll.register
 
-        def poll(self, seconds: float | None) -> list[tuple[int, int]]:
+        def poll(self, seconds: float | None, most_events: int = 0) -> list[tuple[int, int]]:
             return self._poll.poll(seconds and seconds * 1000)
 
         def close(self) -> None:

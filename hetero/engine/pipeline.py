@@ -173,19 +173,12 @@ class Pipeline(nn.Module):
         return future_of(self._supervisor.dispatcher, run)
 
     def submit_on_loop(
-        self,
-        inputs: Mapping[str, Any],
-        outputs: tuple[str, ...],
-        is_merged: bool,
-        since: float,
-        on_end: Ending,
+        self, inputs: Mapping[str, Any], ticket: Ticket, since: float, on_end: Ending
     ) -> Callable[[], None]:
         """`submit` for the server's event loop, which calls `on_end`. Gives what withdraws it.
 
-        The inputs are as `Requests.inputs_for` gives them. The deadline counts from `since`, a
-        value of `time.monotonic()`.
+        The server has checked the inputs. The deadline counts from `since`, by `time.monotonic()`.
         """
-        ticket = Ticket(-1, outputs, is_merged=is_merged)
         run = self.requests.checked_inference(inputs, ticket, Deadline(self._timeout, since))
         self._loop_waiter.submit(run, on_end)
         return partial(self._loop_waiter.withdraw, run)

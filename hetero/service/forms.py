@@ -8,7 +8,7 @@ from typing import Any
 from hetero.engine.pipeline import Pipeline
 from hetero.errors import TooLargeError
 from hetero.service.batching import Form
-from hetero.service.json_rows import JsonRows
+from hetero.service.json_rows import JsonRows, as_tensors
 from hetero.service.merging import Values, common_rows
 from hetero.service.settings import Settings
 
@@ -39,7 +39,7 @@ class Forms:
         key = (*map(len, inputs),)
         form = self._forms.get(key)
         if form is None:
-            if (form := self.familiar(reader.merge([inputs]), None)) is None:
+            if (form := self.familiar(as_tensors(reader.merge([inputs])), None)) is None:
                 return None
             form = replace(form, kind=form.kind and reader, merger=reader)
             _remember(self._forms, key, form)

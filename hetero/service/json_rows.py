@@ -13,32 +13,31 @@ import torch
 
 from hetero.service.merging import Merger, Values
 from hetero.service.settings import Settings
-from hetero.spec import PipelineSpec
+from hetero.spec import InputSpec, PipelineSpec
+from hetero.wire.values import Block
 
-_CODES = {"float32": "f", "float64": "d", "int32": "i", "int64": "q", "uint8": "B"}
+_CODES: dict[str, Any] = {"float32": "f", "float64": "d", "int32": "i", "int64": "q", "uint8": "B"}
 _MOST_BYTES = 64 * 1024  # more would hold up the event loop
 
 
 class JsonRows(Merger):
     """For a pipeline whose inputs are all matrices of numbers, of a declared width."""
 
+    takes_blocks = True
+
     def __init__(self, spec: PipelineSpec, settings: Settings) -> None:
         self._most_bytes = min(_MOST_BYTES, settings.max_result_bytes)
-        self._packers, self._types = {}, {}
+        self._packers, self._inputs = [], []
         for name, declared in spec.inputs.items():
-            assert declared.shape is not None
-            width = declared.shape[1]
-            self._packers[name] = struct.Struct(f"={width}{_CODES[declared.dtype]}").pack
-            self._types[name] = getattr(torch, declared.dtype), width
+            row = struct.Struct(f"={_width_of(declared)}{_CODES[declared.dtype]}")
+            self._packers.append((name, row.pack))
+            self._inputs.append((name, declared.dtype, _width_of(declared), row.size))
 
     @staticmethod
     def suits(spec: PipelineSpec, settings: Settings) -> bool:
         return settings.max_depth >= 2 and all(
-            each.dtype in _CODES
-            and each.shape
-            and len(each.shape) == 2
-            and 0 < each.shape[1] < _MOST_BYTES
-            for each in spec.inputs.values()
+            declared.dtype in _CODES and 0 < _width_of(declared) < _MOST_BYTES
+            for declared in spec.inputs.values()
         )
 
     def read(self, body: bytes) -> list[bytes] | None:
@@ -47,7 +46,7 @@ class JsonRows(Merger):
         try:
             document = orjson.loads(body)
             inputs = document["inputs"]
-            for name, pack in self._packers.items():  # it checks widths, types and ranges
+            for name, pack in self._packers:  # it checks widths, types and ranges
                 elements.append(b"".join(starmap(pack, inputs[name])))
         except (LookupError, OverflowError, TypeError, ValueError, struct.error):
             return None
@@ -55,28 +54,39 @@ class JsonRows(Merger):
         return elements if is_all and elements and all(elements) else None
 
     def merge(self, inputs: list[Any]) -> Values:
-        merged, by_input = {}, zip(*inputs, strict=True)
-        for (name, (dtype, width)), parts in zip(self._types.items(), by_input, strict=True):
-            merged[name] = torch.frombuffer(bytearray().join(parts), dtype=dtype).view(-1, width)
+        merged = {}
+        for (name, dtype, width, row_bytes), *parts in zip(self._inputs, *inputs, strict=True):
+            data = b"".join(parts)
+            merged[name] = Block(dtype, (len(data) // row_bytes, width), data)
         return merged
 
     def split(self, outputs: Values, sizes: list[int]) -> list[Any] | None:
         """Each request's whole answer as JSON; or else its tensors, if any needs more care."""
+        return self._answers(outputs, sizes) or super().split(as_tensors(outputs), sizes)
+
+    def _answers(self, outputs: Values, sizes: list[int]) -> list[bytes] | None:
         shares: list[Values] = [{} for _ in sizes]
-        room, total = self._most_bytes, (sum(sizes),)
+        room = self._most_bytes
         for name, value in outputs.items():
-            if type(value) is not torch.Tensor or value.is_sparse or value.is_complex():
-                return super().split(outputs, sizes)
-            if not 0 < value.nbytes <= room or (len(sizes) > 1 and value.shape[:1] != total):
-                return super().split(outputs, sizes)
+            if type(value) is Block and value.dtype in _CODES and value.shape:
+                value = memoryview(value.data).cast(_CODES[value.dtype], value.shape)
+            elif type(value) is not torch.Tensor or value.is_sparse or value.is_complex():
+                return None
+            if not 0 < value.nbytes <= room or value.shape[:1] != (sum(sizes),):
+                return None
             room -= value.nbytes
-            rows = value.tolist()
-            if len(sizes) == 1:
-                shares[0][name] = rows
-                continue
-            end = 0
+            rows, end = value.tolist(), 0
             for share, size in zip(shares, sizes, strict=True):
                 share[name] = rows[end : (end := end + size)]
         answers = [orjson.dumps({"outputs": share}) for share in shares]
-        # orjson writes null for a number that is not finite.
-        return super().split(outputs, sizes) if b"null" in b"".join(answers) else answers
+        return None if b"null" in b"".join(answers) else answers  # for a number that is not finite
+
+
+def _width_of(declared: InputSpec) -> int:
+    return declared.shape[1] if declared.shape and len(declared.shape) == 2 else -1
+
+
+def as_tensors(values: Values) -> Values:
+    return {
+        name: each.as_tensor() if type(each) is Block else each for name, each in values.items()
+    }

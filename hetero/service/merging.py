@@ -13,6 +13,8 @@ Values = dict[str, Any]
 class Merger:
     """For requests that hold tensors and texts. A subclass may take them in another form."""
 
+    takes_blocks = False
+
     def merge(self, inputs: list[Any]) -> Values:
         if len(inputs) == 1:
             return inputs[0]

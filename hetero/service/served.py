@@ -17,6 +17,7 @@ from hetero.service.merging import Values
 from hetero.service.settings import Settings
 from hetero.service.usage import Usage
 from hetero.spec import PipelineSpec
+from hetero.wire.messages import Ticket
 
 T = TypeVar("T")
 
@@ -168,9 +169,10 @@ class ServedPipeline:
     ) -> Callable[[], None]:
         assert self.pipeline is not None
         form = oldest.form
-        stop = self.pipeline.submit_on_loop(
-            inputs, form.outputs, rows > form.rows, oldest.started, on_end
+        ticket = Ticket(
+            -1, form.outputs, is_merged=rows > form.rows, takes_blocks=form.merger.takes_blocks
         )
+        stop = self.pipeline.submit_on_loop(inputs, ticket, oldest.started, on_end)
         self.usage.batches[rows] += 1
         return stop
 

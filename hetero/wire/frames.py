@@ -22,8 +22,9 @@ from torch import Tensor
 
 from hetero.adapters import adapt
 from hetero.errors import ConversionError, WireError
+from hetero.scheduler.plan import CALLER
 from hetero.wire.messages import Forward, Header
-from hetero.wire.values import Parcel
+from hetero.wire.values import Block, Parcel
 
 Frame = list[Any]
 """Flat byte buffers, to be written one after another. Large ones are views of their tensors."""
@@ -109,6 +110,11 @@ def decode(data: bytes | np.ndarray) -> tuple[Header, Parcel]:
         header, skeleton, layouts = _decoder.decode(text)
         if type(header) is Forward:
             header.ticket.run = run
+            if header.target == CALLER and header.ticket.takes_blocks and skeleton is None:
+                (layout,) = layouts
+                elements = view[offset + -offset % ALIGNMENT :]
+                if type(elements) is bytes and elements and layout.sparse_parts is None:
+                    return header, Parcel(None, [Block(layout.dtype, layout.shape, elements)])
         tensors = []
         for layout in layouts:
             tensor, offset = _read(data, view, offset, layout)
@@ -118,7 +124,10 @@ def decode(data: bytes | np.ndarray) -> tuple[Header, Parcel]:
         raise WireError(f"a frame is malformed: {error}") from error
 
 
-def _lay_out(tensor: Tensor, blobs: Frame) -> _Layout:
+def _lay_out(tensor: Tensor | Block, blobs: Frame) -> _Layout:
+    if isinstance(tensor, Block):
+        blobs.append(tensor.data)
+        return _Layout(tensor.dtype, tensor.shape, False)
     name = _NAMES.get(tensor.dtype)
     if name is None or tensor.layout is not torch.strided or tensor.is_nested:
         return _lay_out_sparse(tensor, blobs)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
+import torch
 from msgspec import Struct
 from torch import Tensor
 
@@ -20,16 +21,34 @@ _LIST, _TUPLE, _DICT, _PLAIN, _OBJECT, _LIST_OF_TEXTS = range(6)
 _PLAIN_TYPES = frozenset({type(None), bool, float, bytes})
 
 
+class Block(Struct, gc=False):
+    """A small dense tensor as its bytes, for a caller that would only copy it. It arrives a tensor.
+
+    To a process that has slept, each call into torch costs as much as parsing a request.
+    """
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes
+
+    def as_tensor(self) -> Tensor:
+        flat = torch.frombuffer(bytearray(self.data), dtype=getattr(torch, self.dtype))
+        return flat.view(self.shape)
+
+
 class Parcel(Struct):
     skeleton: Any
-    tensors: Sequence[Tensor]
+    tensors: Sequence[Any]  # tensors or blocks
 
     def unpack(self) -> Any:
         return list(self.tensors) if self.skeleton is None else unpack(self.skeleton, self.tensors)
 
 
+_LEAVES = Tensor, Block
+
+
 def pack(value: Any) -> Parcel:
-    if type(value) is list and len(value) == 1 and type(value[0]) is Tensor:
+    if type(value) is list and len(value) == 1 and type(value[0]) in _LEAVES:
         return Parcel(None, value)
     found: dict[int, tuple[int, Tensor]] = {}
     skeleton = _skeleton(value, found)
@@ -56,7 +75,7 @@ def unpack(skeleton: Any, tensors: Sequence[Any]) -> Any:
 
 
 def _skeleton(value: Any, found: dict[int, tuple[int, Tensor]]) -> Any:
-    if isinstance(value, Tensor):
+    if isinstance(value, _LEAVES):
         return _place_of(value, found)
     kind = type(value)
     if kind is list and {*map(type, value)} == {str}:  # a batch of texts, which may be long
@@ -70,7 +89,7 @@ def _skeleton(value: Any, found: dict[int, tuple[int, Tensor]]) -> Any:
     return [_OBJECT, _pickle(value, found)]
 
 
-def _place_of(tensor: Tensor, found: dict[int, tuple[int, Tensor]]) -> int:
+def _place_of(tensor: Any, found: dict[int, tuple[int, Tensor]]) -> int:
     return found.setdefault(id(tensor), (len(found), tensor))[0]
 
 

@@ -29,6 +29,10 @@ _BODY_SECONDS = 0.1  # many clients send a head by itself; a slower body is the 
 class Connection(HttpToolsProtocol):
     """At any time the connection belongs to uvicorn, or to one request in the lane, or is idle."""
 
+    # Side by side, since each connection is out of the cache by the time of its next request.
+    __slots__ = ("_answered", "_held", "_inference", "_is_last", "_is_parsing", "_lane", "_pass")
+    __slots__ += ("_served", "_started", "_write")
+
     # Of the request in the lane.
     _served: ServedPipeline
     _write: Write
