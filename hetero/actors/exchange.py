@@ -1,5 +1,6 @@
 """One process's end of all its links: send by address, receive from anyone."""
 
+import mmap
 import socket
 import sys
 import time
@@ -8,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hetero.actors.links import Link, shared_memory
-from hetero.actors.links.shared_memory import Inlet, SharedMemoryLink
+from hetero.actors.links.shared_memory import INLINE_LIMIT, Inlet, SharedMemoryLink
 from hetero.actors.meter import Meter
 from hetero.actors.polling import READABLE, Poller
 from hetero.wire.frames import Frame, decode, encode, size_of
@@ -37,6 +38,8 @@ class Exchange:
         self._links: dict[str, Link] = {}
         self._delivered: deque[Message] = deque()
         self._inlets: dict[int, Inlet] = {}  # by descriptor
+        self.desk = memoryview(mmap.mmap(-1, INLINE_LIMIT, mmap.MAP_PRIVATE))
+        """Aligned memory that holds the small frame which was read last."""
         self.poller = Poller()
         self._bell, self._bell_push = socket.socketpair()
         self._bell_push.setblocking(False)
@@ -77,7 +80,7 @@ class Exchange:
             return  # the bell is ringing already, or nobody listens any more
 
     def receive(
-        self, timeout: float | None, react: Callable[[bytes], bool] | None = None
+        self, timeout: float | None, react: Callable[[memoryview], bool] | None = None
     ) -> list[Message]:
         """What has arrived, at most one message a link. Waits up to `timeout` for anything.
 
@@ -93,7 +96,7 @@ class Exchange:
                     self.poller.unregister(descriptor)
                     self._inlets.pop(descriptor).close()
                     continue
-                if data is not None and not (react and type(data) is bytes and react(data)):
+                if data is not None and not (react and type(data) is memoryview and react(data)):
                     messages.append(decode(data))
             elif descriptor == self._bell.fileno():
                 messages += self._answer_bell()
@@ -118,5 +121,5 @@ class Exchange:
     def _admit(self) -> None:
         assert self._listener is not None
         connection, _ = self._listener.accept()
-        self._inlets[connection.fileno()] = Inlet(connection, self._secret)
+        self._inlets[connection.fileno()] = Inlet(connection, self._secret, self.desk)
         self.poller.register(connection, READABLE)

@@ -7,28 +7,28 @@ All that the general path decides follows from a frame's header, and is here dec
 import time
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hetero.actors.exchange import Exchange
-from hetero.actors.links.shared_memory import INLINE_LIMIT
+from hetero.actors.shortening import Shortener
 from hetero.actors.stage import Stage
-from hetero.wire.frames import MEMORY, PREFIX
+from hetero.wire.frames import PREFIX
 from hetero.wire.messages import Forward
 from hetero.wire.stencils import Stencil
 from hetero.wire.values import Parcel
 
 _MOST_REFLEXES = 256
+_MOST_BYTES = 64 << 10
 
 
 @dataclass(frozen=True, slots=True)
 class _Reflex:
     stage: int
-    input: Tensor
-    input_bytes: memoryview
+    input: Tensor  # where the frame's elements arrive
     functions: list[Callable[[Tensor], Tensor]]
+    output: memoryview | None  # where the last function writes, if that is always the same place
     stencil: Stencil
     address: str
 
@@ -40,12 +40,11 @@ class Reflexes:
         self._exchange = exchange
         self._released = released
         self._known: dict[bytes, _Reflex] = {}
-        self._room = torch.empty(INLINE_LIMIT, dtype=torch.uint8, device="cpu")  # for any input
-        self._transposed: dict[nn.Module, Tensor] = {}
+        self._shortener = Shortener(_MOST_BYTES)
 
     def forget(self) -> None:
         self._known.clear()
-        self._transposed.clear()
+        self._shortener.forget()
 
     def learn(
         self,
@@ -57,57 +56,42 @@ class Reflexes:
         address: str,
     ) -> None:
         """From a forward in eval mode, without autograd, that has just succeeded."""
-        if not (_is_one_small_tensor(arrived) and _is_one_small_tensor(sent)):
+        if stage.chain is None or not (
+            _is_one_small_tensor(arrived) and _is_one_small_tensor(sent)
+        ):
             return
         sample = arrived.tensors[0]
-        if stage.chain is None or (
-            sample.is_floating_point() and sample.dtype is not torch.float32
-        ):
+        if sample.is_floating_point() and sample.dtype is not torch.float32:
             return
         if len(self._known) == _MOST_REFLEXES:
             self.forget()
-        start = self._room.data_ptr()
-        self._known[Stencil(header, sample).text] = _Reflex(
-            stage.index,
-            self._room[: sample.nbytes].view(sample.dtype).view(sample.shape),
-            MEMORY[start : start + sample.nbytes],
-            [self._function_for(module, header.ticket.is_merged) for module in stage.chain],
-            Stencil(Forward(header.ticket, stage.index, target), sent.tensors[0]),
-            address,
-        )
+        arriving = Stencil(header, sample)
+        leaving = Stencil(Forward(header.ticket, stage.index, target), sent.tensors[0])
+        if arriving.size > len(self._exchange.desk):
+            return
+        elements = self._exchange.desk[arriving.start : arriving.size]
+        input = torch.frombuffer(elements, dtype=sample.dtype).view(sample.shape)
+        functions, output = self._shortener.shorten(stage.chain, input, header.ticket.is_merged)
+        view = None if output is None else leaving.view_of(output)
+        self._known[arriving.text] = _Reflex(stage.index, input, functions, view, leaving, address)
 
-    def react(self, frame: bytes) -> bool:
-        """False leaves the frame to the general path, which also names any fault."""
+    def react(self, frame: memoryview) -> bool:
+        """For a frame on the exchange's desk. False leaves it to the general path."""
         length, run, _ = PREFIX.unpack_from(frame)
-        reflex = self._known.get(frame[PREFIX.size : PREFIX.size + length])
+        reflex = self._known.get(frame[PREFIX.size : PREFIX.size + length].tobytes())
         if reflex is None or run in self._released:
             return False
-        started = time.perf_counter()
-        reflex.input_bytes[:] = memoryview(frame)[-len(reflex.input_bytes) :]
+        started, value, stencil = time.perf_counter(), reflex.input, reflex.stencil
         try:
-            value = reflex.input
             for function in reflex.functions:
                 value = function(value)
-            answer = reflex.stencil.fill(run, value)
-        except Exception:
+            elements = reflex.output or stencil.view_of(value := value.contiguous())
+        except Exception:  # the general path will meet it too, and name it
             return False
         ended = time.perf_counter()
-        self._exchange.send_frame(reflex.address, [answer], len(answer), ended)
+        self._exchange.send_frame(reflex.address, stencil.fill(run, elements), stencil.size, ended)
         self._exchange.meter.count_stage(reflex.stage, "forward", run, 0, started, ended)
         return True
-
-    def _function_for(self, module: nn.Module, is_merged: bool) -> Callable[[Tensor], Tensor]:
-        """The commonest layers go straight to their kernels."""
-        if type(module) is nn.ReLU:
-            return torch.relu_
-        if type(module) is not nn.Linear:
-            return module.forward
-        weight = module.weight.detach()
-        if is_merged:  # BLAS takes a third less time over few rows with this layout
-            if module not in self._transposed:
-                self._transposed[module] = weight.t().contiguous().t()
-            weight = self._transposed[module]
-        return partial(nn.functional.linear, weight=weight, bias=module.bias)
 
 
 def _is_one_small_tensor(parcel: Parcel) -> bool:
@@ -115,4 +99,4 @@ def _is_one_small_tensor(parcel: Parcel) -> bool:
         return False
     (tensor,) = parcel.tensors
     is_plain = tensor.layout is torch.strided and not (tensor.requires_grad or tensor.is_complex())
-    return is_plain and 0 < tensor.nbytes <= INLINE_LIMIT
+    return is_plain and 0 < tensor.nbytes <= _MOST_BYTES

@@ -110,7 +110,8 @@ class Stage:
             for spec in junction.modules
         ]
         self._is_stock = all(map(_is_stock, junction.modules))
-        is_bare = self._is_stock and not (self._is_on_gpu or shares_values)
+        writes = any(step.gets_copies for step in self._steps)
+        is_bare = self._is_stock and not (self._is_on_gpu or shares_values or writes)
         is_bare = is_bare and dtype is torch.float32 and all(map(_is_bare, junction.modules))
         self.chain = [step.module for step in self._steps] if is_bare else None
         """Its modules, if on float32 or integers each just takes the result of the one before."""

@@ -98,10 +98,10 @@ def write_into(destination: memoryview, frame: Frame) -> None:
             np.frombuffer(destination[start:end], np.uint8)[:] = np.frombuffer(part, np.uint8)
 
 
-def decode(data: bytes | np.ndarray) -> tuple[Header, Parcel]:
+def decode(data: bytes | memoryview | np.ndarray) -> tuple[Header, Parcel]:
     """Read a joined frame. Large tensors of an array keep that very object alive, and share it."""
     try:
-        view = data if isinstance(data, bytes) else data.data
+        view = data.data if isinstance(data, np.ndarray) else data
         length, run, checksum = PREFIX.unpack_from(view)
         offset = PREFIX.size + length
         text = view[PREFIX.size : offset]
@@ -113,8 +113,10 @@ def decode(data: bytes | np.ndarray) -> tuple[Header, Parcel]:
             if header.target == CALLER and header.ticket.takes_blocks and skeleton is None:
                 (layout,) = layouts
                 elements = view[offset + -offset % ALIGNMENT :]
-                if type(elements) is bytes and elements and layout.sparse_parts is None:
-                    return header, Parcel(None, [Block(layout.dtype, layout.shape, elements)])
+                if view is data and elements and layout.sparse_parts is None:
+                    return header, Parcel(
+                        None, [Block(layout.dtype, layout.shape, bytes(elements))]
+                    )
         tensors = []
         for layout in layouts:
             tensor, offset = _read(data, view, offset, layout)
@@ -155,7 +157,7 @@ def _lay_out_sparse(tensor: Tensor, blobs: Frame) -> _Layout:
 
 
 def _read(
-    data: bytes | np.ndarray, view: bytes | memoryview, offset: int, layout: _Layout
+    data: bytes | memoryview | np.ndarray, view: bytes | memoryview, offset: int, layout: _Layout
 ) -> tuple[Tensor, int]:
     """The tensor that comes after `offset`, and where it ends."""
     if layout.sparse_parts is not None:

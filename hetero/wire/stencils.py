@@ -2,29 +2,31 @@
 
 from torch import Tensor
 
-from hetero.wire.frames import MEMORY, PREFIX, encode
+from hetero.wire.frames import MEMORY, PREFIX, Frame, encode
 from hetero.wire.messages import Forward
 from hetero.wire.values import Parcel
 
 
 class Stencil:
-    """Frames with the same `text` differ only in their run and in their last `size` bytes."""
+    """Frames with the same `text` differ only in their run, and in the elements from `start` on."""
 
-    __slots__ = ("_checksum", "_length", "_padded", "dtype", "shape", "size", "text")
+    __slots__ = ("_checksum", "_dtype", "_padded", "_shape", "size", "start", "text")
 
     def __init__(self, header: Forward, sample: Tensor) -> None:
-        head, padding, _ = encode(header, Parcel(None, [sample]))
-        self._length, run, checksum = PREFIX.unpack_from(head)
-        self._checksum = checksum ^ run
+        head, padding, elements = encode(header, Parcel(None, [sample]))
+        _, run, checksum = PREFIX.unpack_from(head)
         self.text: bytes = head[PREFIX.size :]
-        self._padded = self.text + padding
-        self.dtype, self.shape, self.size = sample.dtype, sample.shape, sample.nbytes
+        self.start = len(head) + len(padding)
+        self.size = self.start + len(elements)
+        self._checksum, self._padded = checksum ^ run, self.text + padding
+        self._dtype, self._shape = sample.dtype, sample.shape
 
-    def fill(self, run: int, tensor: Tensor) -> bytes:
-        """The frame for a dense CPU tensor. ValueError if it is unlike the sample."""
-        if tensor.shape != self.shape or tensor.dtype is not self.dtype:
+    def view_of(self, tensor: Tensor) -> memoryview:
+        """Its elements, for as long as it lives. ValueError if it is unlike the sample."""
+        if tensor.shape != self._shape or tensor.dtype is not self._dtype:
             raise ValueError("the tensor does not fit the stencil")
-        tensor = tensor.contiguous()
         address = tensor.data_ptr()
-        prefix = PREFIX.pack(self._length, run, self._checksum ^ run)
-        return b"".join((prefix, self._padded, MEMORY[address : address + self.size]))
+        return MEMORY[address : address + self.size - self.start]
+
+    def fill(self, run: int, elements: memoryview) -> Frame:
+        return [PREFIX.pack(len(self.text), run, self._checksum ^ run), self._padded, elements]

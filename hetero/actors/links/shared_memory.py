@@ -20,9 +20,12 @@ from hetero.scheduler.plan import LinkKind
 from hetero.wire.frames import Frame
 
 INLINE_LIMIT = 65 << 10  # 64 KiB of elements, and their header
+_MOST_PARTS = 64  # well within what one system call takes
 _NOTE = struct.Struct("<BQ")  # slot and size; shorter than any frame
 _DESCRIPTOR = struct.Struct("i")
 _CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
+_ROOM_FOR_RIGHTS = socket.CMSG_SPACE(_DESCRIPTOR.size)
+_NOT_INHERITED = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _PATIENTLY = int(getattr(socket, "MSG_NOSIGNAL", 0))
 _AT_ONCE = _PATIENTLY | int(socket.MSG_DONTWAIT)
 
@@ -62,16 +65,16 @@ class SharedMemoryLink:
             if self._closed:
                 return
             descriptor = None
-            if size <= INLINE_LIMIT:
-                packet = b"".join(frame)
-            else:
+            if size > INLINE_LIMIT:
                 slot, descriptor = self._pool.fill(frame, size)
-                packet = _NOTE.pack(slot, size)
+                frame = [_NOTE.pack(slot, size)]
+            elif len(frame) > _MOST_PARTS:
+                frame = [b"".join(frame)]
             if not self._backlog:
-                if self._transmit(packet, descriptor, _AT_ONCE):
+                if self._transmit(frame, descriptor, _AT_ONCE):
                     return
                 threading.Thread(target=self._flush, name="hetero-backlog", daemon=True).start()
-            self._backlog.append((packet, descriptor))
+            self._backlog.append((b"".join(frame), descriptor))
 
     def close(self) -> None:
         with self._lock:
@@ -88,7 +91,7 @@ class SharedMemoryLink:
         while True:
             with self._lock:
                 packet, descriptor = self._backlog[0]
-            self._transmit(packet, descriptor, _PATIENTLY)
+            self._transmit([packet], descriptor, _PATIENTLY)
             with self._lock:
                 self._backlog.popleft()
                 if not self._backlog:
@@ -96,15 +99,15 @@ class SharedMemoryLink:
                         self._socket.close()
                     return
 
-    def _transmit(self, packet: bytes, descriptor: int | None, flags: int) -> bool:
+    def _transmit(self, parts: Frame, descriptor: int | None, flags: int) -> bool:
         """False if the socket is full."""
         try:
             connection = self._socket or self._connect()
             if descriptor is None:
-                connection.send(packet, flags)
+                connection.sendmsg(parts, (), flags)
             else:
                 rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(descriptor)
-                connection.sendmsg([packet], [rights], flags)
+                connection.sendmsg(parts, [rights], flags)
         except BlockingIOError:
             return False
         except ConnectionError:
@@ -129,29 +132,30 @@ class SharedMemoryLink:
 class Inlet:
     """The receiving end of one link."""
 
-    def __init__(self, connection: socket.socket, secret: bytes) -> None:
+    def __init__(self, connection: socket.socket, secret: bytes, desk: memoryview) -> None:
+        """A small frame is read onto the `desk`, where it lies until the next one."""
         self.socket = connection
+        self._desk = desk
         self._awaited_secret: bytes | None = secret
         self._buffers = BorrowedBuffers()
-        self._room = socket.CMSG_SPACE(_DESCRIPTOR.size)
 
-    def read(self) -> bytes | np.ndarray | None:
+    def read(self) -> memoryview | np.ndarray | None:
         """The next frame; None for the greeting. EOFError if the peer is gone, or a stranger."""
         try:
             if self._awaited_secret is not None:
                 self._greet(self._awaited_secret)
                 return None
-            packet, rights, _, _ = self.socket.recvmsg(
-                INLINE_LIMIT, self._room, socket.MSG_CMSG_CLOEXEC
+            size, rights, _, _ = self.socket.recvmsg_into(
+                (self._desk,), _ROOM_FOR_RIGHTS, _NOT_INHERITED
             )
         except ConnectionError as error:
             raise EOFError from error
-        if not packet:
+        if not size:
             raise EOFError
-        if len(packet) != _NOTE.size:
-            return packet
+        if size != _NOTE.size:
+            return self._desk[:size]
         descriptor = _DESCRIPTOR.unpack(rights[0][2])[0] if rights else None
-        slot, size = _NOTE.unpack(packet)
+        slot, size = _NOTE.unpack_from(self._desk)
         return self._buffers.borrow(slot, size, descriptor)
 
     def close(self) -> None:

@@ -30,8 +30,10 @@ class Connection(HttpToolsProtocol):
     """At any time the connection belongs to uvicorn, or to one request in the lane, or is idle."""
 
     # Side by side, since each connection is out of the cache by the time of its next request.
-    __slots__ = ("_answered", "_held", "_inference", "_is_last", "_is_parsing", "_lane", "_pass")
-    __slots__ += ("_served", "_started", "_write")
+    __slots__ = (
+        *("_answered", "_held", "_is_last", "_is_parsing", "_lane", "_pass"),
+        *("_inference", "_served", "_started", "_write"),
+    )
 
     # Of the request in the lane.
     _served: ServedPipeline
