@@ -25,8 +25,9 @@ class Forms:
         self._forms: dict[Hashable, Form] = {}
         self._sizes: dict[Hashable, int] = {}
         self._measuring = asyncio.Lock()
-        suits_rows = JsonRows.suits(pipeline.spec, settings)
-        self._json_rows = JsonRows(pipeline.spec, settings) if suits_rows else None
+        self._json_rows = (
+            JsonRows(pipeline.spec, settings) if JsonRows.suits(pipeline.spec) else None
+        )
 
     def familiar(self, inputs: Values, outputs: Sequence[str] | None) -> Form | None:
         """The form, if `check` would pass these inputs as they are, as it has others like them."""

@@ -34,8 +34,8 @@ class JsonRows(Merger):
             self._inputs.append((name, declared.dtype, _width_of(declared), row.size))
 
     @staticmethod
-    def suits(spec: PipelineSpec, settings: Settings) -> bool:
-        return settings.max_depth >= 2 and all(
+    def suits(spec: PipelineSpec) -> bool:
+        return all(
             declared.dtype in _CODES and 0 < _width_of(declared) < _MOST_BYTES
             for declared in spec.inputs.values()
         )

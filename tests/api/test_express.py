@@ -1,16 +1,20 @@
 """The express lane answers as the application does, and leaves it all that is not plain."""
 
+import asyncio
 import http.client
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import MagicMock
 
 import pytest
 import safetensors.torch
 import torch
+import uvicorn
+from uvicorn.server import ServerState
 
 from hetero.api.app import create_app
-from hetero.api.express import Lane
+from hetero.api.express import Connection, Lane
 from hetero.service.service import Service
 from hetero.service.settings import Settings
 from tests.api.test_queue import RUN, wait_for_queue
@@ -207,3 +211,57 @@ def test_many_connections_each_get_their_own_answers(rest_server, wire):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(converse, range(0, 800, 100)))
+
+
+def test_merged_rows_of_json_each_get_plain_pytorchs_answer(rest_server, http):
+    layer = {"name": "y", "type": "Linear", "args": {"in_features": 2, "out_features": 3}}
+    rest_server.create(
+        {
+            "name": "rows",
+            "inputs": {"x": {"shape": [-1, 2]}},
+            "modules": [layer],
+            "batching": {"max_size": 16},
+        }
+    )
+    weights = safetensors.torch.load(http.get("/v1/pipelines/rows/weights").content)
+    wires = [Wire(rest_server.port) for _ in range(8)]
+    generator = torch.Generator().manual_seed(0)
+    for turn in range(20):
+        inputs = [torch.randn(1 + number % 2, 2, generator=generator) for number in range(8)]
+        inputs[0][0] = 3e38 if turn % 5 == 4 else 0  # its answer may not be finite
+        for own, x in zip(wires, inputs, strict=True):
+            own.send(message({"inputs": {"x": x.tolist()}}, path="/v1/pipelines/rows/run"))
+        for own, x in zip(wires, inputs, strict=True):
+            y = torch.tensor([[float(value) for value in row] for row in own.y()])
+            torch.testing.assert_close(y, x @ weights["y.weight"].T + weights["y.bias"])
+    for own in wires:
+        own.close()
+    statistics = http.get("/v2/models/rows/stats").json()["model_stats"][0]
+    assert statistics["inference_stats"]["success"]["count"] == 160 > statistics["execution_count"]
+    http.delete("/v1/pipelines/rows")
+
+
+def test_a_connection_is_closed_once_the_lane_has_left_it_idle_and_not_before(monkeypatch):
+    clock = MagicMock(monotonic=lambda: now)
+    monkeypatch.setattr("hetero.api.express.connection.time", clock)
+    now, app = 0, create_app(Service(Settings()))
+    served = app.state.service.pipelines["gated"] = MagicMock()
+    transport = MagicMock(is_closing=lambda: False, get_extra_info=lambda _: None)
+
+    async def scenario():
+        nonlocal now
+        config = uvicorn.Config(app, log_config=None, timeout_keep_alive=75)
+        connection = Connection(Lane(app), config=config, server_state=ServerState(), app_state={})
+        connection.connection_made(transport)
+        connection.data_received(message({}))
+        now = 100
+        connection.timeout_keep_alive_handler()  # in the midst of a request
+        served.infer_json_if_familiar.call_args.args[1](b"{}", None)
+        now = 174
+        connection.timeout_keep_alive_handler()
+        assert transport.write.called and not transport.close.called
+        now = 175
+        connection.timeout_keep_alive_handler()
+        assert transport.close.called
+
+    asyncio.run(scenario())

@@ -48,6 +48,30 @@ def test_requests_that_are_read_together_start_together_and_without_waiting():
     asyncio.run(scenario())
 
 
+def test_a_batch_takes_requests_for_as_long_as_each_turn_of_the_loop_brings_one():
+    async def scenario():
+        bench = Bench(max_rows=8)
+        for text in "abc":
+            bench.add([text])
+            await asyncio.sleep(0)
+        await asyncio.sleep(0.001)
+        assert bench.batches == [list("abc")]
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(("waiting", "expected"), [("c", ["ca"]), ("cd", ["cd"])])
+def test_only_a_smaller_batch_waits_for_those_that_are_being_answered(waiting, expected):
+    async def scenario():
+        bench = Bench()
+        await bench.send(["a", "b"], list(waiting))
+        bench.finishers[0]({}, None)
+        await bench.send(["a"])
+        assert list(map("".join, bench.batches[1:])) == expected
+
+    asyncio.run(scenario())
+
+
 def test_a_full_batch_starts_at_once_and_none_is_overfull():
     async def scenario():
         bench = Bench()
