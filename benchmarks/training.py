@@ -8,8 +8,8 @@ The peer is torch.distributed.pipelining over gloo on loopback, in 1F1B and in G
 the same weights, batch, optimizer and allocator setting. Its ranks hold the batch already and take
 their steps back to back; hetero's time includes sending the batch, journalling it and checking the
 gradients. The contenders take turns, in a rotating order, at rounds of a few steps; a time is the
-median round, and a ratio the median of the rounds' own, since the machine's speed drifts.
-Their losses after three steps must agree.
+median round, and a ratio the median of the rounds' own, since the machine's speed drifts; beside
+it stands its 95% confidence interval. Their losses after three steps must agree.
 """
 
 import argparse
@@ -101,12 +101,19 @@ def race(contenders: dict[str, Contender], rounds: int, steps: int) -> dict[str,
     return times
 
 
+def bounds_of_median(ordered: list[float]) -> tuple[float, float]:
+    """Its 95% confidence interval, by ranks."""
+    beyond = max(0, int(len(ordered) / 2 - 0.98 * math.sqrt(len(ordered))) - 1)
+    return ordered[beyond], ordered[-1 - beyond]
+
+
 def report(seconds: dict[str, list[float]], most_held: int) -> None:
     rows = []
     for name, taken in seconds.items():
-        ratio = statistics.median(map(operator.truediv, taken, seconds[OURS]))
+        ratios = sorted(map(operator.truediv, taken, seconds[OURS]))
+        ratio, (low, high) = statistics.median(ratios), bounds_of_median(ratios)
         target = 1.4 if name == OURS_WHOLE else 1.0
-        judged = (f"{ratio:.2f}×", f"{target}×", verdict(ratio >= target))
+        judged = (f"{ratio:.3f}× ({low:.3f} to {high:.3f})", f"{target}×", verdict(ratio >= target))
         median = f"{statistics.median(taken) * 1e3:.1f}"
         rows.append((name, median, *(("", "", "") if name == OURS else judged)))
     print_table(["Contender", "ms a step", "hetero's speed-up", "Target", ""], rows)
@@ -118,7 +125,7 @@ def report(seconds: dict[str, list[float]], most_held: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=80)
     parser.add_argument("--steps", type=int, default=3, help="in a round")
     parser.add_argument("--stage-ms", type=float, default=20.0)
     options = parser.parse_args()
