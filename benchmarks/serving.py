@@ -1,6 +1,6 @@
 """Serving the MLP 64→512→512→10: hetero beside Ray Serve and LitServe.
 
-    python benchmarks/serving.py [--peers litserve ...] [--rounds 7] [--seconds 2]
+    python benchmarks/serving.py [--peers litserve ...] [--rounds 9] [--seconds 2]
 
 Method. The servers run on loopback, with the same weights, one compute thread a process and
 hetero's allocator settings. hetero has three workers and batches; Ray Serve has three deployments;
@@ -239,7 +239,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--peers", nargs="+", choices=list(PEERS), default=list(PEERS))
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--seconds", type=int, default=2, help="of load in each turn")
     options = parser.parse_args()
     if shutil.which("wrk") is None:
