@@ -35,6 +35,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import astuple, dataclass, field
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import psutil
 from peers import calls
@@ -191,6 +192,12 @@ def cpu_per_request(server: Server, seconds: int) -> list[float]:
     return [(end - start) / requests * 1e6 for start, end in zip(before, used(), strict=True)]
 
 
+def share_stolen_since(before: Any) -> float:
+    """On a virtual machine. Much of it spoils the figures, since each wake-up then waits."""
+    now = psutil.cpu_times()
+    return (getattr(now, "steal", 0) - getattr(before, "steal", 0)) / (sum(now) - sum(before))
+
+
 def row_of(title: str, loads: list[dict[int, list[Load]]], binary_seconds: float) -> list[str]:
     row = [title]
     for connections in (FEW, MANY):
@@ -249,6 +256,7 @@ def main() -> None:
     with ExitStack() as stack:
         spec = write_spec(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         hetero = stack.enter_context(serving(Setup("hetero", ("serve", spec, "--port"), {"": RUN})))
+        before = psutil.cpu_times()
         matches = {
             name: [
                 match
@@ -257,6 +265,7 @@ def main() -> None:
             ]
             for name in options.peers
         }
+        print(f"The host gave {share_stolen_since(before):.0%} of the cores' time to others.")
         report(matches, calls.time_binary_request(hetero.port, INFER, BINARY_BYTES, repeats=3))
         print_table(
             [f"CPU time a request at {MANY}, µs", "Server", "Workers and Ray"],

@@ -56,9 +56,7 @@ class Reflexes:
         address: str,
     ) -> None:
         """From a forward in eval mode, without autograd, that has just succeeded."""
-        if stage.chain is None or not (
-            _is_one_small_tensor(arrived) and _is_one_small_tensor(sent)
-        ):
+        if stage.chain is None or not all(map(_is_one_small_tensor, (arrived, sent))):
             return
         sample = arrived.tensors[0]
         if sample.is_floating_point() and sample.dtype is not torch.float32:

@@ -14,9 +14,7 @@ class Shortener:
     """What it gives holds while the modules' weights stay the same, and runs one at a time."""
 
     def __init__(self, most_bytes: int) -> None:
-        self._rooms = [
-            torch.empty(most_bytes // 4, dtype=torch.float32, device="cpu") for _ in "ab"
-        ]
+        self._rooms = list(torch.empty(2, most_bytes // 4, dtype=torch.float32, device="cpu"))
         self._transposed: dict[nn.Module, Tensor] = {}
         self.forget = self._transposed.clear
 
@@ -57,4 +55,4 @@ def _result_in(room: Tensor, module: nn.Module, value: Tensor) -> Tensor | None:
     if type(module) is not nn.Linear or module.bias is None or value.ndim != 2:
         return None
     count = len(value) * module.out_features
-    return room[:count].view(len(value), -1) if count <= len(room) else None
+    return room[:count].view(len(value), module.out_features) if count <= len(room) else None

@@ -110,9 +110,8 @@ class Stage:
             for spec in junction.modules
         ]
         self._is_stock = all(map(_is_stock, junction.modules))
-        writes = any(step.gets_copies for step in self._steps)
-        is_bare = self._is_stock and not (self._is_on_gpu or shares_values or writes)
-        is_bare = is_bare and dtype is torch.float32 and all(map(_is_bare, junction.modules))
+        copies = shares_values or any(step.gets_copies for step in self._steps)
+        is_bare = self._is_stock and not (self._is_on_gpu or copies) and _is_bare(junction, dtype)
         self.chain = [step.module for step in self._steps] if is_bare else None
         """Its modules, if on float32 or integers each just takes the result of the one before."""
         self.may_repeat_backward = self._is_stock and any(
@@ -227,11 +226,19 @@ def _way_to_call(spec: ModuleSpec, module: nn.Module) -> Callable[..., Any]:
     return module.forward if _is_stock(spec) and not module._forward_pre_hooks else module
 
 
-def _is_bare(spec: ModuleSpec) -> bool:
-    """In a float32 pipeline: it takes one whole value, and keeps to that type."""
-    takes_one = isinstance(spec.inputs, list) and len(spec.inputs) == 1
-    keeps_type = spec.dtype in (None, "float32") and spec.type != "Cast"
-    return takes_one and keeps_type and "." not in spec.references[0]
+def _is_bare(junction: Junction, dtype: torch.dtype) -> bool:
+    """Whether each module takes one value and keeps to float32, and nothing picks from a result."""
+    for spec in junction.modules:
+        if isinstance(spec.inputs, dict) or len(spec.inputs) != 1:
+            return False
+        if spec.dtype not in (None, "float32") or spec.type == "Cast":
+            return False
+    return dtype is torch.float32 and not any("." in each for each in _reads(junction))
+
+
+def _reads(junction: Junction) -> list[str]:
+    reads = [reference for spec in junction.modules for reference in spec.references]
+    return reads + [reference for edge in junction.outgoing for reference in edge.references]
 
 
 def _spent_after(junction: Junction) -> dict[str, list[str]]:
@@ -248,8 +255,7 @@ def _spent_after(junction: Junction) -> dict[str, list[str]]:
 
 def _is_chain(junction: Junction) -> bool:
     """Whether one value comes in, and each value is read once."""
-    reads = [reference for spec in junction.modules for reference in spec.references]
-    reads += [reference for edge in junction.outgoing for reference in edge.references]
+    reads = _reads(junction)
     arriving = sum(len(edge.references) for edge in junction.incoming)
     return arriving <= 1 and len(reads) == len(set(map(source_of, reads)))
 

@@ -1,6 +1,7 @@
 """Several requests' tensors as one batch, and each request's share of its outputs."""
 
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -21,10 +22,7 @@ class Merger:
         merged: Values = {}
         for name, first in inputs[0].items():
             parts = [each[name] for each in inputs]
-            is_text = isinstance(first, list)
-            merged[name] = (
-                [text for part in parts for text in part] if is_text else torch.cat(parts)
-            )
+            merged[name] = [*chain(*parts)] if isinstance(first, list) else torch.cat(parts)
         return merged
 
     def split(self, outputs: Values, sizes: list[int]) -> list[Any] | None:

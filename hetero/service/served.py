@@ -38,7 +38,6 @@ class ServedPipeline:
         self.usage = Usage()
         self.queue_length = 0
         self._settings = settings
-        self._max_queue = settings.max_queue
         self._failure = failure
         self._changing = asyncio.Lock()
         self._idle = asyncio.Event()
@@ -69,7 +68,7 @@ class ServedPipeline:
         return self.pipeline
 
     def check_room(self) -> None:
-        if self.queue_length >= self._max_queue:
+        if self.queue_length >= self._settings.max_queue:
             raise QueueFullError(
                 f"pipeline '{self.name}' already has {self.queue_length} requests in hand; "
                 "try again shortly, or raise HETERO_MAX_QUEUE"
@@ -103,7 +102,7 @@ class ServedPipeline:
 
     def infer_json_if_familiar(self, body: bytes, on_end: Ending) -> Inference | None:
         """Likewise for a body of inputs alone. The result may be the answer's JSON, as bytes."""
-        if self.pipeline is None or self.queue_length >= self._max_queue:
+        if self.pipeline is None or self.queue_length >= self._settings.max_queue:
             return None
         if (found := self._forms.familiar_rows(body)) is None:
             return None
