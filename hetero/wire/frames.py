@@ -11,6 +11,7 @@ import ctypes
 import struct
 import sys
 import zlib
+from collections.abc import Callable
 from math import prod
 from typing import Annotated, Any
 
@@ -45,6 +46,7 @@ _NAMES = {
 }
 # `new_empty` and a slice of this view take a third of the time of `torch.empty` and `memmove`.
 _SAMPLES = {name: torch.frombuffer(bytearray(16), dtype=dtype) for dtype, name in _NAMES.items()}
+_ITEM_BYTES = {name: sample.itemsize for name, sample in _SAMPLES.items()}
 MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 
 
@@ -87,6 +89,12 @@ def size_of(frame: Frame) -> int:
     return sum(map(len, frame))
 
 
+def elements_of(tensor: Tensor) -> memoryview:
+    """Of a contiguous tensor on the CPU, for as long as it lives."""
+    address = tensor.data_ptr()
+    return MEMORY[address : address + tensor.nbytes]
+
+
 def write_into(destination: memoryview, frame: Frame) -> None:
     """Join a frame's buffers."""
     end = 0
@@ -108,18 +116,14 @@ def decode(data: bytes | memoryview | np.ndarray) -> tuple[Header, Parcel]:
         if zlib.crc32(text) ^ run != checksum:
             raise ValueError("its header fails the checksum")
         header, skeleton, layouts = _decoder.decode(text)
+        read: Callable[..., tuple[Any, int]] = _read
         if type(header) is Forward:
             header.ticket.run = run
             if header.target == CALLER and header.ticket.takes_blocks and skeleton is None:
-                (layout,) = layouts
-                elements = view[offset + -offset % ALIGNMENT :]
-                if view is data and elements and layout.sparse_parts is None:
-                    return header, Parcel(
-                        None, [Block(layout.dtype, layout.shape, bytes(elements))]
-                    )
+                read = _read_block
         tensors = []
         for layout in layouts:
-            tensor, offset = _read(data, view, offset, layout)
+            tensor, offset = read(data, view, offset, layout)
             tensors.append(tensor)
         return header, Parcel(skeleton, tensors)
     except (struct.error, MsgspecError, KeyError, TypeError, ValueError, RuntimeError) as error:
@@ -167,17 +171,31 @@ def _read(
             indices, values, layout.shape, device=_CPU, check_invariants=True
         )
         return tensor.requires_grad_(layout.requires_grad), end
-    sample, count = _SAMPLES[layout.dtype], prod(layout.shape)
-    size = count * sample.itemsize
-    start = offset + -offset % ALIGNMENT
-    end = start + size
-    if end > len(view):
-        raise ValueError("it ends before its tensors do")
+    sample, (start, end) = _SAMPLES[layout.dtype], _span_of(layout, view, offset)
+    size = end - start
     if size < LARGE or view is data:
         tensor = sample.new_empty(layout.shape)
         address = tensor.data_ptr()
         MEMORY[address : address + size] = view[start:end]
     else:
-        tensor = torch.frombuffer(data, dtype=sample.dtype, count=count, offset=start)
+        tensor = torch.frombuffer(data, dtype=sample.dtype, count=prod(layout.shape), offset=start)
         tensor.resize_(layout.shape)  # unlike a view, it may then change in place under autograd
     return tensor.requires_grad_() if layout.requires_grad else tensor, end
+
+
+def _read_block(
+    data: bytes | memoryview | np.ndarray, view: bytes | memoryview, offset: int, layout: _Layout
+) -> tuple[Block | Tensor, int]:
+    """Like `_read`, but a small dense tensor stays bytes."""
+    if view is not data or layout.sparse_parts is not None or 0 in layout.shape:
+        return _read(data, view, offset, layout)
+    start, end = _span_of(layout, view, offset)
+    return Block(layout.dtype, layout.shape, bytes(view[start:end])), end
+
+
+def _span_of(layout: _Layout, view: bytes | memoryview, offset: int) -> tuple[int, int]:
+    start = offset + -offset % ALIGNMENT
+    end = start + prod(layout.shape) * _ITEM_BYTES[layout.dtype]
+    if end > len(view):
+        raise ValueError("it ends before its tensors do")
+    return start, end

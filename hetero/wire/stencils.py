@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from hetero.wire.frames import MEMORY, PREFIX, Frame, encode
+from hetero.wire.frames import PREFIX, Frame, elements_of, encode
 from hetero.wire.messages import Forward
 from hetero.wire.values import Parcel
 
@@ -25,8 +25,7 @@ class Stencil:
         """Its elements, for as long as it lives. ValueError if it is unlike the sample."""
         if tensor.shape != self._shape or tensor.dtype is not self._dtype:
             raise ValueError("the tensor does not fit the stencil")
-        address = tensor.data_ptr()
-        return MEMORY[address : address + self.size - self.start]
+        return elements_of(tensor)
 
     def fill(self, run: int, elements: memoryview) -> Frame:
         return [PREFIX.pack(len(self.text), run, self._checksum ^ run), self._padded, elements]
