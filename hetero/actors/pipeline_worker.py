@@ -13,6 +13,7 @@ from torch import nn
 from hetero.actors.exchange import CALLER_ADDRESS
 from hetero.actors.learner import Learner
 from hetero.actors.progress import Progress
+from hetero.actors.reflexes import Reflexes
 from hetero.actors.stage import Activations, Stage
 from hetero.actors.weights import Weights
 from hetero.actors.wiring import Addresses, wire
@@ -54,6 +55,9 @@ class PipelineWorker(Worker):
         self._stirred: dict[Progress, None] = {}  # those that may have something to do
         # Most inference: with one source and no backward, a stage needs no record of progress.
         self._plain: deque[tuple[Stage, Forward, Parcel]] = deque()
+        self._released: dict[int, None] = {}  # the latest runs that must not go on
+        self._reflexes = Reflexes(seat.exchange, self._released)
+        self.react = self._reflexes.react
         self.build()
 
     def build(self) -> None:
@@ -88,9 +92,12 @@ class PipelineWorker(Worker):
         for progress in self._runs.pop(failed, {}).values():
             self._stirred.pop(progress, None)
         self._plain = deque(each for each in self._plain if each[1].ticket.run != failed)
-        self.released[failed] = None
-        if len(self.released) > _REMEMBERED_RELEASES:
-            del self.released[next(iter(self.released))]
+        self._released[failed] = None
+        if len(self._released) > _REMEMBERED_RELEASES:
+            del self._released[next(iter(self._released))]
+
+    def before_call(self) -> None:
+        self._reflexes.forget()
 
     def has_tasks(self) -> bool:
         return bool(self._plain or self._stirred)
@@ -113,7 +120,7 @@ class PipelineWorker(Worker):
 
     def _accept_values(self, header: Forward, parcel: Parcel) -> None:
         ticket = header.ticket
-        if ticket.run in self.released:
+        if ticket.run in self._released:
             return
         stage = self._stages_for(ticket.wanted)[header.target]
         if not ticket.differentiable and len(stage.junction.incoming) == 1:
@@ -141,7 +148,7 @@ class PipelineWorker(Worker):
         if is_quick and ticket.randomness is None and len(departures) == 1:
             ((target, sent),) = departures.items()
             if (address := self._address_of(target, ticket)) != self.exchange.address:
-                self.reflexes.learn(stage, header, parcel, target, sent, address)
+                self._reflexes.learn(stage, header, parcel, target, sent, address)
 
     def _forward(self, progress: Progress) -> None:
         stage, turn = progress.stage, progress.forwards_done
@@ -165,7 +172,7 @@ class PipelineWorker(Worker):
     ) -> tuple[dict[int, Parcel], Activations | None]:
         started = time.perf_counter()
         if ticket.differentiable or ticket.randomness is not None:
-            self.reflexes.forget()
+            self._reflexes.forget()
         self.weights.set_training(ticket.randomness is not None)
         departures, activations = stage.forward(ticket, arrivals)
         if self.is_on_gpu:

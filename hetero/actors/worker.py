@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from hetero.actors.exchange import CALLER_ADDRESS, Exchange
-from hetero.actors.reflexes import Reflexes
 from hetero.actors.weights import Weights
 from hetero.errors import HeteroError, ModuleError, summarize
 from hetero.wire.messages import Call, Failure, Header, Reply
@@ -41,6 +40,7 @@ class Worker:
     """Answers calls. A subclass fills `weights` with modules, and may add tasks of its own."""
 
     weights: Weights
+    react: Callable[[memoryview], bool] | None = None  # offered each small frame while idle
 
     def __init__(self, seat: Seat) -> None:
         self.exchange = seat.exchange
@@ -49,8 +49,6 @@ class Worker:
         self._last_task_seconds = 0.0
         self.is_on_gpu = seat.device.type == "cuda"
         self._serving = True
-        self.released: dict[int, None] = {}  # the latest runs that must not go on
-        self.reflexes = Reflexes(seat.exchange, self.released)
 
     @property
     def busy_seconds(self) -> float:
@@ -79,6 +77,9 @@ class Worker:
         """Take note of a message that is not a call."""
         raise NotImplementedError(type(header).__name__)
 
+    def before_call(self) -> None:
+        """A call may change the modules in any way."""
+
     def has_tasks(self) -> bool:
         """False if `next_task` would surely give None."""
         return False
@@ -94,7 +95,7 @@ class Worker:
     def _take_in(self, timeout: float | None) -> bool:
         messages = [] if timeout is None else self.exchange.receive(timeout)
         while timeout is None and not messages and self._serving:
-            messages = self.exchange.receive(None, self.reflexes.react)
+            messages = self.exchange.receive(None, self.react)
         for header, parcel in messages:
             if isinstance(header, Call):
                 grace = 0.0 if header.method == "apply" else _HOUSEKEEPING_GRACE_SECONDS
@@ -109,7 +110,7 @@ class Worker:
             self._perform(*task)
 
     def _answer(self, call: Call, arguments: Parcel) -> None:
-        self.reflexes.forget()
+        self.before_call()
         torch.set_grad_enabled(False)
         result = attrgetter(call.method)(self)(*arguments.unpack())
         self.exchange.send(CALLER_ADDRESS, Reply(call.id), pack(result))

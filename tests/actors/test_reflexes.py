@@ -96,6 +96,7 @@ def rig_of(monkeypatch):
         (MLP, (2, 3, 4)),
         ([RELU, *MLP, TANH], (1, 4)),
         ([linear(4, 8, bias=False), RELU, linear(8, 3)], (5, 4)),
+        ([linear(4, 300), RELU, linear(300, 300), linear(300, 1)], (54, 4)),
         ([linear(4, 20_000), RELU, linear(20_000, 3)], (2, 4)),
         ([linear(4, 6), {"type": "Permute", "args": {"dims": [1, 0]}}], (5, 4)),
         ([{"type": "Identity"}], (5, 4)),
@@ -138,6 +139,7 @@ def test_a_merged_batch_follows_new_weights(rig_of):
         for _ in range(2):
             torch.testing.assert_close(rig.infer(x, is_merged=True), rig.oracle(x))
         rig.call("apply", lambda worker: worker.weights.modules["m0"].weight.mul_(2).shape[0])
+        rig.call("apply", lambda worker: worker.weights.modules["m3"].bias.add_(1).shape[0])
     assert rig.forwards == 2
 
 
