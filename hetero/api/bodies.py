@@ -11,11 +11,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hetero.api.routing import header, service_of
 from hetero.errors import QueueFullError, TooLargeError, UnreadableError
+from hetero.service.settings import SMALL_BYTES
 
 T = TypeVar("T")
-
-SMALL_BYTES = 64 * 1024
-"""Up to here, handing work to a thread costs more than doing it."""
 
 _RESERVE = "hetero.reserve"
 _INFLATED_PIECE_BYTES = 2**20

@@ -6,14 +6,14 @@ from typing import Annotated, Any, Generic, TypeVar
 import msgspec
 from fastapi import Request, Response
 
-from hetero.api.bodies import SMALL_BYTES, off_loop, read_body
+from hetero.api.bodies import off_loop, read_body
 from hetero.api.envelopes import decode_envelope
 from hetero.api.json_tensors import encode_json, result_bytes, tensor_from_json
 from hetero.api.routing import header, service_of
 from hetero.data import conform, conform_inputs, dump_json
 from hetero.errors import InputError, TooLargeError
 from hetero.service.packing import SAFETENSORS, pack_answer, unpack_tensors
-from hetero.service.settings import Settings
+from hetero.service.settings import SMALL_BYTES, Settings
 from hetero.spec import InputSpec, PipelineSpec
 
 JSON = "application/json"

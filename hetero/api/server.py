@@ -11,9 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from types import FrameType
+from typing import cast
 
 import uvicorn
 import uvloop
+from fastapi import FastAPI
 
 from hetero.actors.waiting import shutting_down
 from hetero.api.access import check_exposure
@@ -59,7 +61,10 @@ async def _serve(config: uvicorn.Config, listener: socket.socket, settings: Sett
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     scheme = "https" if config.is_ssl else "http"
     logger.info("serving on %s://%s:%d", scheme, host, listener.getsockname()[1])
-    await _Server(config).serve([listener])
+    try:
+        await _Server(config).serve([listener])
+    finally:
+        cast(FastAPI, config.app).state.ledger.settle()
 
 
 def _configure_uvicorn(service: Service) -> uvicorn.Config:

@@ -23,6 +23,7 @@ class Forms:
         keeps_rows = pipeline.blueprint.keeps_rows() if pipeline.spec.batching else {}
         self._mergeable = frozenset(name for name in keeps_rows if keeps_rows[name])
         self._forms: dict[Hashable, Form] = {}
+        self._forms_by_rows: dict[Hashable, Form] = {}
         self._sizes: dict[Hashable, int] = {}
         self._measuring = asyncio.Lock()
         self._json_rows = (
@@ -35,15 +36,15 @@ class Forms:
 
     def familiar_rows(self, body: bytes) -> tuple[Any, Form] | None:
         """Likewise for a JSON body that `JsonRows` can read: its inputs, and their form."""
-        if (reader := self._json_rows) is None or (inputs := reader.read(body)) is None:
+        if (reader := self._json_rows) is None or (found := reader.read(body)) is None:
             return None
-        key = (*map(len, inputs),)
-        form = self._forms.get(key)
+        counts, inputs = found
+        form = self._forms_by_rows.get(counts)
         if form is None:
             if (form := self.familiar(as_tensors(reader.merge([inputs])), None)) is None:
                 return None
             form = replace(form, kind=form.kind and reader, merger=reader)
-            _remember(self._forms, key, form)
+            _remember(self._forms_by_rows, counts, form)
         return inputs, form
 
     async def check(self, inputs: Values, outputs: Sequence[str] | None) -> tuple[Values, Form]:

@@ -5,6 +5,7 @@ kept as its numbers' bytes, and its whole batch is converted at once, both ways.
 """
 
 import struct
+from collections.abc import Hashable
 from itertools import starmap
 from typing import Any
 
@@ -12,12 +13,11 @@ import orjson
 import torch
 
 from hetero.service.merging import Merger, Values
-from hetero.service.settings import Settings
+from hetero.service.settings import SMALL_BYTES, Settings
 from hetero.spec import InputSpec, PipelineSpec
 from hetero.wire.values import Block
 
 _CODES: dict[str, Any] = {"float32": "f", "float64": "d", "int32": "i", "int64": "q", "uint8": "B"}
-_MOST_BYTES = 64 * 1024  # more would hold up the event loop
 
 
 class JsonRows(Merger):
@@ -26,7 +26,7 @@ class JsonRows(Merger):
     takes_blocks = True
 
     def __init__(self, spec: PipelineSpec, settings: Settings) -> None:
-        self._most_bytes = min(_MOST_BYTES, settings.max_result_bytes)
+        self._most_bytes = min(SMALL_BYTES, settings.max_result_bytes)
         self._packers, self._inputs = [], []
         for name, declared in spec.inputs.items():
             row = struct.Struct(f"={_width_of(declared)}{_CODES[declared.dtype]}")
@@ -35,23 +35,26 @@ class JsonRows(Merger):
 
     @staticmethod
     def suits(spec: PipelineSpec) -> bool:
-        return all(
-            declared.dtype in _CODES and 0 < _width_of(declared) < _MOST_BYTES
+        return bool(spec.inputs) and all(
+            declared.dtype in _CODES and 0 < _width_of(declared) < SMALL_BYTES
             for declared in spec.inputs.values()
         )
 
-    def read(self, body: bytes) -> list[bytes] | None:
-        """Each input's elements. None for any other body, right or wrong."""
+    def read(self, body: bytes) -> tuple[Hashable, list[bytes]] | None:
+        """The inputs' numbers of rows, and their elements. None for any other body."""
+        counts: tuple[int, ...] = ()
         elements = []
         try:
             document = orjson.loads(body)
             inputs = document["inputs"]
             for name, pack in self._packers:  # it checks widths, types and ranges
-                elements.append(b"".join(starmap(pack, inputs[name])))
+                if not (count := len(rows := inputs[name])):
+                    return None
+                counts += (count,)
+                elements.append(pack(*rows[0]) if count == 1 else b"".join(starmap(pack, rows)))
         except (LookupError, OverflowError, TypeError, ValueError, struct.error):
             return None
-        is_all = len(document) == 1 and len(inputs) == len(elements)
-        return elements if is_all and elements and all(elements) else None
+        return (counts, elements) if len(document) == 1 and len(inputs) == len(counts) else None
 
     def merge(self, inputs: list[Any]) -> Values:
         merged = {}

@@ -31,6 +31,7 @@ class ServedPipeline:
         settings: Settings,
         pipeline: Pipeline | None,
         failure: str | None = None,
+        chores: Sequence[Callable[[], None]] = (),
     ) -> None:
         self.name = spec.name
         self.spec = spec
@@ -39,6 +40,7 @@ class ServedPipeline:
         self.queue_length = 0
         self._settings = settings
         self._failure = failure
+        self._chores = chores
         self._changing = asyncio.Lock()
         self._idle = asyncio.Event()
         if pipeline is not None:
@@ -115,8 +117,7 @@ class ServedPipeline:
         """Its caller has left. Nothing happens if it has ended."""
         if request.on_end is not None:
             batch, request.on_end, request.batch = request.batch, None, None
-            self.usage.record(1, time.monotonic() - request.started, answered=False)
-            self._leave_queue(1)
+            self._count_ended(1, time.monotonic() - request.started, answered=False)
             if batch is not None:
                 self._batcher.stop_if_unwanted(batch)
 
@@ -173,6 +174,8 @@ class ServedPipeline:
         )
         stop = self.pipeline.submit_on_loop(inputs, ticket, oldest.started, on_end)
         self.usage.batches[rows] += 1
+        for chore in self._chores:
+            asyncio.get_running_loop().call_soon(chore)
         return stop
 
     def _end(
@@ -187,8 +190,11 @@ class ServedPipeline:
                     seconds += now - request.started
                     on_end(result, error)
         finally:
-            self.usage.record(count, seconds, answered=error is None)
-            self._leave_queue(count)
+            self._count_ended(count, seconds, answered=error is None)
+
+    def _count_ended(self, count: int, seconds: float, answered: bool) -> None:
+        self.usage.record(count, seconds, answered=answered)
+        self._leave_queue(count)
 
     async def _in_turn(self, call: Callable[[], T]) -> T:
         """Make blocking calls one at a time, so that those waiting hold no thread.

@@ -20,6 +20,8 @@ from hetero.errors import SpecError
 
 MIB = 2**20
 GIB = 2**30
+SMALL_BYTES = 64 * 1024
+"""Up to here, the event loop does the work itself: handing it to a thread would cost more."""
 
 
 class Settings(BaseSettings):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.server import ROOT, wait_until
+from tests.server import ROOT, Server, wait_until
 
 SHORT_PROGRAM = """
 import datetime, logging, sys
@@ -58,6 +58,13 @@ def test_health_checks_that_pass_stay_out_of_the_log(server, run_digits):
     later = run_digits().headers["X-Request-Id"]
     wait_until(lambda: events_of(server, later))
     assert not events_of(server, quiet)
+
+
+@pytest.mark.slow
+def test_a_request_just_before_a_stop_has_its_line():
+    with Server("--log-format", "json") as server:
+        last = server.http.get("/v1/pipelines").headers["X-Request-Id"]
+        assert server.stop() == 0 and events_of(server, last)
 
 
 def log_of_short_program(log_format):

@@ -40,7 +40,9 @@ def body(**inputs):
     b=st.lists(st.lists(st.integers(0, 255) | ELEMENTS, min_size=1, max_size=1), max_size=2),
 )
 def test_what_it_reads_is_what_the_application_reads(a, b):
-    if (elements := ROWS.read(body(b=b, a=a))) is not None:
+    if (found := ROWS.read(body(b=b, a=a))) is not None:
+        counts, elements = found
+        assert counts == (len(a), len(b))
         _, expected = RUN_READER.read_json(body(a=a, b=b), SPEC, 32)
         torch.testing.assert_close(as_tensors(ROWS.merge([elements])), expected, rtol=0, atol=0)
 
@@ -54,6 +56,8 @@ def test_what_it_reads_is_what_the_application_reads(a, b):
         body(a=[1, 2], b=[[1]]),
         body(a=[], b=[]),
         body(a={"12": 0}, b=[[1]]),
+        body(a="1", b=[[1]]),
+        body(a=1, b=[[1]]),
         body(a=[[1e39, 0]], b=[[1]]),
         body(a=[[1, 2]], b=[[256]]),
         body(a=[[1, 2]], b=[[1]])[:-1] + b', "outputs": ["y"]}',
@@ -66,7 +70,7 @@ def test_any_other_body_is_left_alone(text):
 
 def test_requests_merge_in_order():
     texts = body(a=[[1, 2]], b=[[7]]), body(a=[[3, 4], [5, 6]], b=[[8], [9]])
-    merged = as_tensors(ROWS.merge(list(map(ROWS.read, texts))))
+    merged = as_tensors(ROWS.merge([ROWS.read(text)[1] for text in texts]))
     assert merged["a"].tolist() == [[1, 2], [3, 4], [5, 6]]
     assert merged["b"].tolist() == [[7], [8], [9]]
 

@@ -8,9 +8,8 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from hetero.api.bodies import SMALL_BYTES
 from hetero.api.errors import CLIENT_LEFT, response_to
-from hetero.api.express.dialects import JSON_LINES, Reply, Write, as_json, reply_of
+from hetero.api.express.dialects import JSON_LINES, Reply, Write, as_json, lines_of, reply_of
 from hetero.api.express.heads import HEAD_END, MOST_HEAD_BYTES
 from hetero.api.express.lane import Lane, Pass
 from hetero.api.messages import size_of_answer
@@ -19,10 +18,12 @@ from hetero.errors import HeteroError
 from hetero.service.batching import Inference
 from hetero.service.merging import Values
 from hetero.service.served import ServedPipeline
+from hetero.service.settings import SMALL_BYTES
 
 logger = logging.getLogger(__name__)
 
 _HEAD_END_BYTES = len(HEAD_END)
+_ID_NAME = b"x-request-id: "
 _BODY_SECONDS = 0.1  # many clients send a head by itself; a slower body is the application's
 
 
@@ -32,7 +33,7 @@ class Connection(HttpToolsProtocol):
     # Side by side, since each connection is out of the cache by the time of its next request.
     __slots__ = (
         *("_answered", "_held", "_is_last", "_is_parsing", "_lane", "_pass"),
-        *("_inference", "_served", "_started", "_write"),
+        *("_inference", "_served", "_started", "_write", "_common_headers", "_common_lines"),
     )
 
     # Of the request in the lane.
@@ -50,6 +51,8 @@ class Connection(HttpToolsProtocol):
         self._is_parsing = False
         self._is_last = False
         self._answered = -math.inf  # when the lane last did
+        self._common_headers: list[tuple[bytes, bytes]] = []
+        self._common_lines = b""
 
     def data_received(self, data: bytes) -> None:
         if self._pass is not None:  # the next request, sent ahead
@@ -83,7 +86,6 @@ class Connection(HttpToolsProtocol):
             if self._inference is not None:
                 self._served.withdraw(self._inference)
             self._record(CLIENT_LEFT)
-        self._lane.ledger.settle()  # the server may be about to stop
         super().connection_lost(exc)
 
     def shutdown(self) -> None:
@@ -174,17 +176,18 @@ class Connection(HttpToolsProtocol):
 
     def _reply(self, status: int, lines: bytes, body: bytes, request_id: bytes = b"") -> None:
         request_id = self._record(status, request_id)
-        if self.transport.is_closing():
-            return
-        for header in self.server_state.default_headers:
-            lines += b"%b: %b\r\n" % header
+        if self._common_headers is not self.server_state.default_headers:  # the date has changed
+            self._common_headers = self.server_state.default_headers
+            self._common_lines = lines_of(self._common_headers)
         if self._is_last:
             lines += b"connection: close\r\n"
-        self.transport.write(
-            b"".join((STATUS_LINE[status], lines, b"x-request-id: ", request_id, HEAD_END, body))
-        )
+        transport = self.transport
+        if transport.is_closing():
+            return
+        first, common = STATUS_LINE[status], self._common_lines
+        transport.write(b"".join((first, lines, common, _ID_NAME, request_id, HEAD_END, body)))
         if self._is_last:
-            self.transport.close()
+            transport.close()
         elif self._held:
             self.flow.resume_reading()
             self.loop.call_soon(self._hand_over)

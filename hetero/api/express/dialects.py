@@ -70,15 +70,15 @@ class Infer:
 
     def _write(self, spec: PipelineSpec, asked: RequestHeader, outputs: Values, _: int) -> Reply:
         response = InferenceResponse(*encode_response(spec.name, asked, outputs), self._accepted)
-        return _lines(response), b"".join(response.parts)
+        return lines_of(response.raw_headers), b"".join(response.parts)
 
 
 def reply_of(response: Response) -> Reply:
-    return _lines(response), bytes(response.body)
+    return lines_of(response.raw_headers), bytes(response.body)
 
 
-def _lines(response: Response) -> bytes:
-    return b"".join([b"%b: %b\r\n" % header for header in response.raw_headers])
+def lines_of(headers: Sequence[tuple[bytes, bytes]]) -> bytes:
+    return b"".join([b"%b: %b\r\n" % header for header in headers])
 
 
 def _lines_for(media_type: str) -> bytes:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import httptools
 
-from hetero.api.bodies import SMALL_BYTES
+from hetero.service.settings import SMALL_BYTES
 
 HEAD_END = b"\r\n\r\n"
 MOST_HEAD_BYTES = 4096

@@ -6,7 +6,6 @@ from functools import cache
 import msgspec
 import torch
 
-from hetero.api.bodies import SMALL_BYTES
 from hetero.api.envelopes import decode_json
 from hetero.api.inference.binary import tensor_from_bytes, texts_from_bytes
 from hetero.api.inference.datatypes import (
@@ -18,6 +17,7 @@ from hetero.api.inference.datatypes import (
 from hetero.api.inference.messages import Input, RequestHeader, decode_header
 from hetero.api.json_tensors import tensor_from_json
 from hetero.errors import InputError, TooLargeError, UnreadableError, did_you_mean
+from hetero.service.settings import SMALL_BYTES
 from hetero.spec import InputSpec
 
 Inputs = dict[str, torch.Tensor | list[str]]

@@ -8,8 +8,9 @@ from functools import lru_cache
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from hetero.api.bodies import SMALL_BYTES, WINDOW_BITS
+from hetero.api.bodies import WINDOW_BITS
 from hetero.api.inference.binary import HEADER_LENGTH
+from hetero.service.settings import SMALL_BYTES
 
 _REFUSED = re.compile(r"q=0(\.0*)?")
 

@@ -11,7 +11,8 @@ from msgspec import Struct
 from hetero.api.observe.logs import Entry, request_log
 from hetero.api.observe.traffic import Traffic
 
-_SETTLING_SECONDS = 0.02
+_SETTLING_SECONDS = 0.05
+_WORTH_SETTLING = 16  # notes
 
 
 class Target(Struct, frozen=True, gc=False):
@@ -32,13 +33,20 @@ class Ledger:
     def __init__(self, traffic: Traffic) -> None:
         self._traffic = traffic
         self._notes: list[Note] = []
+        self._is_timing = False
         pattern = secrets.token_hex(4).encode() + b"-%08x"
         self.new_id = map(pattern.__mod__, itertools.count(1)).__next__
 
     def note(self, note: Note) -> None:
-        if not self._notes:
-            asyncio.get_running_loop().call_later(_SETTLING_SECONDS, self.settle)
+        if not self._is_timing:
+            self._is_timing = True
+            asyncio.get_running_loop().call_later(_SETTLING_SECONDS, self._settle_in_time)
         self._notes.append(note)
+
+    def catch_up(self) -> None:
+        """For a lull, when the work delays no request."""
+        if len(self._notes) >= _WORTH_SETTLING:
+            self.settle()
 
     def settle(self) -> None:
         notes, self._notes = self._notes, []
@@ -62,3 +70,7 @@ class Ledger:
         ]
         self._traffic.count(entries)
         request_log.add(entries)
+
+    def _settle_in_time(self) -> None:
+        self._is_timing = False
+        self.settle()
