@@ -3,9 +3,9 @@
     python benchmarks/serving.py [--peers litserve ...] [--rounds 9] [--seconds 2]
 
 Method. The servers run on loopback, with the same weights, one compute thread a process and
-hetero's allocator settings. hetero has three workers and batches; Ray Serve has three deployments;
-LitServe has the whole model in one process. wrk, on the same cores, posts one JSON row a request
-over 1 and 32 connections, after a warm-up. Any failed request is an error, and answers to
+hetero's allocator settings. hetero has three workers and batches of 16; Ray Serve has three
+deployments; LitServe has the whole model in one process. wrk, on the same cores, posts one JSON row
+a request over 1 and 32 connections, after a warm-up. Any failed request is an error, and answers to
 concurrent callers are checked against plain PyTorch before each figure.
 
 A machine's speed drifts, so hetero and one peer take turns under the same load, while the processes
@@ -104,6 +104,7 @@ RAY_SERVE = Setup(
         "Ray Serve": "/predict",
         "Ray Serve, batching": "/batch",
         "Ray Serve, batching for 10 ms": "/batch-and-wait",
+        "Ray Serve, two batches of 16 at once": "/batch-in-halves",
     },
     settings={"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_HA_PROXY": "1"},
 )

@@ -14,6 +14,7 @@ from peers.process import WORKER_CPUS
 WIDTHS = (64, 512, 512, 10)
 LAYERS = ("first", "second", "logits")
 MAX_BATCH = 32
+HALF_BATCH = 16  # with 32 callers, one batch is computed while the other is read or answered
 JSON = "application/json"
 BINARY = "application/octet-stream"
 
@@ -53,7 +54,7 @@ def write_spec(folder: Path) -> Path:
         "modules": modules,
         "workers": {name: {"cpus": WORKER_CPUS} for name in LAYERS},
         "weights": "mlp.safetensors",
-        "batching": {"max_size": MAX_BATCH, "max_wait_ms": 10},
+        "batching": {"max_size": HALF_BATCH, "max_wait_ms": 10},
     }
     path = folder / "mlp.json"
     path.write_bytes(orjson.dumps(spec))

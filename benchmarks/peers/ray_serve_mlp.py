@@ -12,7 +12,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from hetero.actors.cluster import connect
-from peers.mlp import MAX_BATCH, build_stages, decode_rows, encode_logits, run_stage, split_like
+from peers.mlp import (
+    HALF_BATCH,
+    MAX_BATCH,
+    build_stages,
+    decode_rows,
+    encode_logits,
+    run_stage,
+    split_like,
+)
 from peers.process import WORKER_CPUS, wait_to_be_ended
 
 LARGE_BYTES = 1 << 20
@@ -43,6 +51,7 @@ class FirstStage:
             "/predict": self.run_stages,
             "/batch": self.batch_at_once,
             "/batch-and-wait": self.batch_after_waiting,
+            "/batch-in-halves": self.batch_in_halves,
         }
 
     async def __call__(self, request: Request) -> Response:
@@ -66,6 +75,10 @@ class FirstStage:
 
     @serve.batch(max_batch_size=MAX_BATCH, batch_wait_timeout_s=0.01)
     async def batch_after_waiting(self, requests: list[np.ndarray]) -> list[np.ndarray]:
+        return await self.run_merged(requests)
+
+    @serve.batch(max_batch_size=HALF_BATCH, batch_wait_timeout_s=0.01, max_concurrent_batches=2)
+    async def batch_in_halves(self, requests: list[np.ndarray]) -> list[np.ndarray]:
         return await self.run_merged(requests)
 
 
