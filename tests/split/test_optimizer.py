@@ -125,6 +125,20 @@ def test_a_plain_optimizer_draws_one_warning_and_still_trains(split, plain, opti
     assert_close(split.mlp.state_dict(), plain.mlp.state_dict())
 
 
+@pytest.mark.slow
+def test_training_the_original_of_a_remote_copy_draws_no_warning(ray_cluster, recwarn):
+    original = nn.Linear(2, 2)
+    copy = hetero.remote(original, "cpu")
+    original(torch.ones(2)).sum().backward()
+    optim.SGD(original.parameters(), lr=0.1).step()
+    assert not [each for each in recwarn if "hetero.Optimizer" in str(each.message)]
+    original.zero_grad()
+    copy(torch.ones(2)).sum().backward()
+    with pytest.warns(UserWarning, match="holds the original"):
+        optim.SGD(original.parameters(), lr=0.1).step()
+    copy.close()
+
+
 @pytest.mark.parametrize(
     ("kind", "options", "message"),
     [
