@@ -65,8 +65,9 @@ class Exchange:
 
     def send_frame(self, address: str, frame: Frame, size: int, started: float) -> None:
         link = self._links[address]
+        self.meter.count_link(address, link.kind, size)
         link.send(frame, size)
-        self.meter.count_link(address, link.kind, size, started)
+        self.meter.time_link(address, size, started)
 
     def deliver(self, message: Message) -> None:
         """Hand the receiving thread a message that came by Ray."""

@@ -47,7 +47,11 @@ class Reading:
 
 
 class Meter:
-    """`started` is always a value of `time.perf_counter()`."""
+    """`started` is always a value of `time.perf_counter()`.
+
+    Count work before sending its result: the receiver may ask for a reading before the sender
+    runs again.
+    """
 
     def __init__(self, traces: bool = False) -> None:
         self._stages: defaultdict[int, StageTotals] = defaultdict(StageTotals)
@@ -71,12 +75,14 @@ class Meter:
         totals = self._stages[stage]
         totals.most_held = max(totals.most_held, held)
 
-    def count_link(self, target: str, kind: str, size: int, started: float) -> None:
+    def count_link(self, target: str, kind: str, size: int) -> None:
         totals = self._links[target]
         totals.kind = kind
         totals.messages += 1
         totals.bytes += size
-        totals.seconds += time.perf_counter() - started
+
+    def time_link(self, target: str, size: int, started: float) -> None:
+        self._links[target].seconds += time.perf_counter() - started
         if self._spans is not None:
             self.note(f"send to {target}", started, bytes=size)
 

@@ -180,12 +180,12 @@ class PipelineWorker(Worker):
         ended = time.perf_counter()
         if (limit := self._assignment.max_result_bytes) is not None:
             _check_size(stage, departures, limit)
-        # Other workers first: the caller is only waiting.
-        for target, parcel in reversed(departures.items()):
-            self._push(stage, ticket, Forward(ticket, stage.index, target), parcel)
         self.exchange.meter.count_stage(
             stage.index, "forward", ticket.run, ticket.micro_batch, started, ended
         )
+        # Other workers first: the caller is only waiting.
+        for target, parcel in reversed(departures.items()):
+            self._push(stage, ticket, Forward(ticket, stage.index, target), parcel)
         return departures, activations
 
     def _backward(self, progress: Progress) -> None:

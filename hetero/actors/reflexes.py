@@ -87,8 +87,8 @@ class Reflexes:
         except Exception:  # the general path will meet it too, and name it
             return False
         ended = time.perf_counter()
-        self._exchange.send_frame(reflex.address, stencil.fill(run, elements), stencil.size, ended)
         self._exchange.meter.count_stage(reflex.stage, "forward", run, 0, started, ended)
+        self._exchange.send_frame(reflex.address, stencil.fill(run, elements), stencil.size, ended)
         return True
 
 

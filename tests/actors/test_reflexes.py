@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from hetero.actors.exchange import CALLER_ADDRESS, Exchange
+from hetero.actors.links.shared_memory import SharedMemoryLink
 from hetero.actors.meter import Meter
 from hetero.actors.pipeline_worker import Assignment
 from hetero.actors.stage import Stage
@@ -174,4 +175,21 @@ def test_a_caller_may_send_and_take_blocks(rig_of):
     for _ in range(2):
         answer = rig.infer(Block("float32", (2, 4), x.numpy().tobytes()), takes_blocks=True)
         assert torch.equal(answer.as_tensor(), rig.oracle(x))
+    assert rig.forwards == 1
+
+
+def test_a_worker_has_counted_an_inference_before_its_answer_leaves(rig_of, monkeypatch):
+    rig, counts, send = rig_of(MLP), [], SharedMemoryLink.send
+
+    def read_and_send(link, frame, size):
+        if threading.current_thread() is not threading.main_thread():
+            reading = rig.worker.exchange.meter.read()
+            calls = sum(stage.calls for stage in reading.stages.values())
+            counts.append((calls, sum(each.messages for each in reading.links.values())))
+        send(link, frame, size)
+
+    monkeypatch.setattr(SharedMemoryLink, "send", read_and_send)
+    for x in torch.ones(2, 5, 4):
+        rig.infer(x)
+    assert counts == [(1, 1), (2, 2)]
     assert rig.forwards == 1
