@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from types import FrameType
-from typing import cast
 
 import uvicorn
 import uvloop
@@ -21,6 +20,7 @@ from hetero.actors.waiting import shutting_down
 from hetero.api.access import check_exposure
 from hetero.api.app import create_app
 from hetero.api.express import Connection, Lane
+from hetero.api.observe.ledger import Ledger
 from hetero.errors import ConflictError, SpecError, summarize
 from hetero.service.service import Service
 from hetero.service.settings import Settings
@@ -37,14 +37,15 @@ def run_server(settings: Settings, specs: Sequence[PipelineSpec]) -> None:
     """Serve until SIGINT or SIGTERM. The port opens once the pipelines are up."""
     check_exposure(settings)
     service = Service(settings)
-    config = _configure_uvicorn(service)
+    app = create_app(service)
+    config = _configure_uvicorn(app, settings)
     _exit_on_stop_signals()
     with _bind(settings) as listener, closing(service):
         service.start(specs)
         # torch and Ray leave about a million objects that each full collection would walk.
         gc.freeze()
         sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
-        uvloop.run(_serve(config, listener, settings))
+        uvloop.run(_serve(config, listener, settings, app.state.ledger))
 
 
 class _Server(uvicorn.Server):
@@ -53,7 +54,9 @@ class _Server(uvicorn.Server):
         super().handle_exit(sig, frame)
 
 
-async def _serve(config: uvicorn.Config, listener: socket.socket, settings: Settings) -> None:
+async def _serve(
+    config: uvicorn.Config, listener: socket.socket, settings: Settings, ledger: Ledger
+) -> None:
     # A pipeline's slow calls take one thread at a time; the default pool could be all theirs.
     threads = ThreadPoolExecutor(2 * settings.max_pipelines + 16, "hetero-service")
     asyncio.get_running_loop().set_default_executor(threads)
@@ -64,15 +67,13 @@ async def _serve(config: uvicorn.Config, listener: socket.socket, settings: Sett
     try:
         await _Server(config).serve([listener])
     finally:
-        cast(FastAPI, config.app).state.ledger.settle()
+        ledger.settle()
 
 
-def _configure_uvicorn(service: Service) -> uvicorn.Config:
-    settings = service.settings
+def _configure_uvicorn(app: FastAPI, settings: Settings) -> uvicorn.Config:
     if settings.ssl_keyfile and not settings.ssl_certfile:
         raise SpecError("--ssl-keyfile needs its certificate; pass --ssl-certfile too")
     password = settings.ssl_keyfile_password
-    app = create_app(service)
     config = uvicorn.Config(
         app,
         http=partial(Connection, Lane(app)),  # type: ignore[arg-type]
