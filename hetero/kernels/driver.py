@@ -1,8 +1,7 @@
 """Loading and launching machine code through the CUDA driver, in torch's context and stream."""
 
 import ctypes
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -31,33 +30,27 @@ class LoadedKernels:
         device = self._check("loaded", driver.cuDeviceGet(device_index))
         # The primary context is the one that torch uses, so its memory and streams are valid here.
         self._context = self._check("loaded", driver.cuDevicePrimaryCtxRetain(device))
-        with self._in_context():
-            module = self._check("loaded", driver.cuModuleLoadData(cubin))
-            self._functions = {
-                name: self._check("loaded", driver.cuModuleGetFunction(module, name.encode()))
-                for name in names
-            }
+        module = self._call("loaded", driver.cuModuleLoadData, cubin)
+        self._functions = {
+            name: self._call("loaded", driver.cuModuleGetFunction, module, name.encode())
+            for name in names
+        }
 
     def launch(self, name: str, blocks: int, *arguments: Tensor | int) -> None:
-        """Queue a kernel on torch's current stream. Tensors pass as pointers, integers as int64."""
-        values = tuple(item.data_ptr() if isinstance(item, Tensor) else item for item in arguments)
-        types = tuple(
-            ctypes.c_void_p if isinstance(item, Tensor) else ctypes.c_longlong for item in arguments
-        )
+        """Queue a kernel on torch's current stream. Integers and addresses pass as int64."""
+        values = tuple([item if isinstance(item, int) else item.data_ptr() for item in arguments])
+        packed = values, (ctypes.c_longlong,) * len(values)
         stream = self._driver.CUstream(torch.cuda.current_stream(self._device_index).cuda_stream)
         grid, block = (blocks, 1, 1), (BLOCK_THREADS, 1, 1)
-        with self._in_context():
-            result = self._driver.cuLaunchKernel(
-                self._functions[name], *grid, *block, 0, stream, (values, types), 0
-            )
-        self._check("launched", result)
+        launch = self._driver.cuLaunchKernel
+        self._call("launched", launch, self._functions[name], *grid, *block, 0, stream, packed, 0)
 
-    @contextmanager
-    def _in_context(self) -> Iterator[None]:
+    def _call(self, action: str, function: Callable[..., tuple], *arguments: object) -> Any:
+        """Call the driver in this GPU's context."""
         # The calling thread may be on another GPU or, like a new thread of autograd's, on none.
         self._check("given its context", self._driver.cuCtxPushCurrent(self._context))
         try:
-            yield
+            return self._check(action, function(*arguments))
         finally:
             self._driver.cuCtxPopCurrent()
 

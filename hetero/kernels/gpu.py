@@ -73,6 +73,7 @@ def _launch(operation: str, x: Tensor, blocks: int, *arguments: Tensor | int) ->
     _kernels_on(x.get_device()).launch(_kernel_name(operation, x.dtype), blocks, *arguments)
 
 
+@functools.cache
 def _kernel_name(operation: str, dtype: torch.dtype) -> str:
     return f"{operation}_{short_name(dtype)}"
 

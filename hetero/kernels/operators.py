@@ -1,13 +1,16 @@
 """The three L1 operators under torch.ops.hetero, with their shapes and their derivatives.
 
 They are defined through `torch.library.define`, not `custom_op`, whose first call imports
-torch._dynamo: seconds of start-up in every worker.
+torch._dynamo: seconds of start-up in every worker. Their derivatives bypass `register_autograd`,
+whose general wrapper costs time for which a fast GPU would sit idle.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import Function
 
 from hetero.kernels import cpu, gpu
 from hetero.kernels.types import COST_TYPES
@@ -49,30 +52,56 @@ cost_and_gradient = _define(
 )
 
 
-def _save_x(ctx: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
-    ctx.save_for_backward(inputs[0])
+def _derivative_of(operator: Any) -> Callable[[type[Function]], type[Function]]:
+    def register(function: type[Function]) -> type[Function]:
+        def record_or_run(*tensors: Tensor) -> Any:
+            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+                return function.apply(*tensors)
+            with torch._C._AutoDispatchBelowAutograd():
+                return operator(*tensors)
+
+        torch.library.impl(operator.name(), "Autograd", record_or_run)
+        return function
+
+    return register
 
 
-def _save_x_and_detach_signs(
-    ctx: Any, inputs: tuple[Tensor], output: tuple[Tensor, Tensor]
-) -> None:
-    _save_x(ctx, inputs, output)
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)  # or backward would be handed zeros as large as x
+@_derivative_of(cost)
+class _Cost(Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor) -> Tensor:
+        context.save_for_backward(x)
+        return cost(x)
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> Tensor:
+        return gradient(*context.saved_tensors, upstream)
 
 
-def _cost_backward(ctx: Any, upstream: Tensor | None, *_of_signs: None) -> Tensor | None:
-    return None if upstream is None else gradient(ctx.saved_tensors[0], upstream)
+@_derivative_of(gradient)
+class _Gradient(Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, upstream: Tensor) -> Tensor:
+        context.save_for_backward(x)
+        return gradient(x, upstream)
+
+    @staticmethod
+    def backward(context: Any, of_gradient: Tensor) -> tuple[Tensor, Tensor]:
+        (x,) = context.saved_tensors
+        # A sign is flat wherever it has a slope at all.
+        return torch.zeros_like(x), (of_gradient * x.sign()).sum(dtype=COST_TYPES[x.dtype])
 
 
-def _gradient_backward(ctx: Any, of_gradient: Tensor) -> tuple[Tensor, Tensor]:
-    (x,) = ctx.saved_tensors
-    # A sign is flat wherever it has a slope at all.
-    return torch.zeros_like(x), (of_gradient * x.sign()).sum(dtype=COST_TYPES[x.dtype])
+@_derivative_of(cost_and_gradient)
+class _CostAndGradient(Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+        context.save_for_backward(x)
+        total, signs = cost_and_gradient(x)
+        context.mark_non_differentiable(signs)
+        context.set_materialize_grads(False)  # or backward would be handed zeros as large as x
+        return total, signs
 
-
-torch.library.register_autograd(cost, _cost_backward, setup_context=_save_x)
-torch.library.register_autograd(gradient, _gradient_backward, setup_context=_save_x)
-torch.library.register_autograd(
-    cost_and_gradient, _cost_backward, setup_context=_save_x_and_detach_signs
-)
+    @staticmethod
+    def backward(context: Any, upstream: Tensor | None, _of_signs: None) -> Tensor | None:
+        return None if upstream is None else gradient(*context.saved_tensors, upstream)
