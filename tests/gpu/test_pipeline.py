@@ -14,11 +14,6 @@ WIDTH = 256
 ROWS = 300  # enough for the activations to go through the staging buffers
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
 @pytest.fixture(scope="module")
 def pipeline(ray_cluster, device):
     square = {"in_features": WIDTH, "out_features": WIDTH}
