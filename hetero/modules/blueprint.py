@@ -62,10 +62,10 @@ class Blueprint:
                 described[reference] = None, None
         return described
 
-    def keeps_rows(self) -> dict[str, bool]:
-        """By output: False if it is known not to have one row of its own for each row of input.
+    def keeps_rows(self) -> dict[str, bool | None]:
+        """By output: whether it has one row of its own for each row of input; None if not known.
 
-        That includes an output with rows that is computed from a sum over all of them.
+        An output that is computed from a sum over all rows has none of its own.
         """
         from_inputs = set(self.spec.inputs)
         mixed: set[str] = set()
@@ -77,7 +77,7 @@ class Blueprint:
                     mixed.add(module.name)
         return {
             reference: source_of(reference) in from_inputs - mixed
-            and self._probes.starts_with_rows(reference) is not False
+            and self._probes.starts_with_rows(reference)
             for reference in self.spec.outputs
         }
 

@@ -8,8 +8,8 @@ from typing import Any
 from hetero.engine.pipeline import Pipeline
 from hetero.errors import TooLargeError
 from hetero.service.batching import Form
-from hetero.service.json_rows import JsonRows, as_tensors
-from hetero.service.merging import Values, common_rows
+from hetero.service.json_rows import JsonRows
+from hetero.service.merging import Values, WaryMerger, as_tensors, common_rows
 from hetero.service.settings import Settings
 
 REMEMBERED_SHAPES = 1024
@@ -21,7 +21,9 @@ class Forms:
         self._pipeline = pipeline
         self._max_result_bytes = settings.max_result_bytes
         keeps_rows = pipeline.blueprint.keeps_rows() if pipeline.spec.batching else {}
-        self._mergeable = frozenset(name for name in keeps_rows if keeps_rows[name])
+        self._mergeable = frozenset(name for name in keeps_rows if keeps_rows[name] is not False)
+        self._doubtful = frozenset(name for name in keeps_rows if keeps_rows[name] is None)
+        self._wary_mergers: dict[Hashable, WaryMerger] = {}
         self._forms: dict[Hashable, Form] = {}
         self._forms_by_rows: dict[Hashable, Form] = {}
         self._sizes: dict[Hashable, int] = {}
@@ -43,7 +45,7 @@ class Forms:
         if form is None:
             if (form := self.familiar(as_tensors(reader.merge([inputs])), None)) is None:
                 return None
-            form = replace(form, kind=form.kind and reader, merger=reader)
+            form = self._guarded(replace(form, kind=form.kind and reader, merger=reader))
             _remember(self._forms_by_rows, counts, form)
         return inputs, form
 
@@ -55,7 +57,7 @@ class Forms:
         rows, kind = common_rows(inputs), None
         if rows and self._mergeable.issuperset(wanted):
             kind = (wanted, *[tuple(getattr(each, "shape", ()))[1:] for each in inputs.values()])
-        form = Form(wanted, rows or 1, size, kind)
+        form = self._guarded(Form(wanted, rows or 1, size, kind))
         _remember(self._forms, _key(inputs, outputs), form)
         return inputs, form
 
@@ -75,6 +77,13 @@ class Forms:
                 "send fewer rows, or raise HETERO_MAX_RESULT_BYTES"
             )
         return size
+
+    def _guarded(self, form: Form) -> Form:
+        if form.kind is None or self._doubtful.isdisjoint(form.outputs):
+            return form
+        if form.kind not in self._wary_mergers:
+            _remember(self._wary_mergers, form.kind, WaryMerger(form.merger))
+        return replace(form, merger=self._wary_mergers[form.kind])
 
     async def _measure(self, shapes: dict[str, tuple[int, ...]]) -> int:
         key = tuple(shapes.items())

@@ -12,7 +12,7 @@ from typing import Any
 import orjson
 import torch
 
-from hetero.service.merging import Merger, Values
+from hetero.service.merging import Merger, Values, as_tensors
 from hetero.service.settings import SMALL_BYTES, Settings
 from hetero.spec import InputSpec, PipelineSpec
 from hetero.wire.values import Block
@@ -87,9 +87,3 @@ class JsonRows(Merger):
 
 def _width_of(declared: InputSpec) -> int:
     return declared.shape[1] if declared.shape and len(declared.shape) == 2 else -1
-
-
-def as_tensors(values: Values) -> Values:
-    return {
-        name: each.as_tensor() if type(each) is Block else each for name, each in values.items()
-    }

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from hetero.adapters import map_tensors, tensors_in
+from hetero.wire.values import Block
 
 Values = dict[str, Any]
 
@@ -29,17 +30,42 @@ class Merger:
         """Each request's rows of every output, or None if some output does not have those rows."""
         if len(sizes) == 1:
             return [outputs]
-        is_flat = {*map(type, outputs.values())} == {torch.Tensor}
-        if not (is_flat or _holds_only_tensors(outputs)):
+        if not _has_rows(outputs, sum(sizes)):
             return None
-        tensors, total = outputs.values() if is_flat else tensors_in(outputs), (sum(sizes),)
-        for tensor in tensors:
-            if tensor.shape[:1] != total or tensor.layout != torch.strided:
-                return None
+        is_flat = {*map(type, outputs.values())} == {torch.Tensor}
+        tensors = outputs.values() if is_flat else tensors_in(outputs)
         shares = zip(*[tensor.split_with_sizes(sizes) for tensor in tensors], strict=True)
         if is_flat:
             return [dict(zip(outputs, share, strict=True)) for share in shares]
         return [map_tensors(partial(_next_piece, iter(share)), outputs) for share in shares]
+
+
+class WaryMerger(Merger):
+    """For one kind of request, whose outputs' shapes the spec does not tell.
+
+    One run cannot tell rows from a fixed length that happens to equal their number, as in
+    `x.mean(0)` of a square batch. So nothing is shared out until runs of two sizes have had rows.
+    """
+
+    def __init__(self, merger: Merger) -> None:
+        self.takes_blocks = merger.takes_blocks
+        self._merger = merger
+        self._sizes_with_rows: set[int] = set()
+
+    def merge(self, inputs: list[Any]) -> Values:
+        return self._merger.merge(inputs)
+
+    def split(self, outputs: Values, sizes: list[int]) -> list[Any] | None:
+        seen = self._sizes_with_rows
+        if len(seen) < 2 and _has_rows(as_tensors(outputs), sum(sizes)):
+            seen.add(sum(sizes))
+        return self._merger.split(outputs, sizes) if len(seen) == 2 or len(sizes) == 1 else None
+
+
+def as_tensors(values: Values) -> Values:
+    return {
+        name: each.as_tensor() if type(each) is Block else each for name, each in values.items()
+    }
 
 
 def common_rows(inputs: Values) -> int | None:
@@ -55,10 +81,12 @@ def _next_piece(pieces: Any, whole: torch.Tensor) -> torch.Tensor:
     return next(pieces)
 
 
-def _holds_only_tensors(value: Any) -> bool:
-    """Anything else, such as a number or a text, might tell one caller about another's rows."""
+def _has_rows(value: Any, count: int) -> bool:
+    """Anything but a tensor, such as a number, might tell one caller about another's rows."""
+    if isinstance(value, torch.Tensor):
+        return value.shape[:1] == (count,) and value.layout == torch.strided
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list | tuple):
-        return bool(value) and all(map(_holds_only_tensors, value))
-    return isinstance(value, torch.Tensor)
+        return bool(value) and all(_has_rows(each, count) for each in value)
+    return False

@@ -173,7 +173,6 @@ class ServedPipeline:
             -1, form.outputs, is_merged=rows > form.rows, takes_blocks=form.merger.takes_blocks
         )
         stop = self.pipeline.submit_on_loop(inputs, ticket, oldest.started, on_end)
-        self.usage.batches[rows] += 1
         for chore in self._chores:
             asyncio.get_running_loop().call_soon(chore)
         return stop
@@ -181,9 +180,10 @@ class ServedPipeline:
     def _end(
         self, requests: list[Inference], results: list[Any], error: BaseException | None
     ) -> None:
-        now, count, seconds = time.monotonic(), 0, 0.0
+        now, count, rows, seconds = time.monotonic(), 0, 0, 0.0
         try:
             for request, result in zip(requests, results, strict=True):
+                rows += request.form.rows
                 if (on_end := request.on_end) is not None:
                     request.on_end = request.batch = None
                     count += 1
@@ -191,6 +191,8 @@ class ServedPipeline:
                     on_end(result, error)
         finally:
             self._count_ended(count, seconds, answered=error is None)
+        if error is None:
+            self.usage.batches[rows] += 1
 
     def _count_ended(self, count: int, seconds: float, answered: bool) -> None:
         self.usage.record(count, seconds, answered=answered)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Usage:
-    """Inference requests. `batches` counts executions by their rows; times are in seconds."""
+    """Inference requests. `batches` counts good runs by their rows; times are in seconds."""
 
     answered: int = 0
     answered_seconds: float = 0.0

@@ -30,6 +30,11 @@ class Gate(nn.Module):
         return x * 2
 
 
+class Mean(nn.Module):
+    def forward(self, x):
+        return x.mean(0)
+
+
 class FailsInWorker(nn.Module):
     """Passes every check on the meta device, and cannot be built for real while `marker` exists."""
 

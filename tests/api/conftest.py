@@ -31,7 +31,7 @@ def client(rest_server):
 
 @pytest.fixture(scope="package")
 def gate(rest_server, tmp_path_factory):
-    """The pipeline `gated`, which batches. `y` keeps rows, and `cost` reduces over them."""
+    """The pipeline `gated`, which batches. `y` keeps rows; `cost` and `mean` reduce them."""
     control = GateControl(tmp_path_factory.mktemp("gate"))
     rest_server.create(
         {
@@ -41,8 +41,9 @@ def gate(rest_server, tmp_path_factory):
                 control.module,
                 {"name": "cost", "type": "L1Cost"},
                 {"name": "halves", "type": "Chunk", "args": {"chunks": 2, "dim": 1}, "inputs": "y"},
+                {"name": "mean", "type": "tests.api.allowed:Mean", "inputs": "y"},
             ],
-            "outputs": ["y", "cost", "halves"],
+            "outputs": ["y", "cost", "halves", "mean"],
             "batching": {"max_size": 16, "max_wait_ms": 60_000},
         }
     )

@@ -70,6 +70,25 @@ def test_an_output_that_reduces_over_rows_is_computed_per_request(http, gate):
     assert later_batches(gate) == [[1], [2]]
 
 
+def test_a_users_mean_that_is_as_long_as_the_batch_is_not_taken_for_rows(http, gate):
+    square = {"inputs": {"x": [[1, 2], [3, 4]]}, "outputs": ["mean"]}
+    responses = behind_a_held_request(http, gate, [[[1, 2]], [[5, 6]]], ["mean"])
+    responses.append(http.post(RUN, json=square))
+    responses += behind_a_held_request(http, gate, [[[1, 2]], [[5, 6]]], ["mean"])
+    means = [response.json()["outputs"]["mean"] for response in responses]
+    assert means == [[2, 4], [10, 12], [4, 6], [2, 4], [10, 12]]
+
+
+def test_statistics_count_no_rows_for_a_run_that_failed(http, gate):
+    def counts():
+        (model,) = http.get("/v2/models/gated/stats").json()["model_stats"]
+        return model["inference_count"], model["execution_count"]
+
+    before = counts()
+    assert_error(http.post(RUN, json={"inputs": {"x": [[-1, 1]]}}), 422, "no negative numbers")
+    assert counts() == before
+
+
 def test_overload_gives_429_and_spares_the_rest(http, gate):
     body = {"inputs": {"x": [[1, 1]]}}
     with ThreadPoolExecutor(8) as pool:

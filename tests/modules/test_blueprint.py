@@ -164,7 +164,7 @@ def test_a_users_class_is_left_to_its_actor():
     checked.check()
     assert list(checked.modules) == ["m1", "m2", "m3"]
     assert checked.outputs() == {"m2": (None, None), "m3": ("float32", ())}
-    assert checked.keeps_rows() == {"m2": True, "m3": False}
+    assert checked.keeps_rows() == {"m2": None, "m3": False}
 
 
 def test_identity_passes_text_on():

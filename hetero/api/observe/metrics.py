@@ -74,7 +74,7 @@ def _pipelines(readings: list[Reading]) -> list[Metric]:
 
 def _batches(readings: list[Reading]) -> list[Metric]:
     sizes = HistogramMetricFamily(
-        "hetero_batch_size", "Rows in each inference run, after merging.", labels=["pipeline"]
+        "hetero_batch_size", "Rows in each successful run, after merging.", labels=["pipeline"]
     )
     for served, _ in readings:
         counts, all_rows = [0] * (len(BATCH_BOUNDS) + 1), 0
