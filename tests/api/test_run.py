@@ -89,7 +89,7 @@ def test_safetensors_in_and_out_with_no_help_from_the_client(http, gate):
     )
     assert response.headers["content-type"] == SAFETENSORS
     expected = {"y": 2 * x, "cost": 2 * x.sum(), "gradients.x": 2 * x.sign()}
-    expected |= {"halves.0": 2 * x[:, :2], "halves.1": 2 * x[:, 2:]}
+    expected |= {"halves.0": 2 * x[:, :2], "halves.1": 2 * x[:, 2:], "mean": 2 * x.mean(0)}
     torch.testing.assert_close(safetensors.torch.load(response.content), expected)
 
 
