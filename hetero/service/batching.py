@@ -46,8 +46,8 @@ class _Batch:
     stop: Callable[[], None] | None = None  # while it runs
 
 
-Execute = Callable[[Values, Inference, int, Ending], Callable[[], None]]
-"""Starts one execution, given its inputs, its oldest request and its rows. Gives what stops it."""
+Execute = Callable[[Values, Inference, bool, Ending], Callable[[], None]]
+"""Starts a run, given its inputs, its oldest request and whether it is merged. Gives its stop."""
 End = Callable[[list[Inference], list[Any], BaseException | None], None]
 """Gives each of these requests its own result, or else the error."""
 
@@ -152,11 +152,10 @@ class Batcher:
         requests = batch.requests = [request for request in batch.requests if request.on_end]
         if not requests:
             return
-        rows = sum([request.form.rows for request in requests])
         finish = partial(self._finish, batch)
         try:
             inputs = requests[0].form.merger.merge([request.inputs for request in requests])
-            batch.stop = self._execute(inputs, requests[0], rows, finish)
+            batch.stop = self._execute(inputs, requests[0], len(requests) > 1, finish)
         except Exception as error:  # later, since no request may end before `add` returns
             asyncio.get_running_loop().call_soon(self._share_out, requests, None, error)
         else:

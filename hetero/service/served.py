@@ -165,12 +165,12 @@ class ServedPipeline:
         return Inference(on_end, time.monotonic())
 
     def _execute(
-        self, inputs: Values, oldest: Inference, rows: int, on_end: Ending
+        self, inputs: Values, oldest: Inference, is_merged: bool, on_end: Ending
     ) -> Callable[[], None]:
         assert self.pipeline is not None
         form = oldest.form
         ticket = Ticket(
-            -1, form.outputs, is_merged=rows > form.rows, takes_blocks=form.merger.takes_blocks
+            -1, form.outputs, is_merged=is_merged, takes_blocks=form.merger.takes_blocks
         )
         stop = self.pipeline.submit_on_loop(inputs, ticket, oldest.started, on_end)
         for chore in self._chores:

@@ -15,7 +15,7 @@ class Bench:
         self.batcher = Batcher(self.execute, self.end, max_rows, max_wait, max_bytes=100)
         self.batches, self.finishers, self.stopped, self.answers = [], [], [], []
 
-    def execute(self, inputs, oldest, rows, on_end):
+    def execute(self, inputs, oldest, is_merged, on_end):
         self.batches.append(inputs["x"])
         self.finishers.append(on_end)
         return lambda: self.stopped.append(inputs["x"])
