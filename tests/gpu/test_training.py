@@ -9,42 +9,44 @@ from torch import nn
 from torch.testing import assert_close
 
 import hetero
+from tests.engine.oracle import Oracle
 
 WIDTH = 16
 CLIP_NORM = 0.5
 
 
-@pytest.fixture(scope="module")
-def pipeline(ray_cluster, device):
-    square = {"in_features": WIDTH, "out_features": WIDTH}
-    spec = {
+def spec_on(device):
+    linear = {"type": "Linear", "args": {"in_features": WIDTH, "out_features": WIDTH}}
+    return {
         "name": "learner",
         "dtype": "float64",
         "inputs": {"x": {"dtype": "float64", "shape": [-1, WIDTH]}},
         "modules": [
-            {"name": "first", "type": "Linear", "args": square},
-            {"name": "second", "type": "Linear", "args": square, "device": device, "worker": "far"},
-            {"name": "cost", "type": "L1Cost"},
+            {"name": "first", **linear, "inputs": ["x"]},
+            {"name": "second", **linear, "inputs": ["first"], "device": device, "worker": "far"},
+            {"name": "cost", "type": "L1Cost", "inputs": ["second"]},
             {"name": "error", "type": "MSELoss", "inputs": ["second", "x"]},
         ],
         "loss": {"error": 1.0, "cost": 0.01},
         "optimizer": {"type": "AdamW", "args": {"lr": 0.01}, "clip_norm": CLIP_NORM},
     }
-    with hetero.Pipeline(spec) as started:
+
+
+@pytest.fixture(scope="module")
+def pipeline(ray_cluster, device):
+    with hetero.Pipeline(spec_on(device)) as started:
         yield started
 
 
 def test_steps_match_a_plain_loop_across_a_checkpoint_and_a_lost_worker(pipeline, device, tmp_path):
-    plain = nn.ModuleDict({name: nn.Linear(WIDTH, WIDTH) for name in ("first", "second")}).double()
-    plain.load_state_dict(pipeline.state_dict())
-    optimizer = torch.optim.AdamW(plain.parameters(), lr=0.01)
+    plain = Oracle(spec_on(device), pipeline.state_dict()).train()
+    optimizer = plain.optimizer()
     torch.manual_seed(0)
 
     def step_both():
         for micro_batches in (1, 4):
             x = torch.randn(10, WIDTH, dtype=torch.float64)
-            guess = plain.second(plain.first(x))
-            loss = nn.functional.mse_loss(guess, x) + 0.01 * guess.abs().sum()
+            loss = plain.loss({"x": x})
             optimizer.zero_grad()
             loss.backward()
             norm = nn.utils.clip_grad_norm_(plain.parameters(), CLIP_NORM)
