@@ -148,6 +148,12 @@ class StorageError(HeteroError):
     code = "storage"
 
 
+class ResourceError(StorageError):
+    """A process is out of memory or file descriptors, or a message between two was lost."""
+
+    code = "out_of_resources"
+
+
 class WireError(HeteroError):
     """A frame between two processes is malformed."""
 

@@ -8,6 +8,7 @@ import os
 import pickle
 import sys
 import threading
+import time
 import traceback
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from hetero.wire.frames import Frame
 
 POLL_SECONDS = 3.0  # a death shows at once; this only bounds how late a hang is noticed
+_TOTALS_SECONDS = 1.0  # between a meter's totals, where polls come far more often
 
 # Calls outside these groups run one at a time and in order, which `deliver` relies on.
 CONCURRENCY_GROUPS = {"poll": 1, "report": 1}
@@ -58,6 +60,7 @@ class CpuActor:
     def __init__(self, orders: Orders) -> None:
         self._orders = orders
         self._meter = Meter(orders.traces)
+        self._totals_due = 0.0
         os.environ.update(orders.environment)
         tune_allocator()
         os.environ["OMP_NUM_THREADS"] = str(orders.threads)
@@ -86,19 +89,26 @@ class CpuActor:
         from hetero.actors.exchange import Endpoint
         from hetero.actors.links.through_ray import RayLink
 
+        exchange = self._worker.exchange
         for address, peer in peers.items():
             if not isinstance(peer, Endpoint):
-                peer = self._mailbox if peer is None else RayLink(peer)
-            self._worker.exchange.link(address, peer)
+                peer = self._mailbox if peer is None else RayLink(peer, exchange.deliver)
+            exchange.link(address, peer)
 
     def deliver(self, frame: "Frame") -> None:
         """The receiving end of the Ray link."""
         self._worker.exchange.deliver(self._read(frame))
 
     @ray.method(concurrency_group="poll")
-    def poll(self) -> tuple[list["Letter"], float]:
-        """Frames for the caller, and the age of the task in hand. It doubles as a heartbeat."""
-        return self._mailbox.collect(POLL_SECONDS), self._worker.busy_seconds
+    def poll(self) -> tuple[list["Letter"], float, Reading | None]:
+        """Frames for the caller, and the age of the task in hand. It doubles as a heartbeat.
+
+        It also brings the meter's totals, so that they outlive this process.
+        """
+        letters, totals = self._mailbox.collect(POLL_SECONDS), None
+        if time.monotonic() >= self._totals_due:
+            self._totals_due, totals = time.monotonic() + _TOTALS_SECONDS, self._meter.totals()
+        return letters, self._worker.busy_seconds, totals
 
     @ray.method(concurrency_group="report")
     def report(self) -> Reading:

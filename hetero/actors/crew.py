@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -26,8 +26,8 @@ from hetero.actors.member import Member
 from hetero.actors.meter import Meter, Reading
 from hetero.actors.node_check import check_nodes
 from hetero.actors.reservation import Reservation
-from hetero.actors.worker import Seat, Worker
-from hetero.errors import HeteroError, UnavailableError, WorkerLostError
+from hetero.actors.worker import HOUSEKEEPING_GRACE_SECONDS, Seat, Worker
+from hetero.errors import HeteroError, UnavailableError, WorkerLostError, summarize
 from hetero.scheduler import plan
 from hetero.wire.messages import Call, Failure, Forward
 from hetero.wire.values import NOTHING, pack
@@ -60,6 +60,9 @@ class Listener:
 
     def on_tick(self) -> None: ...
 
+    def on_fault(self, error: UnavailableError) -> None:
+        """One of the crew's own threads has died, so it takes no more calls. This one may block."""
+
 
 class Crew:
     def __init__(
@@ -82,8 +85,9 @@ class Crew:
         self._calls = PendingCalls()
         self._lock = threading.RLock()
         self._closed = False
+        self._fault: UnavailableError | None = None
         self.exchange = Exchange(CALLER_ADDRESS, self._secret, Meter(options.traces))
-        self.inbox = Inbox(self.exchange, self._dispatch, listener.on_tick)
+        self.inbox = Inbox(self.exchange, self._dispatch, self._tick, self._break_down)
         self.is_near = False  # every worker answers through the inbox, and none by Ray
 
     def assemble(self, workers: Sequence[plan.Worker], bundles: Sequence[plan.Bundle]) -> None:
@@ -144,19 +148,26 @@ class Crew:
         return [member.describe() for member in list(self.members.values())]
 
     def readings(self, timeout: float) -> dict[str, Reading]:
-        """The meters of the caller and of every worker that answers in time."""
+        """The meters of the caller and of every worker, whose totals never fall.
+
+        A worker that does not answer in time shows its last totals, and no memory.
+        """
+        members, fresh = dict(self.members), {}
+        if not self._closed and ray.is_initialized():
+            asked = {
+                address: member.handle.report.remote()
+                for address, member in members.items()
+                if address not in self.lost
+            }
+            ray.wait(list(asked.values()), num_returns=len(asked), timeout=timeout)
+            for address, answer in asked.items():
+                with contextlib.suppress(RayError):
+                    fresh[address] = ray.get(answer, timeout=0)
+                    members[address].note(fresh[address])
         readings = {CALLER_ADDRESS: self.exchange.meter.read()}
-        if self._closed or not ray.is_initialized():
-            return readings
-        asked = {
-            address: member.handle.report.remote()
-            for address, member in list(self.members.items())
-            if address not in self.lost
-        }
-        ray.wait(list(asked.values()), num_returns=len(asked), timeout=timeout)
-        for address, answer in asked.items():
-            with contextlib.suppress(RayError):
-                readings[address] = ray.get(answer, timeout=0)
+        for address, member in members.items():
+            now = fresh.get(address, Reading())
+            readings[address] = replace(member.totals(), spans=now.spans, memory=now.memory)
         return readings
 
     def _start(self, places: Sequence[tuple[plan.Worker, plan.Replica]]) -> None:
@@ -183,7 +194,7 @@ class Crew:
         self._await(linking)
         for member in members:
             self.lost.pop(member.replica.address, None)
-            member.watch(self._options.timeout, self._dispatch, self._lose)
+            member.watch(self._options.timeout, self._dispatch, self._lose, self._break_down)
 
     def _launch(self, worker: plan.Worker, replica: plan.Replica) -> Member:
         assert self._reservation is not None
@@ -197,7 +208,8 @@ class Crew:
             self._options.may_fall_back,
             self._options.traces,
         )
-        return Member(worker, replica, orders, self._reservation.options_for(replica))
+        options = self._reservation.options_for(replica)
+        return Member(worker, replica, orders, options, self.members.get(replica.address))
 
     def _await(self, pending: dict[Any, Member]) -> list[tuple[Member, Any]]:
         """Results of actor calls. Ray would wait for ever for an actor whose node is gone."""
@@ -234,7 +246,7 @@ class Crew:
 
     def _link_caller(self, member: Member) -> None:
         is_near = self._shares_memory(member.replica.node, self._resources.caller_node)
-        link = member.started.endpoint if is_near else RayLink(member.handle)
+        link = member.started.endpoint if is_near else RayLink(member.handle, self.exchange.deliver)
         self.exchange.link(member.replica.address, link)
 
     def _peers_of(self, member: Member) -> dict[str, Any]:
@@ -276,7 +288,28 @@ class Crew:
         self._calls.fail(error, address)
         return error
 
+    def _tick(self) -> None:
+        # The heartbeat finds a hung worker sooner. This is for an answer that went astray, as it
+        # does when an interrupt meets the thread that reads it.
+        self._calls.expire(2 * self._options.timeout + HOUSEKEEPING_GRACE_SECONDS)
+        self._listener.on_tick()
+
+    def _break_down(self, error: BaseException) -> None:
+        fault = UnavailableError(
+            f"thread '{threading.current_thread().name}' raised {summarize(error)} while it "
+            "watched the workers; start them again"
+        )
+        with self._lock:
+            if self._closed or self._fault is not None:
+                return
+            self._fault = fault
+        logger.error("%s", fault, exc_info=error)
+        self._calls.fail(fault)
+        self._listener.on_fault(fault)
+
     def _check_open(self) -> None:
+        if self._fault is not None:
+            raise self._fault.again()
         if self._closed:
             raise UnavailableError("the workers are closed")
         if not ray.is_initialized():  # any further use of Ray would start a new one, unasked

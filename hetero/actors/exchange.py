@@ -9,11 +9,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hetero.actors.links import Link, shared_memory
-from hetero.actors.links.shared_memory import INLINE_LIMIT, Inlet, SharedMemoryLink
+from hetero.actors.links.shared_memory import (
+    INLINE_LIMIT,
+    SHORTAGE_SECONDS,
+    Inlet,
+    SharedMemoryLink,
+)
 from hetero.actors.meter import Meter
 from hetero.actors.polling import READABLE, Poller
-from hetero.wire.frames import Frame, decode, encode, size_of
-from hetero.wire.messages import Header
+from hetero.wire.frames import Frame, decode_or_fail, encode, size_of
+from hetero.wire.messages import Failure, Header
 from hetero.wire.values import NOTHING, Parcel
 
 CALLER_ADDRESS = "(caller)"
@@ -87,7 +92,7 @@ class Exchange:
 
         `react` is offered small frames first, and gives True for those that it has dealt with.
         """
-        messages = []
+        messages: list[Message] = []
         for descriptor, _ in self.poller.poll(timeout, _MOST_EVENTS):
             inlet = self._inlets.get(descriptor)
             if inlet is not None:
@@ -97,8 +102,10 @@ class Exchange:
                     self.poller.unregister(descriptor)
                     self._inlets.pop(descriptor).close()
                     continue
-                if data is not None and not (react and type(data) is memoryview and react(data)):
-                    messages.append(decode(data))
+                if isinstance(data, Failure):
+                    messages.append((data, NOTHING))
+                elif data is not None and not (react and type(data) is memoryview and react(data)):
+                    messages.append(decode_or_fail(data))
             elif descriptor == self._bell.fileno():
                 messages += self._answer_bell()
             else:
@@ -121,6 +128,10 @@ class Exchange:
 
     def _admit(self) -> None:
         assert self._listener is not None
-        connection, _ = self._listener.accept()
+        try:
+            connection, _ = self._listener.accept()
+        except OSError:  # out of descriptors; the connection waits in the listener's queue
+            time.sleep(SHORTAGE_SECONDS)
+            return
         self._inlets[connection.fileno()] = Inlet(connection, self._secret, self.desk)
         self.poller.register(connection, READABLE)

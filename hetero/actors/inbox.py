@@ -16,14 +16,22 @@ TICK_SECONDS = 0.05
 
 
 class Inbox:
-    """`on_tick` is always called by the thread, and `on_message` by whoever reads."""
+    """`on_tick` is always called by the thread, and `on_message` by whoever reads.
+
+    If the thread dies, `on_fault` is told.
+    """
 
     def __init__(
-        self, exchange: Exchange, on_message: Callable[[Message], None], on_tick: Callable[[], None]
+        self,
+        exchange: Exchange,
+        on_message: Callable[[Message], None],
+        on_tick: Callable[[], None],
+        on_fault: Callable[[BaseException], None],
     ) -> None:
         self._exchange = exchange
         self._on_message = on_message
         self._on_tick = on_tick
+        self._on_fault = on_fault
         self._reading = threading.Lock()
         self._closed = False
         self._poller = Poller()
@@ -56,6 +64,13 @@ class Inbox:
             self._on_message(message)
         return bool(messages)
 
+    def read_for_others(self) -> None:
+        """For an event loop, which would only log an error, and leave its runs waiting."""
+        try:
+            self.read()
+        except Exception as error:
+            self._on_fault(error)
+
     def close(self) -> None:
         self._closed = True
         self._exchange.wake()
@@ -63,6 +78,16 @@ class Inbox:
             self._thread.join()
 
     def _serve(self) -> None:
+        try:
+            self._read_and_tick()
+        except BaseException as error:
+            self._on_fault(error)
+        self._closed = True
+        self._reading.acquire(timeout=0.5)  # an event loop that has ended never gives it back
+        self._poller.close()
+        self._exchange.close()
+
+    def _read_and_tick(self) -> None:
         next_tick = 0.0
         while not self._closed:
             if self._poller.poll(TICK_SECONDS) and self._reading.acquire(False):
@@ -71,6 +96,3 @@ class Inbox:
             if (now := time.monotonic()) >= next_tick:
                 next_tick = now + TICK_SECONDS
                 self._on_tick()
-        self._reading.acquire(timeout=0.5)  # an event loop that has ended never gives it back
-        self._poller.close()
-        self._exchange.close()

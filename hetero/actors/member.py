@@ -20,6 +20,7 @@ from hetero.actors.actor import (
 )
 from hetero.actors.exchange import Message
 from hetero.actors.links.through_ray import fetch, read
+from hetero.actors.meter import Reading
 from hetero.scheduler.plan import Replica, Worker
 
 _LEAST_SILENCE_SECONDS = 5.0
@@ -34,7 +35,12 @@ class Member:
     started: Started
 
     def __init__(
-        self, worker: Worker, replica: Replica, orders: Orders, options: dict[str, Any]
+        self,
+        worker: Worker,
+        replica: Replica,
+        orders: Orders,
+        options: dict[str, Any],
+        predecessor: "Member | None",
     ) -> None:
         self.worker = worker
         self.replica = replica
@@ -43,6 +49,18 @@ class Member:
         self.is_lost = False
         self._dismissed = False
         self._watcher: threading.Thread | None = None
+        self._inherited = Reading() if predecessor is None else predecessor.totals()
+        self._latest = Reading()
+        self._noting = threading.Lock()
+
+    def totals(self) -> Reading:
+        """Of this actor, as far as it has told them, and of all that it replaced."""
+        return self._latest.after(self._inherited)
+
+    def note(self, reading: Reading) -> None:
+        with self._noting:
+            if not self._dismissed and reading.taken > self._latest.taken:
+                self._latest = reading
 
     def describe(self) -> dict[str, Any]:
         """`pid` is None while the actor is starting."""
@@ -62,22 +80,27 @@ class Member:
         timeout: float,
         on_message: Callable[[Message], None],
         on_loss: Callable[["Member", str], object],
+        on_fault: Callable[[BaseException], None],
     ) -> None:
         """Poll from a thread, for frames and for signs of life, until dismissed or lost."""
 
         def run() -> None:
             cause = None
-            while cause is None and not self._dismissed:
-                cause = self._poll(timeout, on_message)
-            if cause is not None and not self._dismissed:
-                on_loss(self, cause)
+            try:
+                while cause is None and not self._dismissed:
+                    cause = self._poll(timeout, on_message)
+                if cause is not None and not self._dismissed:
+                    on_loss(self, cause)
+            except BaseException as error:  # without this thread, no death or hang would show
+                on_fault(error)
 
         name = f"hetero-{self.replica.address}"
         self._watcher = threading.Thread(target=run, name=name, daemon=True)
         self._watcher.start()
 
     def dismiss(self) -> None:
-        self._dismissed = True
+        with self._noting:
+            self._dismissed = True
         if ray.is_initialized():
             ray.kill(self.handle)
 
@@ -103,12 +126,14 @@ class Member:
             return "ended with Ray"
         silence = max(timeout, _LEAST_SILENCE_SECONDS) + POLL_SECONDS
         try:
-            letters, busy_seconds = ray.get(self.handle.poll.remote(), timeout=silence)
+            letters, busy_seconds, totals = ray.get(self.handle.poll.remote(), timeout=silence)
             frames = [fetch(letter, silence) for letter in letters]
         except GetTimeoutError:
             return f"gave no sign of life for {silence:g} s"
         except Exception:  # Ray has many names for an actor, a node or a session that is gone
             return "died"
+        if totals is not None:
+            self.note(totals)
         for frame in frames:
             on_message(read(frame))
         return f"hung for more than {timeout:g} s" if busy_seconds > timeout else None

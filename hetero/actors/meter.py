@@ -1,11 +1,12 @@
 """What one process counts about its own work: totals always, and a timeline when asked."""
 
+import threading
 import time
 from collections import defaultdict, deque
 from copy import copy
 from dataclasses import dataclass, field
 
-_MOST_SPANS = 1_000_000
+MOST_SPANS = 1_000_000
 
 
 @dataclass(slots=True)
@@ -17,6 +18,12 @@ class StageTotals:
     recent_seconds: float = 0.0
     most_held: int = 0  # micro-batches of one run that awaited backward at once
 
+    def add(self, other: "StageTotals") -> None:
+        self.calls += other.calls
+        self.seconds += other.seconds
+        self.recent_seconds = max(self.recent_seconds, other.recent_seconds)
+        self.most_held = max(self.most_held, other.most_held)
+
 
 @dataclass(slots=True)
 class LinkTotals:
@@ -26,6 +33,12 @@ class LinkTotals:
     messages: int = 0
     bytes: int = 0
     seconds: float = 0.0
+
+    def add(self, other: "LinkTotals") -> None:
+        self.kind = other.kind
+        self.messages += other.messages
+        self.bytes += other.bytes
+        self.seconds += other.seconds
 
 
 @dataclass(slots=True, frozen=True)
@@ -44,6 +57,19 @@ class Reading:
     links: dict[str, LinkTotals] = field(default_factory=dict)
     spans: list[Span] = field(default_factory=list)
     memory: int = 0
+    taken: float = 0.0  # by the clock of the process that was read
+
+    def after(self, earlier: "Reading") -> "Reading":
+        """These totals, counted on from those of a process whose place this one took."""
+        stages = {index: copy(totals) for index, totals in earlier.stages.items()}
+        links = {target: copy(totals) for target, totals in earlier.links.items()}
+        for index, stage in self.stages.items():
+            total = stages.setdefault(index, StageTotals())
+            total.add(stage)
+            total.recent_seconds = stage.recent_seconds
+        for target, link in self.links.items():
+            links.setdefault(target, LinkTotals()).add(link)
+        return Reading(stages, links)
 
 
 class Meter:
@@ -56,7 +82,8 @@ class Meter:
     def __init__(self, traces: bool = False) -> None:
         self._stages: defaultdict[int, StageTotals] = defaultdict(StageTotals)
         self._links: defaultdict[str, LinkTotals] = defaultdict(LinkTotals)
-        self._spans: deque[Span] | None = deque(maxlen=_MOST_SPANS) if traces else None
+        self._spans: deque[Span] | None = deque(maxlen=MOST_SPANS) if traces else None
+        self._reading = threading.Lock()
 
     def count_stage(
         self, stage: int, direction: str, run: int, micro_batch: int, started: float, ended: float
@@ -93,10 +120,17 @@ class Meter:
             start = time.time() - (now - started)
             self._spans.append(Span(name, start, (ended or now) - started, details))
 
+    def totals(self) -> Reading:
+        with self._reading:  # so that a later reading never has lower totals
+            return Reading(
+                {stage: copy(totals) for stage, totals in list(self._stages.items())},
+                {target: copy(totals) for target, totals in list(self._links.items())},
+                taken=time.monotonic(),
+            )
+
     def read(self) -> Reading:
-        spans = self._spans or deque()
-        return Reading(
-            {stage: copy(totals) for stage, totals in list(self._stages.items())},
-            {target: copy(totals) for target, totals in list(self._links.items())},
-            [spans.popleft() for _ in range(len(spans))],
-        )
+        """The totals, and the spans, which it takes away."""
+        reading, spans = self.totals(), self._spans or deque()
+        with self._reading:
+            reading.spans = [spans.popleft() for _ in range(len(spans))]
+        return reading

@@ -1,5 +1,7 @@
 """The one placement group that holds a pipeline's share of the cluster."""
 
+import logging
+import threading
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +11,10 @@ from ray.util.placement_group import placement_group, placement_group_table, rem
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from hetero.errors import PlacementError, summarize
+from hetero.scheduler.bundles import WHOLE, exact_in_ray, to_units
 from hetero.scheduler.plan import Bundle, Replica
+
+logger = logging.getLogger(__name__)
 
 Demand = list[tuple[dict[str, float], dict[str, str]]]
 """Each bundle's resources, and the labels that its node must have."""
@@ -42,12 +47,22 @@ class Claim:
 
     def release(self) -> None:
         """Returns once the cluster shows the resources as free, so that they can be planned."""
-        if not ray.is_initialized():
-            return
-        remove_placement_group(self._group)
+        if ray.is_initialized():
+            # On a thread, since Ray's calls take no deadline, and wait a minute for a dead head.
+            removal = threading.Thread(target=self._remove, name="hetero-release", daemon=True)
+            removal.start()
+            removal.join(_RELEASE_SECONDS + 1)
+            if removal.is_alive():
+                logger.warning("Ray does not answer, so a reservation was not given back")
+
+    def _remove(self) -> None:
         give_up = time.monotonic() + _RELEASE_SECONDS
-        while self._is_held() and time.monotonic() < give_up:
-            time.sleep(0.02)
+        try:
+            remove_placement_group(self._group)
+            while time.monotonic() < give_up and self._is_held():
+                time.sleep(0.02)
+        except Exception as error:  # Ray has many names for a session that is gone
+            logger.warning("a reservation was not given back: %s", summarize(error))
 
     def _state(self) -> str:
         return placement_group_table(self._group).get("state", "REMOVED")
@@ -79,8 +94,8 @@ class Reservation(Claim):
     def options_for(self, replica: Replica) -> dict[str, Any]:
         """The options of an actor that takes this replica's place."""
         return {
-            "num_cpus": replica.cpus,
-            "num_gpus": replica.gpus,
+            "num_cpus": _exact(replica.cpus),
+            "num_gpus": _exact(replica.gpus),
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, replica.bundle),
         }
 
@@ -89,4 +104,9 @@ class Reservation(Claim):
 
 
 def _amounts(bundle: Bundle) -> dict[str, float]:
-    return {name: amount for name, amount in [("CPU", bundle.cpus), ("GPU", bundle.gpus)] if amount}
+    amounts = {"CPU": bundle.cpus, "GPU": bundle.gpus}
+    return {name: _exact(amount) for name, amount in amounts.items() if amount}
+
+
+def _exact(amount: float) -> float:
+    return exact_in_ray(to_units(amount), -1) / WHOLE

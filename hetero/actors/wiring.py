@@ -75,3 +75,7 @@ class Addresses:
     def of(self, stage: int, route: tuple[int, ...]) -> str:
         worker = self._worker_of[stage]
         return self._replicas[worker][route[worker] if route else 0]
+
+    def on(self, route: tuple[int, ...]) -> list[str]:
+        """One actor of each worker."""
+        return [each[route[worker] if route else 0] for worker, each in enumerate(self._replicas)]

@@ -19,7 +19,7 @@ from hetero.wire.values import Parcel, pack
 logger = logging.getLogger(__name__)
 
 # Building modules or an optimizer may take longer than any run is allowed to.
-_HOUSEKEEPING_GRACE_SECONDS = 120.0
+HOUSEKEEPING_GRACE_SECONDS = 120.0
 # After a task this long, many messages may wait, and it pays to read them all before the next.
 BACKLOG_SECONDS = 0.002
 
@@ -73,6 +73,9 @@ class Worker:
         """Lets a caller run any function of this worker here."""
         return function(self, *arguments)
 
+    def acknowledge(self) -> None:
+        """Its answer tells the caller that all it sent before has been taken in."""
+
     def accept(self, header: Header, parcel: Parcel) -> None:
         """Take note of a message that is not a call."""
         raise NotImplementedError(type(header).__name__)
@@ -98,8 +101,11 @@ class Worker:
             messages = self.exchange.receive(None, self.react)
         for header, parcel in messages:
             if isinstance(header, Call):
-                grace = 0.0 if header.method == "apply" else _HOUSEKEEPING_GRACE_SECONDS
+                grace = 0.0 if header.method == "apply" else HOUSEKEEPING_GRACE_SECONDS
                 self._perform(header.id, partial(self._answer, header, parcel), grace)
+            elif isinstance(header, Failure):  # in the place of a message that was lost
+                self.forget(header.id)
+                self.exchange.send(CALLER_ADDRESS, header)
             else:
                 self.accept(header, parcel)
         return bool(messages)

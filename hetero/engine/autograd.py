@@ -1,5 +1,6 @@
 """One autograd node around a whole run, whose graph lies in the workers."""
 
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 from hetero.engine.dispatcher import Dispatcher
 from hetero.engine.runs import BackwardRun, Deadline, ForwardRun, outputs_of
 from hetero.engine.waiting import complete
-from hetero.errors import ModuleError
+from hetero.errors import HeteroError, ModuleError, summarize
 from hetero.wire.values import Parcel
 
 WayBack = Callable[[Sequence[Tensor | None], bool, bool], Sequence[Tensor | None]]
@@ -71,7 +72,10 @@ def run_with_autograd(
 
 
 class _Tape:
-    """The caller's claim on a run's activations. When the last output dies, so do they."""
+    """The caller's claim on a run's activations. When the last output dies, so do they.
+
+    The workers know those by the forward's id, so the backwards of one forward take turns.
+    """
 
     def __init__(
         self,
@@ -87,10 +91,32 @@ class _Tape:
         self._on_weight_gradients = on_weight_gradients
         self._counts = {stage: len(parcel.tensors) for (_, stage), parcel in arrived.items()}
         self._release = weakref.finalize(self, dispatcher.release_later, run.id)
+        self._turn = threading.Lock()
+        self._failure: HeteroError | None = None
 
     def __call__(
         self, gradients: Sequence[Tensor | None], reaches_weights: bool, keeps_graph: bool
     ) -> list[Tensor | None]:
+        deadline = Deadline(self._run.deadline.seconds)
+        if not self._turn.acquire(timeout=min(deadline.left, threading.TIMEOUT_MAX)):
+            raise deadline.missed("other backwards of the same forward ran")
+        try:
+            return self._backward(deadline, gradients, reaches_weights, keeps_graph)
+        finally:
+            self._turn.release()
+
+    def _backward(
+        self,
+        deadline: Deadline,
+        gradients: Sequence[Tensor | None],
+        reaches_weights: bool,
+        keeps_graph: bool,
+    ) -> list[Tensor | None]:
+        if self._failure is not None:
+            raise type(self._failure)(
+                f"this forward's activations went with an earlier backward that failed "
+                f"({self._failure}); run the forward again"
+            )
         if not self._release.alive:
             raise ModuleError(
                 "the workers freed this forward's activations in an earlier backward; pass "
@@ -100,13 +126,15 @@ class _Tape:
         by_stage = {
             stage: [next(remaining) for _ in range(count)] for stage, count in self._counts.items()
         }
-        deadline = Deadline(self._run.deadline.seconds)
         backward = BackwardRun(self._run, deadline, by_stage, reaches_weights, keeps_graph)
         if reaches_weights:
             self._on_weight_gradients()
         try:
             return complete(self._dispatcher, backward)
-        except BaseException:
+        except BaseException as error:
+            self._failure = (
+                error.again() if isinstance(error, HeteroError) else ModuleError(summarize(error))
+            )
             self._release()
             raise
         finally:

@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import time
 from collections import deque
 from collections.abc import Iterator
 
@@ -22,6 +21,7 @@ MOST_BYTES = 256 << 20
 class Dispatcher:
     def __init__(self, crew: Crew, plan: Plan) -> None:
         self.losses = 0
+        self.was_last_loss_shared = False  # if so, the holder of a pause may be innocent of it
         self.answered = 0
         self.crew = crew
         self._addresses = Addresses(plan)
@@ -29,6 +29,8 @@ class Dispatcher:
         self._is_replicated = max(self._replica_counts) > 1
         self._waiting: deque[Run] = deque()
         self._flying: dict[int, Run] = {}
+        # Runs that ended early, and count against the window until their workers have let go.
+        self._draining: dict[Run, set[str]] = {}
         self._bytes_flying = 0
         self._suspect_flying = False
         self._pauses = 0
@@ -49,7 +51,8 @@ class Dispatcher:
                 raise WorkerLostError(
                     "a worker was lost with this forward's activations; run the forward again"
                 )
-            if self._flying or self._waiting or self._pauses or self._to_release:
+            is_idle = not (self._flying or self._draining or self._waiting or self._to_release)
+            if not is_idle or self._pauses or run.deadline.has_passed:
                 self._waiting.append(run)
                 messages = None
             else:
@@ -61,11 +64,9 @@ class Dispatcher:
 
     def submit_now(self, run: Run, on_end: Ending) -> None:
         """For the holder of a pause."""
-        run.on_end = on_end
+        run.on_end, run.is_exclusive = on_end, True
         with self._lock:
-            self._check_open()
-            for error in list(self.crew.lost.values()):
-                raise error.again()
+            self._check_workers()
             messages = self._take_off(run)
         self._send(run, messages)
 
@@ -75,7 +76,8 @@ class Dispatcher:
             self.release_later(run.id)
 
     def is_alone(self, run: Run) -> bool:
-        return len(self._flying) == 1 and run.id in self._flying and not self._waiting
+        has_others = len(self._flying) > 1 or self._draining or self._waiting
+        return run.id in self._flying and not has_others
 
     def pause(self) -> None:
         with self._lock:
@@ -94,6 +96,7 @@ class Dispatcher:
             with self._lock:
                 if not self._landed.wait_for(lambda: not self._flying, deadline.left):
                     raise deadline.missed("waiting for earlier requests")
+                self._check_workers()
             yield
         finally:
             self.resume()
@@ -129,6 +132,8 @@ class Dispatcher:
         told: list[tuple[Run, HeteroError]] = []
         with self._lock:
             self.losses += 1
+            under_way = [*self._flying.values(), *self._draining]
+            self.was_last_loss_shared = not all(run.is_exclusive for run in under_way)
             backwards = [run for run in self._waiting if isinstance(run, BackwardRun)]
             for run in reversed([*self._flying.values(), *backwards]):
                 self._remove(run)
@@ -148,12 +153,11 @@ class Dispatcher:
 
     def on_tick(self) -> None:
         self._send_releases()
-        now = time.monotonic()
         with self._lock:
             late = [(run, "the workers computed") for run in self._flying.values()]
             late += [(run, "waiting for the workers") for run in self._waiting]
         for run, doing in late:
-            if run.deadline.at < now:
+            if run.deadline.has_passed:
                 self._fail(run, run.deadline.missed(doing))
 
     def refuse(self, error: HeteroError) -> None:
@@ -168,6 +172,11 @@ class Dispatcher:
         if self._refusal is not None:
             raise self._refusal.again()
 
+    def _check_workers(self) -> None:
+        self._check_open()
+        for error in list(self.crew.lost.values()):
+            raise error.again()
+
     def _advance(self) -> None:
         if self._to_release:
             self._send_releases()
@@ -176,17 +185,21 @@ class Dispatcher:
                 if not (self._waiting and self._has_room_for(self._waiting[0])):
                     return
                 run = self._waiting.popleft()
-                messages = self._take_off(run)
-            self._send(run, messages)
+                messages = None if run.deadline.has_passed else self._take_off(run)
+            if messages is None:
+                self._settle(run, run.deadline.missed("waiting for the workers"))
+            else:
+                self._send(run, messages)
 
     def _has_room_for(self, run: Run) -> bool:
         if self._pauses or self._refusal:
             return False
-        if not self._flying:
+        count = len(self._flying) + len(self._draining)
+        if not count:
             return True
         if run.is_suspect or self._suspect_flying:
             return False
-        return len(self._flying) < MOST_RUNS and self._bytes_flying + run.size <= MOST_BYTES
+        return count < MOST_RUNS and self._bytes_flying + run.size <= MOST_BYTES
 
     def _take_off(self, run: Run) -> Iterator[Outgoing]:
         new_id = next(self.crew.ids)
@@ -243,15 +256,38 @@ class Dispatcher:
 
     def _fail(self, run: Run, error: BaseException | None) -> bool:
         """False if the run had already ended."""
-        if not self._remove(run):
-            return False
+        with self._lock:
+            holders = self._addresses.on(run.route) if self._flying.get(run.id) is run else []
+            if not self._remove(run):
+                return False
+            if holders:
+                self._draining[run] = set(holders)
+                self._bytes_flying += run.size
         if run.id >= 0:
             self._release(run.id)
         if error is not None:
             self._settle(run, error)
         run.let_go()
+        for address in holders:
+            self._await_release(run, address)
         self._advance()
         return True
+
+    def _await_release(self, run: Run, address: str) -> None:
+        """A busy worker reads no release, and what was sent to it stays in the link until then."""
+
+        def on_released(_: object = None) -> None:
+            with self._lock:
+                self._draining[run].remove(address)
+                if not self._draining[run]:
+                    del self._draining[run]
+                    self._bytes_flying -= run.size
+            self._advance()
+
+        try:
+            self.crew.call(address, "acknowledge").add_done_callback(on_released)
+        except HeteroError:  # a worker that is gone holds nothing
+            on_released()
 
     def _settle(self, run: Run, error: BaseException | None = None) -> None:
         result, on_end = None, run.on_end

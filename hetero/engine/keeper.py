@@ -61,8 +61,13 @@ class Keeper:
         elif self._history.is_durable:
             self.in_turn(self._take_snapshot)
 
-    def in_turn(self, action: Callable[[], Result], deadline: Deadline | None = None) -> Result:
-        return self._supervisor.in_turn(action, deadline or self.deadline())
+    def in_turn(
+        self,
+        action: Callable[[], Result],
+        deadline: Deadline | None = None,
+        may_repeat: bool = True,
+    ) -> Result:
+        return self._supervisor.in_turn(action, deadline or self.deadline(), may_repeat)
 
     def weights(self, among: Collection[str] | None = None) -> RemoteShelf:
         return RemoteShelf(self._crew, "weights.shelf", self._groups(among))

@@ -85,20 +85,33 @@ class LooseTraining:
     def update(self, function: Callable[..., Any], *arguments: Any) -> None:
         """`function(worker, *arguments)` on every replica that can learn, between runs.
 
-        It may change weights. Each replica sees the summed gradients; the first then keeps them.
+        It may change weights, so it is never repeated. Each replica sees the summed gradients; the
+        first then keeps them.
         """
 
         def change() -> None:
-            self._check_gradients_are_whole()
-            self._keeper.expect_unrecorded_change(self._trainable)
             with self._supervisor.dispatcher.paused(self._keeper.deadline()):
+                self._check_gradients_are_whole()
+                self._keeper.expect_unrecorded_change(self._trainable)
                 self._trainer.sum_gradients()
                 self._crew.call_each(self._trainable, "apply", function, *arguments)
                 others = [address for group in self._trainer.trainable for address in group[1:]]
                 self._crew.call_each(others, "weights.set_gradients", {})
 
         self._check_gradients_are_whole()
-        self._keeper.in_turn(change)
+        self._keeper.in_turn(change, may_repeat=False)
+
+    @property
+    def losses(self) -> int:
+        """How many workers have been lost so far."""
+        return self._supervisor.dispatcher.losses
+
+    def check(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """Raise what an `update` would for lost gradients, or what `function` does on a replica."""
+        self._keeper.in_turn(
+            lambda: self._crew.call_each(self._trainable, "apply", function, *arguments)
+        )
+        self._check_gradients_are_whole()
 
     def _check_gradients_are_whole(self) -> None:
         if self._losses_before_gradients not in (None, self._supervisor.dispatcher.losses):

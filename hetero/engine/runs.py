@@ -28,6 +28,10 @@ class Deadline:
     def left(self) -> float:
         return max(0.0, self.at - time.monotonic())
 
+    @property
+    def has_passed(self) -> bool:
+        return time.monotonic() > self.at
+
     def missed(self, doing: str) -> DeadlineError:
         return DeadlineError(
             f"the deadline of {self.seconds:g} s passed while {doing}; retry, or allow more time"
@@ -39,6 +43,7 @@ class Run:
 
     is_retried = False  # after the loss of a worker
     is_suspect = False  # it was under way when a worker was lost
+    is_exclusive = False  # it belongs to the holder of a pause
     on_end: Ending | None = None
     size = 0  # bytes that it sends
     id = -1
@@ -182,7 +187,13 @@ def outputs_of(
 
 
 def size_of(parcel: Parcel) -> int:
-    size = 0
+    size = 0 if parcel.skeleton is None else _size_of_texts(parcel.skeleton)
     for tensor in parcel.tensors:
         size += len(tensor.data) if type(tensor) is Block else tensor.numel() * tensor.itemsize
     return size
+
+
+def _size_of_texts(skeleton: Any) -> int:
+    if type(skeleton) is list:
+        return sum(map(_size_of_texts, skeleton))
+    return len(skeleton) if isinstance(skeleton, str | bytes) else 0

@@ -1,14 +1,13 @@
 """The meters of a pipeline's processes, put together: as totals, and as a timeline."""
 
 import json
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hetero.actors.crew import Crew
-from hetero.actors.exchange import CALLER_ADDRESS
-from hetero.actors.meter import LinkTotals, Span, StageTotals
+from hetero.actors.meter import MOST_SPANS, LinkTotals, Span, StageTotals
 from hetero.engine.tensor_file import writing
 
 __all__ = ["LinkTotals", "Observer", "StageTotals", "Statistics"]
@@ -16,7 +15,7 @@ __all__ = ["LinkTotals", "Observer", "StageTotals", "Statistics"]
 
 @dataclass(frozen=True)
 class Statistics:
-    """A worker's totals start again when it is replaced. Replicas of a stage count together."""
+    """Totals never fall, even when a worker is replaced. Replicas of a stage count together."""
 
     stages: dict[int, StageTotals]
     links: dict[tuple[str, str], LinkTotals]  # by source and target address
@@ -27,22 +26,18 @@ class Statistics:
 class Observer:
     def __init__(self, crew: Crew) -> None:
         self._crew = crew
-        self._spans: defaultdict[str, list[Span]] = defaultdict(list)
+        self._spans: defaultdict[str, deque[Span]] = defaultdict(lambda: deque(maxlen=MOST_SPANS))
 
     def statistics(self, restarts: int, timeout: float = 1.0) -> Statistics:
         statistics = Statistics({}, {}, {}, restarts)
         for address, reading in self._crew.readings(timeout).items():
             self._spans[address] += reading.spans
-            if address != CALLER_ADDRESS:
+            if reading.memory:
                 statistics.memory[address] = reading.memory
             for target, link in reading.links.items():
                 statistics.links[address, target] = link
             for index, stage in reading.stages.items():
-                total = statistics.stages.setdefault(index, StageTotals())
-                total.calls += stage.calls
-                total.seconds += stage.seconds
-                total.recent_seconds = max(total.recent_seconds, stage.recent_seconds)
-                total.most_held = max(total.most_held, stage.most_held)
+                statistics.stages.setdefault(index, StageTotals()).add(stage)
         return statistics
 
     def write_trace(self, path: Path) -> None:

@@ -30,6 +30,7 @@ Result = TypeVar("Result")
 
 MOST_RESTARTS = 5  # in a row: with no run answered, and no calm spell, between them
 _CALM_SECONDS = 60.0
+_REPORT_SECONDS = 5.0  # for the thread that found a loss to tell of it
 
 
 class Supervisor(Listener):
@@ -51,6 +52,7 @@ class Supervisor(Listener):
         self.failure: str | None = None
         self.restarts = 0
         self.untold_loss: WorkerLostError | None = None
+        self._last_loss: WorkerLostError | None = None
         self._wait_for_nodes = wait_for_nodes
         self._must_undo = False
         self._restarts_in_a_row = 0
@@ -79,15 +81,31 @@ class Supervisor(Listener):
         self._end("closed", f"pipeline '{self.spec.name}' is closed")
         self._closing.close()
 
-    def in_turn(self, action: Callable[[], Result], deadline: Deadline) -> Result:
-        """Act alone on the weights, first come first served; once more if a worker is lost."""
-        with contextlib.suppress(WorkerLostError), self._turn(deadline):
-            return action()
-        try:
+    def in_turn(
+        self, action: Callable[[], Result], deadline: Deadline, may_repeat: bool = True
+    ) -> Result:
+        """Act alone on the weights, first come first served; and again if a worker is lost.
+
+        A repeat has the workers to itself. The action is blamed for the second loss that happens
+        while they have no other work.
+        """
+        has_been_alone_at_a_loss = False
+        pause: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        while True:
             with self._turn(deadline):
-                return action()
-        except WorkerLostError as error:
-            raise killed_twice(error) from None
+                losses_before = self.dispatcher.losses
+                try:
+                    with pause:
+                        return action()
+                except WorkerLostError:
+                    loss = self._loss_since(losses_before)
+                    if loss is None or not may_repeat:
+                        raise
+                if not self.dispatcher.was_last_loss_shared:
+                    if has_been_alone_at_a_loss:
+                        raise killed_twice(loss)
+                    has_been_alone_at_a_loss = True
+            pause = self.dispatcher.paused(deadline)
 
     def undo(self) -> None:
         """Call it under a pause, when a change failed halfway: the last good state comes back."""
@@ -105,10 +123,25 @@ class Supervisor(Listener):
             self._begin_recovery()
             if not self.dispatcher.on_loss(error, culprit) and is_news:
                 self.untold_loss = error
+            self._last_loss = error
+            self._changed.notify_all()
+
+    def on_fault(self, error: UnavailableError) -> None:
+        if self._is_running:
+            self._end("failed", f"pipeline '{self.spec.name}' has failed: {error}")
 
     def on_tick(self) -> None:
         if self._is_running:
             self.dispatcher.on_tick()
+
+    def _loss_since(self, losses_before: int) -> WorkerLostError | None:
+        """None if no worker was lost: the error then told of what an earlier loss took."""
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self.dispatcher.losses > losses_before or not self.crew.lost,
+                _REPORT_SECONDS,
+            )
+            return self._last_loss if self.dispatcher.losses > losses_before else None
 
     @contextlib.contextmanager
     def _turn(self, deadline: Deadline) -> Iterator[None]:
@@ -116,7 +149,8 @@ class Supervisor(Listener):
         try:
             with self._changed:
                 self._turns.append(ticket)
-                if not self._changed.wait_for(lambda: self._may_act(ticket), deadline.left):
+                self._changed.wait_for(lambda: self._may_act(ticket), deadline.left)
+                if deadline.has_passed or not self._may_act(ticket):
                     raise deadline.missed(f"pipeline '{self.spec.name}' was busy or recovering")
                 self._turn_is_taken = True
             try:
@@ -130,7 +164,7 @@ class Supervisor(Listener):
 
     def _may_act(self, ticket: object) -> bool:
         self._check_open()
-        return self.state == "ready" and self._turns[0] is ticket
+        return self.state == "ready" and not self.crew.lost and self._turns[0] is ticket
 
     def _check_open(self) -> None:
         if self.state in ("failed", "closed"):
@@ -142,8 +176,16 @@ class Supervisor(Listener):
             if self.state == "ready":
                 self.state = "recovering"
                 self.dispatcher.pause()
-                self._recovery = Thread(target=self._recover, name="hetero-recovery", daemon=True)
-                self._recovery.start()
+                self._start_recovery()
+
+    def _start_recovery(self) -> None:
+        recovery = Thread(target=self._recover, name="hetero-recovery", daemon=True)
+        try:
+            recovery.start()
+        except RuntimeError as error:
+            self._end("failed", f"pipeline '{self.spec.name}' cannot recover: {error}")
+        else:
+            self._recovery = recovery
 
     def _wait_for_recovery(self) -> None:
         if self._recovery is not None:
@@ -158,11 +200,10 @@ class Supervisor(Listener):
         try:
             while not self._become_ready():
                 self._mend()
-        except Exception as error:
+            self.dispatcher.resume()
+        except BaseException as error:
             cause = str(error) if isinstance(error, UnavailableError) else summarize(error)
             self._end("failed", f"pipeline '{self.spec.name}' has failed: {cause}")
-        else:
-            self.dispatcher.resume()
 
     def _become_ready(self) -> bool:
         with self._changed:
@@ -224,7 +265,7 @@ class Supervisor(Listener):
 
     def _end(self, state: State, words: str) -> None:
         with self._changed:
-            if self.state == "closed":
+            if self.state in ("closed", state):
                 return
             self.state, self._last_words = state, words
             if state == "failed":

@@ -95,7 +95,10 @@ class _Answer(Future[Any]):
             self._withdraw()
         later, self._later = self._later, None
         if later is not None:
-            threading.Thread(target=later.set_result, args=[None], daemon=True).start()
+            try:
+                threading.Thread(target=later.set_result, args=[None], daemon=True).start()
+            except RuntimeError:  # out of threads, and whoever waits for a callback must not hang
+                later.set_result(None)
 
 
 def future_of(dispatcher: Dispatcher, run: Run) -> Future[Any]:
@@ -156,7 +159,7 @@ class LoopWaiter:
         except OSError:  # clients hold every descriptor, so the inbox's own thread must do
             self._crew.inbox.give_back()
             return
-        self._loop.add_reader(self._watched, self._crew.inbox.read)
+        self._loop.add_reader(self._watched, self._crew.inbox.read_for_others)
         self._loop.call_later(_LOAN_SECONDS, self._give_back_if_idle)
 
     def _give_back_if_idle(self) -> None:

@@ -66,6 +66,16 @@ def to_units(amount: float) -> int:
     return math.floor(amount * WHOLE + 1e-6)
 
 
+def exact_in_ray(units: int, step: int) -> int:
+    """The nearest amount, going by `step`, that Ray's truncation leaves as it is.
+
+    Ray takes 0.0996 for 0.0995, and does so again each time that it passes an amount on.
+    """
+    while int(units / WHOLE * WHOLE) != units:
+        units += step
+    return units
+
+
 def demand(requests: Sequence[WorkerRequest]) -> list[tuple[dict[str, float], dict[str, str]]]:
     """The least that an autoscaler must provide: each bundle's resources and label selector."""
     return [
@@ -134,6 +144,8 @@ def _pack(actors: Sequence[ActorRequest]) -> list[list[ActorRequest]]:
 def _bundle(actors: Sequence[ActorRequest], whole_gpu: bool) -> BundleRequest:
     cpus = sum(actor.cpus for actor in actors)
     gpus = sum(actor.gpus for actor in actors)
+    if len(actors) > 1:  # or the last of them would find no room
+        cpus, gpus = exact_in_ray(cpus, +1), exact_in_ray(gpus, +1)
     return BundleRequest(
         actors=tuple(actors),
         cpus=_round_up(cpus) if cpus > WHOLE else cpus,

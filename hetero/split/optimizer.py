@@ -13,7 +13,7 @@ from hetero.engine.loose_training import LooseTraining
 from hetero.engine.pipeline import Pipeline
 from hetero.errors import InputError, SpecError, summarize
 from hetero.split.plain_optimizers import excuse
-from hetero.split.shares import Group, Recipe, Share, describe_parameters, perform
+from hetero.split.shares import Group, Recipe, Share, check_has_state, describe_parameters, perform
 from hetero.split.stand_ins import StandIn, no_data
 from hetero.split.team import Team
 
@@ -60,6 +60,7 @@ class Optimizer(torch.optim.Optimizer):
         self._options = options
         self._key = next(_keys)
         self._with_state: set[Site | None] = set()
+        self._losses_checked: dict[Site, int] = {}
         self._local_parameters: dict[str, Tensor] = {}
         self._names: dict[Site | None, list[dict[int, str]]] = {None: []}
         defaults = _defaults_of(kind, options)
@@ -89,6 +90,7 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        self._check_nothing_is_lost()
         self._update("step")
         self._with_state.update(self._names)
         return loss
@@ -137,6 +139,13 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> Any:
         raise SpecError("a hetero.Optimizer cannot be copied or pickled; use its state_dict()")
+
+    def _check_nothing_is_lost(self) -> None:
+        """Before any worker steps, since a step that one has taken cannot be taken back."""
+        for site in self._sites():
+            if (losses := site.losses) != self._losses_checked.get(site, 0):
+                site.check(check_has_state, self._recipe(site))
+                self._losses_checked[site] = losses
 
     def _sites(self) -> list[Site]:
         return [site for site in self._names if site is not None]

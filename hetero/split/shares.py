@@ -95,11 +95,8 @@ def perform(worker: Worker, recipe: Recipe, method: str, *arguments: Any) -> Any
     for key in _shares.keys() - recipe.keys_in_use:
         del _shares[key]
     address = worker.exchange.address
-    if recipe.key not in _shares and recipe.has_state and method in ("step", "state"):
-        raise WorkerLostError(
-            f"worker '{address}' was replaced, and its part of the optimizer's state is lost; "
-            "load the optimizer's last state_dict, or make a new optimizer"
-        )
+    if method in ("step", "state"):
+        check_has_state(worker, recipe)
     try:
         share = _shares.get(recipe.key) or Share(recipe, worker.weights.parameters())
         if method in ("step", "load"):
@@ -112,6 +109,14 @@ def perform(worker: Worker, recipe: Recipe, method: str, *arguments: Any) -> Any
         raise ModuleError(
             f"{recipe.kind.__name__} raised {summarize(error)} on worker '{address}'", "optimizer"
         ) from error
+
+
+def check_has_state(worker: Worker, recipe: Recipe) -> None:
+    if recipe.has_state and recipe.key not in _shares:
+        raise WorkerLostError(
+            f"worker '{worker.exchange.address}' was replaced, and its part of the optimizer's "
+            "state is lost; load the optimizer's last state_dict, or make a new optimizer"
+        )
 
 
 def describe_parameters(worker: Worker) -> dict[str, tuple[torch.dtype, tuple[int, ...], bool]]:

@@ -93,7 +93,11 @@ class Team:
         with explaining_absence():
             return self.crew.call_each(list(self.crew.members), "apply", function, *arguments)
 
-    update = ask  # unlike a pipeline, a team has no replicas to keep alike
+    update = check = ask  # unlike a pipeline, a team has no replicas to keep alike
+
+    @property
+    def losses(self) -> int:
+        return len(self.crew.lost)
 
 
 @contextlib.contextmanager

@@ -1,8 +1,9 @@
 """A message as bytes: the one format that both links carry.
 
-    length, run, checksum | MessagePack of (header, skeleton, layouts) | each tensor's elements
+    length, id, checksum | MessagePack of (header, skeleton, layouts) | each tensor's elements
 
-A forward's run stands outside the MessagePack, so that like requests have the very same text.
+The id of the run or call stands outside the MessagePack, so that like requests have the very same
+text, and so that a frame which cannot be read still says what it belonged to.
 Elements are row-major, and each tensor starts on a 64-byte boundary. The format is never stored:
 both ends of a link run the same release.
 """
@@ -22,10 +23,10 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from hetero.adapters import adapt
-from hetero.errors import ConversionError, WireError
+from hetero.errors import ConversionError, WireError, summarize
 from hetero.scheduler.plan import CALLER
-from hetero.wire.messages import Forward, Header
-from hetero.wire.values import Block, Parcel
+from hetero.wire.messages import Forward, Header, id_of, undelivered
+from hetero.wire.values import NOTHING, Block, Parcel
 
 Frame = list[Any]
 """Flat byte buffers, to be written one after another. Large ones are views of their tensors."""
@@ -74,9 +75,8 @@ def encode(header: Header, parcel: Parcel) -> Frame:
     layouts = []
     for tensor in parcel.tensors:
         layouts.append(_lay_out(tensor, blobs))
-    run = 0
+    run = id_of(header)
     if type(header) is Forward:
-        run = header.ticket.run
         header = Forward(replace(header.ticket, run=0), header.source, header.target)
     text = _encoder.encode((header, parcel.skeleton, layouts))
     frame = [PREFIX.pack(len(text), run, zlib.crc32(text) ^ run) + text]
@@ -87,6 +87,11 @@ def encode(header: Header, parcel: Parcel) -> Frame:
 
 def size_of(frame: Frame) -> int:
     return sum(map(len, frame))
+
+
+def id_in(head: bytes | memoryview | np.ndarray) -> int:
+    """The run or the call, from a frame's first bytes."""
+    return PREFIX.unpack_from(head.data if isinstance(head, np.ndarray) else head)[1]
 
 
 def elements_of(tensor: Tensor) -> memoryview:
@@ -128,6 +133,15 @@ def decode(data: bytes | memoryview | np.ndarray) -> tuple[Header, Parcel]:
         return header, Parcel(skeleton, tensors)
     except (struct.error, MsgspecError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise WireError(f"a frame is malformed: {error}") from error
+
+
+def decode_or_fail(data: bytes | memoryview | np.ndarray) -> tuple[Header, Parcel]:
+    """As `decode`, but a frame that cannot be read becomes the failure of its own run or call."""
+    try:
+        return decode(data)
+    except (WireError, MemoryError) as error:
+        cause = f"it could not be read ({summarize(error.__cause__ or error)})"
+        return undelivered(id_in(data), cause), NOTHING
 
 
 def _lay_out(tensor: Tensor | Block, blobs: Frame) -> _Layout:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from hetero.errors import HeteroError
+from hetero.errors import HeteroError, ResourceError
 
 
 class Ticket(Struct, array_like=True, gc=False):
@@ -75,3 +75,16 @@ class Failure(Struct, tag=5, array_like=True, gc=False):
 
 
 Header = Forward | Backward | Release | Call | Reply | Failure
+
+
+def id_of(header: Header) -> int:
+    """The run or the call that a message belongs to."""
+    if isinstance(header, Forward):
+        return header.ticket.run
+    return header.run if isinstance(header, Backward | Release) else header.id
+
+
+def undelivered(id: int, cause: str) -> Failure:
+    """Takes the place of a message that did not arrive whole, so that nobody waits for it."""
+    message = f"a message between two of hetero's processes was lost, as {cause}; call again"
+    return Failure(id, ResourceError.code, message)

@@ -69,7 +69,7 @@ def link(request, ends):
     if request.param == "shared-memory":
         return send, lambda count: take(receiver, count)
     sink = request.getfixturevalue("sink")
-    sender.link("b", RayLink(sink))
+    sender.link("b", RayLink(sink, sender.deliver))
     return send, lambda count: [read(frame) for frame in ray.get(sink.drain.remote())]
 
 

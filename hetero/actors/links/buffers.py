@@ -18,7 +18,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from hetero.errors import StorageError, summarize
+from hetero.errors import ResourceError, summarize
 from hetero.wire.frames import Frame, write_into
 
 SLOTS = 64  # as many as there may be runs under way
@@ -89,16 +89,23 @@ class BorrowedBuffers:
         self._buffers: dict[int, _Buffer] = {}
         self._pid = os.getpid()
 
-    def borrow(self, slot: int, size: int, descriptor: int | None) -> np.ndarray:
-        """The frame in a slot. The slot goes back to the sender when this array dies."""
+    def replace(self, size: int, descriptor: int | None) -> None:
+        """Frames of this size now come in another buffer, whose descriptor may not have arrived."""
         capacity = _capacity_for(size)
+        self._retire(capacity)
         if descriptor is not None:
-            try:
-                self._retire(capacity)
+            with contextlib.suppress(OSError, RuntimeError):  # `borrow` then finds no buffer
                 self._buffers[capacity] = _Buffer(descriptor, capacity)
-            finally:
-                os.close(descriptor)
-        buffer = self._buffers[capacity]
+            os.close(descriptor)
+
+    def borrow(self, slot: int, size: int) -> np.ndarray | None:
+        """The frame in a slot. The slot goes back to the sender when this array dies.
+
+        None if this process could not map the buffer.
+        """
+        buffer = self._buffers.get(_capacity_for(size))
+        if buffer is None:
+            return None
         frame = buffer.slots[slot, :size]
         loan = weakref.ref(frame, partial(_give_back, buffer, slot, self._pid))
         _loans[id(loan)] = loan
@@ -144,7 +151,7 @@ def _create(capacity: int) -> tuple[int, _Buffer]:
             buffer = _Buffer(descriptor, capacity)
             on_failure.pop_all()
     except (OSError, RuntimeError) as error:
-        raise StorageError(
+        raise ResourceError(
             f"cannot make a shared buffer of {size:,} bytes ({summarize(error)}); "
             "raise this process's limits on memory, open files and file size"
         ) from error

@@ -1,27 +1,41 @@
 """The link within a node: small frames on a Unix socket, larger ones in shared buffers.
 
 Sockets are in Linux's abstract namespace, so a killed process leaves no file. They keep message
-boundaries: a packet is a whole frame, or a note of where one lies.
+boundaries: a packet is a whole frame, or a note of where one lies. The only packet that goes the
+other way says that the receiver could not map a buffer, and the sender then makes new ones.
 """
 
 import contextlib
+import errno
 import hmac
+import logging
 import os
 import secrets
 import socket
 import struct
 import threading
+import time
 from collections import deque
 
 import numpy as np
 
 from hetero.actors.links.buffers import BorrowedBuffers, BufferPool
+from hetero.errors import ResourceError
 from hetero.scheduler.plan import LinkKind
-from hetero.wire.frames import Frame
+from hetero.wire.frames import Frame, id_in
+from hetero.wire.messages import Failure, undelivered
+
+logger = logging.getLogger(__name__)
 
 INLINE_LIMIT = 65 << 10  # 64 KiB of elements, and their header
 _MOST_PARTS = 64  # well within what one system call takes
-_NOTE = struct.Struct("<BQ")  # slot and size; shorter than any frame
+_NOTE = struct.Struct("<BQq?")  # slot, size, id, whether the buffer is new; shorter than any frame
+_UNMAPPED = b"?"
+SHORTAGE_SECONDS = 0.01  # between tries, while descriptors or memory are short
+_SHORTAGES = (
+    *(errno.EAGAIN, errno.ENOBUFS, errno.ENOMEM),
+    *(errno.EMFILE, errno.ENFILE, errno.ETOOMANYREFS),
+)
 _DESCRIPTOR = struct.Struct("i")
 _CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
 _ROOM_FOR_RIGHTS = socket.CMSG_SPACE(_DESCRIPTOR.size)
@@ -66,14 +80,16 @@ class SharedMemoryLink:
                 return
             descriptor = None
             if size > INLINE_LIMIT:
+                if self._has_complaint():
+                    self._pool = BufferPool()
                 slot, descriptor = self._pool.fill(frame, size)
-                frame = [_NOTE.pack(slot, size)]
+                frame = [_NOTE.pack(slot, size, id_in(frame[0]), descriptor is not None)]
             elif len(frame) > _MOST_PARTS:
                 frame = [b"".join(frame)]
             if not self._backlog:
                 if self._transmit(frame, descriptor, _AT_ONCE):
                     return
-                threading.Thread(target=self._flush, name="hetero-backlog", daemon=True).start()
+                self._start_flushing(descriptor)
             self._backlog.append((b"".join(frame), descriptor))
 
     def close(self) -> None:
@@ -86,12 +102,34 @@ class SharedMemoryLink:
                 if not self._backlog:
                     self._socket.close()
 
+    def _has_complaint(self) -> bool:
+        """Whether the receiver has said, since the last call, that it lacks one of the buffers."""
+        has_complaint = False
+        with contextlib.suppress(BlockingIOError, ConnectionError):
+            while self._socket is not None and self._socket.recv(1, socket.MSG_DONTWAIT):
+                has_complaint = True
+        return has_complaint
+
+    def _start_flushing(self, descriptor: int | None) -> None:
+        try:
+            threading.Thread(target=self._flush, name="hetero-backlog", daemon=True).start()
+        except RuntimeError as error:
+            self._pool = BufferPool()  # the receiver will never hear of the slot or the buffer
+            if descriptor is not None:
+                os.close(descriptor)
+            raise ResourceError(
+                f"cannot send to another of hetero's processes ({error}); raise this process's "
+                "limits on threads and memory"
+            ) from error
+
     def _flush(self) -> None:
-        """Wait for a full socket on a thread of its own, while the sender goes on."""
+        """Wait out a full socket or a shortage on a thread of its own, while the sender goes on."""
         while True:
             with self._lock:
                 packet, descriptor = self._backlog[0]
-            self._transmit([packet], descriptor, _PATIENTLY)
+            if not self._transmit([packet], descriptor, _PATIENTLY):
+                time.sleep(SHORTAGE_SECONDS)
+                continue
             with self._lock:
                 self._backlog.popleft()
                 if not self._backlog:
@@ -100,7 +138,7 @@ class SharedMemoryLink:
                     return
 
     def _transmit(self, parts: Frame, descriptor: int | None, flags: int) -> bool:
-        """False if the socket is full."""
+        """False if the socket is full, or if descriptors or memory are short for the moment."""
         try:
             connection = self._socket or self._connect()
             if descriptor is None:
@@ -108,10 +146,12 @@ class SharedMemoryLink:
             else:
                 rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(descriptor)
                 connection.sendmsg(parts, [rights], flags)
-        except BlockingIOError:
-            return False
         except ConnectionError:
             pass  # the peer is dead
+        except OSError as error:
+            if error.errno in _SHORTAGES and not self._closed:
+                return False
+            logger.error("a message was lost, and its run will miss its deadline: %s", error)
         if descriptor is not None:
             os.close(descriptor)
         return True
@@ -139,8 +179,11 @@ class Inlet:
         self._awaited_secret: bytes | None = secret
         self._buffers = BorrowedBuffers()
 
-    def read(self) -> memoryview | np.ndarray | None:
-        """The next frame; None for the greeting. EOFError if the peer is gone, or a stranger."""
+    def read(self) -> memoryview | np.ndarray | Failure | None:
+        """The next frame, or its run's failure if it is out of reach; None for the greeting.
+
+        EOFError if the peer is gone, or a stranger.
+        """
         try:
             if self._awaited_secret is not None:
                 self._greet(self._awaited_secret)
@@ -154,9 +197,15 @@ class Inlet:
             raise EOFError
         if size != _NOTE.size:
             return self._desk[:size]
-        descriptor = _DESCRIPTOR.unpack(rights[0][2])[0] if rights else None
-        slot, size = _NOTE.unpack_from(self._desk)
-        return self._buffers.borrow(slot, size, descriptor)
+        slot, size, id, is_new = _NOTE.unpack_from(self._desk)
+        if is_new:  # the kernel drops the descriptor if this process has no room for one
+            self._buffers.replace(size, _DESCRIPTOR.unpack(rights[0][2])[0] if rights else None)
+        frame = self._buffers.borrow(slot, size)
+        if frame is not None:
+            return frame
+        with contextlib.suppress(BlockingIOError, ConnectionError):  # told already, or dead
+            self.socket.send(_UNMAPPED, _AT_ONCE)
+        return undelivered(id, "its receiver was out of file descriptors or address space")
 
     def close(self) -> None:
         self.socket.close()

@@ -4,17 +4,24 @@ The caller is no actor, so frames for it wait in a mailbox that it polls.
 """
 
 import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import numpy as np
 import ray
+from ray.exceptions import ActorDiedError, RayActorError
 
+from hetero.errors import summarize
 from hetero.scheduler.plan import LinkKind
-from hetero.wire.frames import ALIGNMENT, Frame, decode, size_of, write_into
-from hetero.wire.messages import Header
-from hetero.wire.values import Parcel
+from hetero.wire.frames import ALIGNMENT, Frame, decode_or_fail, id_in, size_of, write_into
+from hetero.wire.messages import Header, undelivered
+from hetero.wire.values import NOTHING, Parcel
 
 _INLINE_LIMIT = 96 << 10  # Ray puts arguments of up to 100 KiB in the call itself
+_HEARTBEAT_SECONDS = 3.0  # by then the caller has heard of a lost node, and repeats the run
 
 
 Letter = Any
@@ -26,7 +33,10 @@ def fetch(letter: Letter, timeout: float) -> Frame:
 
 
 def read(frame: Frame) -> tuple[Header, Parcel]:
-    return decode(_join(frame))
+    try:
+        return decode_or_fail(_join(frame))
+    except MemoryError:
+        return undelivered(id_in(frame[0]), "its receiver was out of memory"), NOTHING
 
 
 def _join(frame: Frame) -> bytes | np.ndarray:
@@ -46,14 +56,30 @@ class RayLink:
 
     kind: LinkKind = "ray"
 
-    def __init__(self, actor: Any) -> None:
+    def __init__(self, actor: Any, on_failure: Callable[[tuple[Header, Parcel]], None]) -> None:
+        """`on_failure` gets a `Failure`, on any thread, for each frame that did not arrive."""
         self._deliver = actor.deliver
+        self._on_failure = on_failure
 
     def send(self, frame: Frame, size: int) -> None:
-        self._deliver.remote([b"".join(frame)] if size <= _INLINE_LIMIT else frame)
+        call = self._deliver.remote([b"".join(frame)] if size <= _INLINE_LIMIT else frame)
+        call.future().add_done_callback(partial(self._check, id_in(frame[0])))
 
     def close(self) -> None:
         pass
+
+    def _check(self, id: int, call: Future[None]) -> None:
+        error = call.exception()
+        if error is None or isinstance(error, ActorDiedError):  # the heartbeat reports a death
+            return
+        cause = summarize(getattr(error, "cause", error))
+        message = undelivered(id, f"Ray could not deliver it ({cause})"), NOTHING
+        if isinstance(error, RayActorError):  # out of reach: for a moment, or with its whole node
+            timer = threading.Timer(_HEARTBEAT_SECONDS, self._on_failure, [message])
+            timer.daemon = True
+            timer.start()
+        else:
+            self._on_failure(message)
 
 
 class Mailbox:
