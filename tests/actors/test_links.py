@@ -196,3 +196,28 @@ receiver.close()
 """
     ended = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True)
     assert (ended.returncode, ended.stderr) == (0, b"")
+
+
+def test_a_ray_call_that_fails_fails_its_run(ends, ray_cluster):
+    @ray.remote(num_cpus=0)
+    class Refusing:
+        def deliver(self, frame):
+            raise MemoryError("no room for it")
+
+    sender, _ = ends
+    actor = Refusing.remote()
+    sender.link("b", RayLink(actor, sender.deliver))
+    sender.send("b", Reply(7), pack(torch.ones(3)))
+    ((failure, _),) = take(sender, 1)
+    ray.kill(actor)
+    assert failure.id == 7 and "MemoryError: no room for it" in failure.message
+
+
+def test_a_frame_that_cannot_be_read_fails_its_own_run_alone(ends):
+    sender, receiver = ends
+    frame = encode(Reply(7), pack(torch.ones(3)))[:-1]
+    sender.send_frame("b", frame, sum(map(len, frame)), time.perf_counter())
+    sender.send("b", Reply(8))
+    (failure, _), (reply, _) = take(receiver, 2)
+    assert failure.id == 7 and "ends before its tensors do" in failure.message
+    assert reply == Reply(8)

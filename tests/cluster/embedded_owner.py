@@ -11,6 +11,7 @@ import ray  # noqa: F401  (before hetero, so that Ray has read its variables alr
 
 import hetero
 from hetero.actors.cluster import connect
+from hetero.actors.embedded import embedded_ray
 
 SPEC = {
     "name": "chatty",
@@ -43,6 +44,21 @@ def wait_to_be_killed():
     with hetero.Pipeline(SPEC):
         print(json.dumps([process.pid for process in family()]), flush=True)
         signal.pause()
+
+
+def close_after_rays_death():
+    with hetero.Pipeline(SPEC):
+        for process in psutil.Process().children():
+            if process.name() in ("gcs_server", "raylet"):
+                process.kill()
+    print("closed")
+
+
+def share_one_gpu():
+    spec = SPEC | {"fallback": "cpu", "workers": {"cuda": {"replicas": 6}}}
+    spec["modules"] = [{"name": "y", "type": "ReLU", "device": "cuda"}]
+    with embedded_ray(num_gpus=1), hetero.Pipeline(spec) as pipeline:
+        print(sum(bundle.gpus > 0 for bundle in pipeline.plan.bundles), len(pipeline.workers()))
 
 
 if __name__ == "__main__":

@@ -92,3 +92,13 @@ def test_it_dies_with_its_owner_and_the_next_start_clears_its_folder(monkeypatch
         wait_until(lambda: not any(map(is_running, family)), 45)  # left alone, agents take 60 s
         with session_folder():
             assert not folder.exists()
+
+
+def test_closing_does_not_wait_for_a_dead_ray():
+    result = run(*OWNER, "close_after_rays_death", env=own_environment(), cwd=ROOT)
+    assert (result.returncode, result.stdout) == (0, "closed\n")  # or Ray would end the process
+
+
+@pytest.mark.slow
+def test_six_replicas_start_on_one_gpu():
+    assert run(*OWNER, "share_one_gpu", env=own_environment(), cwd=ROOT).stdout == "1 6\n"

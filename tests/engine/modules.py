@@ -81,3 +81,16 @@ class Obey(nn.Module):
     def forward(self, x, order):
         ordered = torch.cat([order.flatten()[:1].to(x.dtype), x.flatten()])
         return Moody()(ordered)[1:].view_as(x)
+
+
+class Held(nn.Module):
+    """Waits for as long as a file exists."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.path = path
+
+    def forward(self, x):
+        while os.path.exists(self.path):
+            time.sleep(0.01)
+        return x.sum()

@@ -202,3 +202,13 @@ def test_no_node_or_bundle_is_ever_overfilled(wishes, sizes):
             assert in_bundle[index] <= amount + 1e-9 and (amount <= 1 or amount % 1 == 0)
             on_node[bundle.node] += amount
         assert all(on_node[each.id] <= getattr(each, kind) + 1e-9 for each in resources.nodes)
+
+
+def test_any_number_of_replicas_fit_their_bundle_after_ray_truncates_it():
+    for count in range(2, 150):
+        requests = [worker("shared", "cuda", replicas=count)]
+        replicas, (bundle,) = place_chain(requests, cluster(node("one", gpus=1)))
+        for kind in ("cpus", "gpus"):
+            asked = sum(round(getattr(each, kind) * 10_000) for each in replicas.values())
+            assert int(getattr(bundle, kind) * 10_000) / 10_000 == getattr(bundle, kind)
+            assert int(getattr(bundle, kind) * 10_000) >= asked
