@@ -145,7 +145,7 @@ class PipelineWorker(Worker):
         started, ticket = time.perf_counter(), header.ticket
         departures, _ = self._fire(stage, ticket, {header.source: parcel})
         is_quick = time.perf_counter() - started < BACKLOG_SECONDS
-        if is_quick and ticket.randomness is None and len(departures) == 1:
+        if is_quick and ticket.randomness is None and not ticket.is_dry and len(departures) == 1:
             ((target, sent),) = departures.items()
             if (address := self._address_of(target, ticket)) != self.exchange.address:
                 self._reflexes.learn(stage, header, parcel, target, sent, address)
@@ -161,8 +161,9 @@ class PipelineWorker(Worker):
             progress.held[turn] = activations
             self.exchange.meter.count_held(stage.index, len(progress.held))
             if ticket.seeds is not None and CALLER in activations.sent:
+                reaches_weights = ticket.trains or ticket.is_dry
                 header = Backward(
-                    ticket.run, ticket.micro_batch, CALLER, stage.index, ticket.trains
+                    ticket.run, ticket.micro_batch, CALLER, stage.index, reaches_weights
                 )
                 self._accept_gradients(header, None)
         self._finish_if_done(progress)
@@ -171,7 +172,7 @@ class PipelineWorker(Worker):
         self, stage: Stage, ticket: Ticket, arrivals: dict[int, Parcel]
     ) -> tuple[dict[int, Parcel], Activations | None]:
         started = time.perf_counter()
-        if ticket.differentiable or ticket.randomness is not None:
+        if ticket.differentiable or ticket.is_dry or ticket.randomness is not None:
             self._reflexes.forget()
         self.weights.set_training(ticket.randomness is not None)
         departures, activations = stage.forward(ticket, arrivals)
@@ -180,9 +181,7 @@ class PipelineWorker(Worker):
         ended = time.perf_counter()
         if (limit := self._assignment.max_result_bytes) is not None:
             _check_size(stage, departures, limit)
-        self.exchange.meter.count_stage(
-            stage.index, "forward", ticket.run, ticket.micro_batch, started, ended
-        )
+        self._count(stage, "forward", ticket, started, ended)
         # Other workers first: the caller is only waiting.
         for target, parcel in reversed(departures.items()):
             self._push(stage, ticket, Forward(ticket, stage.index, target), parcel)
@@ -238,10 +237,16 @@ class PipelineWorker(Worker):
         departures = stage.backward(activations, arrivals, reaches_weights, keeps_graph)
         if self.is_on_gpu:
             self._wait_for_gpu(stage)
-        ended = time.perf_counter()
-        run, micro_batch = activations.ticket.run, activations.ticket.micro_batch
-        self.exchange.meter.count_stage(stage.index, "backward", run, micro_batch, started, ended)
+        self._count(stage, "backward", activations.ticket, started, time.perf_counter())
         return departures
+
+    def _count(
+        self, stage: Stage, direction: str, ticket: Ticket, started: float, ended: float
+    ) -> None:
+        if not ticket.is_dry:
+            self.exchange.meter.count_stage(
+                stage.index, direction, ticket.run, ticket.micro_batch, started, ended
+            )
 
     def _push_back(
         self, stage: Stage, ticket: Ticket, cause: Backward, departures: dict[int, Parcel]

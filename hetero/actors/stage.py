@@ -1,5 +1,6 @@
 """A stage's arithmetic: its modules forward, and torch's own graph backward."""
 
+import contextlib
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hetero.actors.dry_run import dry_run
 from hetero.actors.wiring import Junction
 from hetero.adapters import adapt, map_tensors
 from hetero.errors import ModuleError, summarize
@@ -122,6 +124,18 @@ class Stage:
         self, ticket: Ticket, arrivals: Mapping[int, Parcel]
     ) -> tuple[dict[int, Parcel], Activations | None]:
         """From a parcel by source stage to a parcel by target stage."""
+        with self._leaving_no_trace(ticket):
+            return self._forward(ticket, arrivals)
+
+    def _leaving_no_trace(self, ticket: Ticket) -> contextlib.AbstractContextManager[None]:
+        if not ticket.is_dry:
+            return contextlib.nullcontext()
+        modules = [step.module for step in self._steps]
+        return dry_run(modules, self._device, quiet=ticket.randomness is not None)
+
+    def _forward(
+        self, ticket: Ticket, arrivals: Mapping[int, Parcel]
+    ) -> tuple[dict[int, Parcel], Activations | None]:
         if torch.is_grad_enabled() != ticket.differentiable:
             torch.set_grad_enabled(ticket.differentiable)
         values = _Values()
@@ -186,7 +200,8 @@ class Stage:
             roots, gradients = zip(*pairs, strict=True)
             inputs = None if reaches_weights else leaves
             try:
-                torch.autograd.backward(roots, gradients, keeps_graph, inputs=inputs)
+                with self._leaving_no_trace(activations.ticket):
+                    torch.autograd.backward(roots, gradients, keeps_graph, inputs=inputs)
             except Exception as error:
                 raise ModuleError(
                     f"backward through {self.names} raised {summarize(error)}"

@@ -81,6 +81,15 @@ class Weights:
     def gradients(self) -> dict[str, Tensor | None]:
         return {name: parameter.grad for name, parameter in self.parameters().items()}
 
+    def gradient_norms(self) -> dict[str, float]:
+        norms = {}
+        for name, gradient in self.gradients().items():
+            if gradient is not None:
+                values = gradient.coalesce().values() if gradient.is_sparse else gradient
+                wide = torch.promote_types(values.dtype, torch.float32)
+                norms[name] = torch.linalg.vector_norm(values, dtype=wide).item()
+        return norms
+
     def set_gradients(self, gradients: Mapping[str, Tensor | None]) -> None:
         """Parameters that are not named lose their gradient."""
         for name, parameter in self.parameters().items():

@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 
 from hetero.actors.weights import Weights
+from hetero.engine.batches import count_rows
 from hetero.engine.checkpoint import WEIGHTS, Checkpoint, open_checkpoint
 from hetero.engine.epochs import Epochs
 from hetero.engine.loss_history import LossHistory
-from hetero.engine.micro_batches import count_rows
 from hetero.engine.pipeline import Pipeline
 from hetero.engine.shelves import check_fit
 from hetero.errors import HeteroError

@@ -9,7 +9,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from hetero.engine.micro_batches import count_rows
+from hetero.engine.batches import count_rows, take_rows
 from hetero.engine.tensor_file import bytes_of
 from hetero.engine.training import randomness
 from hetero.errors import CheckpointError, InputError
@@ -77,14 +77,7 @@ class Epochs:
             for number in range(start.batch if epoch == start.epoch else 0, self.batches_per_epoch):
                 rows = shuffled[number * size : (number + 1) * size]
                 ended, done = divmod(number + 1, self.batches_per_epoch)
-                batch = {name: _select(value, rows) for name, value in self._data.items()}
-                yield batch, Position(self.order, epoch + ended, done)
-
-
-def _select(value: Tensor | list[str], rows: Tensor) -> Tensor | list[str]:
-    if isinstance(value, Tensor):
-        return value.index_select(0, rows) if value.dim() else value
-    return [value[row] for row in rows.tolist()]
+                yield take_rows(self._data, rows), Position(self.order, epoch + ended, done)
 
 
 def _digest_of(data: Mapping[str, Any]) -> str:

@@ -40,6 +40,7 @@ class Keeper:
         self, supervisor: Supervisor, trainer: Trainer, history: History, weight_bytes: int
     ) -> None:
         self.step = 0
+        self.loads = 0  # how often the weights were replaced by others
         self._supervisor = supervisor
         self._spec = supervisor.spec
         self._crew = supervisor.crew
@@ -73,10 +74,17 @@ class Keeper:
         return RemoteShelf(self._crew, "weights.shelf", self._groups(among))
 
     def train_step(
-        self, batch: dict[str, Any], micro_batches: int, key: str | None, deadline: Deadline
+        self,
+        batch: dict[str, Any],
+        asked: int,
+        why_whole: str | None,
+        key: str | None,
+        deadline: Deadline,
     ) -> dict[str, Any]:
+        """In the number of micro-batches `asked` for, unless there is a reason to take it whole."""
+        micro_batches = 1 if why_whole else asked
         cut = self._trainer.cutter.cut(batch, micro_batches)
-        digest = "" if key is None else _digest_of(batch, micro_batches)
+        digest = "" if key is None else _digest_of(batch, asked)
 
         def step() -> dict[str, Any]:
             if key is not None and (receipt := self._history.receipt(key)) is not None:
@@ -89,12 +97,14 @@ class Keeper:
                     waiter = self._trainer.start(cut, self.step, deadline)
                     kept = self._history.keep(batch)  # while the workers compute
                 gathered = self._gather(waiter)
-                result = {
+                result: dict[str, Any] = {
                     "loss": gathered.loss,
                     "step": self.step + 1,
                     "terms": gathered.terms,
                     "grad_norm": gathered.gradient_norm,
                 }
+                if why_whole:
+                    result["note"] = why_whole
                 receipt = None if key is None else Receipt(key, digest, result)
                 with self._undoing():
                     self._trainer.commit(gathered)
@@ -183,6 +193,7 @@ class Keeper:
         if self._unrecorded:
             self._take_snapshot()
         with self._supervisor.dispatcher.paused(self.deadline()), self._undoing():
+            self.loads += 1
             yield
             self._take_snapshot()
 

@@ -1,6 +1,7 @@
 """`Pipeline`: a spec, running on its workers, as an nn.Module."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -22,6 +23,7 @@ from hetero.engine.loose_training import LooseTraining
 from hetero.engine.micro_batches import Cutter
 from hetero.engine.planning import SpecSource, check_fits_here
 from hetero.engine.requests import Requests
+from hetero.engine.rows import RowSafety, Trials
 from hetero.engine.runs import Deadline, Ending, ForwardRun
 from hetero.engine.shelves import fetch
 from hetero.engine.statistics import Observer, Statistics
@@ -86,9 +88,12 @@ class Pipeline(nn.Module):
             self._supervisor = supervisor
             self._loop_waiter = LoopWaiter(supervisor.dispatcher)
             self.requests = Requests(self.spec, supervisor.plan)
-            trainer = Trainer(supervisor, Cutter(self.spec, self.blueprint), self.requests.caller)
+            cutter = Cutter(self.spec, self.blueprint)
+            trainer = Trainer(supervisor, cutter, self.requests.caller)
             self._keeper = Keeper(supervisor, trainer, history, self.blueprint.weight_bytes)
             self._keeper.open()
+            trials = Trials(supervisor, cutter, self.requests.caller)
+            self.rows = RowSafety(self.blueprint, supervisor, self._keeper, trials)
             self.loose_training = LooseTraining(supervisor, trainer, self._keeper)
             self._observer = Observer(supervisor.crew)
             if trace is not None:
@@ -107,7 +112,8 @@ class Pipeline(nn.Module):
 
     @property
     def plan(self) -> Plan:
-        return self._supervisor.plan
+        """Its notes include what trials have found since the start."""
+        return dataclasses.replace(self._supervisor.plan, notes=self.rows.notes)
 
     @property
     def step(self) -> int:
@@ -207,9 +213,12 @@ class Pipeline(nn.Module):
 
         A step that raises has changed nothing. One that meets the loss of a worker waits for the
         replacement and goes on. A `key` that was used before gives that step's answer again.
+        Where micro-batches would change the gradient, the batch stays whole, and a `note` says why.
         """
         batch = self.requests.training_batch(inputs, micro_batches)
-        return self._keeper.train_step(batch, micro_batches, key, self._deadline(timeout))
+        deadline = self._deadline(timeout)
+        with self.rows.cutting(batch, micro_batches, deadline) as why_whole:
+            return self._keeper.train_step(batch, micro_batches, why_whole, key, deadline)
 
     def train(self, mode: bool = True) -> Self:
         if self.training and not mode:

@@ -7,6 +7,7 @@ from typing import Any
 from hetero.actors.cluster import Connection, current_resources, would_embed
 from hetero.actors.waiting import Patience, wait_for_room
 from hetero.modules import Blueprint
+from hetero.modules.row_notes import notes_from_spec
 from hetero.scheduler import Plan, Resources, schedule, worker_requests
 from hetero.spec import PipelineSpec, load_spec
 
@@ -17,8 +18,9 @@ def plan(spec: SpecSource, *, address: str | None = None) -> Plan:
     """Check a spec and say where it would run. No actor starts, and no embedded Ray."""
     spec = load_spec(spec)
     planned = schedule(spec, current_resources(address))
-    Blueprint(spec).check()
-    return planned
+    blueprint = Blueprint(spec)
+    blueprint.check()
+    return replace(planned, notes=notes_from_spec(blueprint))
 
 
 def check_fits_here(spec: PipelineSpec, address: str | None) -> None:

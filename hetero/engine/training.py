@@ -66,8 +66,8 @@ class StepRun(Run):
         terms = dict.fromkeys(self._cut[0].terms, 0.0)
         for number, each in enumerate(self._cut):
             scalars = outputs_of(self.caller, self._wanted, self.values, number)
-            for term, factors in each.terms.items():
-                terms[term] += sum(scalars[name].item() * by for name, by in factors.items() if by)
+            for term, share in each.terms_from(scalars).items():
+                terms[term] += share
         return terms
 
 
@@ -167,17 +167,13 @@ class Trainer:
         wanted = tuple(dict.fromkeys(name for parts in cut[0].terms.values() for name in parts))
 
         def ticket_for(run: int, number: int) -> Ticket:
-            seeds = dict.fromkeys(wanted, 0.0)
-            for term, factors in cut[number].terms.items():
-                for name, factor in factors.items():
-                    seeds[name] += self._spec.loss[term] * factor
             return Ticket(
                 run,
                 wanted,
                 route=tuple(number % count for count in self._replica_counts),
                 differentiable=True,
                 randomness=randomness(self._spec.seed, step, number),
-                seeds=seeds,
+                seeds=cut[number].seeds(self._spec.loss),
                 trains=True,
                 micro_batch=number,
                 micro_batches=len(cut),

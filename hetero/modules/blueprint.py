@@ -15,9 +15,8 @@ from hetero.modules.catalogue import is_foreign, is_pretrained, resolve
 from hetero.modules.checks import check_weights_stay_on_one_worker, check_wiring, text_values
 from hetero.modules.optimizers import check_optimizer
 from hetero.modules.probing import Probes, Shape
-from hetero.modules.shortcuts import is_reducing
 from hetero.modules.tracing import Trace, is_beyond_measure, tensors_in
-from hetero.spec import ModuleSpec, PipelineSpec, source_of
+from hetero.spec import ModuleSpec, PipelineSpec
 
 
 class Blueprint:
@@ -62,25 +61,6 @@ class Blueprint:
                 described[reference] = None, None
         return described
 
-    def keeps_rows(self) -> dict[str, bool | None]:
-        """By output: whether it has one row of its own for each row of input; None if not known.
-
-        An output that is computed from a sum over all rows has none of its own.
-        """
-        from_inputs = set(self.spec.inputs)
-        mixed: set[str] = set()
-        for module in self.spec.modules:
-            sources = set(map(source_of, module.references))
-            if not sources.isdisjoint(from_inputs):
-                from_inputs.add(module.name)
-                if not sources.isdisjoint(mixed) or self._loses_rows(module):
-                    mixed.add(module.name)
-        return {
-            reference: source_of(reference) in from_inputs - mixed
-            and self._probes.starts_with_rows(reference)
-            for reference in self.spec.outputs
-        }
-
     def largest_value_bytes(self, input_shapes: Mapping[str, Sequence[int]]) -> int:
         """The most bytes that any one module's result would hold, as far as can be told.
 
@@ -92,11 +72,6 @@ class Blueprint:
         return max(
             (sum(map(_bytes, tensors_in(each))) for each in trace.values.values()), default=0
         )
-
-    def _loses_rows(self, module: ModuleSpec) -> bool:
-        built = self.modules.get(module.name)
-        reduces = module.reduction is not None or (built is not None and is_reducing(built))
-        return reduces or self._probes.is_fixed(module.name)
 
     @cached_property
     def _probes(self) -> Probes:

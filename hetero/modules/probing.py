@@ -60,17 +60,6 @@ class Probes:
             for trace in (self.small, self.large)
         ]
 
-    def starts_with_rows(self, reference: str) -> bool | None:
-        """Whether each tensor in a value has one row for each row of the inputs, if known."""
-        sizes = self.sizes(reference)
-        if not all(sizes):
-            return None
-        return all(
-            shape[:1] == (rows,)
-            for rows, shapes in zip(_ROWS, sizes, strict=True)
-            for shape in shapes
-        )
-
     def is_fixed(self, reference: str) -> bool:
         small, large = self.sizes(reference)
         return bool(small) and small == large

@@ -100,6 +100,7 @@ class Plan:
     stages: tuple[Stage, ...]
     crossings: tuple[Crossing, ...]
     bundles: tuple[Bundle, ...]
+    notes: tuple[str, ...] = ()  # on rows that cannot be joined or cut
 
     def __str__(self) -> str:
         from hetero.scheduler.table import to_table  # That module imports this one.

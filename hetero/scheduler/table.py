@@ -12,7 +12,11 @@ _NODE_ID_DIGITS = 12
 
 def to_json(plan: Plan) -> dict[str, Any]:
     """The plan's own fields as lists and dicts, with its notes. Stage -1 is the caller."""
-    return {**orjson.loads(orjson.dumps(plan)), "notes": fallback_notes(plan.workers)}
+    return {**orjson.loads(orjson.dumps(plan)), "notes": notes_of(plan)}
+
+
+def notes_of(plan: Plan) -> list[str]:
+    return [*fallback_notes(plan.workers), *plan.notes]
 
 
 def fallback_notes(workers: Iterable[Worker]) -> list[str]:
@@ -56,7 +60,7 @@ def to_table(plan: Plan) -> str:
                 for c in plan.crossings
             ],
         ),
-        "\n".join(f"Note: {note}." for note in fallback_notes(plan.workers)),
+        "\n".join(f"Note: {note}." for note in notes_of(plan)),
     ]
     return "\n\n".join(filter(None, sections))
 

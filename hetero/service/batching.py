@@ -2,18 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from msgspec import Struct
 
-from hetero.engine.runs import Ending
-from hetero.service.merging import Merger, Values
+from hetero.engine.runs import Deadline, Ending
+from hetero.errors import DeadlineError, UnavailableError
+from hetero.service.merging import Merger, Probation, Values
 
 _TENSORS = Merger()
 _TIMER_STEP_SECONDS = 0.001
+_LATENESS_SECONDS = 0.05  # by which a deadline may be overrun, to save a timer for each request
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +27,7 @@ class Form:
     result_bytes: int
     kind: Hashable | None  # requests of one kind may be merged; with None it runs alone
     merger: Merger = _TENSORS
+    probation: Probation | None = None
 
 
 class Inference(Struct, eq=False):
@@ -44,10 +47,13 @@ class _Batch:
     rows: int = 0
     result_bytes: int = 0
     stop: Callable[[], None] | None = None  # while it runs
+    times: list[float] = field(default_factory=list)  # when it started, was sent and came back
+    timers: Sequence[asyncio.TimerHandle] = ()
+    on_done: Callable[[bool], None] | None = None  # told whether it was answered
 
 
 Execute = Callable[[Values, Inference, bool, Ending], Callable[[], None]]
-"""Starts a run, given its inputs, its oldest request and whether it is merged. Gives its stop."""
+"""Starts a run, given its inputs, its newest request and whether it is merged. Gives its stop."""
 End = Callable[[list[Inference], list[Any], BaseException | None], None]
 """Gives each of these requests its own result, or else the error."""
 
@@ -65,12 +71,14 @@ class Batcher:
         max_rows: int,
         max_wait: float,
         max_bytes: int,
+        deadline: float,
     ) -> None:
         self._execute = execute
         self._end = end
         self._max_rows = max_rows
         self._max_wait = max_wait
         self._max_bytes = max_bytes
+        self._deadline = deadline
         self._waiting: dict[Hashable, _Batch] = {}
         self._running = 0
         self._is_timing = False
@@ -79,7 +87,7 @@ class Batcher:
 
     def add(self, request: Inference) -> None:
         form = request.form
-        if form.kind is None:
+        if form.kind is None or (form.probation and form.probation.verdict.mixing):
             self._start_alone(request)
             return
         batch = self._waiting.get(form.kind)
@@ -108,10 +116,27 @@ class Batcher:
         if batch.stop is not None and not any(request.on_end for request in batch.requests):
             batch.stop()
             self._make_way(batch)
+            _report(batch, False)
 
-    def _start_alone(self, request: Inference) -> None:
-        request.batch = _Batch([request])
+    def _start_alone(
+        self, request: Inference, on_done: Callable[[bool], None] | None = None
+    ) -> None:
+        request.batch = _Batch([request], on_done=on_done)
         self._start(request.batch)
+
+    def _start_on_probation(self, requests: list[Inference], probation: Probation) -> None:
+        answered: list[Values] = []
+        running = set(requests)
+
+        def on_done(request: Inference, is_answered: bool) -> None:
+            running.remove(request)
+            if is_answered:
+                answered.append(request.form.merger.merge([request.inputs]))
+            if not running:
+                probation.try_with(answered)
+
+        for request in requests:
+            self._start_alone(request, partial(on_done, request))
 
     def _start_waiting(self, kind: Hashable) -> None:
         self._start(self._waiting.pop(kind))
@@ -152,17 +177,41 @@ class Batcher:
         requests = batch.requests = [request for request in batch.requests if request.on_end]
         if not requests:
             return
-        finish = partial(self._finish, batch)
+        batch.times.append(time.monotonic())
+        finish, form, is_merged = partial(self._finish, batch), requests[0].form, len(requests) > 1
         try:
-            inputs = requests[0].form.merger.merge([request.inputs for request in requests])
-            batch.stop = self._execute(inputs, requests[0], len(requests) > 1, finish)
+            inputs = form.merger.merge([request.inputs for request in requests])
+            if is_merged and form.probation and not form.probation.allows(inputs, batch.rows):
+                self._start_on_probation(requests, form.probation)
+                return
+            batch.stop = self._execute(inputs, requests[-1], is_merged, finish)
         except Exception as error:  # later, since no request may end before `add` returns
+            _report(batch, False)
             asyncio.get_running_loop().call_soon(self._share_out, requests, None, error)
         else:
+            batch.times.append(time.monotonic())
             self._running += batch.due is not None
+            if requests[-1].started - requests[0].started > _LATENESS_SECONDS:
+                self._time_each(batch)
+
+    def _time_each(self, batch: _Batch) -> None:
+        """A run lasts until its newest request's deadline, so older ones must leave it sooner."""
+        loop, now = asyncio.get_running_loop(), time.monotonic()
+        batch.timers = [
+            loop.call_later(request.started + self._deadline - now, self._expire, request)
+            for request in batch.requests[:-1]
+        ]
+
+    def _expire(self, request: Inference) -> None:
+        batch = request.batch
+        self._end([request], [None], Deadline(self._deadline).missed("the workers computed"))
+        if batch is not None:
+            self.stop_if_unwanted(batch)
 
     def _make_way(self, batch: _Batch) -> None:
         batch.stop = None
+        for timer in batch.timers:
+            timer.cancel()
         if batch.due is None:
             return
         self._running -= 1
@@ -172,8 +221,10 @@ class Batcher:
             self._listen()  # those that we answer may come straight back
 
     def _finish(self, batch: _Batch, outputs: Values | None, error: BaseException | None) -> None:
+        batch.times.append(time.monotonic())
         self._make_way(batch)
         self._share_out(batch.requests, outputs, error)
+        _report(batch, error is None)
 
     def _share_out(
         self, requests: list[Inference], outputs: Values | None, error: BaseException | None
@@ -181,8 +232,13 @@ class Batcher:
         merger, sizes = requests[0].form.merger, [request.form.rows for request in requests]
         if outputs is not None and (shares := merger.split(outputs, sizes)) is not None:
             self._end(requests, shares, None)
-        elif len(requests) == 1:
-            self._end(requests, [None], error)
+        elif len(requests) == 1 or isinstance(error, DeadlineError | UnavailableError):
+            self._end(requests, [None] * len(requests), error)
         else:  # one request may be at fault, or the outputs have no rows after all
             for request in requests:
                 self._start_alone(request)
+
+
+def _report(batch: _Batch, is_answered: bool) -> None:
+    if batch.on_done is not None:
+        batch.on_done(is_answered)

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from hetero.engine.pipeline import Pipeline
+from hetero.engine.rows import Verdict
 from hetero.errors import TooLargeError
 from hetero.service.batching import Form
 from hetero.service.json_rows import JsonRows
-from hetero.service.merging import Values, WaryMerger, as_tensors, common_rows
+from hetero.service.merging import Probation, Values, as_tensors, common_rows
 from hetero.service.settings import Settings
 
 REMEMBERED_SHAPES = 1024
@@ -20,10 +21,7 @@ class Forms:
         self._name = pipeline.spec.name
         self._pipeline = pipeline
         self._max_result_bytes = settings.max_result_bytes
-        keeps_rows = pipeline.blueprint.keeps_rows() if pipeline.spec.batching else {}
-        self._mergeable = frozenset(name for name in keeps_rows if keeps_rows[name] is not False)
-        self._doubtful = frozenset(name for name in keeps_rows if keeps_rows[name] is None)
-        self._wary_mergers: dict[Hashable, WaryMerger] = {}
+        self._merging: dict[Hashable, tuple[Verdict, Probation | None]] = {}
         self._forms: dict[Hashable, Form] = {}
         self._forms_by_rows: dict[Hashable, Form] = {}
         self._sizes: dict[Hashable, int] = {}
@@ -45,7 +43,7 @@ class Forms:
         if form is None:
             if (form := self.familiar(as_tensors(reader.merge([inputs])), None)) is None:
                 return None
-            form = self._guarded(replace(form, kind=form.kind and reader, merger=reader))
+            form = replace(form, kind=form.kind and reader, merger=reader)
             _remember(self._forms_by_rows, counts, form)
         return inputs, form
 
@@ -54,10 +52,10 @@ class Forms:
         wanted = self._pipeline.requests.wanted(outputs)
         inputs = self._pipeline.requests.inputs_for(wanted, inputs)
         size = await self.check_size(inputs)
-        rows, kind = common_rows(inputs), None
-        if rows and self._mergeable.issuperset(wanted):
-            kind = (wanted, *[tuple(getattr(each, "shape", ()))[1:] for each in inputs.values()])
-        form = self._guarded(Form(wanted, rows or 1, size, kind))
+        rows = common_rows(inputs)
+        form = Form(wanted, rows or 1, size, None)
+        if rows and self._pipeline.spec.batching:
+            form = await self._with_kind(form, inputs)
         _remember(self._forms, _key(inputs, outputs), form)
         return inputs, form
 
@@ -78,12 +76,18 @@ class Forms:
             )
         return size
 
-    def _guarded(self, form: Form) -> Form:
-        if form.kind is None or self._doubtful.isdisjoint(form.outputs):
-            return form
-        if form.kind not in self._wary_mergers:
-            _remember(self._wary_mergers, form.kind, WaryMerger(form.merger))
-        return replace(form, merger=self._wary_mergers[form.kind])
+    async def _with_kind(self, form: Form, inputs: Values) -> Form:
+        """Requests of one kind want the same outputs, and their rows have the same shapes."""
+        kind = (form.outputs, *[tuple(getattr(each, "shape", ()))[1:] for each in inputs.values()])
+        if kind not in self._merging:
+            async with self._measuring:
+                if kind not in self._merging:
+                    rows = self._pipeline.rows
+                    verdict = await asyncio.to_thread(rows.of_joining, form.outputs, inputs)
+                    probation = Probation(rows, verdict) if verdict.is_doubtful else None
+                    _remember(self._merging, kind, (verdict, probation))
+        verdict, probation = self._merging[kind]
+        return form if verdict.mixing else replace(form, kind=kind, probation=probation)
 
     async def _measure(self, shapes: dict[str, tuple[int, ...]]) -> int:
         key = tuple(shapes.items())

@@ -1,13 +1,15 @@
 """Several requests' tensors as one batch, and each request's share of its outputs."""
 
-from functools import partial
-from itertools import chain
+import asyncio
+import logging
 from typing import Any
 
-import torch
-
-from hetero.adapters import map_tensors, tensors_in
+from hetero.engine.batches import join_rows, split_rows
+from hetero.engine.rows import RowSafety, Verdict
+from hetero.errors import HeteroError
 from hetero.wire.values import Block
+
+logger = logging.getLogger(__name__)
 
 Values = dict[str, Any]
 
@@ -18,48 +20,42 @@ class Merger:
     takes_blocks = False
 
     def merge(self, inputs: list[Any]) -> Values:
-        if len(inputs) == 1:
-            return inputs[0]
-        merged: Values = {}
-        for name, first in inputs[0].items():
-            parts = [each[name] for each in inputs]
-            merged[name] = [*chain(*parts)] if isinstance(first, list) else torch.cat(parts)
-        return merged
+        return inputs[0] if len(inputs) == 1 else join_rows(inputs)
 
     def split(self, outputs: Values, sizes: list[int]) -> list[Any] | None:
         """Each request's rows of every output, or None if some output does not have those rows."""
-        if len(sizes) == 1:
-            return [outputs]
-        if not _has_rows(outputs, sum(sizes)):
-            return None
-        is_flat = {*map(type, outputs.values())} == {torch.Tensor}
-        tensors = outputs.values() if is_flat else tensors_in(outputs)
-        shares = zip(*[tensor.split_with_sizes(sizes) for tensor in tensors], strict=True)
-        if is_flat:
-            return [dict(zip(outputs, share, strict=True)) for share in shares]
-        return [map_tensors(partial(_next_piece, iter(share)), outputs) for share in shares]
+        return [outputs] if len(sizes) == 1 else split_rows(outputs, sizes)
 
 
-class WaryMerger(Merger):
-    """For one kind of request, whose outputs' shapes the spec does not tell.
+class Probation:
+    """For one kind of request, of which only a trial can tell whether it may be merged.
 
-    One run cannot tell rows from a fixed length that happens to equal their number, as in
-    `x.mean(0)` of a square batch. So nothing is shared out until runs of two sizes have had rows.
+    A batch that no trial vouches for runs request by request. Those that are answered then make
+    up the trial, so a bad request cannot spoil it.
     """
 
-    def __init__(self, merger: Merger) -> None:
-        self.takes_blocks = merger.takes_blocks
-        self._merger = merger
-        self._sizes_with_rows: set[int] = set()
+    def __init__(self, safety: RowSafety, verdict: Verdict) -> None:
+        self.verdict = verdict
+        self._safety = safety
+        self._trial: asyncio.Future[None] | None = None
 
-    def merge(self, inputs: list[Any]) -> Values:
-        return self._merger.merge(inputs)
+    def allows(self, merged: Values, rows: int) -> bool:
+        verdict = self.verdict
+        return not (verdict.mixing or verdict.needs_trial(rows, lambda: as_tensors(merged)))
 
-    def split(self, outputs: Values, sizes: list[int]) -> list[Any] | None:
-        seen = self._sizes_with_rows
-        if len(seen) < 2 and _has_rows(as_tensors(outputs), sum(sizes)):
-            seen.add(sum(sizes))
-        return self._merger.split(outputs, sizes) if len(seen) == 2 or len(sizes) == 1 else None
+    def try_with(self, answered: list[Values]) -> None:
+        if len(answered) > 1 and self._trial is None and not self.verdict.mixing:
+            requests = list(map(as_tensors, answered))
+            self._trial = asyncio.get_running_loop().run_in_executor(
+                None, self._safety.try_joining, self.verdict, requests
+            )
+            self._trial.add_done_callback(self._end_trial)
+
+    def _end_trial(self, trial: "asyncio.Future[None]") -> None:
+        self._trial = None
+        if not trial.cancelled() and (error := trial.exception()) is not None:
+            cause = None if isinstance(error, HeteroError) else error
+            logger.warning("requests run alone until a trial can end: %s", error, exc_info=cause)
 
 
 def as_tensors(values: Values) -> Values:
@@ -75,18 +71,3 @@ def common_rows(inputs: Values) -> int | None:
         for value in inputs.values()
     }
     return counts.pop() if len(counts) == 1 else None
-
-
-def _next_piece(pieces: Any, whole: torch.Tensor) -> torch.Tensor:
-    return next(pieces)
-
-
-def _has_rows(value: Any, count: int) -> bool:
-    """Anything but a tensor, such as a number, might tell one caller about another's rows."""
-    if isinstance(value, torch.Tensor):
-        return value.shape[:1] == (count,) and value.layout == torch.strided
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return bool(value) and all(_has_rows(each, count) for each in value)
-    return False

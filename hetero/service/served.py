@@ -47,7 +47,9 @@ class ServedPipeline:
             self._forms = Forms(pipeline, settings)
         rows = spec.batching.max_size if spec.batching else 1
         wait = spec.batching.max_wait_ms / 1000 if spec.batching else 0
-        self._batcher = Batcher(self._execute, self._end, rows, wait, settings.max_result_bytes)
+        self._batcher = Batcher(
+            self._execute, self._end, rows, wait, settings.max_result_bytes, settings.deadline
+        )
 
     @property
     def state(self) -> str:
@@ -165,14 +167,14 @@ class ServedPipeline:
         return Inference(on_end, time.monotonic())
 
     def _execute(
-        self, inputs: Values, oldest: Inference, is_merged: bool, on_end: Ending
+        self, inputs: Values, newest: Inference, is_merged: bool, on_end: Ending
     ) -> Callable[[], None]:
         assert self.pipeline is not None
-        form = oldest.form
+        form = newest.form
         ticket = Ticket(
             -1, form.outputs, is_merged=is_merged, takes_blocks=form.merger.takes_blocks
         )
-        stop = self.pipeline.submit_on_loop(inputs, ticket, oldest.started, on_end)
+        stop = self.pipeline.submit_on_loop(inputs, ticket, newest.started, on_end)
         for chore in self._chores:
             asyncio.get_running_loop().call_soon(chore)
         return stop
@@ -180,19 +182,19 @@ class ServedPipeline:
     def _end(
         self, requests: list[Inference], results: list[Any], error: BaseException | None
     ) -> None:
-        now, count, rows, seconds = time.monotonic(), 0, 0, 0.0
+        now, count, rows, seconds, batch = time.monotonic(), 0, 0, 0.0, None
         try:
             for request, result in zip(requests, results, strict=True):
                 rows += request.form.rows
                 if (on_end := request.on_end) is not None:
-                    request.on_end = request.batch = None
+                    batch, request.on_end, request.batch = request.batch, None, None
                     count += 1
                     seconds += now - request.started
                     on_end(result, error)
         finally:
             self._count_ended(count, seconds, answered=error is None)
-        if error is None:
-            self.usage.batches[rows] += 1
+        if error is None and batch is not None:
+            self.usage.record_run(rows, count, seconds, *batch.times, now)
 
     def _count_ended(self, count: int, seconds: float, answered: bool) -> None:
         self.usage.record(count, seconds, answered=answered)

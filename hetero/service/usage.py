@@ -1,8 +1,22 @@
 """What a served pipeline has done, for metrics and statistics."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+
+
+@dataclass
+class Phases:
+    """Seconds spent on merging and sending, in the workers, and on sharing the outputs out."""
+
+    input: float = 0.0
+    infer: float = 0.0
+    output: float = 0.0
+
+    def add(self, input: float, infer: float, output: float, times: int = 1) -> None:
+        self.input += input * times
+        self.infer += infer * times
+        self.output += output * times
 
 
 @dataclass
@@ -15,6 +29,18 @@ class Usage:
     failed_seconds: float = 0.0
     last_request: float = 0.0
     batches: Counter[int] = field(default_factory=Counter)
+    queue_seconds: float = 0.0
+    phases_of_requests: Phases = field(default_factory=Phases)
+    phases_by_rows: defaultdict[int, Phases] = field(default_factory=lambda: defaultdict(Phases))
+
+    def record_run(self, rows: int, requests: int, seconds: float, *times: float) -> None:
+        """`seconds` are those of all its requests. It started, was sent, came back and ended."""
+        started, sent, returned, ended = times
+        phases = sent - started, returned - sent, ended - returned
+        self.batches[rows] += 1
+        self.queue_seconds += seconds - requests * (ended - started)
+        self.phases_of_requests.add(*phases, requests)
+        self.phases_by_rows[rows].add(*phases)
 
     def record(self, count: int, seconds: float, *, answered: bool) -> None:
         self.last_request = time.time()

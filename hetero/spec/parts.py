@@ -149,6 +149,9 @@ class OptimizerSpec(Section):
     args: dict[str, Any] = Field(default_factory=dict)
     clip_norm: Number | None = Field(None, gt=0)
     update_during_backward: bool = False
+    allow_inexact_micro_batches: bool = Field(
+        False, description="Cut a batch even where that changes the gradient, as for BatchNorm."
+    )
 
     @model_validator(mode="after")
     def _check_clipping_has_gradients(self) -> "OptimizerSpec":
@@ -161,7 +164,7 @@ class OptimizerSpec(Section):
 
 
 class BatchingSpec(Section):
-    """The author's word that rows are independent, so that requests may be merged."""
+    """Requests may be merged, where that leaves each answer as it would be alone."""
 
     max_size: Integer = Field(32, ge=1, lt=2**63, description="The most rows in a merged batch.")
     max_wait_ms: Number = Field(2.0, ge=0, le=60_000)

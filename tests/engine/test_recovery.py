@@ -34,7 +34,7 @@ SPEC = {
     ],
     "outputs": ["out"],
     "loss": {"error": 1.0},
-    "optimizer": {"type": "Adam", "args": {"lr": 0.1}},
+    "optimizer": {"type": "Adam", "args": {"lr": 0.1}, "allow_inexact_micro_batches": True},
 }
 
 

@@ -6,6 +6,7 @@ import torch
 
 from hetero.errors import SpecError
 from hetero.modules import Blueprint, Invocation, build, resolve
+from hetero.modules.rows import Finding, RowAnalysis
 from hetero.modules.shortcuts import ELEMENTWISE
 from hetero.spec import load_spec
 from tests.modules.test_building import CUSTOM
@@ -164,7 +165,8 @@ def test_a_users_class_is_left_to_its_actor():
     checked.check()
     assert list(checked.modules) == ["m1", "m2", "m3"]
     assert checked.outputs() == {"m2": (None, None), "m3": ("float32", ())}
-    assert checked.keeps_rows() == {"m2": None, "m3": False}
+    rows = RowAnalysis(checked.spec, checked.modules, {"x": [1, 4]}, is_training=False)
+    assert rows.of(["m2"]) == Finding(is_doubtful=True) and rows.of(["m3"]).mixing
 
 
 def test_identity_passes_text_on():
@@ -215,8 +217,10 @@ def test_rows_are_kept_unless_moved_or_summed_over():
         module("Chunk", "x", chunks=2, dim=1),
     ]
     outputs = [f"m{index}" for index in range(7)]
-    kept = blueprint([[-1, 4]], *modules, outputs=["x", *outputs]).keeps_rows()
-    assert [name for name in kept if kept[name]] == ["x", "m0", "m4", "m6"]
+    checked = blueprint([[-1, 4]], *modules, outputs=["x", *outputs])
+    rows = RowAnalysis(checked.spec, checked.modules, {"x": [1, 4]}, is_training=False)
+    kept = [name for name in checked.spec.outputs if rows.of([name]) == Finding()]
+    assert kept == ["x", "m0", "m4", "m6"]
 
 
 def test_checking_digits_does_not_import_the_compiler():

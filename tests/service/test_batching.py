@@ -12,7 +12,9 @@ class Bench:
     """A batcher whose executions the test finishes by hand. A first request keeps it busy."""
 
     def __init__(self, max_rows=4, max_wait=60.0):
-        self.batcher = Batcher(self.execute, self.end, max_rows, max_wait, max_bytes=100)
+        self.batcher = Batcher(
+            self.execute, self.end, max_rows, max_wait, max_bytes=100, deadline=60
+        )
         self.batches, self.finishers, self.stopped, self.answers = [], [], [], []
 
     def execute(self, inputs, oldest, is_merged, on_end):

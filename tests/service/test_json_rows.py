@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hetero.api.messages import RUN_READER
 from hetero.data import dump_json
 from hetero.service.json_rows import JsonRows
-from hetero.service.merging import WaryMerger, as_tensors
+from hetero.service.merging import as_tensors
 from hetero.service.settings import Settings
 from hetero.spec import load_spec
 from hetero.wire.values import Block
@@ -112,14 +112,3 @@ def test_an_output_without_those_rows_is_given_only_to_a_lone_request(output):
 )
 def test_it_suits_only_matrices_of_a_declared_width(declared):
     assert JsonRows.suits(SPEC) and not JsonRows.suits(spec_of(x=declared))
-
-
-def test_rows_of_unknown_shape_are_shared_out_once_two_sizes_have_had_them():
-    def rows(count):
-        return {"y": Block("uint8", (count,), bytes(range(count)))}
-
-    wary = WaryMerger(ROWS)
-    assert wary.split(rows(2), [1])[0]["y"].tolist() == [0, 1]
-    assert wary.split(rows(2), [1, 1]) is wary.split(rows(2), [1, 1]) is None
-    assert wary.split(rows(1), [1]) == [b'{"outputs":{"y":[0]}}']
-    assert wary.split(rows(2), [1, 1]) == [b'{"outputs":{"y":[0]}}', b'{"outputs":{"y":[1]}}']

@@ -10,6 +10,7 @@ from hetero import __version__
 from hetero.api.envelopes import decode_json
 from hetero.api.inference.datatypes import BYTES, datatype_of
 from hetero.service.served import ServedPipeline
+from hetero.service.usage import Phases
 
 Document = dict[str, Any]
 
@@ -118,11 +119,25 @@ def _statistics_of(served: ServedPipeline) -> Document:
         "inference_count": sum(rows * count for rows, count in usage.batches.items()),
         "execution_count": usage.batches.total(),
         "inference_stats": {
-            "success": {"count": usage.answered, "ns": round(usage.answered_seconds * 1e9)},
-            "fail": {"count": usage.failed, "ns": round(usage.failed_seconds * 1e9)},
+            "success": _duration(usage.answered, usage.answered_seconds),
+            "fail": _duration(usage.failed, usage.failed_seconds),
+            "queue": _duration(usage.answered, usage.queue_seconds),
+            **_phases(usage.answered, usage.phases_of_requests),
+            "cache_hit": _duration(0, 0),  # there is no cache
+            "cache_miss": _duration(0, 0),
         },
+        "response_stats": {},  # for models that answer several times
         "batch_stats": [
-            {"batch_size": rows, "compute_infer": {"count": count}}
+            {"batch_size": rows, **_phases(count, usage.phases_by_rows[rows])}
             for rows, count in sorted(usage.batches.items())
         ],
+        "memory_usage": [],
     }
+
+
+def _phases(count: int, phases: Phases) -> Document:
+    return {f"compute_{name}": _duration(count, seconds) for name, seconds in vars(phases).items()}
+
+
+def _duration(count: int, seconds: float) -> Document:
+    return {"count": count, "ns": round(seconds * 1e9)}

@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 _NOT_OF_THE_MODEL: dict[str, Any] = {
     **dict.fromkeys(["fallback", "outputs", "workers", "batching", "weights"], True),
     "modules": {"__all__": {"device", "worker"}},
+    "optimizer": {"allow_inexact_micro_batches"},
     "inputs": {"__all__": {"columns"}},
 }
 
