@@ -7,13 +7,13 @@ from decimal import Decimal, InvalidOperation
 from functools import cached_property
 from itertools import chain
 
-EMPTY_CELL = "the cell is empty; fill it in, or remove the row"
+from hetero.data.table_options import TableOptions, delimiter_flag
 
 _FLAGS = {"true": "1", "false": "0"}
-_SPACED_THOUSANDS = re.compile(r"[-+]?\d{1,3}([\s'\u2019]\d{3})+([.,]\d*)?")
+_SPACED_THOUSANDS = re.compile(r"[-+]?\d{1,3}([^\S\t\r\n]\d{3}|['\u2019]\d{3})+([.,]\d*)?")
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 # By decimal mark: a number whose thousands are grouped with the other mark.
-_GROUPED = {
+GROUPED = {
     ".": re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
     ",": re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
 }
@@ -25,12 +25,27 @@ class BadCell(Exception):
         self.fault = fault
 
 
+class NotANumber(BadCell):
+    def __init__(self, index: int, cell: str) -> None:
+        super().__init__(index, f"{cell!r:.60} is not a number; correct it, or remove the row")
+
+
 class Numbers:
     """Reads cells. Whether `1,234` is over a thousand is told by the file's other cells."""
 
-    def __init__(self, delimiter: str, all_cells: Sequence[Sequence[str]]) -> None:
-        self._delimiter = delimiter
+    def __init__(
+        self,
+        all_cells: Sequence[Sequence[str]],
+        delimiter: str,
+        options: TableOptions,
+        is_one_column: bool,
+        has_header: bool,
+    ) -> None:
         self._all_cells = all_cells
+        self._delimiter = delimiter
+        self._options = options
+        self._is_one_column = is_one_column
+        self._has_header = has_header
 
     def read(self, cells: Sequence[str], whole: bool) -> list[int] | list[float]:
         """`whole` keeps integers exact, as ids beyond 2^53 need."""
@@ -39,6 +54,8 @@ class Numbers:
                 if whole:
                     return list(map(int, cells))
                 return [float(cell.replace(",", ".")) for cell in cells]
+        if self._options.delimiter is None:
+            self._check_spaces(cells)
         return [self._read_one(index, cell, whole) for index, cell in enumerate(cells)]
 
     def _are_plain(self, cells: Sequence[str]) -> bool:
@@ -47,30 +64,65 @@ class Numbers:
         marks = [mark for mark in ".," if mark in joined]
         if "_" in joined or len(marks) > 1:
             return False
-        return not marks or any(
-            marks[0] in cell and (self._usual_mark(cell) or not _EITHER_WAY.fullmatch(cell.strip()))
-            for cell in cells
-        )
+        if not marks:
+            return True
+        if self._options.decimal:
+            return marks[0] == self._options.decimal
+        if self._usual_mark(marks[0]) and not self._has_commas:
+            return True
+        return any(marks[0] in cell and not _EITHER_WAY.fullmatch(cell.strip()) for cell in cells)
+
+    def _check_spaces(self, cells: Sequence[str]) -> None:
+        """A plain space stands between numbers as often as between thousands."""
+        spaced = [index for index, cell in enumerate(cells) if " " in cell.strip()]
+        for index in spaced:
+            cell = cells[index].strip()
+            if not all(map(is_number, cell.split())):
+                return
+            if self._is_one_column and not is_number(cell):
+                raise BadCell(
+                    index,
+                    f"{cell!r:.60} is several numbers; pass --delimiter space to read them as "
+                    "columns",
+                )
+        if not spaced or not is_number(cells[spaced[0]]):
+            return
+        if self._is_one_column:
+            are_thousands = self._has_header and len(spaced) < len(cells)
+            fix = "pass --delimiter none for one, or --delimiter space for several"
+        else:
+            has_fractions = any(_decimal_mark(cells[index]) for index in spaced)
+            are_thousands = self._delimiter == ";" or has_fractions or len(spaced) < len(cells)
+            fix = f"pass {delimiter_flag(self._delimiter)} for one, or give each its own column"
+        if not are_thousands:
+            raise BadCell(
+                spaced[0], f"{cells[spaced[0]]!r:.60} may be one number or several; {fix}"
+            )
 
     def _read_one(self, index: int, cell: str, whole: bool) -> float:
         text = _tidy(cell)
         if not text:
-            raise BadCell(index, EMPTY_CELL)
-        mark = _decimal_mark(text)
-        if _EITHER_WAY.fullmatch(text):
+            raise BadCell(index, "the cell is empty; fill it in, or remove the row")
+        mark = self._options.decimal or _decimal_mark(text)
+        if not self._options.decimal and _EITHER_WAY.fullmatch(text):
             mark = self._decimal_mark_of_file or self._usual_mark(text)
             if mark is None:
-                plain = re.sub("[.,]", "", text)
+                decimal, other = (",", ".") if "," in text else (".", ",")
                 raise BadCell(
                     index,
-                    f"{cell!r} may mean {plain} or {text.replace(',', '.')}; "
-                    f"write {plain} or {text}0",
+                    f"{cell!r} may mean {text.replace(decimal, '')} or {text.replace(',', '.')}; "
+                    f"pass --decimal '{other}' for the first, or --decimal '{decimal}' for the "
+                    "second",
                 )
         number = _parse(text, mark or ".")
         if number is None:
-            raise BadCell(index, f"{cell!r:.60} is not a number; correct it, or remove the row")
+            raise NotANumber(index, cell)
         is_whole = whole and number.is_finite() and number.adjusted() < 20 and number % 1 == 0
         return int(number) if is_whole else float(number)
+
+    @cached_property
+    def _has_commas(self) -> bool:
+        return any("," in "".join(cells) for cells in self._all_cells)
 
     def _usual_mark(self, text: str) -> str | None:
         """Only where semicolons divide the cells is a point ever likely to group thousands."""
@@ -105,7 +157,7 @@ def _decimal_mark(text: str) -> str | None:
 
 def _parse(text: str, mark: str) -> Decimal | None:
     other = ".,".replace(mark, "")
-    if "_" in text or (other in text and not _GROUPED[mark].fullmatch(text)):
+    if "_" in text or (other in text and not GROUPED[mark].fullmatch(text)):
         return None
     try:
         number = Decimal(text.replace(other, "").replace(mark, "."))

@@ -16,12 +16,20 @@ def fold(name: str) -> str:
 
 
 class Header:
-    def __init__(self, names: Sequence[str], place: str) -> None:
+    """If a column is missing, `advice` replaces the usual fix, and `further_advice` follows it."""
+
+    def __init__(
+        self, names: Sequence[str], place: str, advice: str = "", further_advice: str = ""
+    ) -> None:
         self.names = [name.strip() for name in names]
         self._place = place
+        self._advice = advice
+        self._further_advice = further_advice
         self._by_folded = defaultdict(list)
         for position, name in enumerate(self.names):
             self._by_folded[fold(name)].append(position)
+        if self.names and self.names[0].startswith("#"):  # as numpy.savetxt marks a header
+            self._by_folded.setdefault(fold(self.names[0][1:]), [0])
 
     def has(self, name: str) -> bool:
         return fold(name) in self._by_folded
@@ -62,8 +70,11 @@ class Header:
                 f"columns {found[0] + 1} and {found[1] + 1} are both named '{column}'; rename one"
             )
         else:
-            hint = did_you_mean(column, self.names) or (
-                f"; set its `columns` to some of {', '.join(self.names):.200}"
+            hint = (
+                self._advice
+                or did_you_mean(column, self.names)
+                or f"; set its `columns` to some of {', '.join(self.names)!r:.200}"
+                + self._further_advice
             )
             fault = f"there is no column '{column}' for input '{input_name}'{hint}"
         raise InputError(f"{self._place}: {fault}", f"inputs.{input_name}.columns")

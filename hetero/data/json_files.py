@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from hetero.data.columns import Header, shape_of_table
+from hetero.data.columns import Header, fold, shape_of_table
 from hetero.data.conforming import Value, conform
 from hetero.data.faults import ElementError
 from hetero.errors import InputError, UnreadableError
@@ -18,7 +18,7 @@ def read_json(text: str, inputs: Mapping[str, InputSpec], place: str) -> Any:
     """A map by input name, or the value of the only input."""
     document = _parse(text, place, first_line=1)
     if isinstance(document, dict) and "inputs" in document and "inputs" not in inputs:
-        document = document["inputs"]  # The body of a REST request.
+        document = _request_inputs(document, inputs, place)
     if isinstance(document, list) and document and isinstance(document[0], dict):
         return _from_records(dict(enumerate(document, start=1)), inputs, place, "row")
     return document
@@ -33,6 +33,19 @@ def read_json_lines(text: str, inputs: Mapping[str, InputSpec], place: str) -> A
     if isinstance(next(iter(rows.values())), dict):
         return _from_records(rows, inputs, place, "line")
     return list(rows.values())
+
+
+def _request_inputs(document: dict[str, Any], inputs: Mapping[str, InputSpec], place: str) -> Any:
+    """The body of a REST request has them under "inputs", where other files may have anything."""
+    inner = document["inputs"]
+    beside = [name for name in inputs if name in document]
+    for name in beside:
+        if isinstance(inner, dict) and name in inner:
+            raise InputError(
+                f"{place}: '{name}' is both under \"inputs\" and beside it; remove one of the two",
+                f"inputs.{name}",
+            )
+    return document if beside else inner
 
 
 def _parse(text: str, place: str, first_line: int) -> Any:
@@ -68,7 +81,7 @@ def _from_records(
 
     values = {}
     for name, declared in inputs.items():
-        by_name = declared.columns is None or header.has(name)
+        by_name = _is_under_its_name(name, declared, header, records[numbers[0]])
         wanted = InputSpec() if by_name else declared
         chosen = [keys[position] for position in header.positions(name, wanted)]
         rows = [[field_of(number, key) for key in chosen] for number in numbers]
@@ -87,3 +100,16 @@ def _from_records(
             value = value.reshape(shape_of_table(name, declared, len(rows), len(chosen), place))
         values[name] = value
     return values
+
+
+def _is_under_its_name(
+    name: str, declared: InputSpec, header: Header, record: Mapping[str, Any]
+) -> bool:
+    """A key with the input's name holds its whole row, unless it is one of its `columns`."""
+    if declared.columns is None or not header.has(name):
+        return declared.columns is None
+    columns = header.named_by(name, declared)
+    if all(map(header.has, columns)):
+        return [*map(fold, columns)] == [fold(name)]
+    is_list = any(isinstance(record[key], list) for key in record if fold(key) == fold(name))
+    return is_list or not any(map(header.has, columns))

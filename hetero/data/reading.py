@@ -14,16 +14,17 @@ import safetensors.torch
 from hetero.data.conforming import Value, conform
 from hetero.data.csv_files import read_csv
 from hetero.data.json_files import read_json, read_json_lines
-from hetero.errors import InputError, UnreadableError, did_you_mean, summarize
+from hetero.data.table_options import TableOptions
+from hetero.errors import InputError, SpecError, UnreadableError, did_you_mean, summarize
 from hetero.spec import InputSpec, PipelineSpec
 from hetero.spec.text import decode, read_bytes
 
-_TEXT_READERS: dict[str, Callable[[str, Mapping[str, InputSpec], str], Any]] = {
-    **dict.fromkeys([".csv", ".tsv", ".txt"], read_csv),
+_TABLES = (".csv", ".tsv", ".txt")
+_JSON_READERS: dict[str, Callable[[str, Mapping[str, InputSpec], str], Any]] = {
     ".json": read_json,
     **dict.fromkeys([".jsonl", ".ndjson"], read_json_lines),
 }
-_SUFFIXES = (*_TEXT_READERS, ".npy", ".npz", ".safetensors")
+_SUFFIXES = (*_TABLES, *_JSON_READERS, ".npy", ".npz", ".safetensors")
 _DAMAGE = (
     ValueError,
     EOFError,
@@ -35,7 +36,10 @@ _DAMAGE = (
 
 
 def read_data(
-    path: str | os.PathLike[str], spec: PipelineSpec, needed: Collection[str]
+    path: str | os.PathLike[str],
+    spec: PipelineSpec,
+    needed: Collection[str],
+    options: TableOptions | None = None,
 ) -> dict[str, Value]:
     """The needed inputs, in their declared types and shapes. Whatever else it holds is ignored."""
     path = Path(path)
@@ -44,12 +48,20 @@ def read_data(
         raise UnreadableError(
             f"{path}: the format is told by the name's ending; use one of {', '.join(_SUFFIXES)}"
         )
+    options = options or TableOptions()
+    if suffix not in _TABLES and options != TableOptions():
+        raise SpecError(
+            f"{path}: flags such as --no-header and --delimiter are for {', '.join(_TABLES)} "
+            "files; leave them out"
+        )
     inputs = {name: declared for name, declared in spec.inputs.items() if name in needed}
     data = read_bytes(path)
     if not inputs:
         return {}
-    if suffix in _TEXT_READERS:
-        content = _TEXT_READERS[suffix](decode(data, str(path)), inputs, str(path))
+    if suffix in _TABLES:
+        content = read_csv(decode(data, str(path)), inputs, str(path), options)
+    elif suffix in _JSON_READERS:
+        content = _JSON_READERS[suffix](decode(data, str(path)), inputs, str(path))
     else:
         content = _read_arrays(data, suffix, path)
     try:
@@ -62,11 +74,18 @@ def _read_arrays(data: bytes, suffix: str, path: Path) -> Any:
     try:
         if suffix == ".safetensors":
             return safetensors.torch.load(data)
-        loaded = np.load(io.BytesIO(data), allow_pickle=False)
+        file = io.BytesIO(data)
+        loaded = np.load(file, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
+            if file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX:
+                raise InputError(
+                    f"{path}: it holds several arrays, one after another; join them, and save once"
+                )
             return loaded
         # np.savez(file, array) gives its one array this name.
         return loaded["arr_0"] if loaded.files == ["arr_0"] else dict(loaded)
+    except InputError:
+        raise
     except _DAMAGE as error:
         cause = "it holds Python objects" if "pickle" in str(error) else summarize(error)
         raise UnreadableError(

@@ -1,0 +1,128 @@
+"""A table's rows of data: each has the table's width, and none that may be data is left out."""
+
+from collections.abc import Collection, Iterator
+from functools import cached_property
+
+from hetero.data import looks
+from hetero.data.layout import Layout
+from hetero.data.quoting import with_quotes_checked
+from hetero.data.rows import Row, TableText, has_width
+from hetero.errors import InputError
+
+_BYTE_ORDER_MARK = "\ufeff"
+
+
+class Body:
+    """`texts` and `numbers` are the columns that the inputs take as such."""
+
+    def __init__(
+        self, table: TableText, layout: Layout, texts: Collection[int], numbers: Collection[int]
+    ) -> None:
+        self._table = table
+        self._layout = layout
+        self._width = layout.width
+        self._texts = texts
+        self._numbers = numbers
+
+    def __iter__(self) -> Iterator[Row]:
+        header = self._layout.header_row
+        first_name = _bare(header.cells[0]) if header else None
+        # A line of one text has no delimiter at its end to ignore.
+        is_exact = self._width == 1 and self._texts and not (header and header.cells[1:])
+        for row in self._without_gaps():
+            cells = row.cells
+            if _bare(cells[0]) == first_name and self._is_header_again(row):
+                continue
+            if len(cells) != self._width and (is_exact or not has_width(cells, self._width)):
+                raise self._wrong_width(row)
+            yield row
+
+    def _without_gaps(self) -> Iterator[Row]:
+        rows = self._table.rows(self._layout.dialect, self._layout.after)
+        gap: list[Row] = []
+        has_begun = self._layout.header_row is not None
+        for row in with_quotes_checked(rows, self._table, self._layout, self._texts):
+            # In a file of one column, `""` and spaces are a value rather than a blank row.
+            if row.width or len(row.cells) == self._width == 1:
+                if gap:
+                    yield from self._data_in(gap, is_inside=has_begun, is_last=False)
+                    gap = []
+                has_begun = True
+                yield row
+            elif not self._ends_the_line_before(row):
+                gap.append(row)
+        yield from self._data_in(gap, is_inside=False, is_last=True)
+
+    def _ends_the_line_before(self, row: Row) -> bool:
+        """Python's csv module, in a file opened as text on Windows, ends lines with CR CR LF."""
+        lines = self._table.lines
+        return row.start > 0 and lines[row.start] == "\r\n" and lines[row.start - 1][-1] == "\r"
+
+    def _data_in(self, gap: list[Row], is_inside: bool, is_last: bool) -> list[Row]:
+        """Of blank rows in a run, those that are rows of empty cells."""
+        options = self._table.options
+        keeps = options.keep_blank_rows
+        rows = [
+            row._replace(cells=row.cells or [""])
+            for row in gap
+            if len(row.cells) >= self._width or (self._width == 1 and (keeps or not is_last))
+        ]
+        if keeps is None and options.header is False:
+            keeps = True
+        if keeps is not None:
+            return rows if keeps else []
+        # No program writes an empty line as a row of several cells, so a gap with one is spacing.
+        if len(rows) == len(gap) > 0 and (is_inside or not self._numeric):
+            raise self._table.error(
+                rows[0],
+                "this blank row may be spacing, or data whose cells are empty; "
+                "pass --skip-blank-rows to leave it out, or --keep-blank-rows to read it",
+            )
+        return []
+
+    def _is_header_again(self, row: Row) -> bool:
+        """The header comes again where files were joined."""
+        header = self._layout.header_row
+        assert header is not None
+        if [*map(_bare, row.cells[: row.width])] != [*map(_bare, header.cells[: header.width])]:
+            return False
+        keeps = self._table.options.keep_repeated_header
+        if keeps is not None:
+            return not keeps
+        if looks.names_a_number_column(header.cells, self._numeric):
+            return True
+        if self._width == 1 and self._texts:
+            return False  # One word is a text like any other.
+        raise self._table.error(
+            row,
+            "this row may be the header again, or data that equals it; "
+            "pass --skip-repeated-header to leave it out, or --keep-repeated-header to read it",
+        )
+
+    @cached_property
+    def _numeric(self) -> set[int]:
+        seen = looks.number_columns(self._layout.first_rows, self._width)
+        return (seen - set(self._texts)) | set(self._numbers)
+
+    def _wrong_width(self, row: Row) -> InputError:
+        delimiter, count = self._layout.dialect.delimiter, len(row.cells)
+        if count < self._width:
+            column = f"'{self._layout.header.names[count]:.60}'"
+            fault = f"the row ends after {count} of {self._width} cells; complete it, or remove it"
+        else:
+            column = str(self._width + 1)
+            fault = (
+                f"the row has {row.width if row.width > self._width else count} cells but there "
+                f"are {self._width} columns; put quotes round any cell that holds {delimiter!r}"
+            )
+        if self._layout.dialect.quotes and '"' in self._table.text_of(row):
+            fault += ", or pass --no-quotes if quotes are plain text"
+        elif min(count, self._width) == 1 and delimiter != " ":
+            fault += ", or pass --delimiter none if each line is one value"
+        elif self._layout.header_row is None:
+            fault += ", or pass --skip-lines if the file starts with a title"
+        return InputError(f"{self._table.place}, row {row.number}, column {column}: {fault}")
+
+
+def _bare(cell: str) -> str:
+    return cell.lstrip(_BYTE_ORDER_MARK).strip()
