@@ -4,13 +4,17 @@ import signal
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option, echo
 
 from hetero.cli import options
 from hetero.cli.jobs import check_outlives_job
 from hetero.cli.loading import open_spec
+from hetero.errors import SpecError
+
+if TYPE_CHECKING:
+    from hetero.spec import PipelineSpec
 
 
 def run(
@@ -24,6 +28,13 @@ def run(
     weights: options.Weights = None,
     trace: options.Trace = None,
     wait_for_nodes: options.WaitForNodes = 0.0,
+    header: options.Header = None,
+    skip_lines: options.SkipLines = 0,
+    delimiter: options.Delimiter = None,
+    quotes: options.Quotes = None,
+    decimal: options.Decimal = None,
+    keep_blank_rows: options.KeepBlankRows = None,
+    keep_repeated_header: options.KeepRepeatedHeader = None,
 ) -> None:
     """Run a pipeline once on a data file, and print its outputs as JSON."""
     # Unwinding, as on Ctrl-C, closes the pipeline; the default action would leave its actors.
@@ -32,12 +43,17 @@ def run(
     check_outlives_job("--output", output)
     check_outlives_job("--trace", trace)
 
-    from hetero.data import read_data
-    from hetero.data.writing import check_output_path, encode_json, write_outputs
+    from hetero.data import TableOptions, read_data
+    from hetero.data.writing import check_writable, encode_json, write_outputs
 
+    if trace is not None:
+        check_writable(trace, in_place=True)
     if output is not None:
-        check_output_path(output)
-    inputs = read_data(data, loaded, loaded.needed(loaded.outputs))
+        _check_output(output, trace, loaded)
+    table = TableOptions(
+        header, skip_lines, delimiter, quotes, decimal, keep_blank_rows, keep_repeated_header
+    )
+    inputs = read_data(data, loaded, loaded.needed(loaded.outputs), table)
 
     from hetero.engine.pipeline import Pipeline
     from hetero.scheduler import fallback_notes
@@ -54,3 +70,20 @@ def run(
         echo(encode_json(outputs), nl=False)
     else:
         write_outputs(output, outputs)
+
+
+def _check_output(output: Path, trace: Path | None, spec: "PipelineSpec") -> None:
+    """Refuse before the work whatever is sure to keep its result from being written."""
+    from hetero.data.writing import check_holds, check_output_path, holds_only_tensors
+    from hetero.modules import Blueprint
+
+    check_output_path(output)
+    is_stream = output.exists() and not output.is_file()
+    if trace is not None and trace.resolve() == output.resolve() and not is_stream:
+        raise SpecError(f"{output}: both --output and --trace name this file; give each its own")
+    if holds_only_tensors(output):
+        with redirect_stdout(sys.stderr):  # The user's modules may print as they are built.
+            blueprint = Blueprint(spec)
+            blueprint.check()
+            outputs = blueprint.outputs()
+        check_holds(output, {name: dtype for name, (dtype, _) in outputs.items() if dtype})

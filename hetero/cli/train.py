@@ -65,6 +65,13 @@ def train(
     weights: options.Weights = None,
     trace: options.Trace = None,
     wait_for_nodes: options.WaitForNodes = 0.0,
+    header: options.Header = None,
+    skip_lines: options.SkipLines = 0,
+    delimiter: options.Delimiter = None,
+    quotes: options.Quotes = None,
+    decimal: options.Decimal = None,
+    keep_blank_rows: options.KeepBlankRows = None,
+    keep_repeated_header: options.KeepRepeatedHeader = None,
 ) -> None:
     """Train a pipeline on a data file, resuming from its checkpoint if there is one."""
     for number in _STOP_SIGNALS:
@@ -73,21 +80,25 @@ def train(
     for field in ("loss", "optimizer"):
         if not getattr(loaded, field):
             raise SpecError(f"{spec}: training needs `{field}` in the spec; add it", field)
-    if trace is not None and not trace.parent.is_dir():
-        raise SpecError(f"{trace}: there is no folder {trace.parent}; create it first")
     folder = checkpoint or Path("checkpoints", loaded.name)
     check_outlives_job("--checkpoint", folder)
     check_outlives_job("--trace", trace)
 
     from hetero.cli.progress import showing_progress
-    from hetero.data import dump_json, read_data
+    from hetero.data import TableOptions, dump_json, read_data
+    from hetero.data.writing import check_writable
     from hetero.engine.course import Course
     from hetero.engine.epochs import Epochs
     from hetero.engine.folder_lock import locked_folder
     from hetero.engine.pipeline import Pipeline
     from hetero.scheduler import fallback_notes
 
-    inputs = read_data(data, loaded, loaded.needed(loaded.loss))
+    if trace is not None:
+        check_writable(trace, in_place=True)
+    table = TableOptions(
+        header, skip_lines, delimiter, quotes, decimal, keep_blank_rows, keep_repeated_header
+    )
+    inputs = read_data(data, loaded, loaded.needed(loaded.loss), table)
     batches = Epochs(inputs, batch_size, drop_last, loaded.seed)
     # Whatever a module or Ray prints must not end up inside the JSON.
     with locked_folder(folder, "training run"), redirect_stdout(sys.stderr):

@@ -26,8 +26,7 @@ class BadCell(Exception):
 
 
 class NotANumber(BadCell):
-    def __init__(self, index: int, cell: str) -> None:
-        super().__init__(index, f"{cell!r:.60} is not a number; correct it, or remove the row")
+    """The cell is empty or holds text, as a header's would."""
 
 
 class Numbers:
@@ -102,7 +101,7 @@ class Numbers:
     def _read_one(self, index: int, cell: str, whole: bool) -> float:
         text = _tidy(cell)
         if not text:
-            raise BadCell(index, "the cell is empty; fill it in, or remove the row")
+            raise NotANumber(index, "the cell is empty; fill it in, or remove the row")
         mark = self._options.decimal or _decimal_mark(text)
         if not self._options.decimal and _EITHER_WAY.fullmatch(text):
             mark = self._decimal_mark_of_file or self._usual_mark(text)
@@ -116,7 +115,7 @@ class Numbers:
                 )
         number = _parse(text, mark or ".")
         if number is None:
-            raise NotANumber(index, cell)
+            raise NotANumber(index, f"{cell!r:.60} is not a number; correct it, or remove the row")
         is_whole = whole and number.is_finite() and number.adjusted() < 20 and number % 1 == 0
         return int(number) if is_whole else float(number)
 

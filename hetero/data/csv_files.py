@@ -61,7 +61,7 @@ def read_csv(
             row_index, column_index = divmod(bad.index, len(selection.positions))
             column = layout.header.names[selection.positions[column_index]]
             may_be_name = isinstance(bad, NotANumber) and not (row_index or layout.header_row)
-            advice = ", or pass --header if it names the columns" if may_be_name else ""
+            advice = ", or pass --header if that row names the columns" if may_be_name else ""
             raise InputError(
                 f"{place}, row {row_numbers[row_index]}, column '{column:.60}': "
                 f"{bad.fault}{advice}",

@@ -174,7 +174,7 @@ class _Search:
         if start and not _is_title(_Candidate(sample, start - 1), width):
             return self._headed_by_words(_Candidate(sample, start - 1))
         if first.above and not self._takes_all and len(first.above[-1].cells) >= width:
-            raise self._doubt_about_rows_above(first, first.above[-1])
+            raise self._doubt_about_rows_above(first, first.above[-1], then="")
         if looks.is_like_numbered_names(first.row, first.below):
             raise self._doubt_about(first.row)
         self._check_commas(sample, rows[start:], width)
@@ -223,13 +223,15 @@ class _Search:
             f"pass {skip}--header if it names the columns, or {skip}--no-header if it is data",
         )
 
-    def _doubt_about_rows_above(self, chosen: _Candidate, above: Row) -> InputError:
+    def _doubt_about_rows_above(
+        self, chosen: _Candidate, above: Row, then: str = " --header"
+    ) -> InputError:
         return self._table.error(
             above,
             f"{self._table.text_of(above)!r:.60} may be a title above a table that starts at row "
-            f"{chosen.row.number}, or part of the table; pass --skip-lines {chosen.row.start} if "
-            "it is a title, --header if the first row names the columns, or --no-header if no "
-            "row does",
+            f"{chosen.row.number}, or part of the table; pass --skip-lines {chosen.row.start}"
+            f"{then} if it is a title, --header if the first row names the columns, or "
+            "--no-header if no row does",
         )
 
     def _skip_to(self, row: Row) -> str:

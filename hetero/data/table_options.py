@@ -29,6 +29,8 @@ class TableOptions:
                 f"--delimiter: {self.delimiter!r} cannot divide cells; "
                 "give one character, or tab, space or none"
             )
+        if self.skip_lines < 0:
+            raise SpecError(f"--skip-lines: {self.skip_lines} is no count of lines; give 0 or more")
         if self.decimal not in (None, ".", ","):
             raise SpecError(f"--decimal: {self.decimal!r} is no decimal mark; give '.' or ','")
 

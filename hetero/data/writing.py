@@ -1,5 +1,6 @@
 """A pipeline's outputs as a file: JSON, .npz or safetensors."""
 
+import errno
 import io
 import os
 import uuid
@@ -14,7 +15,11 @@ import torch
 from torch import Tensor
 
 from hetero.data.jsonable import dump_json, to_array
+from hetero.data.narrowing import dtype_name
 from hetero.errors import ConversionError, SpecError, StorageError
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_NO_PERMISSION = (errno.EACCES, errno.EPERM)
 
 
 def encode_json(outputs: Mapping[str, Any]) -> bytes:
@@ -33,7 +38,19 @@ def _encode_npz(outputs: Mapping[str, Any]) -> bytes:
 
 def _encode_safetensors(outputs: Mapping[str, Any]) -> bytes:
     tensors = {name: tensor.to_dense().contiguous() for name, tensor in _named_tensors(outputs)}
+    for name, tensor in tensors.items():
+        _check_safetensors_holds(name, tensor.dtype)
     return safetensors.torch.save({name: tensor.clone() for name, tensor in tensors.items()})
+
+
+def _check_safetensors_holds(name: str, dtype: torch.dtype) -> None:
+    try:
+        safetensors.torch.save({name: torch.zeros(1, dtype=dtype)})
+    except (KeyError, safetensors.SafetensorError):
+        raise ConversionError(
+            f"output '{name}' is {dtype_name(dtype)}, which safetensors cannot hold; "
+            "write a .npz or .json file"
+        ) from None
 
 
 def _named_tensors(parts: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -60,19 +77,57 @@ _ENCODERS: dict[str, Callable[[Mapping[str, Any]], bytes]] = {
 }
 
 
+def holds_only_tensors(path: Path) -> bool:
+    return _encoder(path) is not encode_json
+
+
+def check_holds(path: Path, dtypes: Mapping[str, str]) -> None:
+    """Whether a file of tensors can hold outputs of these types."""
+    for name, dtype in dtypes.items():
+        if dtype == "string":
+            raise ConversionError(
+                f"{path}: output '{name}' is text, and this format holds only tensors; "
+                "write a .json file",
+                "outputs",
+            )
+        if _encoder(path) is _encode_safetensors:
+            _check_safetensors_holds(name, getattr(torch, dtype))
+
+
 def check_output_path(path: Path) -> None:
     """For a caller to learn of a bad name before the work, not after it."""
-    if path.is_dir():
-        raise SpecError(f"{path}: this is a folder; name a file in it")
+    check_writable(path, in_place=False)
+    _encoder(path)
+
+
+def check_writable(path: Path, in_place: bool) -> None:
+    """Changes no file. One that is not written `in_place` is replaced by a new one beside it."""
+    try:
+        if path.is_dir():
+            raise SpecError(f"{path}: this is a folder; name a file in it")
+        if not path.parent.is_dir():
+            raise SpecError(f"{path}: there is no folder {path.parent}; create it first")
+        if not path.exists() or (path.is_file() and not in_place):
+            trial = _partial_beside(path.resolve())
+            trial.touch(exist_ok=False)
+            trial.unlink()
+        elif path.is_file():
+            path.open("ab").close()
+        elif not os.access(path, os.W_OK):  # To open a pipe and close it would end its reader.
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+    except OSError as error:
+        kind = StorageError if error.errno in _NO_ROOM else SpecError
+        raise kind(_cannot_write(path, error)) from None
+
+
+def _encoder(path: Path) -> Callable[[Mapping[str, Any]], bytes]:
     if path.suffix.lower() not in _ENCODERS:
         raise SpecError(f"{path}: outputs are written as .json, .npz or .safetensors; use one")
-    if not path.parent.is_dir():
-        raise SpecError(f"{path}: there is no folder {path.parent}; create it first")
+    return _ENCODERS[path.suffix.lower()]
 
 
 def write_outputs(path: Path, outputs: Mapping[str, Any]) -> None:
-    check_output_path(path)
-    write_atomically(path, _ENCODERS[path.suffix.lower()](outputs))
+    write_atomically(path, _encoder(path)(outputs))
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -83,13 +138,25 @@ def write_atomically(path: Path, data: bytes) -> None:
         else:
             _replace(path.resolve(), data)
     except OSError as error:
-        raise StorageError(
-            f"{path}: cannot be written ({error.strerror}); free some space, or name another file"
-        ) from None
+        raise StorageError(_cannot_write(path, error)) from None
+
+
+def _cannot_write(path: Path, error: OSError) -> str:
+    if error.errno in _NO_ROOM:
+        fix = "free some space, or name another file"
+    elif error.errno in _NO_PERMISSION:
+        fix = "allow writing there, or name another file"
+    else:
+        fix = "name another file"
+    return f"{path}: cannot be written ({error.strerror or error}); {fix}"
+
+
+def _partial_beside(path: Path) -> Path:
+    return path.with_name(f".{uuid.uuid4().hex}.partial")
 
 
 def _replace(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    partial = _partial_beside(path)
     try:
         with partial.open("xb") as file:
             file.write(data)

@@ -68,12 +68,68 @@ def test_the_fallback_flag_overrides_the_spec(hetero, tmp_path):
         (["run", DIGITS, "--data", "absent.csv"], 2, "absent.csv: cannot be read"),
         (["run", DIGITS, "--data", DATA, "--output", "out.xlsx"], 2, ".npz"),
         (["run", DIGITS, "--data", DATA, "--output", "absent/out.json"], 2, "no folder"),
+        (["run", DIGITS, "--data", DATA, "--output", "a" * 300 + ".json"], 2, "name too long"),
+        (["run", DIGITS, "--data", DATA, "--output", "/proc/out.json"], 2, "cannot be written"),
+        (["run", DIGITS, "--data", DATA, "--trace", "absent/trace.json"], 2, "no folder"),
+        (["run", DIGITS, "--data", DATA, "--trace", "."], 2, "is a folder"),
+        (["train", DIGITS, "--data", DATA, "--trace", "."], 2, "is a folder"),
+        (["run", DIGITS, "--data", DATA, "--trace", "a.json", "--output", "a.json"], 2, "both"),
+        (["run", DIGITS, "--data", DATA, "--output", "out.npz"], 1, "a pipeline was started"),
         (["run", DIGITS, "--data", DATA], 1, "a pipeline was started"),
     ],
 )
 def test_an_error_is_one_line_and_a_status(hetero, arguments, status, words):
     code, out, err = hetero(*arguments)
     assert (code, out, err.count("\n")) == (status, "", 1) and words in err
+
+
+@pytest.mark.parametrize(
+    ("dtype", "output", "status", "words"),
+    [
+        ("string", "out.npz", 2, "output 'm' is text"),
+        ("string", "out.safetensors", 2, "output 'm' is text"),
+        ("complex128", "out.safetensors", 2, "safetensors cannot hold"),
+        ("string", "out.json", 1, "a pipeline was started"),
+    ],
+)
+def test_an_output_that_its_file_cannot_hold_is_refused_before_the_work(
+    hetero, tmp_path, dtype, output, status, words
+):
+    inputs = {"x": {"dtype": dtype, "shape": [-1]}}
+    spec = {"inputs": inputs, "modules": [{"name": "m", "type": "Identity"}]}
+    (tmp_path / "spec.json").write_text(json.dumps(spec))
+    (tmp_path / "data.csv").write_text("x\n1\n")
+    code, _, err = hetero("run", "spec.json", "--data", "data.csv", "--output", output)
+    assert code == status and words in err
+    assert {path.name for path in tmp_path.iterdir()} == {"spec.json", "data.csv"}
+
+
+@pytest.mark.parametrize("command", ["run", "train"])
+@pytest.mark.parametrize(
+    ("content", "flags"),
+    [
+        ("0,1\n2,3\n", "--no-header"),
+        ("c0,c1\n2,3\n,\n4,5\n", "--header --skip-blank-rows"),
+        ("Title\n2 3\n", "--skip-lines 1 --no-header --delimiter space"),
+        ('c0;c1;note\n1,250;3;"a\n', "--decimal , --no-quotes"),
+        ("c0,c1\n2,3\nc0,c1\n,\n4,5\n", "--skip-repeated-header --skip-blank-rows"),
+    ],
+)
+def test_both_commands_take_the_table_flags(hetero, tmp_path, command, content, flags):
+    spec = {
+        "inputs": {"x": {"shape": [-1, 2], "columns": "c0:c1"}},
+        "modules": [
+            {"name": "m", "type": "Linear", "args": {"in_features": 2, "out_features": 2}},
+            {"name": "error", "type": "MSELoss", "inputs": ["m", "x"]},
+        ],
+        "loss": {"error": 1.0},
+        "optimizer": {"type": "SGD"},
+    }
+    (tmp_path / "spec.json").write_text(json.dumps(spec))
+    (tmp_path / "data.csv").write_text(content)
+    arguments = command, "spec.json", "--data", "data.csv"
+    assert hetero(*arguments)[0] == 2
+    assert "a pipeline was started" in hetero(*arguments, *flags.split())[2]
 
 
 def test_help_imports_neither_torch_nor_ray():

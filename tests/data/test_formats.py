@@ -1,3 +1,4 @@
+import errno
 import io
 import json
 import os
@@ -109,3 +110,14 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
         write_outputs(path, OUTPUTS)
     assert json.loads(path.read_text()) == {"outputs": {"cost": 1}}
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EACCES, errno.EIO, errno.EMFILE])
+def test_only_a_full_disk_is_told_to_free_space(number, tmp_path, monkeypatch):
+    def fail(descriptor):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(StorageError, match=os.strerror(number)) as caught:
+        write_outputs(tmp_path / "out.json", OUTPUTS)
+    assert ("free some space" in str(caught.value)) is (number == errno.ENOSPC)
