@@ -1,6 +1,7 @@
 """A table's rows of data: each has the table's width, and none that may be data is left out."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from functools import cached_property
 
 from hetero.data import looks
@@ -25,32 +26,28 @@ class Body:
         self._numbers = numbers
 
     def __iter__(self) -> Iterator[Row]:
-        header = self._layout.header_row
-        first_name = _bare(header.cells[0]) if header else None
-        # A line of one text has no delimiter at its end to ignore.
-        is_exact = self._width == 1 and self._texts and not (header and header.cells[1:])
-        for row in self._without_gaps():
-            cells = row.cells
-            if _bare(cells[0]) == first_name and self._is_header_again(row):
-                continue
-            if len(cells) != self._width and (is_exact or not has_width(cells, self._width)):
-                raise self._wrong_width(row)
-            yield row
-
-    def _without_gaps(self) -> Iterator[Row]:
-        rows = self._table.rows(self._layout.dialect, self._layout.after)
+        layout, width = self._layout, self._width
+        header = layout.header_row
+        first_name = _bare(header.cells[0]) if header else ""
         gap: list[Row] = []
-        has_begun = self._layout.header_row is not None
-        for row in with_quotes_checked(rows, self._table, self._layout, self._texts):
+        has_begun = header is not None
+        rows = self._table.rows(layout.dialect, layout.after)
+        for row in with_quotes_checked(rows, self._table, layout, self._texts):
+            cells = row.cells
             # In a file of one column, `""` and spaces are a value rather than a blank row.
-            if row.width or len(row.cells) == self._width == 1:
-                if gap:
-                    yield from self._data_in(gap, is_inside=has_begun, is_last=False)
-                    gap = []
-                has_begun = True
-                yield row
-            elif not self._ends_the_line_before(row):
-                gap.append(row)
+            if not ((cells and cells[0].strip()) or row.width or len(cells) == width == 1):
+                if not self._ends_the_line_before(row):
+                    gap.append(row)
+                continue
+            if gap:
+                yield from self._data_in(gap, is_inside=has_begun, is_last=False)
+                gap = []
+            has_begun = True
+            if header and first_name in cells[0] and self._is_header_again(row, header):
+                continue
+            if len(cells) != width:
+                self._check_width(row)
+            yield row
         yield from self._data_in(gap, is_inside=False, is_last=True)
 
     def _ends_the_line_before(self, row: Row) -> bool:
@@ -63,13 +60,16 @@ class Body:
         options = self._table.options
         keeps = options.keep_blank_rows
         rows = [
-            row._replace(cells=row.cells or [""])
+            replace(row, cells=row.cells or [""])
             for row in gap
             if len(row.cells) >= self._width or (self._width == 1 and (keeps or not is_last))
         ]
         if keeps is None and options.header is False:
             keeps = True
         if keeps is not None:
+            for row in rows if keeps else ():
+                if len(row.cells) != self._width:
+                    self._check_width(row)
             return rows if keeps else []
         # No program writes an empty line as a row of several cells, so a gap with one is spacing.
         if len(rows) == len(gap) > 0 and (is_inside or not self._numeric):
@@ -80,11 +80,14 @@ class Body:
             )
         return []
 
-    def _is_header_again(self, row: Row) -> bool:
+    def _is_header_again(self, row: Row, header: Row) -> bool:
         """The header comes again where files were joined."""
-        header = self._layout.header_row
-        assert header is not None
-        if [*map(_bare, row.cells[: row.width])] != [*map(_bare, header.cells[: header.width])]:
+        if _bare(row.cells[0]) != _bare(header.cells[0]) or row.width != header.width:
+            return False
+        if any(
+            cell.strip() != name.strip()
+            for cell, name in zip(row.cells[1:], header.cells[1:], strict=False)
+        ):
             return False
         keeps = self._table.options.keep_repeated_header
         if keeps is not None:
@@ -104,7 +107,12 @@ class Body:
         seen = looks.number_columns(self._layout.first_rows, self._width)
         return (seen - set(self._texts)) | set(self._numbers)
 
-    def _wrong_width(self, row: Row) -> InputError:
+    def _check_width(self, row: Row) -> None:
+        header = self._layout.header_row
+        # A line of one text has no delimiter at its end to ignore, unless its header has one.
+        is_exact = self._width == 1 and self._texts and not (header and header.cells[1:])
+        if has_width(row.cells, self._width) and not is_exact:
+            return
         delimiter, count = self._layout.dialect.delimiter, len(row.cells)
         if count < self._width:
             column = f"'{self._layout.header.names[count]:.60}'"
@@ -121,7 +129,7 @@ class Body:
             fault += ", or pass --delimiter none if each line is one value"
         elif self._layout.header_row is None:
             fault += ", or pass --skip-lines if the file starts with a title"
-        return InputError(f"{self._table.place}, row {row.number}, column {column}: {fault}")
+        raise InputError(f"{self._table.place}, row {row.number}, column {column}: {fault}")
 
 
 def _bare(cell: str) -> str:

@@ -10,17 +10,12 @@ from hetero.errors import InputError
 
 
 def with_quotes_checked(
-    rows: Iterable[Row], table: TableText, layout: Layout, text_columns: Collection[int]
+    rows: Iterator[Row], table: TableText, layout: Layout, text_columns: Collection[int]
 ) -> Iterator[Row]:
     """The rows, and after them an error if the file also reads as one that quotes nothing."""
     if table.options.quotes is not None or not (layout.dialect.quotes and table.has_quotes):
-        yield from rows
-        return
-    signs = _Signs(table, layout, text_columns)
-    for row in rows:
-        signs.note(row)
-        yield row
-    signs.check()
+        return rows
+    return _Signs(table, layout, text_columns).watch(rows)
 
 
 class _Signs:
@@ -32,6 +27,8 @@ class _Signs:
         self._delimiter = layout.dialect.delimiter
         self._text_columns = text_columns
         self._numeric = number_columns(layout.first_rows, layout.width) - set(text_columns)
+        header = layout.header_row
+        self._quotes_header = header is not None and table.text_of(header).startswith('"')
         self._needs_quotes = False  # Without them, some row does not fit the table.
         self._has_doubled_quote = False
         self._has_bare_quote = False
@@ -41,15 +38,18 @@ class _Signs:
         self._quoted_for_comma: Row | None = None
         self._quoted_for_nothing: Row | None = None
 
-    def note(self, row: Row) -> None:
-        if row.stop - row.start > 1:
-            self._note_lines(row)
-        elif not self._needs_quotes:
-            self._note_cells(row)
+    def watch(self, rows: Iterable[Row]) -> Iterator[Row]:
+        for row in rows:
+            if row.stop - row.start > 1:
+                self._note_lines(row)
+            elif not self._needs_quotes:
+                self._note_cells(row)
+            yield row
+        self._check()
 
-    def check(self) -> None:
+    def _check(self) -> None:
         quoted = self._quoted_for_nothing or self._quoted_for_comma
-        quotes_every_text = quoted is not None and not self._has_bare_text
+        quotes_every_text = (quoted or self._quotes_header) and not self._has_bare_text
         doubles_quotes = self._has_doubled_quote and not self._has_bare_quote
         if self._needs_quotes or doubles_quotes or quotes_every_text:
             return

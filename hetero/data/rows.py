@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 from hetero.data.table_options import NO_DELIMITER, TableOptions
 from hetero.errors import InputError, UnreadableError
@@ -28,7 +27,8 @@ class Dialect:
     skips_spaces: bool
 
 
-class Row(NamedTuple):
+@dataclass(slots=True)
+class Row:
     """`number` counts from 1, as a spreadsheet does. The row's text is `lines[start:stop]`."""
 
     number: int
