@@ -125,7 +125,7 @@ class Body:
             )
         if self._layout.dialect.quotes and '"' in self._table.text_of(row):
             fault += ", or pass --no-quotes if quotes are plain text"
-        elif min(count, self._width) == 1 and delimiter != " ":
+        elif self._width == 1 or (count == 1 and self._layout.header_row is None):
             fault += ", or pass --delimiter none if each line is one value"
         elif self._layout.header_row is None:
             fault += ", or pass --skip-lines if the file starts with a title"
