@@ -32,7 +32,12 @@ SPEC = {
         {"name": "error", "type": "MSELoss", "inputs": ["third", "y"]},
     ],
     "loss": {"error": 1.0},
-    "optimizer": {"type": "Adam", "args": {"lr": 0.003}, "clip_norm": 1.0},
+    "optimizer": {
+        "type": "Adam",
+        "args": {"lr": 0.003},
+        "clip_norm": 1.0,
+        "allow_inexact_micro_batches": True,
+    },
 }
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from hetero.actors.crew import CrewOptions
 from hetero.actors.weights import Shelf
+from hetero.data.writing import check_writable
 from hetero.engine.autograd import RecordedRun, run_with_autograd
 from hetero.engine.closing import Closer
 from hetero.engine.dispatcher import being_replaced
@@ -72,6 +73,8 @@ class Pipeline(nn.Module):
         super().__init__()
         if link not in ("auto", "ray"):
             raise SpecError(f"link must be 'auto' or 'ray', not {link!r}", field="link")
+        if trace is not None:
+            check_writable(Path(trace), in_place=True)
         self.training = False
         self.spec = load_spec(spec)
         check_fits_here(self.spec, address)
@@ -248,9 +251,13 @@ class Pipeline(nn.Module):
     def save_weights(self, path: Path | str) -> None:
         """Write a safetensors file, piece by piece, which plain PyTorch loads."""
         draft = Path(f"{path}.draft")
-        self._keeper.in_turn(lambda: write_tensor_file(draft, self._keeper.weights()))
-        with writing(draft):
-            draft.replace(path)
+
+        def save() -> None:
+            write_tensor_file(draft, self._keeper.weights())
+            with writing(draft):  # within the turn, or another thread's draft could be taken
+                draft.replace(path)
+
+        self._keeper.in_turn(save)
 
     def load_weights(self, path: Path | str) -> None:
         self._keeper.load_weights(TensorFile(Path(path)), str(path))

@@ -32,7 +32,7 @@ modules:
   - {name: second, type: Linear, args: {in_features: 16, out_features: 2}}
   - {name: error, type: MSELoss, inputs: [second, y]}
 loss: {error: 1}
-optimizer: {type: Adam, args: {lr: 0.01}}
+optimizer: {type: Adam, args: {lr: 0.01}, allow_inexact_micro_batches: true}
 """
 BATCHES_PER_EPOCH = 7
 ENDLESS = 1_000_000
