@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator
 from math import prod
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,6 +17,7 @@ from torch import Tensor
 from hetero.actors.weights import Piece, TensorInfo
 from hetero.engine.shelves import Source, loads
 from hetero.errors import StorageError, UnreadableError
+from hetero.modules.weight_files import fault_of_file
 
 _LENGTH = struct.Struct("<Q")
 _DTYPES = {
@@ -30,6 +32,9 @@ _DTYPES = {
     "I64": torch.int64,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F32": torch.float32,
@@ -45,18 +50,27 @@ class TensorFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            with path.open("rb") as file, safe_open(path, "numpy"):  # the library checks the header
-                (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
-                entries = json.loads(file.read(length))
-            entries.pop("__metadata__", None)
-            self._infos = {
-                name: (_DTYPES[entry["dtype"]], tuple(entry["shape"]))
-                for name, entry in entries.items()
-            }
-        except OSError as error:
-            raise UnreadableError(f"cannot read {path}: {error.strerror or error}") from error
-        except (SafetensorError, KeyError) as error:
-            raise UnreadableError(f"{path} is not a readable safetensors file ({error})") from error
+            with _reading(path):
+                if fault := fault_of_file(path):
+                    raise UnreadableError(f"{path} {fault}")
+                with path.open("rb") as file, safe_open(path, "numpy"):  # it checks the header
+                    self._identity = _identity_of(file)
+                    (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
+                    entries = json.loads(file.read(length))
+        except SafetensorError as error:
+            raise UnreadableError(
+                f"{path} is not a readable safetensors file ({error}); save the weights with "
+                "safetensors.torch.save_file"
+            ) from error
+        entries.pop("__metadata__", None)
+        self._infos: dict[str, TensorInfo] = {}
+        for name, entry in entries.items():
+            if entry["dtype"] not in _DTYPES:
+                raise UnreadableError(
+                    f"{path} holds '{name}' as {entry['dtype']}, which hetero cannot read; save it "
+                    "in another type"
+                )
+            self._infos[name] = _DTYPES[entry["dtype"]], tuple(entry["shape"])
         start = _LENGTH.size + length
         self._offsets = {name: start + entry["data_offsets"][0] for name, entry in entries.items()}
 
@@ -65,14 +79,31 @@ class TensorFile:
 
     def read(self, pieces: list[Piece]) -> list[Tensor]:
         contents = []
-        with self.path.open("rb") as file:
+        with _reading(self.path), self.path.open("rb") as file:
             for name, start, stop in pieces:
                 elements = torch.empty(stop - start, dtype=self._infos[name][0])
                 file.seek(self._offsets[name] + start * elements.itemsize)
                 if file.readinto(bytes_of(elements)) != elements.nbytes:
                     raise UnreadableError(f"{self.path} ends in the middle of '{name}'")
                 contents.append(elements)
+            if _identity_of(file) != self._identity:
+                raise UnreadableError(
+                    f"{self.path} changed while it was being read; load it once it is written"
+                )
         return contents
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UnreadableError(f"cannot read {path}: {error.strerror or error}") from error
+
+
+def _identity_of(file: BinaryIO) -> tuple[int, int, int]:
+    status = os.fstat(file.fileno())
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def write_tensor_file(path: Path, source: Source) -> tuple[int, int]:
