@@ -20,6 +20,7 @@ from hetero.engine.closing import Closer
 from hetero.engine.dispatcher import being_replaced
 from hetero.engine.history import History
 from hetero.engine.keeper import Keeper
+from hetero.engine.load_warnings import warn_of_untrained_weights
 from hetero.engine.loose_training import LooseTraining
 from hetero.engine.micro_batches import Cutter
 from hetero.engine.planning import SpecSource, check_fits_here
@@ -97,6 +98,7 @@ class Pipeline(nn.Module):
             self._keeper.open()
             trials = Trials(supervisor, cutter, self.requests.caller)
             self.rows = RowSafety(self.blueprint, supervisor, self._keeper, trials)
+            warn_of_untrained_weights(supervisor, self._keeper)
             self.loose_training = LooseTraining(supervisor, trainer, self._keeper)
             self._observer = Observer(supervisor.crew)
             if trace is not None:

@@ -8,7 +8,9 @@ from torch import nn
 
 from hetero.errors import HeteroError, SpecError, summarize
 from hetero.modules.arguments import check_arguments, prepare_arguments
+from hetero.modules.casting import cast_module
 from hetero.modules.catalogue import Factory, is_foreign
+from hetero.modules.hf import Model
 from hetero.spec import ModuleSpec
 
 # Initializers draw from torch's one global generator, so only one build may run at a time.
@@ -40,8 +42,10 @@ def check_module_arguments(module: ModuleSpec, factory: Factory) -> None:
 def construct(module: ModuleSpec, factory: Factory, dtype: str) -> nn.Module:
     """As `build`, but with whatever random state and default device are in force."""
     field = f"modules.{module.name}.args"
+    own_dtype = getattr(torch, module.dtype or dtype)
+    loads_in_type = {"dtype": own_dtype} if factory is Model else {}
     try:
-        built = factory(**prepare_arguments(factory, module.args))
+        built = factory(**prepare_arguments(factory, module.args), **loads_in_type)
     except Exception as error:
         cause = str(error) if isinstance(error, HeteroError) else summarize(error)
         raise SpecError(
@@ -52,7 +56,8 @@ def construct(module: ModuleSpec, factory: Factory, dtype: str) -> nn.Module:
         raise SpecError(
             f"{field}: {module.type} returned a {type(built).__name__}; return an nn.Module", field
         )
-    built.to(getattr(torch, module.dtype or dtype))
+    if not loads_in_type:
+        cast_module(built, own_dtype)
     if module.frozen:
         built.requires_grad_(False)
     return built.eval()

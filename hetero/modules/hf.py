@@ -5,13 +5,19 @@ file, weights are read from safetensors alone, and code that comes with a model 
 transformers is imported in the constructors, which run on workers: a caller only reads signatures.
 """
 
+import copy
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from hetero.errors import ModuleError, SpecError, did_you_mean
+from hetero.modules.hf_loading import listed, new_weights, unused_weights
+from hetero.modules.weight_files import fault_of_file
 
 _AUTO_CLASSES = {
     "base": "AutoModel",
@@ -57,6 +63,7 @@ class Model(nn.Module):
     """A pretrained model, or one `submodule` of it.
 
     Without a `task` it is the class that was saved. `num_labels` gives a task a new head.
+    `dtype` is the type to load in, which a spec gives beside the module's type.
     """
 
     def __init__(
@@ -65,6 +72,8 @@ class Model(nn.Module):
         task: str | None = None,
         submodule: str | None = None,
         num_labels: int | None = None,
+        *,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         if task is not None and task not in _AUTO_CLASSES:
@@ -75,14 +84,31 @@ class Model(nn.Module):
         config = _configuration(name)
         if num_labels is not None:
             config.num_labels = num_labels
-        model = _model_class(config, task).from_pretrained(
-            name,
-            config=config,
-            use_safetensors=True,
-            trust_remote_code=False,
-            ignore_mismatched_sizes=num_labels is not None,
-        )
+        random_state = torch.get_rng_state()
+        model, info = _load(name, config, task, dtype)
         self.model = model if submodule is None else _submodule(model, submodule)
+        self._new = new_weights(model, self.model, info, relabels=num_labels is not None)
+        self._unused = unused_weights(model, info) if submodule is None else []
+        if self._new and dtype not in (None, config.dtype):
+            # Each type draws other numbers, and a seed must give the same head in all of them.
+            torch.set_rng_state(random_state)
+            drawn = _load(name, config, task, None)[0].state_dict()
+            model.load_state_dict({key: drawn[key] for key in self._new}, strict=False)
+
+    def reports(self, with_new_weights: bool) -> list[str]:
+        """How it differs from its checkpoint, as sentences that lack their subject."""
+        reports = []
+        if self._new and with_new_weights:
+            reports.append(
+                f"starts with random values for {listed(self._new, 12)}, which its checkpoint "
+                "lacks; train them or load weights before you rely on its answers"
+            )
+        if self._unused:
+            reports.append(
+                f"has no place for {listed(self._unused, 3)} of its checkpoint; check that "
+                "config.json was saved with these weights"
+            )
+        return reports
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """A lone dict, such as a tokenizer's, stands for keywords."""
@@ -115,6 +141,29 @@ def _configuration(name: str) -> Any:
     if hasattr(config, "use_cache"):
         config.use_cache = False  # no run could ever use another's
     return config
+
+
+def _load(
+    name: str, config: Any, task: str | None, dtype: torch.dtype | None
+) -> tuple[Any, dict[str, Any]]:
+    """The model, in its saved type if `dtype` is None, and what did not fit."""
+    try:
+        return _model_class(config, task).from_pretrained(
+            name,
+            config=copy.deepcopy(config),
+            dtype=dtype or "auto",
+            use_safetensors=True,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,  # `new_weights` judges them, and names the cause
+            output_loading_info=True,
+        )
+    except SafetensorError as error:
+        files = sorted(Path(name).glob("*.safetensors"))
+        cause = next(
+            (f"{path.name} {fault}" for path in files if (fault := fault_of_file(path))),
+            f"its weights are damaged ({error}); download or save them again",
+        )
+        raise SpecError(cause) from error
 
 
 def _model_class(config: Any, task: str | None) -> Any:

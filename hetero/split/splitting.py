@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hetero.adapters import dtype_of
 from hetero.errors import SpecError, summarize
+from hetero.modules.casting import cast_module, is_fp8
 from hetero.split.device_map import assign
 from hetero.split.moving import HOOK_TABLES, Split
 from hetero.split.plain_optimizers import note_original
@@ -62,9 +63,10 @@ def remote(
     assign(module, {"": device})
     proxy = _copy_sharing_memory(module)
     if own_dtype is not None:
-        proxy.to(own_dtype)
-    floating = (each.dtype for each in module.parameters() if each.is_floating_point())
-    outer_dtype = next(floating, torch.get_default_dtype())
+        cast_module(proxy, own_dtype)
+    floating = (each for each in module.parameters() if each.is_floating_point())
+    types = (each.dtype for each in floating if not is_fp8(each))
+    outer_dtype = next(types, torch.get_default_dtype())
     Split(proxy, assign(proxy, {"": device}), fallback, address, timeout, own_dtype, outer_dtype)
     for original, stand_in in zip(module.parameters(), proxy.parameters(), strict=True):
         note_original(original, stand_in)

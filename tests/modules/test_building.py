@@ -119,3 +119,20 @@ def test_picks_follow_positions_keys_and_fields():
     ]:
         with pytest.raises(ModuleError, match=pattern):
             pick(value, reference)
+
+
+def unusual_types():
+    torch.manual_seed(0)
+    quantized, spectral = nn.Linear(4, 4), nn.Linear(4, 4, dtype=torch.complex64)
+    quantized.weight = nn.Parameter(quantized.weight.to(torch.float8_e4m3fn), requires_grad=False)
+    quantized.register_buffer("weight_scale", torch.tensor(1e-9))
+    return nn.Sequential(quantized, spectral, nn.Linear(4, 4))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_fp8_and_complex_weights_outlive_the_cast(dtype):
+    module = build(ModuleSpec(name="m", type="own:Type"), unusual_types, seed=0, dtype=dtype)
+    for name, weight in unusual_types().state_dict().items():
+        is_cast = name in ("0.bias", "2.weight", "2.bias")
+        expected = weight.to(getattr(torch, dtype)) if is_cast else weight
+        torch.testing.assert_close(module.state_dict()[name], expected, rtol=0, atol=0)
