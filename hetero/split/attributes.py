@@ -62,7 +62,7 @@ class Attributes:
         self._twins = twins
         self._members = {path: _members_of(module) for path, module in modules.items()}
         self._watches = {
-            path: {name: _Watch(value, twins) for name, value in _plain(module).items()}
+            path: {name: _Watch(value, twins) for name, value in plain_attributes(module).items()}
             for path, module in modules.items()
         }
 
@@ -71,7 +71,7 @@ class Attributes:
         found = []
         for path in paths:
             self._check_members(path)
-            watches, values = self._watches[path], _plain(self._modules[path])
+            watches, values = self._watches[path], plain_attributes(self._modules[path])
             found += [Change(path, name, is_removal=True) for name in watches.keys() - values]
             for name, value in values.items():
                 watch = watches.get(name)
@@ -139,7 +139,7 @@ def dotted(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def _plain(module: nn.Module) -> dict[str, Any]:
+def plain_attributes(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name not in _OF_ONE_SIDE}
 
 

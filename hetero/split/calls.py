@@ -19,6 +19,7 @@ class Cargo(NamedTuple):
     parameters: dict[str, TensorInfo]
     buffers: dict[str, TensorInfo]
     hook_tables: int
+    trainable_buffers: list[str]
 
 
 class Call(NamedTuple):
@@ -33,6 +34,22 @@ class Call(NamedTuple):
     trainable: list[bool]  # for each parameter of the module
 
 
+class Held(NamedTuple):
+    """A tensor that the worker keeps for the caller. Two that are alike in all else are one."""
+
+    key: str
+    info: TensorInfo
+    layout: torch.layout
+    memory: tuple[object, ...]
+
+
+class BufferState(NamedTuple):
+    info: TensorInfo | None
+    is_saved: bool
+    has_graph: bool
+    replaced: Held | None = None  # the tensor that had this name before
+
+
 class Answer(NamedTuple):
     """`data` holds the result, the changes made to arguments, and those made to attributes."""
 
@@ -40,8 +57,37 @@ class Answer(NamedTuple):
     tensors: list[Tensor]
     overwritten: dict[int, Tensor]  # new values for the call's tensors, by place
     differentiable: list[int]  # the places of the call's tensors that gradients may reach
-    buffers: dict[str, tuple[TensorInfo | None, bool]]  # new or reshaped; whether persistent
+    buffers: dict[str, BufferState]  # those that are new, replaced or reshaped
     random_state: Tensor | None
+    sources: dict[int, list[int]]  # for each of several results, those that it was computed from
+    hooked: list[int]  # the places of the call's tensors on which the forward put a hook
+    retaining: list[int]  # those on which it called `retain_grad`
+    keeping: list[int]  # the places of the answer's tensors whose `.grad` a backward sets
+    runs_user_code: bool  # in its backward: a hook, or a custom autograd function
+
+
+class Backward(NamedTuple):
+    run: int
+    path: str
+    gradients: list[Tensor | None]
+    reaches_weights: bool
+    keeps_graph: bool
+    checks_nan: bool
+
+
+class Surroundings(NamedTuple):
+    """What a backward that runs the user's code can see and change, besides gradients."""
+
+    data: bytes  # the attributes that have changed
+    tensors: list[Tensor]
+    random_state: Tensor | None
+    buffers: dict[str, BufferState]
+
+
+class Gradients(NamedTuple):
+    of_inputs: list[Tensor | None]
+    of_results: list[Tensor | None]  # for the answer's `keeping`
+    surroundings: Surroundings | None
 
 
 class Inventory:

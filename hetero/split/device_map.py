@@ -128,14 +128,18 @@ def _check_no_weight_is_a_view(model: nn.Module, assigned: Mapping[str, Roots]) 
         for root in roots.values()
         for _, weight in _weights(root, "")
     }
-    first_seen: dict[int, tuple[str, Tensor]] = {}
-    for name, weight in _weights(model, ""):
-        if _fault_of(weight) is None and weight.numel():
-            other_name, other = first_seen.setdefault(weight.data_ptr(), (name, weight))
-            if other is not weight and moving & {id(other), id(weight)}:
-                raise _immovable(
-                    name, f"shares memory with '{other_name}'; tie them as one Parameter instead"
-                )
+    dense = [each for each in _weights(model, "") if _fault_of(each[1]) is None and each[1].numel()]
+    other_name, other, end = "", None, 0
+    for name, weight in sorted(dense, key=lambda each: each[1].data_ptr()):
+        start = weight.data_ptr()
+        if start < end and other is not weight and moving & {id(other), id(weight)}:
+            raise _immovable(
+                name, f"shares memory with '{other_name}'; tie them as one Parameter instead"
+            )
+        # Others may lie in the gaps of one that is not contiguous.
+        own_end = start + (weight.nbytes if weight.is_contiguous() else 1)
+        if own_end > end:
+            other_name, other, end = name, weight, own_end
 
 
 def _weights(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:

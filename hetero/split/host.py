@@ -3,18 +3,33 @@
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+from torch.nn.utils import parametrize
 
-from hetero.actors.weights import TensorInfo
 from hetero.adapters import adapt
 from hetero.engine.autograd import attach
 from hetero.errors import ConversionError, ModuleError, summarize
-from hetero.split.attributes import Attributes, dotted, replaced
-from hetero.split.calls import Answer, Call, Inventory
+from hetero.split.attributes import Attributes, Change, dotted, replaced
+from hetero.split.autograd_limits import (
+    SoleUse,
+    refuse_saved_tensor_hooks,
+    refuse_transforms,
+    separated,
+)
+from hetero.split.calls import (
+    Answer,
+    Backward,
+    BufferState,
+    Call,
+    Gradients,
+    Inventory,
+    Surroundings,
+)
 from hetero.split.hugging_face import is_idle_recorder
 from hetero.split.modes import Modes
 from hetero.split.proxies import make_stand_in
@@ -61,47 +76,88 @@ class Host:
         )
         return not all(map(is_idle_recorder, hooks))
 
+    def caches_parametrizations(self, path: str) -> bool:
+        """Under `parametrize.cached()` a weight is computed once, and the cache is the caller's."""
+        if not parametrize._cache_enabled:
+            return False
+        return any(map(parametrize.is_parametrized, self.inventory.modules[path].modules()))
+
     def call(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tape = _Tape(self.store, path)
+        tape = _Tape(self, path)
         modes = Modes.current(with_autocast=self.dtype is None)
         with self._lock:  # attributes must reach the worker in the order in which they changed
             self._check_buffers(path)
             changes = self._attributes.changes(self.inventory.paths_under(path), True)
             sent = self._ship(path, (args, kwargs, changes))
+            refuse_transforms(sent.tensors, _label(path))
             inputs = [readable(tensor) for tensor in sent.tensors]
             with plainly():
                 trainable = [each.requires_grad for each in self.inventory.parameters_under(path)]
+            if modes.has_grad and (any(trainable) or any(each.requires_grad for each in inputs)):
+                refuse_saved_tensor_hooks(_label(path))
             call = Call(tape.run, path, sent.data, inputs, modes, self.dtype, trainable)
             pending = self.store.team.send(self.store.address, "forward", call)
             self._attributes.note(changes)
+        answer: Answer = self._await(pending, changes)
+        return self._take_in(answer, tape, inputs, sent, path)
+
+    def backward(self, call: Backward, runs_user_code: bool) -> Gradients:
+        """Only the user's own code can tell attributes and random numbers, so only it gets them."""
+        if not runs_user_code:
+            return self.store.call("backward", call, None)
+        with self._lock:
+            changes = self._attributes.changes(self.inventory.paths_under(call.path))
+            sent = self._ship(call.path, changes)
+            tensors = [readable(each) for each in sent.tensors]
+            before = Surroundings(sent.data, tensors, torch.get_rng_state(), {})
+            pending = self.store.team.send(self.store.address, "backward", call, before)
+            self._attributes.note(changes)
+        gradients: Gradients = self._await(pending, changes)
+        after = gradients.surroundings
+        assert after is not None
+        tensors = adapt([each.detach() for each in after.tensors], self._outer_device)
+        changes, _ = self.inventory.twins.receive(after.data, tensors)
+        self._catch_up(changes, after.buffers, after.random_state)
+        return gradients
+
+    def _await(self, pending: Future[Any], changes: list[Change]) -> Any:
         try:
             with explaining_absence():
-                answer: Answer = pending.result()
+                return pending.result()
         except BaseException:
             with self._lock:
                 self._attributes.doubt(changes)
             raise
-        return self._take_in(answer, tape.join(answer, inputs), inputs, sent, path)
 
     def _take_in(
-        self, answer: Answer, outputs: list[Tensor], inputs: list[Tensor], sent: Shipment, path: str
+        self, answer: Answer, tape: "_Tape", inputs: list[Tensor], sent: Shipment, path: str
     ) -> Any:
         """Repeat here all that the call changed, and give its result."""
+        outputs = tape.join(answer, inputs)
         results, overwritten = outputs[: len(answer.tensors)], outputs[len(answer.tensors) :]
         for place, value in zip(answer.overwritten, overwritten, strict=True):
             _overwrite(sent.tensors[place], value, path)
+        for place in answer.retaining:
+            inputs[place].retain_grad()
+        results = separated(self._brought_out(results, inputs), answer.sources, _label(path))
+        tape.keeping = [weakref.ref(results[place]) for place in answer.keeping]
         (result, refills, changes), _ = self.inventory.twins.receive(
-            answer.data, self._brought_out(results, inputs), sent.tensors + sent.mutables
+            answer.data, results, sent.tensors + sent.mutables
         )
         for target, contents in refills:
             contents.put_into(target)
+        self._catch_up(changes, answer.buffers, answer.random_state)
+        return result
+
+    def _catch_up(
+        self, changes: list[Change], buffers: dict[str, BufferState], random_state: Tensor | None
+    ) -> None:
         with self._lock:
             self._attributes.apply(changes)
-            for name, (info, is_saved) in answer.buffers.items():
-                self._reshape_buffer(name, info, is_saved)
-        if answer.random_state is not None:
-            torch.set_rng_state(answer.random_state)
-        return result
+            for name, state in buffers.items():
+                self._update_buffer(name, state)
+        if random_state is not None:
+            torch.set_rng_state(random_state)
 
     def _ship(self, path: str, value: Any) -> Shipment:
         try:
@@ -126,27 +182,50 @@ class Host:
                 if buffer is not None and not isinstance(buffer, StandIn):
                     raise replaced(dotted(each, key))
 
-    def _reshape_buffer(self, name: str, info: TensorInfo | None, is_saved: bool) -> None:
+    def _update_buffer(self, name: str, state: BufferState) -> None:
         self.store.forget_shapes()
         path, _, key = name.rpartition(".")
         module: nn.Module = self.inventory.modules[path]
-        buffer = None if info is None else no_data(*info, self._outer_device)
-        if buffer is not None and (known := module._buffers.get(key)) is not None:
+        known: Any = module._buffers.get(key)
+        buffer = None if state.info is None else no_data(*state.info, self._outer_device)
+        if buffer is not None and known is not None and state.replaced is None:
             set_data(known, buffer)
+            known.home.has_graph = state.has_graph
             return
         if buffer is not None:
-            make_stand_in(buffer, Home(self.store, name))
-        module.register_buffer(key, buffer, persistent=is_saved)
+            make_stand_in(buffer, Home(self.store, name, has_graph=state.has_graph))
+        module._buffers[key] = buffer
+        unsaved = module._non_persistent_buffers_set
+        (unsaved.discard if state.is_saved else unsaved.add)(key)
+        if state.replaced is not None:  # whoever kept the old buffer goes on seeing the old one
+            reference = self.store.reference(name, state.replaced)
+            if isinstance(known, StandIn) and (other_name := self._name_of(known)):
+                known.home.name = other_name
+            elif isinstance(known, StandIn):
+                known.home.reference = reference
+
+    def _name_of(self, buffer: Tensor) -> str | None:
+        """Only a buffer that moved with the model can have a second name."""
+        modules = self.inventory.modules.items() if buffer in self.inventory.twins else ()
+        for path, module in modules:
+            for key, each in module._buffers.items():
+                if each is buffer:
+                    return dotted(path, key)
+        return None
 
 
 class _Tape:
     """The caller's claim on one call's activations. When the last output dies, so do they."""
 
-    def __init__(self, store: Store, path: str) -> None:
+    def __init__(self, host: Host, path: str) -> None:
+        store = host.store
         self.run = next(store.team.crew.ids)
-        self._store = store
+        self.keeping: list[weakref.ref[Tensor]] = []
+        self._host = host
         self._path = path
         self._input_devices: list[torch.device] = []
+        self._runs_user_code = False
+        self._sole_uses: dict[int, SoleUse] = {}  # by the input's place among the gradients
         self._release = weakref.finalize(
             self, store.team.release_later(), (store.address, self.run)
         )
@@ -159,6 +238,12 @@ class _Tape:
             return [each.detach() for each in outputs]
         reached = [inputs[place] for place in answer.differentiable]
         self._input_devices = [each.device for each in reached]
+        self._runs_user_code = answer.runs_user_code
+        for place in answer.hooked:
+            use = SoleUse(inputs[place], _label(self._path))
+            weakref.finalize(self, use.handle.remove)
+            if place in answer.differentiable:
+                self._sole_uses[answer.differentiable.index(place)] = use
         return attach(reached, outputs, self)
 
     def __call__(
@@ -166,17 +251,28 @@ class _Tape:
     ) -> list[Tensor | None]:
         if all(gradient is None for gradient in gradients):
             return [None] * len(self._input_devices)
-        if not self._release.alive:
-            raise ModuleError(
-                f"{_label(self._path)} freed this call's activations in an earlier backward; pass "
-                "retain_graph=True to that one, or add the outputs up and call backward once"
-            )
+        refuse_transforms(gradients, _label(self._path))
+        # The worker takes one backward at a time, so it alone can tell which of two came too late.
+        found = self._host.backward(
+            Backward(
+                self.run,
+                self._path,
+                [None if each is None else readable(each) for each in gradients],
+                reaches_weights,
+                keeps_graph,
+                torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled(),
+            ),
+            self._runs_user_code,
+        )
         if not keeps_graph:
             self._release.detach()
-        results = self._store.call(
-            "backward", self.run, list(gradients), reaches_weights, keeps_graph
-        )
-        return [adapt(*pair) for pair in zip(results, self._input_devices, strict=True)]
+        for kept, gradient in zip(self.keeping, found.of_results, strict=True):
+            if (result := kept()) is not None and gradient is not None:
+                result.grad = adapt(gradient, result.device, result.dtype)
+        results = [adapt(*pair) for pair in zip(found.of_inputs, self._input_devices, strict=True)]
+        for place, use in self._sole_uses.items():
+            use.gradient = None if results[place] is None else results[place].clone()
+        return results
 
 
 def _overwrite(argument: Tensor, value: Tensor, path: str) -> None:

@@ -46,10 +46,11 @@ class Modes(NamedTuple):
                 stack.enter_context(_gpu_generator_following(self.random_state, device))
             yield
 
-    def new_random_state(self) -> Tensor | None:
-        """The state that the caller goes on from, if the call drew random numbers."""
-        state = torch.get_rng_state()
-        return None if torch.equal(state, self.random_state) else state
+
+def random_state_after(before: Tensor | None) -> Tensor | None:
+    """The state that the caller goes on from, if the call drew random numbers."""
+    state = torch.get_rng_state()
+    return None if before is not None and torch.equal(state, before) else state
 
 
 @contextlib.contextmanager

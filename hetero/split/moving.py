@@ -1,14 +1,15 @@
 """Moves modules to their workers, and back. Until all have arrived, the model is untouched."""
 
+import contextlib
 import logging
 from collections.abc import Mapping
-from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
-from hetero.errors import SpecError, summarize
+from hetero.errors import HeteroError, SpecError, summarize
 from hetero.split.calls import Cargo, Inventory, info_of
 from hetero.split.device_map import Roots
 from hetero.split.host import Host
@@ -24,9 +25,10 @@ from hetero.split.proxies import (
     save_plain_tensors,
 )
 from hetero.split.shipping import Twins
-from hetero.split.stand_ins import Home, StandIn
+from hetero.split.stand_ins import Home, Loan, StandIn
 from hetero.split.store import Store
 from hetero.split.team import Team
+from hetero.split.views import views_in
 
 logger = logging.getLogger(__name__)
 
@@ -48,9 +50,10 @@ class Split:
     ) -> None:
         inventories = {device: Inventory(roots) for device, roots in assigned.items()}
         cargoes = {device: _cargo_of(model, each) for device, each in inventories.items()}
+        views = views_in(model, [each.weights for each in inventories.values()])
         paths = {device: list(roots) for device, roots in assigned.items()}
         self.team = Team(paths, fallback, address, timeout)
-        self._undo = ExitStack()
+        self._undo = contextlib.ExitStack()
         try:
             self._hosts = [
                 Host(Store(self.team, device), inventory, dtype, outer_dtype)
@@ -60,7 +63,7 @@ class Split:
         except BaseException:
             self.team.close()
             raise
-        self._hollow_out(model)
+        self._hollow_out(model, views)
         watch_for_plain_optimizers()
 
     def gather(self) -> None:
@@ -72,12 +75,41 @@ class Split:
             for weight in (*module._parameters.values(), *module._buffers.values())
             if isinstance(weight, StandIn)
         }
-        fetched = [(each, each.read(), each.grad) for each in stand_ins.values()]
-        gradients = [each.read() if isinstance(each, StandIn) else None for *_, each in fetched]
-        for (weight, data, _), gradient in zip(fetched, gradients, strict=True):
-            make_real(weight, data, gradient)
+        for host in self._hosts:
+            host.store.exports.write_back()
+            host.store.exports.clear()
+        fetched = [(each, each.cache(), each.grad) for each in stand_ins.values()]
+        gradients = [each.cache() if isinstance(each, StandIn) else None for *_, each in fetched]
+        self._bring_views_home(with_unread=True)
+        for (weight, cache, _), gradient in zip(fetched, gradients, strict=True):
+            make_real(weight, cache.values, gradient.values if gradient else None)
         self._undo.close()
         self.team.close()
+
+    def close(self) -> None:
+        """Views of weights that the program has kept stay readable, with their last values."""
+        try:
+            with contextlib.suppress(HeteroError):  # if a worker is gone, their next use says so
+                self._bring_views_home(with_unread=False)
+        finally:
+            self.team.close()
+            self.team.note_change()
+            for host in self._hosts:
+                host.store.exports.clear()
+
+    def _bring_views_home(self, with_unread: bool) -> None:
+        """All are fetched before any is cut off, so that a failure leaves them as they were."""
+        unread = [torch.device("cpu")] if with_unread else []
+        caches = [
+            reference.cache(device)
+            for host in self._hosts
+            for reference in host.store.references()
+            for device in list(reference.caches) or unread
+        ]
+        for cache in caches:
+            cache.refresh()
+        for cache in caches:
+            cache.reference.keep_local(cache)
 
     def _send(self, cargoes: Mapping[str, Cargo]) -> None:
         installing = [self.team.crew.call(to, "install", cargo) for to, cargo in cargoes.items()]
@@ -88,13 +120,15 @@ class Split:
                 if parameter.grad is not None:
                     host.store.call("set_gradient", name, parameter.grad, False)
 
-    def _hollow_out(self, model: nn.Module) -> None:
+    def _hollow_out(self, model: nn.Module, views: Mapping[int, list[torch.Tensor]]) -> None:
         moved: set[int] = set()
         for host in self._hosts:
             inventory = host.inventory
             for name, weight in inventory.weights.items():
                 if not isinstance(weight, StandIn):  # a buffer may be listed under two names
+                    values = weight.detach()
                     make_stand_in(weight, Home(host.store, name))
+                    _make_loans(views.get(id(weight), []), weight, values)
             for path in inventory.paths.values():
                 make_proxy(inventory.modules[path], Place(self, host, path), self._undo)
             moved |= inventory.paths.keys()
@@ -112,6 +146,14 @@ class Split:
         if not hasattr(model, "close"):
             vars(model)["close"] = partial(close, model)
             self._undo.callback(vars(model).pop, "close", None)
+
+
+def _make_loans(views: list[Any], weight: Any, values: torch.Tensor) -> None:
+    """`values` is the memory that the weight had, and that the views still have."""
+    if views:
+        cache = weight.reference().cache(values.device, values)
+        for view in views:
+            view.__class__, view.cache = Loan, cache
 
 
 def _cargo_of(model: nn.Module, inventory: Inventory) -> Cargo:
@@ -142,4 +184,5 @@ def _cargo_of(model: nn.Module, inventory: Inventory) -> Cargo:
         {name: info_of(each) for name, each in inventory.parameters.items()},
         {name: info_of(each) for name, each in inventory.buffers.items()},
         len(tables),
+        [name for name, each in inventory.buffers.items() if each.requires_grad],
     )

@@ -85,7 +85,7 @@ def splits_in(model: nn.Module) -> list["Split"]:
 def close(model: nn.Module) -> None:
     """End the actors of every remote module in `model`. Their weights are not kept."""
     for split in splits_in(model):
-        split.team.close()
+        split.close()
 
 
 def make_proxy(module: nn.Module, place: Place, undo: ExitStack) -> None:
@@ -101,7 +101,7 @@ def proxy_class(original: Any) -> type[Proxy]:
     @functools.wraps(original.forward)  # transformers reads the signature
     def forward(self: Proxy, /, *args: Any, **kwargs: Any) -> Any:
         _, host, path = place_of(self)
-        if host.has_hooks_below(path):
+        if host.has_hooks_below(path) or host.caches_parametrizations(path):
             # Hooks are the caller's code, so the calls that they watch must start from here.
             return original.forward(self, *args, **kwargs)
         call = torch.compiler.disable(host.call) if torch.compiler.is_compiling() else host.call
@@ -118,8 +118,9 @@ def make_stand_in(weight: Any, home: Home) -> None:
     weight.grad = None
     set_data(weight, no_data(weight.dtype, weight.shape, weight.device))
     is_parameter = isinstance(weight, nn.Parameter)
-    if is_parameter and (weight.is_floating_point() or weight.is_complex()):
-        was_trainable, weight.requires_grad = weight.requires_grad, True  # it may thaw later
+    may_thaw = is_parameter and (weight.is_floating_point() or weight.is_complex())
+    if weight.requires_grad or may_thaw:
+        was_trainable, weight.requires_grad = weight.requires_grad, True
         weight.register_post_accumulate_grad_hook(_send_gradient_home)
         weight.requires_grad = was_trainable
     weight.__class__ = RemoteParameter if is_parameter else StandIn
@@ -137,14 +138,15 @@ def make_real(weight: Any, data: Tensor, gradient: Tensor | None) -> None:
 
 def save_plain_tensors(module: nn.Module, state_dict: Any, prefix: str, _: Any) -> None:
     """A `state_dict` hook. The names of a tied weight get one tensor, as savers look for that."""
-    for key in (prefix + name for name in (*module._parameters, *module._buffers)):
+    for name, weight in (*module._parameters.items(), *module._buffers.items()):
+        key = prefix + name
         loan = state_dict.get(key)
-        if isinstance(loan, Loan):
-            home = loan.lender.home
+        if isinstance(loan, Loan) and isinstance(weight, StandIn):
+            home = weight.home
             earlier_key, earlier = home.last_saved or (key, lambda: None)
             tensor = earlier()
             if tensor is None or state_dict.get(earlier_key) is not tensor:
-                tensor = loan.whole.detach()
+                tensor = home.store.exports.add(loan.cache.reference, loan.cache.values)
                 home.last_saved = key, weakref.ref(tensor)
             state_dict[key] = tensor
 
@@ -162,7 +164,7 @@ def check_shapes_first(module: nn.Module, state_dict: Any, prefix: str, *_: Any)
 
 
 def _send_gradient_home(weight: Any) -> None:
-    """The caller used the weight directly, and has a part of its gradient."""
+    """A custom autograd function took the stand-in itself, and gave a part of its gradient."""
     with plainly():
         gradient = Tensor.grad.__get__(weight)  # type: ignore[union-attr]
         Tensor.grad.__set__(weight, None)  # type: ignore[union-attr]

@@ -79,7 +79,9 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         # torch refuses these only because plain pickle cannot find their generated classes.
         if isinstance(value, nn.Module) and is_parametrized(value):
-            return object.__new__, (type(value),), vars(value)
+            state = dict(vars(value))
+            state.pop("_flat_weight_refs", None)  # an RNN's `__setstate__` makes them anew
+            return object.__new__, (type(value),), state
         return super().reducer_override(value)
 
 

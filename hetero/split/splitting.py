@@ -4,12 +4,14 @@ import copy
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hetero.adapters import dtype_of
 from hetero.errors import SpecError, summarize
 from hetero.modules.casting import cast_module, is_fp8
+from hetero.split.changes import parts_of
 from hetero.split.device_map import assign
 from hetero.split.moving import HOOK_TABLES, Split
 from hetero.split.plain_optimizers import note_original
@@ -97,9 +99,11 @@ def _copy_sharing_memory(module: Model) -> Model:
         copies[id(parameter)] = nn.Parameter(parameter.detach(), parameter.requires_grad)
     for each in module.modules():
         for name, value in vars(each).items():
-            if isinstance(value, Tensor) and not value.is_leaf:  # torch would not copy it
-                copies[id(value)] = value.detach()
-            elif name in HOOK_TABLES and name.startswith(("_forward", "_backward")):
+            if name not in HOOK_TABLES:
+                for part in parts_of(value, (nn.Module, np.ndarray)):
+                    if isinstance(part, Tensor) and not part.is_leaf:  # torch would not copy it
+                        copies.setdefault(id(part), part.detach().clone())
+            elif name.startswith(("_forward", "_backward")):
                 # A hook must go on writing to the user's objects, not to copies of them.
                 for hook in value.values():
                     if not isinstance(getattr(hook, "__self__", None), nn.Module):

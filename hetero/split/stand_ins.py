@@ -2,22 +2,25 @@
 
 A worker never needs these. They are for the rest of the program, which goes on listing
 `parameters()`, asking for a `dtype`, or using `child.weight` directly. Any real use works on a copy
-fetched for the occasion, and a change to that copy is written back.
+that is first brought up to date, and a change to that copy is written back.
 """
 
 import copy
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from hetero.adapters import adapt, map_tensors, tensors_in
+from hetero.adapters import map_tensors, tensors_in
 from hetero.engine.autograd import attach
 from hetero.errors import InputError, ModuleError
+from hetero.split.autograd_limits import refuse_buffer_gradient
 from hetero.split.changes import version_of
+from hetero.split.references import Cache, Reference
 from hetero.split.store import Store
 
 _PROPERTIES = (
@@ -39,6 +42,7 @@ _NEED_A_LOCAL_GRADIENT = {
     *(torch.autograd.grad, torch.autograd.backward, Tensor.backward),
     *(Tensor.register_hook, Tensor.register_post_accumulate_grad_hook),
 }
+_GIVE_ARRAYS = {Tensor.numpy, Tensor.__array__}
 
 plainly = torch._C.DisableTorchFunctionSubclass
 """In this context a stand-in is the empty tensor that it really is."""
@@ -46,11 +50,13 @@ plainly = torch._C.DisableTorchFunctionSubclass
 
 @dataclass
 class Home:
-    """Where a stand-in's data is. `gradient_layout` is set if it stands for a gradient."""
+    """Where a stand-in's data is: under a name, or else behind a `reference`."""
 
     store: Store
     name: str
-    gradient_layout: torch.layout | None = None
+    reference: Reference | None = None  # for a gradient, or a buffer that was replaced
+    is_gradient: bool = False
+    has_graph: bool = False  # a buffer that was computed from something that needs a gradient
     original: "weakref.ref[Tensor] | None" = None  # what `remote` copied this weight from
     last_saved: "tuple[str, weakref.ref[Tensor]] | None" = None
 
@@ -65,69 +71,105 @@ class StandIn(Tensor):
         if func in _NEED_NO_DATA and args[0].__class__ is not _SparseGradient:
             with plainly():
                 return func(*args, **kwargs or {})
-        if func is Tensor.copy_ and isinstance(args[0], StandIn) and not args[0].is_sparse:
+        if func is Tensor.copy_ and _is_plain_write(*args[:2]):
             args[0].write(readable(args[1]).detach().to(args[0].dtype).expand(args[0].shape))
+            return args[0]
+        if func is Tensor.detach_ and args[0].home.has_graph:
+            args[0].note_graph(False)
             return args[0]
         return _call_on_copies(func, args, kwargs or {})
 
     @property
     def data(self) -> Tensor:
-        return self.detach()
+        return _call_on_copies(Tensor.data.__get__, (self,), {})  # type: ignore[attr-defined]
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if isinstance(value, StandIn) and value.home == self.home:
+        home = self.home
+        if isinstance(value, StandIn) and value.home is home:
             return
         if value.shape != self.shape:
             raise InputError(
-                f"weight '{self.home.name}' has shape {list(self.shape)} on its worker, not "
+                f"weight '{home.name}' has shape {list(self.shape)} on its worker, not "
                 f"{list(value.shape)}; resize it before splitting, or after hetero.gather(model)",
-                self.home.name,
+                home.name,
             )
+        if home.reference is not None:
+            self.detach().copy_(value.detach())
+            return
+        own = self._own_reference_in(value)
         value = readable(value)
-        self.become(value.dtype, value.device)
-        self.write(value)
+        if own is None:
+            home.store.call("renew", home.name, value.dtype)
+        else:
+            home.store.call("share_memory", home.name, own.held.key, False)
+        if value.dtype != self.dtype:
+            home.store.forget_shapes()
+        set_data(self, no_data(value.dtype, self.shape, value.device))
+        if own is None:
+            self.reference().write(value.detach(), raises_version=False)
 
     @property
     def grad(self) -> Tensor | None:
         store, name = self.home.store, self.home.name
-        layout = None if self.home.gradient_layout else store.call("gradient_layout", name)
-        if layout is None:
+        held = None if self.home.reference else store.look("hold", name, True)
+        if held is None:
             return None
-        kind = StandIn if layout is torch.strided else _SparseGradient
+        kind = StandIn if held.layout is torch.strided else _SparseGradient
         gradient = no_data(self.dtype, self.shape, self.device).as_subclass(kind)
-        gradient.home = Home(store, name, layout)
+        gradient.home = Home(store, name, store.reference(name, held), is_gradient=True)
         return gradient
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
-        gradient = None if value is None else readable(value)
-        self.home.store.call("set_gradient", self.home.name, gradient, False)
-
-    def read(self) -> Tensor:
-        """A plain copy, outside autograd."""
         store, name = self.home.store, self.home.name
-        with torch.inference_mode(False), torch.no_grad(), plainly():
-            value = store.call("gradient", name) if self.home.gradient_layout else store.read(name)
-            if value is None:
-                raise ModuleError(f"the gradient of '{name}' was cleared; read `.grad` again", name)
-            return adapt(value, self.device)
+        if value is not None and (own := self._own_reference_in(value)):
+            store.call("share_memory", name, own.held.key, True)
+        else:
+            store.call("set_gradient", name, None if value is None else readable(value), False)
+
+    def reference(self) -> Reference:
+        """To the memory that it has now."""
+        store, name = self.home.store, self.home.name
+        return self.home.reference or store.reference(name, store.look("hold", name, False))
+
+    def cache(self) -> Cache:
+        with plainly():
+            cache = self.reference().cache(self.device)
+            cache.refresh()
+        return cache
 
     def write(self, value: Tensor) -> None:
-        if self.home.gradient_layout:
-            self.home.store.call("set_gradient", self.home.name, value, False)
-        else:
-            self.home.store.write({self.home.name: value})
+        self.home.store.write({self.home.name: value})
+
+    def note_graph(self, has_graph: bool) -> None:
+        """The caller has made this buffer part of a graph, or taken it out of one."""
+        self.home.store.call("mark_graph", self.home.name, has_graph)
+        self.home.has_graph = has_graph
 
     def become(self, dtype: torch.dtype, device: torch.device) -> None:
         """Cast the weight where it is. The device is only that to which copies come."""
-        if dtype != self.dtype and not self.home.gradient_layout:
+        if dtype != self.dtype and self.home.reference is None:
             self.home.store.cast(self.home.name, dtype)
         set_data(self, no_data(dtype, self.shape, device))
 
+    def _own_reference_in(self, value: Tensor) -> Reference | None:
+        """If `value` is all of what this weight or its gradient is, or once was."""
+        reference = None
+        if isinstance(value, StandIn):
+            reference = value.home.reference
+        elif isinstance(value, Loan) and not value.cache.values.is_sparse:
+            with plainly():
+                whole = value.cache.values
+                if value.dtype is whole.dtype and value.is_set_to(whole):
+                    reference = value.cache.reference
+        if reference and (reference.store, reference.name) == (self.home.store, self.home.name):
+            return reference
+        return None
+
     def __repr__(self) -> str:  # type: ignore[override]
         where = f"'{self.home.name}' on worker '{self.home.store.address}'"
-        return f"<{'gradient of ' * bool(self.home.gradient_layout)}{where}: {list(self.shape)}>"
+        return f"<{'gradient of ' * self.home.is_gradient}{where}: {list(self.shape)}>"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._plain_copy().__reduce_ex__(protocol)
@@ -136,7 +178,7 @@ class StandIn(Tensor):
         return self._plain_copy()
 
     def _plain_copy(self) -> Tensor:
-        value = self.read()
+        value = self.cache().values.clone()
         return nn.Parameter(value, self.requires_grad) if isinstance(self, nn.Parameter) else value
 
 
@@ -149,15 +191,17 @@ class _SparseGradient(StandIn):
 
 
 class Loan(Tensor):
-    """A view of a fetched copy. Changing it, as in `weight.data[0].zero_()`, changes the weight."""
+    """A view of a weight, such as `weight.data[0]`. It shows changes, and passes on its own."""
 
-    lender: StandIn
-    whole: Tensor
+    cache: Cache
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func in _NEED_NO_DATA:
+            with plainly():
+                return func(*args, **kwargs or {})
         return _call_on_copies(func, args, kwargs or {})
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -174,13 +218,39 @@ def readable(tensor: Tensor) -> Tensor:
     """A plain tensor with these values, through which gradients reach this one."""
     if isinstance(tensor, Loan):
         with plainly():
+            tensor.cache.refresh()
             return tensor.as_subclass(Tensor)
-    if not isinstance(tensor, StandIn):
-        return tensor
-    value = tensor.read()
-    if not (torch.is_grad_enabled() and isinstance(tensor, nn.Parameter) and tensor.requires_grad):
-        return value
-    return attach([tensor], [value.requires_grad_()], lambda gradients, *_: gradients)[0]
+    return _joined_to_graph(tensor, tensor.cache()) if isinstance(tensor, StandIn) else tensor
+
+
+def _joined_to_graph(tensor: StandIn, cache: Cache) -> Tensor:
+    has_grad = torch.is_grad_enabled()
+    with torch.inference_mode(False):
+        value = cache.values.detach()
+    if has_grad and tensor.requires_grad:
+        return attach([tensor], [value.requires_grad_()], partial(_send_home, tensor))[0]
+    if has_grad and tensor.home.has_graph:
+        refusal = partial(refuse_buffer_gradient, tensor.home.name)
+        return attach([], [value.requires_grad_()], refusal)[0]
+    return value
+
+
+def _send_home(
+    weight: Tensor, gradients: Sequence[Tensor | None], reaches_weights: bool, _: bool
+) -> Sequence[Tensor | None]:
+    """Straight to the worker: threads would take each other's gradient from the local `.grad`."""
+    if gradients[0] is None or not (reaches_weights and isinstance(weight, StandIn)):
+        return gradients
+    if weight.requires_grad:
+        weight.home.store.call("set_gradient", weight.home.name, readable(gradients[0]), True)
+    return [None]
+
+
+def _is_plain_write(target: Tensor, source: Tensor | None = None) -> bool:
+    """Whether `target.copy_(source)` needs neither the old values nor autograd."""
+    if not (isinstance(target, StandIn) and isinstance(source, Tensor)):
+        return False
+    return target.home.reference is None and not (torch.is_grad_enabled() and source.requires_grad)
 
 
 def no_data(dtype: torch.dtype, shape: Any, device: torch.device) -> Tensor:
@@ -195,44 +265,97 @@ def set_data(tensor: Tensor, data: Tensor) -> None:
         Tensor.data.__set__(tensor, data)  # type: ignore[attr-defined]
 
 
+class _Lent(NamedTuple):
+    given: StandIn | Loan
+    argument: Tensor  # what the function gets in its place
+    cache: Cache
+
+
 def _call_on_copies(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    lent: dict[int, tuple[Tensor, StandIn, Tensor]] = {}  # the argument, its weight, a whole copy
+    lent: dict[int, _Lent] = {}
 
     def lend(tensor: Tensor) -> Tensor:
-        if isinstance(tensor, Loan):
-            lent[id(tensor)] = tensor, tensor.lender, tensor.whole
-        elif isinstance(tensor, StandIn) and id(tensor) not in lent:
-            if func in _NEED_A_LOCAL_GRADIENT:
+        if id(tensor) not in lent and isinstance(tensor, Loan):
+            with plainly():
+                tensor.cache.refresh()
+            lent[id(tensor)] = _Lent(tensor, tensor, tensor.cache)
+        elif id(tensor) not in lent and isinstance(tensor, StandIn):
+            if func in _NEED_A_LOCAL_GRADIENT and not tensor.home.is_gradient:
                 raise ModuleError(
                     f"{func.__name__}() cannot be used on '{tensor.home.name}', whose gradient "
                     "arises on its worker; call loss.backward() and read the weight's `.grad`",
                     tensor.home.name,
                 )
-            value = readable(tensor)
-            lent[id(tensor)] = value, tensor, value
-        return lent[id(tensor)][0] if id(tensor) in lent else tensor
+            cache = tensor.cache()
+            lent[id(tensor)] = _Lent(tensor, _joined_to_graph(tensor, cache), cache)
+        return lent[id(tensor)].argument if id(tensor) in lent else tensor
 
     args, kwargs = map_tensors(lend, (args, kwargs), strict=False)
-    versions = [version_of(argument) for argument, _, _ in lent.values()]
-    # Fused kernels, as in optimizers and gradient scalers, write without raising the version.
-    name = getattr(func, "__name__", "")
-    is_fused_write = name.startswith("_") and name.endswith("_") and not name.endswith("__")
-    targets = set(map(id, tensors_in(args[0]))) if is_fused_write else set()
+    before = [(each, version_of(each.argument)) for each in lent.values()]
+    targets = _unversioned_targets(func, args, kwargs)
     with plainly():
-        result = func(*args, **kwargs)
-        for (argument, lender, whole), version in zip(lent.values(), versions, strict=True):
-            if version_of(argument) != version or id(argument) in targets:
-                lender.write(whole.detach())
+        if func in _GIVE_ARRAYS and args[0].layout is torch.strided:
+            return func(_exported(*lent.values()), *args[1:], **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            _write_back(
+                [
+                    each
+                    for each, version in before
+                    if version_of(each.argument) != version or id(each.argument) in targets
+                ]
+            )
         return map_tensors(lambda each: _tied_to_lender(each, lent), result, strict=False)
 
 
-def _tied_to_lender(result: Tensor, lent: dict[int, tuple[Tensor, StandIn, Tensor]]) -> Tensor:
-    for argument, lender, whole in lent.values():
+def _unversioned_targets(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> set[int]:
+    """Norms, and the fused kernels of optimizers and gradient scalers, raise no version."""
+    name = getattr(func, "__name__", "")
+    if name.startswith("_") and name.endswith("_") and not name.endswith("__"):
+        return set(map(id, tensors_in(args[0])))
+    if "batch_norm" in name or "instance_norm" in name:
+        statistics = *args[1:], *kwargs.values()
+        return {id(each) for each in tensors_in(statistics) if not each.requires_grad}
+    return set()
+
+
+def _write_back(changed: list[_Lent]) -> None:
+    for cache in dict.fromkeys(each.cache for each in changed):
+        cache.write_back()
+    for given, argument, cache in changed:
+        if not isinstance(given, StandIn) or argument.is_sparse:
+            continue
+        if not argument.is_set_to(cache.values):
+            raise InputError(
+                f"weight '{given.home.name}' cannot change its shape or memory on its worker; do "
+                "that before splitting, or after hetero.gather(model)",
+                given.home.name,
+            )
+        if argument.requires_grad and not (given.requires_grad or given.home.reference):
+            given.note_graph(True)
+
+
+def _exported(lent: _Lent) -> Tensor:
+    """The same view of a watched copy, since an array cannot report a write."""
+    view, whole, reference = lent.argument, lent.cache.values, lent.cache.reference
+    if lent.cache.is_local or view.requires_grad or view.is_conj() or view.is_neg():
+        return view
+    if whole.is_sparse or not whole.is_contiguous() or whole.storage_offset():
+        return view.clone()
+    memory = reference.store.exports.add(reference, whole, is_array=True).untyped_storage()
+    return view.new_empty(0).set_(memory, view.storage_offset(), view.shape, view.stride())
+
+
+def _tied_to_lender(result: Tensor, lent: dict[int, _Lent]) -> Tensor:
+    for given, argument, _ in lent.values():
         if result is argument:
-            return result if isinstance(result, Loan) else lender
+            return given
+    for _, _, cache in lent.values():
+        whole = cache.values
         memory = (whole._values() if whole.is_sparse else whole).untyped_storage()
         if result.layout is torch.strided and result.untyped_storage() is memory:
             loan = result.as_subclass(Loan)
-            loan.lender, loan.whole = lender, whole
+            loan.cache = cache
             return loan
     return result

@@ -6,7 +6,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
-from itertools import pairwise
+from itertools import count, pairwise
+from operator import attrgetter
 from typing import Any
 
 from hetero.actors.cluster import connect, current_resources
@@ -21,12 +22,12 @@ logger = logging.getLogger(__name__)
 
 
 class _Releases(Listener):
-    """Runs whose outputs were dropped. A finalizer may only queue, so others do the sending."""
+    """Runs and tensors that were dropped. A finalizer may only queue, so others do the sending."""
 
     crew: Crew
 
     def __init__(self) -> None:
-        self.queue: deque[tuple[str, int]] = deque()
+        self.queue: deque[tuple[str, int | str]] = deque()
 
     def on_tick(self) -> None:
         runs = defaultdict(list)
@@ -35,8 +36,12 @@ class _Releases(Listener):
                 address, run = self.queue.popleft()
                 runs[address].append(run)
         for address, released in runs.items():
-            with contextlib.suppress(HeteroError):  # a worker that is gone holds nothing
+            try:
                 self.crew.call(address, "release", released)
+            except HeteroError:
+                continue  # a worker that is gone holds nothing
+            except OSError:  # as with no free descriptor; raising would end the caller's reader
+                self.queue.extend((address, each) for each in released)
 
 
 class Team:
@@ -56,6 +61,9 @@ class Team:
         fit = partial(place, requests, fallback=fallback, neighbours=list(pairwise(modules)))
         if fallback is None and set(modules) != {"cpu"}:
             fit(current_resources(address))  # with no GPU, refuse before Ray starts
+        self.epoch = 0  # changes after anything that may have changed a worker's tensors
+        self.before_changes: list[Callable[[], None]] = []
+        self._epochs = count(1)
         self._releases = _Releases()
         with contextlib.ExitStack() as stack:
             connection = stack.enter_context(connect(address))
@@ -73,24 +81,46 @@ class Team:
     def close(self) -> None:
         self._closer.close()
 
+    def note_change(self) -> None:
+        self.epoch = next(self._epochs)
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        """Around the sending of whatever may use or change the workers' tensors."""
+        for prepare in self.before_changes:
+            prepare()
+        try:
+            with explaining_absence():
+                yield
+        finally:
+            self.note_change()
+
     def send(self, address: str, method: str, *arguments: Any) -> Future[Any]:
         """Start a method of the worker, which counts as hung if it outlasts the timeout."""
-        self._releases.on_tick()
-        with explaining_absence():
-            return self.crew.call(address, "apply", _invoke, method, *arguments)
+        with self.changing():
+            return self._send(address, method, *arguments)
 
     def call(self, address: str, method: str, *arguments: Any) -> Any:
         answer = self.send(address, method, *arguments)
         with explaining_absence():
             return answer.result()
 
-    def release_later(self) -> Callable[[tuple[str, int]], None]:
-        """A function for finalizers, which takes an address and a run."""
+    def look(self, address: str, method: str, *arguments: Any) -> Any:
+        """As `call`, but the caller's copies of tensors are neither written back nor outdated."""
+        with explaining_absence():
+            return self._send(address, method, *arguments).result()
+
+    def _send(self, address: str, method: str, *arguments: Any) -> Future[Any]:
+        self._releases.on_tick()
+        return self.crew.call(address, "apply", _invoke, method, *arguments)
+
+    def release_later(self) -> Callable[[tuple[str, int | str]], None]:
+        """A function for finalizers, which takes an address, and a run or a held tensor's key."""
         return self._releases.queue.append
 
     def ask(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         """`function(worker, *arguments)` on every worker at once."""
-        with explaining_absence():
+        with self.changing():
             return self.crew.call_each(list(self.crew.members), "apply", function, *arguments)
 
     update = check = ask  # unlike a pipeline, a team has no replicas to keep alike
@@ -117,4 +147,4 @@ def explaining_absence() -> Iterator[None]:
 
 
 def _invoke(worker: SplitWorker, method: str, *arguments: Any) -> Any:
-    return getattr(worker, method)(*arguments)
+    return attrgetter(method)(worker)(*arguments)

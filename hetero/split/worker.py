@@ -1,34 +1,55 @@
 """The worker of a split model: it holds real modules, and runs one of them for each call."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from hetero.actors.weights import Shelf, TensorInfo, Weights
 from hetero.actors.worker import Seat, Worker
 from hetero.adapters import adapt
 from hetero.errors import ConversionError, HeteroError, ModuleError, summarize
 from hetero.split.attributes import Attributes, dotted
-from hetero.split.calls import Answer, Call, Cargo, Inventory, info_of
-from hetero.split.changes import Snapshot, version_of
+from hetero.split.calls import (
+    Answer,
+    Backward,
+    BufferState,
+    Call,
+    Cargo,
+    Gradients,
+    Held,
+    Inventory,
+    Surroundings,
+    info_of,
+)
+from hetero.split.changes import Snapshot, parts_of, version_of
+from hetero.split.graphs import Graph
+from hetero.split.held import HeldTensors
 from hetero.split.hugging_face import prepare_recording
+from hetero.split.modes import random_state_after
 from hetero.split.shipping import Shipment, Twins
+
+_FROM_CALLER = "_hetero_from_caller"  # marks a leaf whose gradient belongs in the caller's graph
 
 
 class _Activations(NamedTuple):
-    path: str
     inputs: list[Tensor]
     outputs: list[Tensor]
     differentiable: list[int]
+    keeping: list[int]
+    hooks_may_change: list[Any]  # the lists, dicts and other objects among the arguments
+    reaches_other_calls: bool
 
 
 class _Argument:
     """A tensor of a call. The module gets a copy, so that any change to it can be seen."""
 
     def __init__(self, received: Tensor, device: torch.device, dtype: torch.dtype | None) -> None:
+        if received.requires_grad:
+            setattr(received, _FROM_CALLER, True)
         self._before = adapt(received, device, dtype)
         self.tensor = self._before.clone()
         self._version = version_of(self.tensor)
@@ -45,7 +66,9 @@ class _Argument:
 class SplitWorker(Worker):
     def __init__(self, name: str, seat: Seat) -> None:
         super().__init__(seat)
-        self._activations: dict[int, _Activations] = {}
+        self.held = HeldTensors()
+        self._activations: dict[Any, _Activations] = {}
+        self._has_hooks = False  # a forward has registered one, which may outlast its call
 
     def install(self, cargo: Cargo) -> None:
         """Take in the modules. The caller then fills `shelf` with their weights."""
@@ -56,6 +79,8 @@ class SplitWorker(Worker):
             },
             **{name: self._empty(info) for name, info in cargo.buffers.items()},
         }
+        for name in cargo.trainable_buffers:
+            self._tensors[name].requires_grad_()
         hook_tables: list[Any] = [OrderedDict() for _ in range(cargo.hook_tables)]
         roots, _ = Twins([*self._tensors.values(), *hook_tables]).receive(
             cargo.data, adapt(cargo.tensors, self.device)
@@ -66,7 +91,8 @@ class SplitWorker(Worker):
         self.shelf = Shelf(self._tensors)
         prepare_recording(self._inventory.modules.values())
         self._attributes = Attributes(self._inventory.modules, self._inventory.twins)
-        self._buffer_infos = self._describe_buffers(self._inventory.modules)
+        self._buffers: dict[str, tuple[Tensor | None, BufferState]] = {}
+        self._changed_buffers(self._inventory.modules)
 
     def forward(self, call: Call) -> Answer:
         try:
@@ -77,33 +103,78 @@ class SplitWorker(Worker):
         except Exception as error:
             raise self._failure_in(call.path, error) from error
 
-    def backward(
-        self, run: int, gradients: list[Tensor | None], reaches_weights: bool, keeps_graph: bool
-    ) -> list[Tensor | None]:
-        """The gradients of the call's differentiable inputs."""
-        held = self._activations[run] if keeps_graph else self._activations.pop(run)
-        pairs = zip(held.outputs, adapt(gradients, self.device), strict=True)
-        outputs, seeds = zip(*[pair for pair in pairs if pair[1] is not None], strict=True)
-        inputs = [held.inputs[place] for place in held.differentiable]
-        try:
-            only = None if reaches_weights else inputs
-            torch.autograd.backward(outputs, seeds, retain_graph=keeps_graph, inputs=only)
-            self.synchronize()
-        except Exception as error:
-            raise self._failure_in(held.path, error) from error
-        results = [each.grad for each in inputs]
-        for each in inputs:
-            each.grad = None
-        if any(each.grad is not None for each in held.inputs):
+    def backward(self, call: Backward, before: Surroundings | None) -> Gradients:
+        if call.run not in self._activations:
             raise ModuleError(
-                f"{self._label(held.path)} uses an input outside its graph, as a reentrant "
-                "checkpoint does with keywords; checkpoint with use_reentrant=False"
+                f"{self._label(call.path)} freed this call's activations in an earlier backward; "
+                "pass retain_graph=True to that one, or add the outputs up and call backward once"
+            )
+        held = self._activations[call.run] if call.keeps_graph else self._activations.pop(call.run)
+        if before is not None:
+            tensors = adapt([each.detach() for each in before.tensors], self.device)
+            self._attributes.apply(self._inventory.twins.receive(before.data, tensors)[0])
+            assert before.random_state is not None
+            torch.set_rng_state(before.random_state)
+        of_inputs = self._differentiate(call, held)
+        of_results = [held.outputs[place].grad for place in held.keeping]
+        if before is None:
+            return Gradients(of_inputs, of_results, None)
+        paths = self._inventory.paths_under(call.path)
+        changes = self._attributes.changes(paths)
+        shipment = self._ship(call.path, changes, [])
+        self._attributes.note(changes)
+        after = Surroundings(
+            shipment.data,
+            shipment.tensors,
+            random_state_after(before.random_state),
+            self._changed_buffers(paths),
+        )
+        return Gradients(of_inputs, of_results, after)
+
+    def _differentiate(self, call: Backward, held: _Activations) -> list[Tensor | None]:
+        """The gradients of the call's differentiable inputs."""
+        label = self._label(call.path)
+        pairs = zip(held.outputs, adapt(call.gradients, self.device), strict=True)
+        outputs, seeds = zip(*[pair for pair in pairs if pair[1] is not None], strict=True)
+        if held.reaches_other_calls and _reaches_other_calls(Graph(outputs), held.inputs):
+            raise ModuleError(
+                f"{label} keeps a tensor that needs a gradient in a buffer or a global variable, "
+                "whose graph does not cross; detach it, or keep it in a plain attribute"
+            )
+        inputs = [held.inputs[place] for place in held.differentiable]
+        if not (inputs or call.reaches_weights):
+            return []
+        arguments = Snapshot(held.hooks_may_change)
+        try:
+            torch.set_anomaly_enabled(call.checks_nan)
+            only = None if call.reaches_weights else inputs
+            torch.autograd.backward(outputs, seeds, retain_graph=call.keeps_graph, inputs=only)
+            self.synchronize()
+            found = [each.grad for each in held.inputs]
+        except Exception as error:
+            raise self._failure_in(call.path, error) from error
+        finally:
+            torch.set_anomaly_enabled(False)
+            for each in held.inputs:
+                each.grad = None  # or the next backward of this graph would add to it
+        results = [found[place] for place in held.differentiable]
+        if sum(each is not None for each in found) > sum(each is not None for each in results):
+            raise ModuleError(
+                f"{label} uses an input outside its graph, as a reentrant checkpoint does with "
+                "keywords; checkpoint with use_reentrant=False"
+            )
+        if arguments.changes():
+            raise ModuleError(
+                f"{label} changed an argument during backward, which does not reach the caller; "
+                "let its hook write to an attribute of the module instead"
             )
         return results
 
-    def release(self, runs: Iterable[int]) -> None:
-        for run in runs:
-            self._activations.pop(run, None)
+    def release(self, keys: Iterable[Any]) -> None:
+        """A key is a run's, or a held tensor's."""
+        for key in keys:
+            self._activations.pop(key, None)
+            self.held.tensors.pop(key, None)
 
     def count_runs(self) -> int:
         """The calls whose activations are held here."""
@@ -115,12 +186,36 @@ class SplitWorker(Worker):
         weight.data = weight.data.to(dtype)
         weight.grad = None if gradient is None else gradient.to(dtype)
 
-    def gradient(self, name: str) -> Tensor | None:
-        return self._tensors[name].grad
+    def renew(self, name: str, dtype: torch.dtype) -> None:
+        """Give the weight new memory for the caller to fill, and leave the old to its views."""
+        if dtype != self._tensors[name].dtype:
+            self.cast(name, dtype)
+        else:
+            self._tensors[name].data = torch.empty_like(self._tensors[name])
 
-    def gradient_layout(self, name: str) -> torch.layout | None:
-        gradient = self.gradient(name)
-        return None if gradient is None else gradient.layout
+    def share_memory(self, name: str, key: str, as_gradient: bool) -> None:
+        weight, held = self._tensors[name], self.held.tensors[key]
+        if as_gradient:
+            weight.grad = held
+        else:
+            weight.data = held
+
+    def hold(self, name: str, of_gradient: bool) -> Held | None:
+        weight = self._tensors[name]
+        if not of_gradient:
+            return self.held.add(weight.detach())
+        return None if not weight.is_leaf or weight.grad is None else self.held.add(weight.grad)
+
+    def mark_graph(self, name: str, has_graph: bool) -> None:
+        """A backward that reaches the buffer's graph in the caller is refused."""
+        buffer = self._tensors[name]
+        if has_graph:
+            source = buffer.detach().clone().requires_grad_()
+            setattr(source, _FROM_CALLER, True)
+            with torch.enable_grad():
+                buffer.copy_(source)
+        else:
+            buffer.detach_()
 
     def set_gradient(self, name: str, gradient: Tensor | None, accumulates: bool) -> None:
         weight = self._tensors[name]
@@ -129,8 +224,10 @@ class SplitWorker(Worker):
             earlier = weight.grad if accumulates else None
             if earlier is None:
                 gradient = gradient.clone()  # off the link's buffer
-            else:  # torch adds a sparse tensor to a dense one, but not the reverse
-                gradient = earlier + gradient if gradient.is_sparse else gradient + earlier
+            elif earlier.is_sparse and not gradient.is_sparse:
+                gradient = gradient + earlier  # torch cannot add them the other way round
+            else:
+                gradient = earlier.add_(gradient)
         weight.grad = gradient
 
     def _forward(self, call: Call) -> Answer:
@@ -143,10 +240,11 @@ class SplitWorker(Worker):
         for parameter, is_trainable in flags:
             parameter.requires_grad = is_trainable
 
-        before = Snapshot(mutables)
+        before, hooks_before = Snapshot(mutables), RemovableHandle.next_id
         with call.modes.in_force(self.device):
             result = inventory.modules[call.path].forward(*args, **kwargs)
         self.synchronize()
+        self._has_hooks |= RemovableHandle.next_id != hooks_before
 
         changes = self._attributes.changes(paths)
         shipment = self._ship(call.path, (result, before.changes(), changes), tensors + mutables)
@@ -155,18 +253,39 @@ class SplitWorker(Worker):
             place: each.tensor for place, each in enumerate(arguments) if each.is_overwritten()
         }
         outputs = [*shipment.tensors, *overwritten.values()]
-        differentiable = _places_reached(outputs, call.tensors)
-        if call.modes.has_grad and any(output.requires_grad for output in outputs):
+        has_graph = call.modes.has_grad and any(output.requires_grad for output in outputs)
+        graph = Graph(outputs if has_graph else [])
+        # The caller joins only these to its graph: the others' own graphs may be spent.
+        leaves = set(map(id, graph.leaves))
+        differentiable = [place for place, each in enumerate(call.tensors) if id(each) in leaves]
+        keeping = [
+            place
+            for place, each in enumerate(shipment.tensors if has_graph else [])
+            if each.retains_grad or (each.requires_grad and each.is_leaf)
+        ]
+        if has_graph:
+            objects = parts_of((args, kwargs), (nn.Module, Tensor)) if self._has_hooks else ()
             self._activations[call.run] = _Activations(
-                call.path, call.tensors, outputs, differentiable
+                call.tensors,
+                outputs,
+                differentiable,
+                keeping,
+                list(objects),
+                _reaches_other_calls(graph, call.tensors),
             )
+        unchanged = [pair for pair in enumerate(tensors) if pair[0] not in overwritten]
         return Answer(
             shipment.data,
             shipment.tensors,
             overwritten,
             differentiable,
             self._changed_buffers(paths),
-            call.modes.new_random_state(),
+            random_state_after(call.modes.random_state),
+            graph.sources(len(shipment.tensors)),
+            [place for place, each in unchanged if each._backward_hooks],
+            [place for place, each in unchanged if each.retains_grad],
+            keeping,
+            self._has_hooks or graph.has_custom_functions(),
         )
 
     def _ship(self, path: str, value: Any, received: list[Any]) -> Shipment:
@@ -178,23 +297,25 @@ class SplitWorker(Worker):
                 f"({summarize(error)}); use tensors, plain data and objects that can be pickled"
             ) from error
 
-    def _changed_buffers(self, paths: list[str]) -> dict[str, tuple[TensorInfo | None, bool]]:
+    def _changed_buffers(self, paths: Iterable[str]) -> dict[str, BufferState]:
         """A forward may replace a buffer, or register a new one."""
-        now = self._describe_buffers(paths)
-        changed = {name: info for name, info in now.items() if self._buffer_infos.get(name) != info}
-        self._buffer_infos |= changed
-        return changed
-
-    def _describe_buffers(self, paths: Iterable[str]) -> dict[str, tuple[TensorInfo | None, bool]]:
-        described = {}
+        changed = {}
         for path in paths:
             module = self._inventory.modules[path]
             for key, buffer in module._buffers.items():
                 name, is_saved = dotted(path, key), key not in module._non_persistent_buffers_set
-                described[name] = None if buffer is None else info_of(buffer), is_saved
-                if buffer is not None:
+                if buffer is None:
+                    state = BufferState(None, is_saved, False)
+                else:
+                    state = BufferState(info_of(buffer), is_saved, not buffer.is_leaf)
                     self._tensors[name] = buffer
-        return described
+                old, old_state = self._buffers.get(name, (None, None))
+                self._buffers[name] = buffer, state
+                if old is not None and old is not buffer:
+                    changed[name] = state._replace(replaced=self.held.add(old.detach()))
+                elif state != old_state:
+                    changed[name] = state
+        return changed
 
     def _empty(self, info: TensorInfo) -> Tensor:
         return torch.empty(info[1], dtype=info[0], device=self.device)
@@ -208,18 +329,9 @@ class SplitWorker(Worker):
         return ModuleError(f"{where} raised {summarize(error)}", path or None)
 
 
-def _places_reached(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[int]:
-    """The caller joins only these to its graph: the others' own graphs may be spent."""
-    if not any(each.requires_grad for each in inputs):
-        return []
-    seen, waiting = set(), [output.grad_fn for output in outputs]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    leaves = {id(node.variable) for node in seen if hasattr(node, "variable")}
-    return [place for place, each in enumerate(inputs) if id(each) in leaves]
+def _reaches_other_calls(graph: Graph, inputs: list[Tensor]) -> bool:
+    own = set(map(id, inputs))
+    return any(_FROM_CALLER in vars(leaf) and id(leaf) not in own for leaf in graph.leaves)
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

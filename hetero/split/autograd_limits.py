@@ -1,0 +1,125 @@
+"""The parts of autograd that cannot cross to a worker: each is noticed, and refused."""
+
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch.autograd import forward_ad
+from torch.utils.hooks import RemovableHandle
+
+from hetero.errors import ModuleError
+
+_FIX = "leave the module in the caller, or call hetero.gather(model) first"
+
+
+def refuse_transforms(tensors: Iterable[Tensor | None], label: str) -> None:
+    """These keep a part of a tensor beside its values, and only the values would be sent."""
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if _functorch.is_functorch_wrapped_tensor(tensor):
+            what = "a torch.func transform"
+        elif _functorch.is_legacy_batchedtensor(tensor):
+            what = "is_grads_batched=True or vectorize=True"
+        elif forward_ad.unpack_dual(tensor).tangent is not None:
+            what = "forward-mode differentiation"
+        else:
+            continue
+        raise ModuleError(f"{what} does not cross to the worker of {label}; {_FIX}")
+
+
+def refuse_saved_tensor_hooks(label: str) -> None:
+    """torch's own checkpoint and `save_on_cpu` change no value, so they need not cross."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    if hooks is None or getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint":
+        return
+    if not getattr(hooks[0], "__qualname__", "").startswith("save_on_cpu."):
+        raise ModuleError(
+            f"saved_tensors_hooks do not cross to the worker of {label}; enter them inside its "
+            "forward instead"
+        )
+
+
+def separated(results: list[Tensor], sources: Mapping[int, list[int]], label: str) -> list[Tensor]:
+    """Each result with an autograd node of its own, so that only its own gradient calls its hooks.
+
+    Gradients between results flow on the worker, so whoever looks at one of those is refused.
+    """
+    results = list(results)
+    observers: dict[int, _Observers] = {}
+    observed = {place for places in sources.values() for place in places}
+    for place in sorted(sources, key=lambda place: len(sources[place])):
+        earlier = [results[other] for other in sources[place]]
+        watched = [observers[other] for other in sources[place]]
+        results[place] = _Result.apply(label, watched, results[place], *earlier)
+        if place in observed:
+            observers[place] = _Observers(results[place])
+    return results
+
+
+class _Observers:
+    """Those who wait for a result's gradient. A hook outlives the tensor that it was put on."""
+
+    def __init__(self, result: Tensor) -> None:
+        result.register_hook(print).remove()  # which makes the table of hooks
+        self._hooks = result._backward_hooks
+        self._result = weakref.ref(result)
+
+    def exist(self) -> bool:
+        result = self._result()
+        return bool(self._hooks) or (result is not None and result.retains_grad)
+
+
+class _Result(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, label: str, watched: list[_Observers], *results: Tensor) -> Tensor:
+        ctx.label, ctx.watched = label, watched
+        ctx.set_materialize_grads(False)
+        return results[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        if gradient is not None and ctx.watched:
+            # If the pass ends before the call itself, it is after one of the earlier results.
+            goes_on = torch._C._will_engine_execute_node(ctx.next_functions[0][0])
+            if not goes_on or any(each.exist() for each in ctx.watched):
+                raise ModuleError(
+                    f"{ctx.label} computed one of its results from another, whose gradient thus "
+                    "arises on its worker, out of reach of hooks, retain_grad() and autograd.grad; "
+                    "move the module's children instead, or call retain_grad() inside its forward"
+                )
+        return None, None, gradient, *[None] * len(ctx.watched)
+
+
+class SoleUse:
+    """A forward hooked this argument, and that hook sees only the module's part of the gradient."""
+
+    def __init__(self, argument: Tensor, label: str) -> None:
+        self.gradient: Tensor | None = None
+        self._label = label
+        self.handle: RemovableHandle = argument.register_hook(self._check)
+
+    def _check(self, total: Tensor | None) -> None:
+        own, self.gradient = self.gradient, None
+        if total is not None and (own is None or not _are_equal(own, total)):
+            raise ModuleError(
+                f"{self._label} put a hook on an argument that is also used outside it, and a hook "
+                "on its worker would miss that gradient; register the hook in the caller"
+            )
+
+
+def refuse_buffer_gradient(name: str, gradients: Sequence[Tensor | None], *_: bool) -> list[Tensor]:
+    if gradients[0] is not None:
+        raise ModuleError(
+            f"the buffer '{name}' is part of a graph that does not cross from its worker; detach "
+            "what is stored in it, or keep that in a plain attribute",
+            name,
+        )
+    return []
+
+
+def _are_equal(one: Tensor, other: Tensor) -> bool:
+    return torch.allclose(one.to_dense(), other.to_dense(), rtol=0, atol=0, equal_nan=True)

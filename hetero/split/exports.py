@@ -1,0 +1,92 @@
+"""Plain copies of remote tensors, such as the entries of a `state_dict()`, watched for changes.
+
+In one process these share the weight's memory, and programs write to a weight through them. A plain
+tensor cannot report a write, so one is looked for before the worker's tensors are next used.
+"""
+
+import threading
+import zlib
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from hetero.engine.tensor_file import bytes_of
+from hetero.errors import InputError
+
+if TYPE_CHECKING:
+    from hetero.split.references import Reference
+
+_CPU = torch.device("cpu")
+
+
+class _Export:
+    def __init__(self, values: Tensor, is_array: bool) -> None:
+        self.values = values
+        self.checksum = _checksum(values)
+        self.version = values._version
+        self.is_array = is_array
+        self.is_new = True  # only then is a write that raises no version worth a checksum
+        self._storage = values.untyped_storage()
+        self._own_uses = self._uses()
+
+    def is_in_use(self) -> bool:
+        return self._uses() > self._own_uses
+
+    def _uses(self) -> int:
+        return torch._C._storage_Use_Count(self._storage._cdata)
+
+
+class Exports:
+    def __init__(self) -> None:
+        self._exports: dict[Reference, list[_Export]] = {}
+        self._lock = threading.Lock()
+
+    def add(self, reference: "Reference", values: Tensor, is_array: bool = False) -> Tensor:
+        """A watched copy of `values`, which are the reference's present ones."""
+        with torch.inference_mode(False):
+            export = _Export(values.detach().clone(), is_array)
+            copy = export.values.detach()
+        with self._lock:
+            self._exports.setdefault(reference, []).append(export)
+        return copy
+
+    def write_back(self, only: "Reference | None" = None) -> None:
+        """Pass on the changes to one tensor's copies or, before a call, to all."""
+        if not self._exports:
+            return
+        with self._lock:
+            for reference in list(self._exports) if only is None else self._exports.keys() & {only}:
+                exports = self._exports[reference]
+                for export in list(exports):
+                    is_in_use = export.is_in_use()  # asked first: its holder may be a thread
+                    if export.is_new or export.values._version != export.version:
+                        _write_back(reference, export, exports)
+                    export.is_new &= only is not None
+                    if not is_in_use or (export.is_array and not export.is_new):
+                        exports.remove(export)
+                if not exports:
+                    del self._exports[reference]
+
+    def clear(self) -> None:
+        with self._lock:
+            self._exports.clear()
+
+
+def _write_back(reference: "Reference", export: _Export, exports: list[_Export]) -> None:
+    version, checksum = export.values._version, _checksum(export.values)
+    if checksum != export.checksum:
+        if _checksum(reference.read(_CPU)) != export.checksum:
+            exports.remove(export)
+            raise InputError(
+                f"a copy of '{reference.name}' from state_dict() or numpy() was changed in place "
+                "after the weight itself had changed; take it anew to change the weight, or "
+                "clone it to keep the old values",
+                reference.name,
+            )
+        reference.write(export.values, raises_version=version != export.version)
+    export.version, export.checksum = version, checksum
+
+
+def _checksum(values: Tensor) -> int:
+    return zlib.crc32(bytes_of(values.cpu()))

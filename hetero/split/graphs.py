@@ -1,0 +1,59 @@
+"""What a worker reads from the autograd graph of one call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+
+class Graph:
+    """All that gradients of `outputs` would pass through."""
+
+    def __init__(self, outputs: Sequence[Tensor]) -> None:
+        self._outputs = outputs
+        self._edges: dict[Any, Any] = {}
+        waiting: list[Any] = [output.grad_fn for output in outputs]
+        while waiting:
+            node = waiting.pop()
+            if node is not None and node not in self._edges:
+                edges = self._edges[node] = node.next_functions
+                waiting += [earlier for earlier, _ in edges]
+        ends = (node for node, edges in self._edges.items() if not edges)
+        self.leaves: list[Tensor] = [node.variable for node in ends if hasattr(node, "variable")]
+
+    def has_custom_functions(self) -> bool:
+        return any(issubclass(kind, BackwardCFunction) for kind in set(map(type, self._edges)))
+
+    def sources(self, count: int) -> dict[int, list[int]]:
+        """For each of the first `count` outputs, the places of those that it was computed from."""
+        results = {
+            place: each for place, each in enumerate(self._outputs[:count]) if each.requires_grad
+        }
+        if len(results) < 2:
+            return {}
+        bits = {
+            (each.grad_fn, each.output_nr): 1 << place
+            for place, each in results.items()
+            if each.grad_fn is not None
+        }
+        masks: dict[Any, int] = {None: 0}
+        waiting: list[Any] = [each.grad_fn for each in results.values()]
+        while waiting:
+            node = waiting.pop()
+            if node in masks:
+                continue
+            mask, unknown = 0, []
+            for edge in self._edges[node]:
+                if edge[0] in masks:
+                    mask |= masks[edge[0]] | bits.get(edge, 0)
+                else:
+                    unknown.append(edge[0])
+            if unknown:
+                waiting += [node, *unknown]
+            else:
+                masks[node] = mask
+        return {
+            place: [other for other in results if masks[each.grad_fn] >> other & 1]
+            for place, each in results.items()
+        }
