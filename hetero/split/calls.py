@@ -62,6 +62,7 @@ class Answer(NamedTuple):
     sources: dict[int, list[int]]  # for each of several results, those that it was computed from
     hooked: list[int]  # the places of the call's tensors on which the forward put a hook
     retaining: list[int]  # those on which it called `retain_grad`
+    thawed: list[int]  # those on which it called `requires_grad_`
     keeping: list[int]  # the places of the answer's tensors whose `.grad` a backward sets
     runs_user_code: bool  # in its backward: a hook, or a custom autograd function
 

@@ -32,11 +32,12 @@ class Graph:
         }
         if len(results) < 2:
             return {}
-        bits = {
+        bits: dict[tuple[Any, int], int] = {
             (each.grad_fn, each.output_nr): 1 << place
             for place, each in results.items()
             if each.grad_fn is not None
         }
+        oldest = min((node._sequence_nr() for node, _ in bits), default=0)
         masks: dict[Any, int] = {None: 0}
         waiting: list[Any] = [each.grad_fn for each in results.values()]
         while waiting:
@@ -44,7 +45,7 @@ class Graph:
             if node in masks:
                 continue
             mask, unknown = 0, []
-            for edge in self._edges[node]:
+            for edge in self._edges[node] if node._sequence_nr() >= oldest else ():
                 if edge[0] in masks:
                     mask |= masks[edge[0]] | bits.get(edge, 0)
                 else:

@@ -133,6 +133,8 @@ class Host:
         self, answer: Answer, tape: "_Tape", inputs: list[Tensor], sent: Shipment, path: str
     ) -> Any:
         """Repeat here all that the call changed, and give its result."""
+        for place in answer.thawed:
+            inputs[place].requires_grad_()
         outputs = tape.join(answer, inputs)
         results, overwritten = outputs[: len(answer.tensors)], outputs[len(answer.tensors) :]
         for place, value in zip(answer.overwritten, overwritten, strict=True):

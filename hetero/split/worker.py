@@ -245,6 +245,11 @@ class SplitWorker(Worker):
             result = inventory.modules[call.path].forward(*args, **kwargs)
         self.synchronize()
         self._has_hooks |= RemovableHandle.next_id != hooks_before
+        if any(each.grad is not None for each in call.tensors):
+            raise ModuleError(
+                f"{self._label(call.path)} called backward() in its forward, which cannot reach "
+                "the caller's graph; detach its arguments first, or return the loss"
+            )
 
         changes = self._attributes.changes(paths)
         shipment = self._ship(call.path, (result, before.changes(), changes), tensors + mutables)
@@ -253,11 +258,16 @@ class SplitWorker(Worker):
             place: each.tensor for place, each in enumerate(arguments) if each.is_overwritten()
         }
         outputs = [*shipment.tensors, *overwritten.values()]
+        inputs, thawed = list(call.tensors), []
+        for place, each in enumerate(tensors):
+            if each.requires_grad and each.is_leaf and not inputs[place].requires_grad:
+                inputs[place], each.grad = each, None
+                thawed.append(place)
         has_graph = call.modes.has_grad and any(output.requires_grad for output in outputs)
         graph = Graph(outputs if has_graph else [])
         # The caller joins only these to its graph: the others' own graphs may be spent.
         leaves = set(map(id, graph.leaves))
-        differentiable = [place for place, each in enumerate(call.tensors) if id(each) in leaves]
+        differentiable = [place for place, each in enumerate(inputs) if id(each) in leaves]
         keeping = [
             place
             for place, each in enumerate(shipment.tensors if has_graph else [])
@@ -266,12 +276,12 @@ class SplitWorker(Worker):
         if has_graph:
             objects = parts_of((args, kwargs), (nn.Module, Tensor)) if self._has_hooks else ()
             self._activations[call.run] = _Activations(
-                call.tensors,
+                inputs,
                 outputs,
                 differentiable,
                 keeping,
                 list(objects),
-                _reaches_other_calls(graph, call.tensors),
+                _reaches_other_calls(graph, inputs),
             )
         unchanged = [pair for pair in enumerate(tensors) if pair[0] not in overwritten]
         return Answer(
@@ -284,6 +294,7 @@ class SplitWorker(Worker):
             graph.sources(len(shipment.tensors)),
             [place for place, each in unchanged if each._backward_hooks],
             [place for place, each in unchanged if each.retains_grad],
+            thawed,
             keeping,
             self._has_hooks or graph.has_custom_functions(),
         )

@@ -72,6 +72,16 @@ def backward_for_some_inputs(m, x):
     return m.does.linear(result.grad)
 
 
+def a_derivative_inside_the_forward(m, x):
+    def forward(self, positions):
+        energy = self.linear(positions.requires_grad_()).tanh().sum()
+        return torch.autograd.grad(energy, positions, create_graph=True)[0]
+
+    positions = x.detach()
+    m.does(forward, positions).square().sum().backward()
+    return positions.grad * x
+
+
 def saving_on_the_cpu(m, x):
     with graph.save_on_cpu():
         return m.mlp(x)
@@ -87,6 +97,7 @@ RUNS = [
     hooks_inside_the_forward,
     retain_grad_inside_the_forward,
     backward_for_some_inputs,
+    a_derivative_inside_the_forward,
     saving_on_the_cpu,
     a_jacobian,
 ]
@@ -188,6 +199,7 @@ REFUSALS = [
     (a_graph_through_a_buffer, "in a buffer"),
     (a_graph_out_of_a_buffer, r"buffer 'does\.state' is part of a graph"),
     (a_graph_into_a_buffer, "in a buffer"),
+    (lambda m, x: m.does(lambda _, x: x.sum().backward(), x), r"backward\(\) in its forward"),
     (an_anomaly, "returned nan values"),
 ]
 
