@@ -17,7 +17,6 @@ from hetero.errors import (
     HeteroError,
     NotFoundError,
     PlacementError,
-    StorageError,
     TooLargeError,
     did_you_mean,
 )
@@ -25,7 +24,7 @@ from hetero.scheduler import Plan, fallback_notes
 from hetero.service.merging import Values
 from hetero.service.served import ServedPipeline
 from hetero.service.settings import Settings
-from hetero.service.state import Record, StateFolder, Store
+from hetero.service.state import Record, StateFolder, Store, explaining_os_errors
 from hetero.service.vetting import vet
 from hetero.spec import PipelineSpec, load_spec
 
@@ -149,13 +148,11 @@ class Service:
     @contextmanager
     def scratch_file(self) -> Iterator[Path]:
         """A path for weights on their way in or out."""
-        try:
-            with TemporaryDirectory(prefix="hetero-", dir=self._store.scratch) as folder:
-                yield Path(folder) / "weights.safetensors"
-        except OSError as error:
-            raise StorageError(
-                f"the server cannot write the weights to disk ({error.strerror}); free some space"
-            ) from error
+        parent = self._store.scratch
+        with explaining_os_errors(f"make a folder for the weights in {parent or 'TMPDIR'}"):
+            scratch = TemporaryDirectory(prefix="hetero-", dir=parent, ignore_cleanup_errors=True)
+        with scratch as folder:
+            yield Path(folder) / "weights.safetensors"
 
     def _vet_and_launch(self, spec: PipelineSpec) -> ServedPipeline:
         return self._launch(Record(vet(spec, self.settings)))

@@ -1,6 +1,7 @@
 """What outlives the server: specs, weights and the journal of training steps."""
 
+from hetero.service.state.failures import explaining_os_errors
 from hetero.service.state.folder import StateFolder
 from hetero.service.state.store import Record, Store
 
-__all__ = ["Record", "StateFolder", "Store"]
+__all__ = ["Record", "StateFolder", "Store", "explaining_os_errors"]

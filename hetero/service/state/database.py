@@ -55,6 +55,20 @@ PRAGMA foreign_keys = ON;
 PRAGMA journal_size_limit = 16777216;
 """
 
+_FIXES = {
+    sqlite3.SQLITE_FULL: "see that its disk has room",
+    sqlite3.SQLITE_IOERR: "check its disk, and any quota or limit on the size of a file",
+    sqlite3.SQLITE_CANTOPEN: "see that the server may write it, and may open more files",
+    sqlite3.SQLITE_TOOBIG: "send a smaller batch",
+    **dict.fromkeys(
+        [sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM], "see that the server may write it"
+    ),
+    **dict.fromkeys(
+        [sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL],
+        "close the other program that has it open",
+    ),
+}
+
 
 class Database:
     """One connection that all threads share. A transaction is on the disk when it ends."""
@@ -107,13 +121,14 @@ class Database:
     def _explaining_failures(self) -> Iterator[None]:
         try:
             yield
-        except (sqlite3.OperationalError, sqlite3.DataError) as error:
-            raise StorageError(
-                f"cannot write {self._path} ({error}), so nothing was changed; "
-                "see that its disk has room"
-            ) from error
         except sqlite3.DatabaseError as error:
-            raise self._damaged(str(error)) from error
+            # The low byte is the primary code. An error of Python's own module has none.
+            fix = _FIXES.get(getattr(error, "sqlite_errorcode", 0) & 0xFF)
+            if fix is None:
+                raise self._damaged(str(error)) from error
+            raise StorageError(
+                f"cannot use {self._path} ({error}), so nothing was changed; {fix}"
+            ) from error
 
     def _damaged(self, cause: str) -> CheckpointError:
         return CheckpointError(

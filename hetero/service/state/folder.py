@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from hetero.engine.folder_lock import locked_folder
-from hetero.errors import ConflictError, StorageError
+from hetero.errors import ConflictError, StorageError, UnreadableError
 from hetero.service.state.database import Database
+from hetero.service.state.failures import explaining_os_errors
 from hetero.service.state.history import StoredHistory
 from hetero.service.state.store import Record, Store
 from hetero.spec import PipelineSpec, load_spec
@@ -45,12 +46,8 @@ class StateFolder(Store):
             is_new = not (self._snapshots.exists() or scratch.exists())
             database = Database(path / "state.sqlite3", may_create=is_new)
             self._database = stack.enter_context(closing(database))
-            try:
+            with explaining_os_errors(f"write in {path}"):
                 self._sweep(scratch)
-            except OSError as error:
-                raise StorageError(
-                    f"cannot write in {path} ({error.strerror}); see that its disk has room"
-                ) from error
             self._opened = stack.pop_all()
 
     def records(self, specs: Sequence[PipelineSpec]) -> list[Record]:
@@ -93,11 +90,13 @@ class StateFolder(Store):
 
     def purge(self, name: str) -> None:
         leftovers = "FROM pipelines WHERE name = ? AND NOT is_current"
-        with suppress(StorageError):  # the next start sweeps what a full disk leaves here
+        try:
             for (snapshot,) in self._database.execute(f"SELECT snapshot {leftovers}", name):
                 if snapshot is not None:
                     shutil.rmtree(self._snapshots / snapshot, ignore_errors=True)
             self._database.execute(f"DELETE {leftovers}", name)
+        except StorageError as error:
+            logger.warning("the old files of '%s' stay until the next start: %s", name, error)
 
     def close(self) -> None:
         self._opened.close()
@@ -126,6 +125,8 @@ class StateFolder(Store):
         if self._database.execute(
             "SELECT 1 FROM pipelines WHERE id = ? AND has_learned", stored.id
         ):
+            if spec.weights is not None:
+                _check_readable(Path(spec.weights))
             raise ConflictError(
                 f"{self._path} holds trained weights for another model named '{spec.name}'; "
                 "rename the spec, or start without it and replace or delete that pipeline"
@@ -142,6 +143,17 @@ def _model_digest(spec: PipelineSpec) -> str:
         with suppress(OSError), open(spec.weights, "rb") as file:
             fields["weights"] = hashlib.file_digest(file, "sha256").hexdigest()
     return _digest(json.dumps(fields, sort_keys=True))
+
+
+def _check_readable(weights: Path) -> None:
+    """Without the file, nobody can say that the spec is of another model."""
+    try:
+        weights.open("rb").close()
+    except OSError as error:
+        raise UnreadableError(
+            f"{weights}: cannot be read ({error.strerror}); put it back, or start without the spec",
+            "weights",
+        ) from None
 
 
 def _digest(text: str) -> str:

@@ -10,9 +10,10 @@ from typing import Any
 
 from hetero.engine.checkpoint import flush_folder
 from hetero.engine.history import REMEMBERED_KEYS, Entry, History, Receipt
-from hetero.errors import CheckpointError, StorageError
+from hetero.errors import CheckpointError
 from hetero.service.packing import pack_tensors, unpack_tensors
 from hetero.service.state.database import Database
+from hetero.service.state.failures import explaining_os_errors
 
 
 class StoredHistory(History):
@@ -101,10 +102,6 @@ def _checksum(texts: str, tensors: bytes) -> int:
 
 
 def _make_lasting_folder(folder: Path) -> None:
-    try:
+    with explaining_os_errors(f"make {folder}"):
         folder.mkdir()
         flush_folder(folder.parent)
-    except OSError as error:
-        raise StorageError(
-            f"cannot make {folder} ({error.strerror}); see that its disk has room"
-        ) from error
