@@ -5,7 +5,7 @@ from fastapi import FastAPI
 from hetero import __version__
 from hetero.api import compute, errors, health, inference, observe, openapi, pipelines, weights
 from hetero.api.access import AccessControl
-from hetero.api.bodies import BodyBudget
+from hetero.api.budgets import Budgets, Reservations
 from hetero.service.service import Service
 
 
@@ -21,13 +21,13 @@ def create_app(service: Service) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False},  # we have our own
     )
     app.state.service = service
+    app.state.budgets = Budgets(service.settings)
     errors.install(app)
     openapi.install(app)
     for routes in (compute, pipelines, weights, health, inference):
         app.include_router(routes.router)
     # Middleware added later runs further out, and so the observer also sees what is refused.
-    settings = service.settings
-    app.add_middleware(BodyBudget, most=max(settings.max_buffered_bytes, settings.max_body_bytes))
-    app.add_middleware(AccessControl, settings=settings)
+    app.add_middleware(Reservations)
+    app.add_middleware(AccessControl, settings=service.settings)
     observe.install(app, service)
     return app

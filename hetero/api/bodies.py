@@ -7,15 +7,17 @@ from typing import Any, TypeVar
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from hetero.api.budgets import budgets_of, reserve
 from hetero.api.routing import header, service_of
-from hetero.errors import QueueFullError, TooLargeError, UnreadableError
+from hetero.errors import TooLargeError, UnreadableError
 from hetero.service.settings import SMALL_BYTES
 
 T = TypeVar("T")
 
-_RESERVE = "hetero.reserve"
+BODY_ERROR = "hetero.body_error"
+"""Where a connection that gives up waiting for a body puts the error, in the request's scope."""
+
 _INFLATED_PIECE_BYTES = 2**20
 WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
@@ -37,17 +39,16 @@ async def read_body(
 
     It comes after `padding` zeros, with which a caller can align the tensors inside it.
     """
-    body = bytearray(padding)
+    body, budget = bytearray(padding), budgets_of(request).bodies
     async for piece in stream_body(request, limit):
-        request.scope[_RESERVE](len(piece))
+        reserve(request, budget, len(piece), room=len(piece))
         body += piece
     return body
 
 
 async def stream_body(request: Request, limit: str, allowance: int = 0) -> AsyncIterator[bytes]:
     """The decompressed body in pieces, up to the setting named `limit` plus `allowance`."""
-    settings = service_of(request).settings
-    most = getattr(settings, limit) + allowance
+    most = getattr(service_of(request).settings, limit) + allowance
     if int(header(request, b"content-length") or 0) > most:
         raise _too_large(limit, most)
     encoding = (header(request, b"content-encoding") or "identity").strip().lower()
@@ -72,46 +73,10 @@ async def stream_body(request: Request, limit: str, allowance: int = 0) -> Async
             if inflater is not None:
                 inflater.finish()
             return
-        message = await _receive_more(request, settings.deadline)
+        if BODY_ERROR in request.scope:
+            raise request.scope[BODY_ERROR]
+        message = await request.receive()
     raise ClientDisconnect
-
-
-class BodyBudget:
-    """ASGI middleware that bounds the bytes of all the bodies in hand together."""
-
-    def __init__(self, app: ASGIApp, most: int) -> None:
-        self._app = app
-        self._free = most
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        held = 0
-
-        def reserve(size: int) -> None:
-            nonlocal held
-            if size > self._free:
-                raise QueueFullError(
-                    "the server holds as many bytes of requests as it may; "
-                    "try again shortly, or raise HETERO_MAX_BUFFERED_BYTES"
-                )
-            self._free -= size
-            held += size
-
-        scope[_RESERVE] = reserve
-        try:
-            await self._app(scope, receive, send)
-        finally:
-            self._free += held
-
-
-async def _receive_more(request: Request, seconds: float) -> Message:
-    """A client that stops halfway must not hold its share of the budget for ever."""
-    try:
-        async with asyncio.timeout(seconds):
-            return await request.receive()
-    except TimeoutError:
-        raise UnreadableError(
-            f"the rest of the body did not arrive within {seconds:g} s; send it again"
-        ) from None
 
 
 class _Inflater:

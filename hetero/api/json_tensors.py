@@ -8,6 +8,7 @@ Python object per number.
 import math
 import reprlib
 from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import msgspec
@@ -72,7 +73,11 @@ def result_bytes(value: Any) -> int:
         return _cells(value) * value.element_size()
     if isinstance(value, list | tuple):
         return sum(map(result_bytes, value))
-    return len(value) if isinstance(value, str) else 8
+    if isinstance(value, str):
+        return len(value) or 1
+    if is_dataclass(value):
+        return sum(result_bytes(getattr(value, field.name)) for field in fields(value))
+    return 8
 
 
 _ANY = msgspec.json.Decoder()

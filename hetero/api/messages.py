@@ -7,12 +7,13 @@ import msgspec
 from fastapi import Request, Response
 
 from hetero.api.bodies import off_loop, read_body
+from hetero.api.budgets import reserve_answer
 from hetero.api.envelopes import decode_envelope
 from hetero.api.json_tensors import encode_json, result_bytes, tensor_from_json
 from hetero.api.routing import header, service_of
 from hetero.data import conform, conform_inputs, dump_json
 from hetero.errors import InputError, TooLargeError
-from hetero.service.packing import SAFETENSORS, pack_answer, unpack_tensors
+from hetero.service.packing import SAFETENSORS, check_header_length, pack_answer, unpack_tensors
 from hetero.service.settings import SMALL_BYTES, Settings
 from hetero.spec import InputSpec, PipelineSpec
 
@@ -107,6 +108,7 @@ def size_of_answer(settings: Settings, answer: dict[str, Any]) -> int:
 
 async def write_answer(request: Request, answer: dict[str, Any]) -> Response:
     size = size_of_answer(service_of(request).settings, answer)
+    reserve_answer(request, size)
     if is_safetensors(header(request, b"accept")):
         return Response(await off_loop(size, pack_answer, answer), media_type=SAFETENSORS)
     return Response(await off_loop(size, json_encoder(size), answer), media_type=JSON)
@@ -117,6 +119,7 @@ def json_encoder(size: int) -> Callable[[Any], bytes]:
 
 
 def read_safetensors(body: bytes | bytearray, spec: PipelineSpec) -> dict[str, Any]:
+    check_header_length(body, len(body))
     tensors = unpack_tensors(body)
     return {name: conform(name, _declared(spec, name), tensors[name]) for name in tensors}
 

@@ -35,17 +35,17 @@ EXAMPLE_SPEC = {
 _EXAMPLE_INPUTS = {"x": [[1.0, 2.0], [3.0, 4.0]]}
 
 _MEANINGS = {
-    400: "The body cannot be read.",
+    400: "The body cannot be read, or did not arrive in time.",
     401: "The token is missing or wrong.",
     403: "The operator has not allowed this.",
     404: "There is no such pipeline.",
     409: "The name or key is taken, or the cluster has no room.",
     413: "A limit on size or number is exceeded.",
     422: "The spec or an input is wrong.",
-    429: "The queue is full; see Retry-After.",
+    429: "The queue or the server's buffers are full; see Retry-After.",
     503: "The pipeline is recovering or has failed.",
     504: "The deadline passed.",
-    507: "The disk is full, and nothing was changed.",
+    507: "A write failed, as on a full disk, and nothing was changed.",
 }
 
 

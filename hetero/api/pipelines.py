@@ -2,6 +2,7 @@
 
 import asyncio
 from typing import Any
+from urllib.parse import quote
 
 from fastapi import APIRouter, Request, Response
 
@@ -30,7 +31,7 @@ async def create(request: Request) -> Response:
     """Start a pipeline, and answer once it is ready."""
     served = await service_of(request).create(await _read_spec(request))
     response = _json(_description(served), 201)
-    response.headers["Location"] = f"/v1/pipelines/{served.name}"
+    response.headers["Location"] = f"/v1/pipelines/{quote(served.name)}"
     return response
 
 

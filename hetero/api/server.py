@@ -19,6 +19,7 @@ from fastapi import FastAPI
 from hetero.actors.waiting import shutting_down
 from hetero.api.access import check_exposure
 from hetero.api.app import create_app
+from hetero.api.connections import sweep
 from hetero.api.express import Connection, Lane
 from hetero.api.observe.ledger import Ledger
 from hetero.errors import ConflictError, SpecError, summarize
@@ -64,8 +65,10 @@ async def _serve(
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     scheme = "https" if config.is_ssl else "http"
     logger.info("serving on %s://%s:%d", scheme, host, listener.getsockname()[1])
+    server = _Server(config)
+    sweep(server.server_state.connections)
     try:
-        await _Server(config).serve([listener])
+        await server.serve([listener])
     finally:
         ledger.settle()
 

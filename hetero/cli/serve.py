@@ -51,7 +51,7 @@ def serve(
     ssl_certfile: Annotated[Path | None, _access("Serve TLS with this PEM certificate.")] = None,
     ssl_keyfile: Annotated[Path | None, _access("The certificate's key.")] = None,
     max_body_bytes: Annotated[int | None, _limit("A request, also decompressed.")] = None,
-    max_buffered_bytes: Annotated[int | None, _limit("All requests in hand together.")] = None,
+    max_buffered_bytes: Annotated[int | None, _limit("All bodies; all unread answers.")] = None,
     max_spec_bytes: Annotated[int | None, _limit("A spec.")] = None,
     max_depth: Annotated[int | None, _limit("Nesting in a spec or an input.")] = None,
     max_aliases: Annotated[int | None, _limit("YAML aliases in a spec.")] = None,

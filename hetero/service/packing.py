@@ -6,6 +6,7 @@ another client needs. Its metadata holds the nesting and whatever is not a tenso
 
 import json
 from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import safetensors.torch
@@ -36,11 +37,13 @@ def pack_tensors(
     return safetensors.torch.save({key: own_memory(tensors[key]) for key in tensors}, metadata)
 
 
+def check_header_length(start: bytes | bytearray, size: int, most: int = MAX_HEADER_BYTES) -> None:
+    """For a client's body of `size` bytes, since a parsed header takes many times its own."""
+    if most < header_length(start) < size:
+        raise TooLargeError(f"the safetensors header is over {most:,} bytes; send fewer tensors")
+
+
 def unpack_tensors(body: bytes | bytearray) -> dict[str, torch.Tensor]:
-    if MAX_HEADER_BYTES < _header_length(body) < len(body):
-        raise TooLargeError(
-            f"the safetensors header is over {MAX_HEADER_BYTES:,} bytes; send fewer tensors"
-        )
     try:
         return safetensors.torch.load(bytes(body))
     except (safetensors.SafetensorError, KeyError, RuntimeError, TypeError, ValueError) as error:
@@ -59,6 +62,8 @@ def pack_answer(answer: Mapping[str, Mapping[str, Any]]) -> bytes:
             key = ".".join(path).removeprefix("outputs.")
             tensors[key] = value
             return {_TENSOR: key}
+        if is_dataclass(value) and not isinstance(value, Mapping):
+            value = {field.name: getattr(value, field.name) for field in fields(value)}
         if isinstance(value, Mapping):
             return {str(key): set_aside(value[key], (*path, str(key))) for key in value}
         if isinstance(value, list | tuple):
@@ -71,12 +76,12 @@ def pack_answer(answer: Mapping[str, Mapping[str, Any]]) -> bytes:
 
 def unpack_answer(body: bytes) -> dict[str, dict[str, Any]]:
     tensors = unpack_tensors(body)
-    header = json.loads(body[8 : 8 + _header_length(body)])
+    header = json.loads(body[8 : 8 + header_length(body)])
     return json.loads(
         header["__metadata__"]["structure"],
         object_hook=lambda entry: tensors[entry[_TENSOR]] if _TENSOR in entry else entry,
     )
 
 
-def _header_length(body: bytes | bytearray) -> int:
+def header_length(body: bytes | bytearray) -> int:
     return int.from_bytes(body[:8], "little")

@@ -1,13 +1,15 @@
-"""uvicorn's HTTP connection, which offers each request to the lane before it parses it."""
+"""The server's HTTP connection, which offers each request to the lane before it parses it."""
 
 import asyncio
 import logging
 import math
 import time
+from functools import partial
 from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
+from hetero.api.connections import BoundedConnection
 from hetero.api.errors import CLIENT_LEFT, response_to
 from hetero.api.express.dialects import JSON_LINES, Reply, Write, as_json, lines_of, reply_of
 from hetero.api.express.heads import HEAD_END, MOST_HEAD_BYTES
@@ -27,12 +29,12 @@ _ID_NAME = b"x-request-id: "
 _BODY_SECONDS = 0.1  # many clients send a head by itself; a slower body is the application's
 
 
-class Connection(HttpToolsProtocol):
+class Connection(BoundedConnection):
     """At any time the connection belongs to uvicorn, or to one request in the lane, or is idle."""
 
     # Side by side, since each connection is out of the cache by the time of its next request.
     __slots__ = (
-        *("_answered", "_held", "_is_last", "_is_parsing", "_lane", "_pass"),
+        *("_answered", "_held", "_is_last", "_is_parsing", "_lane", "_pass", "_expects_data"),
         *("_inference", "_served", "_started", "_write", "_common_headers", "_common_lines"),
     )
 
@@ -42,13 +44,12 @@ class Connection(HttpToolsProtocol):
     _started: float
 
     def __init__(self, lane: Lane, **arguments: Any) -> None:
-        super().__init__(**arguments)
+        super().__init__(lane.service.settings.deadline, lane.answers, **arguments)
         self._lane = lane
         self._pass: Pass | None = None
         self._inference: Inference | None = None
         self._held = b""  # read, but given to nobody yet
         self._holding: asyncio.TimerHandle | None = None
-        self._is_parsing = False
         self._is_last = False
         self._answered = -math.inf  # when the lane last did
         self._common_headers: list[tuple[bytes, bytes]] = []
@@ -66,19 +67,12 @@ class Connection(HttpToolsProtocol):
 
     def timeout_keep_alive_handler(self) -> None:
         """The lane lets this timer run, since setting one costs a tenth of a request."""
-        idle = 0 if self._pass or self._held else time.monotonic() - self._answered
+        is_busy = self._pass or self._held or self.flow.write_paused
+        idle = 0 if is_busy else time.monotonic() - self._answered
         if idle < self.timeout_keep_alive:
             self._close_if_idle_in(self.timeout_keep_alive - idle)
         else:
             super().timeout_keep_alive_handler()
-
-    def on_message_begin(self) -> None:
-        self._is_parsing = True
-        super().on_message_begin()
-
-    def on_message_complete(self) -> None:
-        self._is_parsing = False
-        super().on_message_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._take_held()
@@ -97,7 +91,7 @@ class Connection(HttpToolsProtocol):
 
     def _enter_lane(self, data: bytes) -> bool:
         """False unless `data` is one request that the lane takes, or the start of one."""
-        if self._is_parsing or self.flow.write_paused:
+        if self._is_parsing or self.flow.write_paused or self.flow.unparsed:
             return False
         if self.cycle is not None and not self.cycle.response_complete:
             return False
@@ -120,6 +114,7 @@ class Connection(HttpToolsProtocol):
         if inference is None and (inference := self._begin(served, permit, body)) is None:
             return False
         self._served, self._inference, self._pass = served, inference, permit
+        self._expects_data = False
         return True
 
     def _begin(self, served: ServedPipeline, permit: Pass, body: bytes) -> Inference | None:
@@ -146,8 +141,9 @@ class Connection(HttpToolsProtocol):
         try:
             size = size_of_answer(self._lane.service.settings, outputs)
             if size > SMALL_BYTES:
+                self._lane.answers.take(size, room=1)
                 writing = self.loop.run_in_executor(None, self._write, outputs, size)
-                writing.add_done_callback(self._finish_large)
+                writing.add_done_callback(partial(self._finish_large, size))
                 return
             reply = self._write(outputs, size)
         except Exception as failure:
@@ -155,7 +151,8 @@ class Connection(HttpToolsProtocol):
         else:
             self._reply(200, *reply)
 
-    def _finish_large(self, writing: "asyncio.Future[Reply]") -> None:
+    def _finish_large(self, size: int, writing: "asyncio.Future[Reply]") -> None:
+        self._lane.answers.release(size)  # the connection counts it from here on
         error = writing.exception()
         if self._pass is None:
             return  # the client has left
@@ -201,11 +198,6 @@ class Connection(HttpToolsProtocol):
         self._answered = ended = time.monotonic()
         ledger.note((permit.target, request_id, status, self._started, ended, self.client))
         return request_id
-
-    def _close_if_idle_in(self, seconds: float) -> None:
-        self.timeout_keep_alive_task = self.loop.call_later(
-            seconds, self.timeout_keep_alive_handler
-        )
 
     def _hand_over(self) -> None:
         if self._held and self._pass is None and not self.transport.is_closing():

@@ -7,6 +7,7 @@ from functools import lru_cache
 from fastapi import FastAPI
 
 from hetero.api.access import Gate
+from hetero.api.budgets import Budget
 from hetero.api.express.dialects import Dialect, Infer, Run
 from hetero.api.express.heads import plain_head
 from hetero.api.inference.metadata import VERSION
@@ -41,6 +42,7 @@ class Lane:
     def __init__(self, app: FastAPI) -> None:
         self.service: Service = app.state.service
         self.ledger: Ledger = app.state.ledger
+        self.answers: Budget = app.state.budgets.answers
         self.pass_for = lru_cache(_REMEMBERED_HEADS)(self._judge)
         self._gate = Gate(self.service.settings)
 

@@ -7,6 +7,7 @@ import orjson
 from fastapi import APIRouter, Request, Response
 
 from hetero.api.bodies import off_loop, read_body
+from hetero.api.budgets import reserve_answer
 from hetero.api.inference import metadata, openapi
 from hetero.api.inference.binary import HEADER_LENGTH
 from hetero.api.inference.decoding import decode_request, padding_for, parse_header_length
@@ -62,7 +63,9 @@ async def infer(request: Request) -> Response:
         json, binary_parts = encode_response(served.name, asked, outputs)
         return InferenceResponse(json, binary_parts, header(request, b"accept-encoding"))
 
-    return await off_loop(size_of_answer(service.settings, outputs), respond)
+    size = size_of_answer(service.settings, outputs) + len(asked.id or "")
+    reserve_answer(request, size)
+    return await off_loop(size, respond)
 
 
 @router.get("", openapi_extra=openapi.SERVER)
