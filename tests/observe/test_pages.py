@@ -1,12 +1,15 @@
 """The status page and /docs, in a real browser."""
 
+import re
 import shutil
+import signal
 
 import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.observe.pipelines import MARKUP
+from tests.server import Server
 
 QUIET_FLAGS = [
     "--disable-background-networking",
@@ -103,6 +106,56 @@ def test_the_page_says_when_it_is_stale(page, token):
     expect(page.get_by_role("status")).to_contain_text("Not live")
     page.unroute("**/status")
     expect(page.get_by_role("status")).to_be_empty()
+
+
+def assert_stale(page, words):
+    expect(page.get_by_role("status")).to_contain_text(re.compile(words))
+    expect(page.locator("main")).to_have_css("filter", "grayscale(1)")
+    expect(page.locator(".state").first).to_have_text("unknown")
+    expect(page.locator(".state.ready")).to_have_count(0)
+
+
+def assert_live(page):
+    expect(page.locator(".state.ready").first).to_have_text("ready")
+    expect(page.locator("main")).to_have_css("filter", "none")
+    expect(page.get_by_role("status")).to_be_empty()
+
+
+def test_a_frozen_server_is_not_shown_as_ready(page, server, token):
+    page.goto("/")
+    sign_in(page, token)
+    assert_live(page)
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        assert_stale(page, r"unreachable since .*\d:\d\d.*does not answer")
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    assert_live(page)
+
+
+def test_a_stopped_server_is_unreachable_since_one_moment(browser):
+    token = "пароль-密码"
+    with Server(env={"HETERO_TOKEN": f"{token}\n"}) as server, browser.new_page() as page:
+        page.goto(server.url)
+        sign_in(page, token)
+        expect(page.get_by_text("No pipelines yet")).to_be_visible()
+        server.stop()
+        notice = page.get_by_role("status")
+        expect(notice).to_contain_text(re.compile("unreachable since .*connection failed"))
+        expect(page.locator("main")).to_have_css("filter", "grayscale(1)")
+        first = notice.inner_text()
+        for _ in range(2):
+            page.wait_for_event("requestfailed")
+        assert notice.inner_text() == first
+
+
+def test_a_page_that_a_selection_holds_still_says_so(page, token):
+    page.goto("/")
+    sign_in(page, token)
+    page.get_by_role("heading", name="digits").select_text()
+    assert_stale(page, "paused since .*text is selected")
+    page.evaluate("getSelection().empty()")
+    assert_live(page)
 
 
 def test_docs_can_call_the_server(page, token):

@@ -3,7 +3,9 @@ const KEY = "hetero-token";
 
 export function authorization() {
   const token = sessionStorage.getItem(KEY);
-  return token ? { Authorization: `Bearer ${token}` } : {};
+  if (!token) return {};
+  // A header's value is bytes, one to a character, and the server compares UTF-8.
+  return { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(token))}` };
 }
 
 export async function fetchWithToken(path) {
