@@ -1,6 +1,8 @@
 import json
+import re
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
@@ -84,3 +86,54 @@ def test_a_path_cannot_forge_a_line_of_text():
     last = log_of_short_program("text")[-1]
     assert "request_id=seven" in last
     assert "/a\\nforged" in last
+
+
+TROUBLED_PROGRAM = """
+import logging, os, sys
+sys.path.append("hetero/api/observe")
+import logs
+
+logs._MOST_UNWRITTEN = 1000
+logs.request_log = logs.LogWriter()
+logs.configure_logging("info")
+log = logging.getLogger("hetero.part")
+"""
+
+
+def start_troubled(steps):
+    command = [sys.executable, "-c", TROUBLED_PROGRAM + textwrap.dedent(steps)]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    return subprocess.Popen(command, cwd=ROOT, text=True, **pipes)
+
+
+def test_the_log_outlasts_a_full_disk_and_says_what_it_lost():
+    program = start_troubled("""
+        pipe = os.dup(2)
+        os.dup2(os.open("/dev/full", os.O_WRONLY), 2)
+        log.info("lost")
+        logs.request_log.flush()
+        os.dup2(pipe, 2)
+        log.info("kept")
+    """)
+    notice, kept = (json.loads(line)["message"] for line in program.communicate()[1].splitlines())
+    assert "1 lines of this log were lost" in notice and "No space left" in notice
+    assert kept == "kept"
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_a_reader_that_falls_behind_holds_nobody_up_and_is_told_what_it_missed(blocking):
+    program = start_troubled(f"""
+        os.set_blocking(2, {blocking})
+        for number in range(5000):
+            log.warning("%d", number)
+        print("not held up", flush=True)
+        input()
+    """)
+    assert program.stdout.readline() == "not held up\n"
+    messages = []
+    while "4999" not in messages[-1:]:
+        messages.append(json.loads(program.stderr.readline())["message"])
+    program.communicate("\n")
+    lost = re.findall(r"up to ([\d,]+) lines .*? fell behind", " ".join(messages))
+    assert lost
+    assert sum(map(str.isdigit, messages)) + sum(int(n.replace(",", "")) for n in lost) >= 5000

@@ -17,6 +17,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from hetero.api.observe.logs import request_log
 from hetero.api.observe.readings import Reading, read_pipelines
 from hetero.api.observe.traffic import LATENCY_BOUNDS, Series, Traffic
 from hetero.api.routing import LeanRoute, service_of
@@ -43,6 +44,7 @@ class _Scrape(Collector):
         yield from _requests(self._traffic)
         for families in (_pipelines, _batches, _stages, _links, _workers):
             yield from families(self._readings)
+        yield CounterMetricFamily("hetero_log_lines_lost", "Never written.", request_log.lost)
         yield from PROCESS_COLLECTOR.collect()
 
 

@@ -13,6 +13,7 @@ from hetero.api.observe.logs import current_request_id
 _ID_HEADER = b"x-request-id"
 _WELL_FORMED_ID = re.compile(rb"[!-~]{1,128}")
 _POLLED_PATHS = HEALTH_CHECKS | {"/metrics", "/status"}
+_MOST_LOGGED_CHARACTERS = 256  # the log may have to hold very many lines
 
 
 class Observer:
@@ -47,8 +48,8 @@ class Observer:
             target = Target(
                 scope["method"],
                 route.path if route else "unmatched",
-                path,
-                scope.get("path_params", {}).get("name", ""),
+                path[:_MOST_LOGGED_CHARACTERS],
+                scope.get("path_params", {}).get("name", "")[:_MOST_LOGGED_CHARACTERS],
                 is_routine=path in _POLLED_PATHS and status == 200 and not given,
             )
             ended, client = time.monotonic(), scope.get("client")
