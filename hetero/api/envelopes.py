@@ -10,7 +10,7 @@ import secrets
 from collections.abc import Callable, Iterator
 from functools import partial
 from operator import add
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -22,11 +22,16 @@ Text = bytes | bytearray | memoryview | msgspec.Raw
 PIECE_BYTES = 64 * 1024
 LONG_BYTES = 4 * PIECE_BYTES
 
-_MOST_TOKENS = 10_000  # of an envelope; a real one has a few for each tensor
-_STRING = rb'"(?:[^"\\]++|\\.)*+"'
-_ELEMENT = rb'(?:[^"{}:,]++|%b)*+' % _STRING  # with the brackets around it
-_STRINGS = re.compile(_STRING, re.DOTALL)
-_STRING_OR_MEMBER_ARRAY = re.compile(rb'%b|"|:\s*+(\[)' % _STRING, re.DOTALL)
+STRING = rb'"(?:[^"\\]++|\\.)*+"'
+
+Name = Annotated[str, msgspec.Meta(max_length=1000)]
+"""Looking for the nearest to a wrong name takes many times its size."""
+
+_MOST_TOKENS = 50_000  # of an envelope; a real one has a few for each tensor
+_MOST_BYTES_BEFORE_OBJECT = 256 * 1024  # of an array; a real one holds objects alone, or none
+_ELEMENT = rb'[^"{}:,]*+(?:%b[^"{}:,]*+)?+' % STRING  # with the brackets around it
+_STRINGS = re.compile(STRING, re.DOTALL)
+_STRING_OR_MEMBER_ARRAY = re.compile(rb'%b|"|:\s*+(\[)' % STRING, re.DOTALL)
 _ONE_ELEMENT = re.compile(rb"%b,?" % _ELEMENT, re.DOTALL)
 _WHOLE_ELEMENTS = re.compile(rb"(?:%b,)*+" % _ELEMENT, re.DOTALL)
 _RAW = msgspec.json.Decoder(msgspec.Raw)
@@ -87,11 +92,16 @@ def _long_arrays(text: memoryview) -> Iterator[tuple[int, int]]:
             if end - position > PIECE_BYTES:
                 yield position - 1, end
             position = end
+    decode_json(text, _RAW)  # broken JSON may be why a list was not passed over
+    raise TooLargeError(
+        f"the body has over {_MOST_TOKENS:,} keys, names and lists outside its tensors' data; "
+        "send each input as one list, and name each output once"
+    )
 
 
 def _end_of_array(text: memoryview, start: int) -> int | None:
     """None if it holds an object or does not end. Each piece is closed and parsed by itself."""
-    depth = 0
+    depth, first = 0, start
     while piece := _piece_at(text, start):
         bare = _STRINGS.sub(b"", piece) if b'"' in piece else piece
         opening, depth = b"[" * depth, depth + bare.count(b"[") - bare.count(b"]")
@@ -103,9 +113,15 @@ def _end_of_array(text: memoryview, start: int) -> int | None:
             decode_json(opening + last, _RAW, place_in_body)
             return start + len(last)
         if not piece.endswith(b","):
-            return None
+            break
         decode_json(opening + piece + b"0" + b"]" * depth, _RAW, place_in_body)
         start += len(piece)
+    if start - first > _MOST_BYTES_BEFORE_OBJECT:  # the parser would make objects of all that
+        decode_json(text, _RAW)
+        raise InputError(
+            f"the list at byte {first:,} of the body holds an object among its values; "
+            "give it numbers or texts alone"
+        )
     return None
 
 

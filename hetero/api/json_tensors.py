@@ -5,6 +5,7 @@ other request. Here a tensor is converted a few thousand numbers at a time, whic
 Python object per number.
 """
 
+import io
 import math
 import reprlib
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ import msgspec
 import torch
 
 from hetero.api.envelopes import PIECE_BYTES, decode_json
+from hetero.api.json_texts import AdmitTexts, admit_any, texts_from_json
 from hetero.data import conform, dump_json
 from hetero.data.faults import ElementError, element_error, input_error
 from hetero.errors import InputError, TooLargeError
@@ -26,11 +28,14 @@ _ALL_BUT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))
 
 
 def tensor_from_json(
-    name: str, declared: InputSpec, raw: msgspec.Raw, max_depth: int
+    name: str, declared: InputSpec, raw: msgspec.Raw, max_depth: int, admit: AdmitTexts = admit_any
 ) -> torch.Tensor | list[str]:
     """Nested JSON lists as the declared input. `raw` is known to be valid JSON."""
     if declared.dtype == "string":
-        return conform(name, declared, decode_json(raw, _ANY))
+        # An object may be short only because `decode_envelope` has taken out its lists.
+        is_short = len(raw) <= PIECE_BYTES and memoryview(raw)[:1] != b"{"
+        texts = decode_json(raw, _ANY) if is_short else texts_from_json(name, raw, admit)
+        return conform(name, declared, texts)
     if len(raw) <= PIECE_BYTES:
         text = bytes(raw)
         _check_depth(name, text.translate(None, _ALL_BUT_PUNCTUATION), max_depth)
@@ -62,7 +67,10 @@ def tensor_from_json(
 
 def encode_json(value: Any) -> bytes:
     """As `dump_json`, for a value of any size."""
-    return b"".join(_encode_in_pieces(value))
+    text = io.BytesIO()  # `join` would hold every piece as an object, two for each text
+    for piece in _encode_in_pieces(value):
+        text.write(piece)
+    return text.getvalue()
 
 
 def result_bytes(value: Any) -> int:

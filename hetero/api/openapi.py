@@ -146,7 +146,7 @@ _DESCRIPTION = json_content(_reference("Description"))
 _STATUS = json_content(object_schema({"status": TEXT}))
 _ACCESS = (401, 403)
 _BODY = (*_ACCESS, 400, 413, 422, 429)
-_WITH_SAFETENSORS = "With a safetensors body, which holds the inputs alone: "
+_WITH_SAFETENSORS = "In place of the JSON key, as for a safetensors body: "
 
 ALIVE = operation(_STATUS)
 READY = operation(_STATUS, 503)
@@ -193,6 +193,8 @@ TRAIN = operation(
     parameters=(
         NAME,
         parameter("Idempotency-Key", "header", "A step is applied once per key.", TEXT),
-        parameter("micro_batches", "query", _WITH_SAFETENSORS + "as in JSON.", _MICRO_BATCHES),
+        parameter(
+            "micro_batches", "query", _WITH_SAFETENSORS + "the parts of the batch.", _MICRO_BATCHES
+        ),
     ),
 )

@@ -68,6 +68,8 @@ def _from_array(array: np.ndarray) -> Tensor:
 
 
 def _texts(name: str, declared: InputSpec, value: Any) -> list[str]:
+    if isinstance(value, Tensor) and value.shape[:1] != (0,):  # as lists it could take any memory
+        raise input_error(name, "is a tensor of numbers, which is not text; pass a list of strings")
     shape, texts, types = flatten(name, [value] if isinstance(value, str) else value)
     if not types <= {str}:
         for index, text in enumerate(texts):

@@ -22,6 +22,9 @@ MIB = 2**20
 GIB = 2**30
 SMALL_BYTES = 64 * 1024
 """Up to here, the event loop does the work itself: handing it to a thread would cost more."""
+HIGHEST_MAX_DEPTH = 200
+
+_SECRETS = ("token", "ssl_keyfile_password")
 
 
 class Settings(BaseSettings):
@@ -50,7 +53,7 @@ class Settings(BaseSettings):
     max_body_bytes: PositiveInt = 128 * MIB
     max_buffered_bytes: PositiveInt = 2 * GIB
     max_spec_bytes: PositiveInt = MIB // 4
-    max_depth: Annotated[int, Field(ge=8, le=200)] = 32
+    max_depth: Annotated[int, Field(ge=8, le=HIGHEST_MAX_DEPTH)] = 32
     max_aliases: PositiveInt = 100
     max_modules: PositiveInt = 1000
     max_layers: PositiveInt = 128
@@ -68,6 +71,17 @@ class Settings(BaseSettings):
             return [part.strip() for part in value.split(",") if part.strip()]
         return value
 
+    @field_validator("token")
+    @classmethod
+    def _fit_for_a_header(cls, token: SecretStr | None) -> SecretStr | None:
+        """A token from a file often ends with a line break, which no client could send."""
+        if token is None or not token.get_secret_value():
+            return None
+        text = token.get_secret_value().strip()
+        if not text or any(character in text for character in "\r\n"):
+            raise ValueError("no request could carry it; use one line of visible characters")
+        return SecretStr(text)
+
 
 def read_settings(**flags: Any) -> Settings:
     """Flags that were given win over the environment."""
@@ -78,4 +92,5 @@ def read_settings(**flags: Any) -> Settings:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
         source = f"--{name.replace('_', '-')}" if name in given else f"HETERO_{name.upper()}"
-        raise SpecError(f"{source} cannot be '{problem['input']}': {problem['msg']}") from None
+        value = "used" if name in _SECRETS else f"'{problem['input']}'"
+        raise SpecError(f"{source} cannot be {value}: {problem['msg']}") from None

@@ -76,6 +76,7 @@ BAD_REQUESTS = {
         422,
         "classification",
     ),
+    "sequence": (plain(tensor(), parameters={"sequence_start": True}), 422, "sequence_start"),
     "not gzip": ((GOOD, {"Content-Encoding": "gzip"}), 400, "gzip"),
     "gzip cut short": ((gzip.compress(GOOD)[:-5], {"Content-Encoding": "gzip"}), 400, "gzip"),
     "deflate cut short": ((zlib.compress(GOOD)[:9], {"Content-Encoding": "deflate"}), 400, "defl"),
@@ -105,6 +106,11 @@ def test_a_bfloat16_output_is_refused_as_json(server):
     response = server.http.post("/v2/models/echo/infer", content=body)
     assert response.status_code == 422
     assert "binary data" in response.json()["error"]
+
+
+def test_the_defaults_of_a_sequence_mean_none(server):
+    parameters = {"sequence_id": 0, "sequence_start": False, "sequence_end": False}
+    assert server.http.post(INFER, content=request(tensor(), parameters=parameters)).is_success
 
 
 def test_flat_and_nested_data_are_the_same(server):

@@ -184,6 +184,35 @@ def test_timeout_is_in_microseconds(triton):
     assert answer.as_numpy("rested") == np.float32(0.3)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sequence_id": 7},
+        {"sequence_id": 7, "sequence_start": True},
+        {"sequence_id": "mine", "sequence_end": True},
+    ],
+)
+def test_a_part_of_a_sequence_is_refused(triton, options):
+    x = extremes("INT32")
+    echo(triton, x)  # so that the express lane knows the shape
+    with pytest.raises(InferenceServerException, match="no state between requests") as raised:
+        echo(triton, x, **options)
+    assert raised.value.status() == "422"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sequence_id": 7, "sequence_start": True, "sequence_end": True},
+        {"priority": 3},
+        {"parameters": {"tenant": "a", "attempt": 2}},
+        {"query_params": {"trace": "a"}},
+    ],
+)
+def test_options_that_cannot_change_the_answer_pass(triton, options):
+    assert np.array_equal(echo(triton, extremes("INT32"), **options), extremes("INT32"))
+
+
 def test_the_client_shows_the_servers_sentence(triton):
     with pytest.raises(InferenceServerException, match="did you mean 'linear'") as raised:
         triton.infer("lineal", [as_input("x", np.ones((1, 4), np.float32))])

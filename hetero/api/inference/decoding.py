@@ -16,6 +16,7 @@ from hetero.api.inference.datatypes import (
 )
 from hetero.api.inference.messages import Input, RequestHeader, decode_header
 from hetero.api.json_tensors import tensor_from_json
+from hetero.api.json_texts import AdmitTexts, admit_any, texts_from_json
 from hetero.errors import InputError, TooLargeError, UnreadableError, did_you_mean
 from hetero.service.settings import SMALL_BYTES
 from hetero.spec import InputSpec
@@ -45,7 +46,7 @@ def padding_for(header_length: int | None) -> int:
 
 
 def decode_request(
-    body: memoryview, header_length: int | None, max_depth: int
+    body: memoryview, header_length: int | None, max_depth: int, admit: AdmitTexts = admit_any
 ) -> tuple[RequestHeader, Inputs]:
     """Binary tensors come back as views of `body`, which must be writable."""
     header, rest = _split_body(body, header_length)
@@ -57,9 +58,9 @@ def decode_request(
             raise InputError(f"input '{entry.name}' is given twice; give it once", entry.name)
         size = entry.parameters.binary_data_size
         if size is None:
-            inputs[entry.name] = _from_json(entry, max_depth)
+            inputs[entry.name] = _from_json(entry, max_depth, admit)
         else:
-            inputs[entry.name] = _from_binary(entry, rest[:size])
+            inputs[entry.name] = _from_binary(entry, rest[:size], admit)
             rest = rest[size:]
     return header, inputs
 
@@ -90,7 +91,14 @@ def _split_body(body: memoryview, header_length: int | None) -> tuple[RequestHea
 
 
 def _refuse_unsupported(header: RequestHeader) -> None:
-    outputs = header.outputs or []
+    parameters, outputs = header.parameters, header.outputs or []
+    starts, ends = parameters.sequence_start, parameters.sequence_end
+    # A sequence that starts and ends with one request needs no state.
+    if (parameters.sequence_id or starts or ends) and not (starts and ends):
+        raise InputError(
+            "the request is part of a sequence, but this server keeps no state between requests; "
+            "leave out sequence_id, sequence_start and sequence_end, and send the state as an input"
+        )
     for name, region in [
         *((entry.name, entry.parameters.shared_memory_region) for entry in header.inputs),
         *((output.name, output.parameters.shared_memory_region) for output in outputs),
@@ -144,10 +152,10 @@ def _check_description(entry: Input, max_depth: int) -> None:
         )
 
 
-def _from_binary(entry: Input, data: memoryview) -> torch.Tensor | list[str]:
+def _from_binary(entry: Input, data: memoryview, admit: AdmitTexts) -> torch.Tensor | list[str]:
     count = math.prod(entry.shape)
     if entry.datatype == BYTES:
-        return texts_from_bytes(entry.name, data, count)
+        return texts_from_bytes(entry.name, data, count, admit)
     dtype = DTYPE_BY_DATATYPE[entry.datatype]
     if len(data) != count * dtype.itemsize:
         raise _shape_disagrees(
@@ -157,7 +165,7 @@ def _from_binary(entry: Input, data: memoryview) -> torch.Tensor | list[str]:
     return tensor_from_bytes(data, dtype).view(entry.shape)
 
 
-def _from_json(entry: Input, max_depth: int) -> torch.Tensor | list[str]:
+def _from_json(entry: Input, max_depth: int, admit: AdmitTexts) -> torch.Tensor | list[str]:
     count = math.prod(entry.shape)
     if entry.datatype == BINARY_ONLY:
         raise InputError(
@@ -166,15 +174,25 @@ def _from_json(entry: Input, max_depth: int) -> torch.Tensor | list[str]:
             entry.name,
         )
     if entry.datatype == BYTES:
-        rows = decode_json(entry.data, _TEXTS_DECODER)
-        if len(rows) != count:
-            raise _shape_disagrees(entry, f"{len(rows):,} texts")
-        return [row if isinstance(row, str) else row[0] for row in rows]
+        return _texts_from_json(entry, admit)
     tensor = tensor_from_json(entry.name, _of_any_shape(entry.datatype), entry.data, max_depth)
     assert isinstance(tensor, torch.Tensor)
     if list(tensor.shape) not in ([count], entry.shape):
         raise _shape_disagrees(entry, f"data of shape {list(tensor.shape)}")
     return tensor.reshape(entry.shape)
+
+
+def _texts_from_json(entry: Input, admit: AdmitTexts) -> list[str]:
+    def admit_if_as_shaped(name: str, count: int) -> None:
+        if count != math.prod(entry.shape):
+            raise _shape_disagrees(entry, f"{count:,} texts")
+        admit(name, count)
+
+    if len(entry.data) > SMALL_BYTES:
+        return texts_from_json(entry.name, entry.data, admit_if_as_shaped)
+    rows = decode_json(entry.data, _TEXTS_DECODER)
+    admit_if_as_shaped(entry.name, len(rows))
+    return [row if isinstance(row, str) else row[0] for row in rows]
 
 
 @cache

@@ -6,8 +6,9 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from hetero.api.envelopes import decode_envelope
-from hetero.errors import UnreadableError
+from hetero.api.envelopes import Name, decode_envelope
+from hetero.errors import TooLargeError, UnreadableError
+from hetero.service.settings import HIGHEST_MAX_DEPTH
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
@@ -28,18 +29,29 @@ class RequestParameters(Struct, frozen=True):
 
     binary_data_output: bool = False
     timeout: Count = 0
+    sequence_id: int | str | None = None
+    sequence_start: bool | None = None
+    sequence_end: bool | None = None
 
 
 class Input(Struct):
-    name: str
+    name: Name
     shape: list[Count]
-    datatype: str
+    datatype: Name
     parameters: InputParameters = InputParameters()
     data: Raw = Raw()
 
+    def __post_init__(self) -> None:
+        """At once, or the parser would go on to keep a long shape for each further input."""
+        if len(self.shape) > HIGHEST_MAX_DEPTH:
+            raise TooLargeError(
+                f"input '{self.name}' has {len(self.shape):,} dimensions; send a flatter one",
+                self.name,
+            )
+
 
 class RequestedOutput(Struct):
-    name: str
+    name: Name
     parameters: OutputParameters = OutputParameters()
 
 

@@ -13,7 +13,7 @@ from hetero.api.inference.binary import HEADER_LENGTH
 from hetero.api.inference.decoding import decode_request, padding_for, parse_header_length
 from hetero.api.inference.encoding import encode_response, outputs_to_compute
 from hetero.api.inference.response import InferenceResponse
-from hetero.api.messages import size_of_answer
+from hetero.api.messages import admit_texts, size_of_answer
 from hetero.api.openapi import Schema
 from hetero.api.routing import LeanRoute, header, service_of, unless_client_leaves
 from hetero.errors import NotFoundError
@@ -50,9 +50,8 @@ async def infer(request: Request) -> Response:
     header_length = parse_header_length(header(request, HEADER_LENGTH.encode()))
     padding = padding_for(header_length)
     body = memoryview(await read_body(request, padding=padding))[padding:]
-    asked, inputs = await off_loop(
-        len(body), decode_request, body, header_length, service.settings.max_depth
-    )
+    max_depth, admit = service.settings.max_depth, partial(admit_texts, request, served.spec)
+    asked, inputs = await off_loop(len(body), decode_request, body, header_length, max_depth, admit)
     wanted = outputs_to_compute(asked, served.spec.outputs)
     timeout = asked.parameters.timeout / 1e6 or None
     outputs = await unless_client_leaves(
