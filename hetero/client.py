@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 import uuid
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 
 from hetero.data import dump_json
-from hetero.errors import HeteroError, UnavailableError, summarize
+from hetero.errors import HeteroError, InputError, UnavailableError, summarize
 from hetero.service.packing import SAFETENSORS, pack_tensors, unpack_answer, unpack_tensors
 from hetero.spec import PipelineSpec
 from hetero.spec.loading import SpecSource
@@ -23,6 +24,9 @@ from hetero.spec.text import read_bytes
 Values = Mapping[str, Any]
 
 RETRY_PAUSE_SECONDS = 1.0
+
+_FAULTS_OF_THE_CALLER = (httpx.LocalProtocolError, httpx.UnsupportedProtocol)
+_NOT_FOR_A_HEADER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
 
 
 class Client:
@@ -43,9 +47,10 @@ class Client:
         **httpx_options: Any,
     ) -> None:
         self._retries = retries
-        self._http = httpx.Client(base_url=url, timeout=timeout, **httpx_options)
-        if token:
-            self._http.headers["Authorization"] = f"Bearer {token}"
+        headers = httpx.Headers(httpx_options.pop("headers", None))
+        if token and (token := token.strip()):  # one from a file often ends with a line break
+            headers.update({b"Authorization": b"Bearer " + _header_value(token, "token")})
+        self._http = httpx.Client(base_url=url, timeout=timeout, headers=headers, **httpx_options)
 
     def __enter__(self) -> Self:
         return self
@@ -110,7 +115,7 @@ class Client:
     ) -> dict[str, Any]:
         """One step, applied once per `key`. Retries share a key, so they cannot repeat it."""
         options = {"micro_batches": micro_batches}
-        headers = {"Idempotency-Key": key or str(uuid.uuid4())}
+        headers = {"Idempotency-Key": _header_value(key or str(uuid.uuid4()), "key")}
         return self._compute(f"{_path(name)}/train", inputs, options, headers).json()
 
     def state_dict(self, name: str) -> dict[str, torch.Tensor]:
@@ -142,18 +147,35 @@ class Client:
             try:
                 response = self._http.request(method, path, **arguments)
             except httpx.TransportError as error:
-                if not retries:
-                    raise UnavailableError(
-                        f"no answer from {self._http.base_url} ({summarize(error)}); "
-                        "check that `hetero serve` is running there"
-                    ) from error
+                if retries <= 0 or isinstance(error, _FAULTS_OF_THE_CALLER):
+                    raise self._no_answer(error) from error
             else:
                 if response.is_success:
                     return response
-                if not retries or response.status_code not in (429, 502, 503):
+                if retries <= 0 or response.status_code not in (429, 502, 503):
                     raise _error_from(response)
             retries -= 1
             time.sleep(RETRY_PAUSE_SECONDS)
+
+    def _no_answer(self, error: httpx.TransportError) -> UnavailableError:
+        if isinstance(error, _FAULTS_OF_THE_CALLER):
+            fix = "give the client an http:// or https:// address, and headers of one line"
+        elif isinstance(error, httpx.ReadTimeout | httpx.WriteTimeout | httpx.PoolTimeout):
+            fix = "the server may be busy or frozen, so check it, or raise the client's `timeout`"
+        else:
+            fix = "check that `hetero serve` is running there"
+        return UnavailableError(f"no answer from {self._http.base_url} ({summarize(error)}); {fix}")
+
+
+def _header_value(text: str, name: str) -> bytes:
+    """In UTF-8, as curl would send it. The message leaves the text out, since it may be secret."""
+    if text != text.strip(" \t") or _NOT_FOR_A_HEADER.search(text):
+        raise InputError(
+            f"the {name} has a control character, or a space at one end, which a header cannot "
+            "carry; leave that out",
+            name,
+        )
+    return text.encode()
 
 
 def _path(name: str) -> str:

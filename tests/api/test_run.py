@@ -1,5 +1,6 @@
 import gzip
 import json
+import socket
 import zlib
 
 import numpy as np
@@ -80,6 +81,16 @@ def test_the_client_names_a_server_that_is_not_there(client):
             lost.pipelines()
 
 
+def test_the_client_does_not_retry_for_ever_and_tells_a_silent_server_from_none(client):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        with (
+            type(client)(url, timeout=0.1, retries=-1, trust_env=False) as waiting,
+            pytest.raises(UnavailableError, match=r"frozen.*`timeout`"),
+        ):
+            waiting.run("digits", pixels=[ROW])
+
+
 def test_safetensors_in_and_out_with_no_help_from_the_client(http, gate):
     x = torch.arange(8.0).reshape(2, 4)
     response = http.post(
@@ -91,6 +102,31 @@ def test_safetensors_in_and_out_with_no_help_from_the_client(http, gate):
     expected = {"y": 2 * x, "cost": 2 * x.sum(), "gradients.x": 2 * x.sign()}
     expected |= {"halves.0": 2 * x[:, :2], "halves.1": 2 * x[:, 2:], "mean": 2 * x.mean(0)}
     torch.testing.assert_close(safetensors.torch.load(response.content), expected)
+
+
+def test_options_in_the_query_count_beside_json_too(http, gate):
+    def run(query, **options):
+        body = {"inputs": {"x": [[1, -0.0]]}, **options}
+        return http.post(f"/v1/pipelines/gated/run?{query}", json=body)
+
+    cost = {"outputs": {"cost": 2}}
+    assert (
+        run("outputs=cost&cache=7").json() == run("outputs=cost", outputs=["cost"]).json() == cost
+    )
+    assert run("of=cost&wrt=x", outputs=["cost"]).json() == cost | {"gradients": {"x": [[2, 0]]}}
+    assert_error(run("outputs=y", outputs=["cost"]), 422, "disagree", field="outputs")
+    assert_error(run("of=cost&of=mean&wrt=x"), 422, "several", field="of")
+    assert_error(run("wrt=x"), 422, "query")
+
+
+def test_training_reads_the_query_beside_json_too(http):
+    def train(query, **options):
+        body = {"inputs": {"pixels": [ROW]}, **options}
+        return http.post(f"/v1/pipelines/digits/train?{query}", json=body)
+
+    assert_error(train("micro_batches=0"), 422, "micro_batches")
+    assert_error(train("micro_batches=2", micro_batches=3), 422, "disagree")
+    assert_error(train("outputs=error"), 422, "outputs")
 
 
 def test_values_that_are_not_finite_are_strings_both_ways(http, gate):
