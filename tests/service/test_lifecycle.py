@@ -81,8 +81,9 @@ def test_the_sample_folder_opens_and_survives_a_full_disk_and_a_kill(tmp_path):
         assert len(list(state.glob("snapshots/*"))) == 1
 
 
-@pytest.fixture
-def certificate(tmp_path):
+@pytest.fixture(scope="module")
+def certificate(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("certificate")
     if shutil.which("openssl") is None:
         pytest.skip("needs openssl to make a certificate")
     files = tmp_path / "certificate.pem", tmp_path / "key.pem"
