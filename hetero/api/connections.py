@@ -66,6 +66,13 @@ class _Flow(FlowControl):
 class BoundedConnection(HttpToolsProtocol):
     """It serves one request at a time, and the next only once the last answer has left."""
 
+    # With these beside uvicorn's own, Python would give each connection a slower kind of dict.
+    __slots__ = (
+        *("_answers", "_download", "_patience", "_running", "_sending", "_upload"),
+        *("_body_left", "_head_bytes", "_is_answer_leaving", "_is_in_body", "_received"),
+        *("_expects_data", "_is_parsing"),
+    )
+
     flow: _Flow
 
     def __init__(self, deadline: float, answers: Budget, **arguments: Any) -> None:
@@ -101,6 +108,13 @@ class BoundedConnection(HttpToolsProtocol):
         self._received += len(data)
         self.flow.unparsed += data
         self._parse()
+
+    def eof_received(self) -> bool:  # type: ignore[override]
+        """True keeps the transport open until the queue is empty, which TLS does not allow."""
+        if self._sending.is_paused and self.scheme == "http":
+            self._sending.close()
+            return True
+        return False
 
     def on_message_begin(self) -> None:
         self._is_parsing = self._expects_data = True

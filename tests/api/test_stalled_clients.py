@@ -246,6 +246,24 @@ def test_requests_sent_far_ahead_wait_in_the_network_and_keep_their_order(server
     assert process.memory_info().rss - before < 50 << 20
 
 
+def test_a_body_may_wait_to_be_asked_for_and_come_in_chunks(connect):
+    head, body = run("same", "Expect: 100-continue", padding=1 << 20).split(b"\r\n\r\n")
+    peer = connect(head.replace(b"Content-Length", b"Transfer-Encoding: chunked\r\nIgnored"))
+    peer.send(b"\r\n\r\n")
+    assert peer.file.readline().split()[1] == b"100" and peer.file.readline() == b"\r\n"
+    peer.send(b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body) + run("same"))
+    assert peer.answer() == peer.answer() == (200, b'{"outputs":{"same":[[1.0]]}}')
+
+
+def test_an_answer_under_way_reaches_a_client_that_has_ended_its_side(server, connect):
+    if server.trust:
+        pytest.skip("Python cannot end one side of a TLS connection")
+    peer = connect(LARGE["lane"])
+    _, length = peer.head()
+    peer.socket.shutdown(socket.SHUT_WR)
+    assert len(peer.file.read()) == length
+
+
 @pytest.mark.parametrize(
     "start", [b"GET /", b"GET / HTTP/1.1\r\nLong: ", b"GET / HTTP/1.1\r\n" + b"a: b\r\n" * 5000]
 )

@@ -34,7 +34,7 @@ class Connection(BoundedConnection):
 
     # Side by side, since each connection is out of the cache by the time of its next request.
     __slots__ = (
-        *("_answered", "_held", "_is_last", "_is_parsing", "_lane", "_pass", "_expects_data"),
+        *("_answered", "_held", "_is_last", "_lane", "_pass"),
         *("_inference", "_served", "_started", "_write", "_common_headers", "_common_lines"),
     )
 
