@@ -1,6 +1,8 @@
 """Every error that hetero raises. A message is one sentence: the place, the cause, the fix."""
 
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import ClassVar
 
@@ -158,6 +160,40 @@ class WireError(HeteroError):
     """A frame between two processes is malformed."""
 
     code = "wire"
+
+
+SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+"""The numbers of the `OSError`s that say nothing about the file, and may not come again."""
+
+_FIXES = {
+    errno.ENOSPC: "free some space on its disk",
+    errno.EDQUOT: "free some space on its disk, or raise the quota",
+    errno.EFBIG: "raise this process's limit on the size of a file",
+    errno.EMFILE: "try again, or raise this process's limit on open files",
+    errno.ENFILE: "try again, or raise the system's limit on open files",
+    errno.ENOMEM: "try again, or free some memory",
+    errno.EIO: "check its disk",
+}
+
+
+def fix_for(error: OSError) -> str:
+    return _FIXES.get(error.errno or 0, "see that the folder is there and may be written")
+
+
+def storage_error(action: str, error: OSError) -> StorageError:
+    """`action` follows "cannot", and names the place."""
+    kind = ResourceError if error.errno in SHORTAGES else StorageError
+    return kind(f"cannot {action} ({error.strerror or error}); {fix_for(error)}")
+
+
+@contextmanager
+def explaining_os_errors(action: str) -> Iterator[None]:
+    try:
+        yield
+    except HeteroError:  # a DeadlineError is an OSError too
+        raise
+    except OSError as error:
+        raise storage_error(action, error) from error
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -8,21 +8,17 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from hetero.errors import StorageError
+from hetero.errors import explaining_os_errors
 
 
 @contextlib.contextmanager
 def scratch_folder(prefix: str, parent: Path | None = None) -> Iterator[Path]:
     """A private folder, locked while it is in use. Abandoned ones with this prefix go first."""
     with contextlib.ExitStack() as stack:
-        try:
+        with explaining_os_errors(f"make a temporary folder in {parent or 'TMPDIR'}"):
             parent = parent or Path(tempfile.gettempdir())
             parent.mkdir(parents=True, exist_ok=True)
             folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
-        except OSError as error:
-            raise StorageError(
-                f"cannot make a temporary folder ({error.strerror}); free space, or set TMPDIR"
-            ) from error
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         stack.enter_context(_locked(folder))
         _remove_abandoned(prefix, parent)

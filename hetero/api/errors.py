@@ -25,6 +25,7 @@ STATUS_BY_ERROR: dict[type[HeteroError], int] = {
     errors.UnavailableError: 503,
     errors.WorkerLostError: 503,
     errors.ClusterError: 503,
+    errors.ResourceError: 503,
     errors.DeadlineError: 504,
     errors.StorageError: 507,
     HeteroError: 500,

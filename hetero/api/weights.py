@@ -13,8 +13,8 @@ from hetero.api import openapi
 from hetero.api.bodies import stream_body
 from hetero.api.budgets import budgets_of, reserve, reserve_answer
 from hetero.api.routing import LeanRoute, service_of
+from hetero.errors import explaining_os_errors
 from hetero.service.packing import MAX_HEADER_BYTES, SAFETENSORS, check_header_length
-from hetero.service.state import explaining_os_errors
 
 PIECE_BYTES = 2**20
 

@@ -16,10 +16,9 @@ from torch import Tensor
 
 from hetero.data.jsonable import dump_json, to_array
 from hetero.data.narrowing import dtype_name
-from hetero.errors import ConversionError, SpecError, StorageError
+from hetero.errors import ConversionError, SpecError, StorageError, fix_for
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
-_NO_PERMISSION = (errno.EACCES, errno.EPERM)
 
 
 def encode_json(outputs: Mapping[str, Any]) -> bytes:
@@ -142,13 +141,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def _cannot_write(path: Path, error: OSError) -> str:
-    if error.errno in _NO_ROOM:
-        fix = "free some space, or name another file"
-    elif error.errno in _NO_PERMISSION:
-        fix = "allow writing there, or name another file"
-    else:
-        fix = "name another file"
-    return f"{path}: cannot be written ({error.strerror or error}); {fix}"
+    return f"{path}: cannot be written ({error.strerror or error}); {fix_for(error)}"
 
 
 def _partial_beside(path: Path) -> Path:

@@ -15,7 +15,13 @@ import msgspec
 
 from hetero.engine.shelves import Source
 from hetero.engine.tensor_file import TensorFile, write_tensor_file, writing
-from hetero.errors import CheckpointError
+from hetero.errors import (
+    SHORTAGES,
+    CheckpointError,
+    HeteroError,
+    explaining_os_errors,
+    storage_error,
+)
 
 FORMAT = "hetero-checkpoint"
 VERSION = 1
@@ -66,7 +72,8 @@ def open_checkpoint(folder: Path) -> Checkpoint | None:
     """None only if no save was ever completed there. Every byte is checked."""
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"{folder} is a file, but a checkpoint is a folder")
-    _finish_save(folder)
+    with explaining_os_errors(f"finish the last save in {folder}"):
+        _finish_save(folder)
     if not any((folder / name).exists() for name in (MANIFEST, WEIGHTS, OPTIMIZER)):
         return None
     manifest = _read_manifest(folder / MANIFEST)
@@ -110,7 +117,7 @@ def _read_manifest(path: Path) -> Manifest:
             raise _damaged(path, "fails its checksum")
         return msgspec.convert(fields, Manifest)
     except OSError as error:
-        raise _damaged(path, f"cannot be read ({error.strerror})") from error
+        raise _unreadable(path, error) from error
     except (msgspec.MsgspecError, UnicodeError) as error:
         raise _damaged(path, f"is not a manifest ({error})") from error
 
@@ -127,7 +134,15 @@ def _measure(path: Path) -> _File:
                 checksum = zlib.crc32(block, checksum)
             return _File(file.tell(), checksum)
     except OSError as error:
-        raise _damaged(path, f"cannot be read ({error.strerror})") from error
+        raise _unreadable(path, error) from error
+
+
+def _unreadable(path: Path, error: OSError) -> HeteroError:
+    if error.errno in SHORTAGES:
+        return storage_error(f"read {path}", error)
+    if isinstance(error, PermissionError):
+        return CheckpointError(f"cannot read {path} ({error.strerror}); allow reading it")
+    return _damaged(path, f"cannot be read ({error.strerror})")
 
 
 def _damaged(path: Path, how: str) -> CheckpointError:

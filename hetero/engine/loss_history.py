@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hetero.data.writing import write_atomically
-from hetero.errors import CheckpointError, StorageError
+from hetero.errors import CheckpointError, explaining_os_errors
 
 LOSS_HISTORY = "history.csv"
 _TERM_PREFIX = "loss."  # a module may be named `step`, but no name has a dot
@@ -29,7 +29,7 @@ class LossHistory:
             self._earlier = [row for row in self._read() if int(row["step"]) <= step]
             for row in self._earlier:
                 self._count(row)
-        except (OSError, ValueError, TypeError, KeyError, csv.Error) as error:
+        except (ValueError, TypeError, KeyError, csv.Error) as error:
             raise CheckpointError(
                 f"{self.path} is not a loss history that hetero can continue ({error}); "
                 "move it away, and a new one is begun"
@@ -51,13 +51,13 @@ class LossHistory:
         row = {**result, **terms, "epoch": epoch, "rows": rows}
         self._count(row)
         unwritten = self._format([row])
-        with self._writing():
+        with explaining_os_errors(f"write {self.path}"):
             while unwritten:
                 unwritten = unwritten[self._file.write(unwritten) :]
 
     def flush_to_disk(self) -> None:
         """Call it before a save, so that no checkpoint is ahead of its history."""
-        with self._writing():
+        with explaining_os_errors(f"write {self.path}"):
             os.fsync(self._file.fileno())
 
     def epoch_means(self) -> tuple[float | None, dict[str, float]]:
@@ -76,7 +76,8 @@ class LossHistory:
             self._sums[name] += rows * float(row.get(name) or 0)
 
     def _read(self) -> Iterable[dict[str, str]]:
-        text = self.path.read_text("utf-8-sig") if self.path.exists() else ""
+        with explaining_os_errors(f"read {self.path}"):
+            text = self.path.read_text("utf-8-sig") if self.path.exists() else ""
         whole_lines, _, _cut_short_by_a_kill = text.rpartition("\n")
         return csv.DictReader(io.StringIO(whole_lines))
 
@@ -85,10 +86,3 @@ class LossHistory:
         writer = csv.DictWriter(text, self._columns, extrasaction="ignore", lineterminator="\n")
         writer.writerows(rows)
         return text.getvalue().encode()
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StorageError(f"cannot write {self.path}: {error.strerror}") from error

@@ -2,7 +2,9 @@
 
 import json
 from collections import defaultdict, deque
-from dataclasses import dataclass
+from collections.abc import Container
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,22 @@ class Statistics:
     links: dict[tuple[str, str], LinkTotals]  # by source and target address
     memory: dict[str, int]  # resident bytes, by address
     restarts: int
+
+    def after(self, earlier: "Statistics", stages: Container[int]) -> "Statistics":
+        """Counted on from those of a pipeline that this one replaced, for the `stages` of both."""
+        totals = Statistics(
+            deepcopy(self.stages),
+            deepcopy(self.links),
+            self.memory,
+            self.restarts + earlier.restarts,
+        )
+        for index, stage in earlier.stages.items():
+            if index in stages:
+                totals.stages.setdefault(index, StageTotals()).add(replace(stage, recent_seconds=0))
+        for ends, link in earlier.links.items():
+            total = totals.links.setdefault(ends, LinkTotals(link.kind))
+            total.add(replace(link, kind=total.kind))
+        return totals
 
 
 class Observer:

@@ -16,7 +16,13 @@ from torch import Tensor
 
 from hetero.actors.weights import Piece, TensorInfo
 from hetero.engine.shelves import Source, loads
-from hetero.errors import StorageError, UnreadableError
+from hetero.errors import (
+    SHORTAGES,
+    StorageError,
+    UnreadableError,
+    explaining_os_errors,
+    storage_error,
+)
 from hetero.modules.weight_files import fault_of_file
 
 _LENGTH = struct.Struct("<Q")
@@ -98,6 +104,8 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno in SHORTAGES:
+            raise storage_error(f"read {path}", error) from error
         raise UnreadableError(f"cannot read {path}: {error.strerror or error}") from error
 
 
@@ -127,12 +135,11 @@ def write_tensor_file(path: Path, source: Source) -> tuple[int, int]:
 def writing(path: Path) -> Iterator[None]:
     """Name the file if a write fails, and leave no part of it."""
     try:
-        yield
-    except BaseException as error:
+        with explaining_os_errors(f"write {path}"):
+            yield
+    except BaseException:
         with contextlib.suppress(OSError):
             path.unlink()
-        if isinstance(error, OSError) and error.errno is not None:
-            raise StorageError(f"cannot write {path}: {error.strerror}") from error
         raise
 
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from hetero.engine.pipeline import Pipeline
 from hetero.engine.runs import Ending
+from hetero.engine.statistics import Statistics
 from hetero.errors import DeadlineError, QueueFullError, UnavailableError, UserError
 from hetero.service.batching import Batcher, Inference
 from hetero.service.forms import Forms
@@ -40,6 +41,7 @@ class ServedPipeline:
         self.queue_length = 0
         self._settings = settings
         self._failure = failure
+        self._earlier: tuple[Statistics, set[int]] | None = None
         self._chores = chores
         self._changing = asyncio.Lock()
         self._idle = asyncio.Event()
@@ -70,6 +72,27 @@ class ServedPipeline:
                 "mend that and restart the server, or replace or delete the pipeline"
             )
         return self.pipeline
+
+    async def statistics(self) -> Statistics | None:
+        """None for a pipeline that could not start."""
+        if self.pipeline is None:
+            return None
+        own = await asyncio.to_thread(self.pipeline.statistics)
+        return own if self._earlier is None else own.after(*self._earlier)
+
+    async def take_over_figures(self, old: "ServedPipeline") -> None:
+        """So that no counter falls when a pipeline is replaced."""
+        self.usage = old.usage
+        if (earlier := await old.statistics()) is not None:
+            pairs = zip(
+                old.require_pipeline().plan.stages,
+                self.require_pipeline().plan.stages,
+                strict=False,
+            )
+            self._earlier = (
+                earlier,
+                {one.index for one, other in pairs if one.worker == other.worker},
+            )
 
     def check_room(self) -> None:
         if self.queue_length >= self._settings.max_queue:

@@ -19,12 +19,13 @@ from hetero.errors import (
     PlacementError,
     TooLargeError,
     did_you_mean,
+    explaining_os_errors,
 )
 from hetero.scheduler import Plan, fallback_notes
 from hetero.service.merging import Values
 from hetero.service.served import ServedPipeline
 from hetero.service.settings import Settings
-from hetero.service.state import Record, StateFolder, Store, explaining_os_errors
+from hetero.service.state import Record, StateFolder, Store
 from hetero.service.vetting import vet
 from hetero.spec import PipelineSpec, load_spec
 
@@ -133,7 +134,7 @@ class Service:
         old = self.get(spec.name)
         with self._changing_alone(spec.name):
             new = await asyncio.to_thread(self._vet_and_launch, spec)
-            new.usage = old.usage
+            await new.take_over_figures(old)
             self.pipelines[spec.name] = new
             await self._retire(old)
             return new

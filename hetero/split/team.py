@@ -14,7 +14,7 @@ from hetero.actors.cluster import connect, current_resources
 from hetero.actors.crew import Crew, CrewOptions, Listener
 from hetero.actors.waiting import Patience, wait_for_room
 from hetero.engine.closing import Closer
-from hetero.errors import HeteroError, SpecError, UnavailableError, WorkerLostError
+from hetero.errors import HeteroError, ResourceError, SpecError, UnavailableError, WorkerLostError
 from hetero.scheduler import WorkerRequest, fallback_notes, place
 from hetero.split.worker import SplitWorker
 
@@ -38,10 +38,10 @@ class _Releases(Listener):
         for address, released in runs.items():
             try:
                 self.crew.call(address, "release", released)
+            except ResourceError:
+                self.queue.extend((address, each) for each in released)
             except HeteroError:
                 continue  # a worker that is gone holds nothing
-            except OSError:  # as with no free descriptor; raising would end the caller's reader
-                self.queue.extend((address, each) for each in released)
 
 
 class Team:

@@ -29,7 +29,7 @@ def test_an_upload_that_meets_a_limit_of_the_process_names_it(rest_server, limit
         response = rest_server.http.put(WEIGHTS, content=weights)
     finally:
         process.rlimit(limit, before)
-    assert_error(response, 507, words)
+    assert_error(response, 503 if limit == resource.RLIMIT_NOFILE else 507, words)
     assert "space" not in response.text
     assert rest_server.http.put(WEIGHTS, content=weights).status_code == 204
 

@@ -231,3 +231,37 @@ def test_padding_never_shows(server, client, folder):
         for requests in (alike, unlike):
             outcome = ask_until_settled(server, client, "texts", output, requests.copy, expect)
             assert outcome == "merged" if output == "right.logits" else "pads each text" in outcome
+
+
+def test_statistics_have_tritons_fields_and_their_times_add_up(server):
+    (model,) = server.http.get("/v2/models/mixed/stats").json()["model_stats"]
+    phases = ["compute_input", "compute_infer", "compute_output"]
+    times = model["inference_stats"]
+    assert {*times} == {"success", "fail", "queue", "cache_hit", "cache_miss", *phases}
+    parts = [times[name] for name in ("queue", *phases)]
+    assert {each["count"] for each in parts} == {times["success"]["count"]}
+    assert sum(each["ns"] for each in parts) == pytest.approx(times["success"]["ns"], abs=1000)
+    assert all({*batch} == {"batch_size", *phases} for batch in model["batch_stats"])
+
+
+def test_no_counter_falls_when_a_worker_or_the_pipeline_is_replaced(server, client):
+    def counters():
+        lines = [e.rpartition(" ") for e in server.http.get("/metrics").text.splitlines()]
+        return {
+            name: float(value) for name, _, value in lines if "_total{" in name and "relu" in name
+        }
+
+    spec = {"name": "relu", "inputs": {"x": {}}, "modules": [{"name": "y", "type": "ReLU"}]}
+    (worker,) = client.create(spec)["workers"]
+    for replace in (
+        lambda: os.kill(worker["pid"], signal.SIGKILL),
+        lambda: client.replace("relu", spec),
+    ):
+        for _ in range(3):
+            client.run("relu", {"x": [1.0]})
+        before = counters()
+        replace()
+        wait_until(lambda: client.ready() and client.describe("relu")["workers"] != [worker])
+        after = counters()
+        assert any("stage_calls" in name for name in before)
+        assert all(after[name] >= value for name, value in before.items())

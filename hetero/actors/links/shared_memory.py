@@ -20,7 +20,7 @@ from collections import deque
 import numpy as np
 
 from hetero.actors.links.buffers import BorrowedBuffers, BufferPool
-from hetero.errors import ResourceError
+from hetero.errors import SHORTAGES, ResourceError
 from hetero.scheduler.plan import LinkKind
 from hetero.wire.frames import Frame, id_in
 from hetero.wire.messages import Failure, undelivered
@@ -32,10 +32,7 @@ _MOST_PARTS = 64  # well within what one system call takes
 _NOTE = struct.Struct("<BQq?")  # slot, size, id, whether the buffer is new; shorter than any frame
 _UNMAPPED = b"?"
 SHORTAGE_SECONDS = 0.01  # between tries, while descriptors or memory are short
-_SHORTAGES = (
-    *(errno.EAGAIN, errno.ENOBUFS, errno.ENOMEM),
-    *(errno.EMFILE, errno.ENFILE, errno.ETOOMANYREFS),
-)
+_SHORTAGES = (*SHORTAGES, errno.EAGAIN, errno.ENOBUFS, errno.ETOOMANYREFS)
 _DESCRIPTOR = struct.Struct("i")
 _CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
 _ROOM_FOR_RIGHTS = socket.CMSG_SPACE(_DESCRIPTOR.size)

@@ -20,6 +20,4 @@ async def read_pipelines(service: Service) -> list[Reading]:
 
 
 async def _read(served: ServedPipeline) -> Reading:
-    if served.pipeline is None:
-        return Reading(served, None)
-    return Reading(served, await asyncio.to_thread(served.pipeline.statistics))
+    return Reading(served, await served.statistics())

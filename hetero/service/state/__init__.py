@@ -1,7 +1,6 @@
 """What outlives the server: specs, weights and the journal of training steps."""
 
-from hetero.service.state.failures import explaining_os_errors
 from hetero.service.state.folder import StateFolder
 from hetero.service.state.store import Record, Store
 
-__all__ = ["Record", "StateFolder", "Store", "explaining_os_errors"]
+__all__ = ["Record", "StateFolder", "Store"]

@@ -10,10 +10,9 @@ from typing import Any
 
 from hetero.engine.checkpoint import flush_folder
 from hetero.engine.history import REMEMBERED_KEYS, Entry, History, Receipt
-from hetero.errors import CheckpointError
+from hetero.errors import CheckpointError, explaining_os_errors
 from hetero.service.packing import pack_tensors, unpack_tensors
 from hetero.service.state.database import Database
-from hetero.service.state.failures import explaining_os_errors
 
 
 class StoredHistory(History):
