@@ -45,7 +45,16 @@ def later_batches(gate):
     return sorted(sorted(batch) for batch in gate.batches()[1:])
 
 
+def pass_the_trial(http, gate, outputs):
+    def is_merged():
+        behind_a_held_request(http, gate, [[[21, 21]], [[22, 22]]], outputs)
+        return later_batches(gate) == [[21, 22]]
+
+    wait_until(is_merged)
+
+
 def test_like_shapes_merge_and_each_caller_gets_its_own_rows(http, gate):
+    pass_the_trial(http, gate, ["y", "halves"])
     inputs = [[[1, 2]], [[3, 4], [5, 6]], [[7, 8, 9, 10]], [[11, 12]]]
     responses = behind_a_held_request(http, gate, inputs, ["y", "halves"])
     for x, response in zip(inputs, responses, strict=True):
@@ -57,6 +66,7 @@ def test_like_shapes_merge_and_each_caller_gets_its_own_rows(http, gate):
 
 
 def test_a_bad_request_fails_alone(http, gate):
+    pass_the_trial(http, gate, ["y"])
     good, bad, other = behind_a_held_request(http, gate, [[[1, 1]], [[-2, 2]], [[3, 3]]], ["y"])
     assert good.json() == {"outputs": {"y": [[2, 2]]}}
     assert_error(bad, 422, "no negative numbers")
