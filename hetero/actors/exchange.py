@@ -1,23 +1,20 @@
 """One process's end of all its links: send by address, receive from anyone."""
 
-import mmap
 import socket
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from hetero.actors.links import Link, shared_memory
 from hetero.actors.links.shared_memory import (
-    INLINE_LIMIT,
     SHORTAGE_SECONDS,
     Inlet,
     SharedMemoryLink,
 )
 from hetero.actors.meter import Meter
 from hetero.actors.polling import READABLE, Poller
-from hetero.wire.frames import Frame, decode_or_fail, encode, size_of
+from hetero.wire.frames import decode_or_fail, encode, size_of
 from hetero.wire.messages import Failure, Header
 from hetero.wire.values import NOTHING, Parcel
 
@@ -43,8 +40,6 @@ class Exchange:
         self._links: dict[str, Link] = {}
         self._delivered: deque[Message] = deque()
         self._inlets: dict[int, Inlet] = {}  # by descriptor
-        self.desk = memoryview(mmap.mmap(-1, INLINE_LIMIT, mmap.MAP_PRIVATE))
-        """Aligned memory that holds the small frame which was read last."""
         self.poller = Poller()
         self._bell, self._bell_push = socket.socketpair()
         self._bell_push.setblocking(False)
@@ -66,10 +61,7 @@ class Exchange:
     def send(self, address: str, header: Header, parcel: Parcel = NOTHING) -> None:
         started = time.perf_counter()
         frame = encode(header, parcel)
-        self.send_frame(address, frame, size_of(frame), started)
-
-    def send_frame(self, address: str, frame: Frame, size: int, started: float) -> None:
-        link = self._links[address]
+        link, size = self._links[address], size_of(frame)
         self.meter.count_link(address, link.kind, size)
         link.send(frame, size)
         self.meter.time_link(address, size, started)
@@ -85,13 +77,8 @@ class Exchange:
         except OSError:
             return  # the bell is ringing already, or nobody listens any more
 
-    def receive(
-        self, timeout: float | None, react: Callable[[memoryview], bool] | None = None
-    ) -> list[Message]:
-        """What has arrived, at most one message a link. Waits up to `timeout` for anything.
-
-        `react` is offered small frames first, and gives True for those that it has dealt with.
-        """
+    def receive(self, timeout: float | None) -> list[Message]:
+        """What has arrived, at most one message a link. Waits up to `timeout` for anything."""
         messages: list[Message] = []
         for descriptor, _ in self.poller.poll(timeout, _MOST_EVENTS):
             inlet = self._inlets.get(descriptor)
@@ -104,7 +91,7 @@ class Exchange:
                     continue
                 if isinstance(data, Failure):
                     messages.append((data, NOTHING))
-                elif data is not None and not (react and type(data) is memoryview and react(data)):
+                elif data is not None:
                     messages.append(decode_or_fail(data))
             elif descriptor == self._bell.fileno():
                 messages += self._answer_bell()
@@ -133,5 +120,5 @@ class Exchange:
         except OSError:  # out of descriptors; the connection waits in the listener's queue
             time.sleep(SHORTAGE_SECONDS)
             return
-        self._inlets[connection.fileno()] = Inlet(connection, self._secret, self.desk)
+        self._inlets[connection.fileno()] = Inlet(connection, self._secret)
         self.poller.register(connection, READABLE)

@@ -28,7 +28,6 @@ class Learner:
         self._run: int | None = None
         self._buffers_before: dict[str, Tensor] = {}
         self._squares_so_far = 0.0
-        self._fault: str | None = None
         self.staged = Shelf({})
 
     @cached_property
@@ -41,22 +40,11 @@ class Learner:
     def begin(self, run: int) -> None:
         """Whichever message of a step comes first begins it."""
         if run != self._run:
-            self._run, self._squares_so_far, self._fault = run, 0.0, None
+            self._run, self._squares_so_far = run, 0.0
             self._drop_gradients()
             self._buffers_before = {
                 name: buffer.detach().clone() for name, buffer in self._weights.buffers().items()
             }
-        elif self._fault is not None:
-            raise ModuleError(self._fault)
-
-    @contextlib.contextmanager
-    def keeping_fault(self) -> Iterator[None]:
-        """If the block raises, so does whatever else is asked about this step."""
-        try:
-            yield
-        except Exception as error:
-            self._fault = str(error)
-            raise
 
     def during_backward(self, is_last: bool) -> contextlib.AbstractContextManager[None]:
         """Wraps a stage's backward; `is_last` if it completes a step's gradients there."""

@@ -1,7 +1,6 @@
 """The worker of a pipeline: it fires each stage when its inputs are in, and pushes results on."""
 
 import time
-from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -13,11 +12,10 @@ from torch import nn
 from hetero.actors.exchange import CALLER_ADDRESS
 from hetero.actors.learner import Learner
 from hetero.actors.progress import Progress
-from hetero.actors.reflexes import Reflexes
 from hetero.actors.stage import Activations, Stage
 from hetero.actors.weights import Weights
 from hetero.actors.wiring import Addresses, wire
-from hetero.actors.worker import BACKLOG_SECONDS, Seat, Task, Worker
+from hetero.actors.worker import Seat, Task, Worker
 from hetero.errors import ConversionError, ModuleError, TooLargeError, summarize
 from hetero.modules import build
 from hetero.scheduler.plan import CALLER, Plan
@@ -26,7 +24,6 @@ from hetero.wire.messages import Backward, Forward, Header, Release, Ticket
 from hetero.wire.values import Parcel
 
 _REMEMBERED_RELEASES = 4096  # far more than the runs that the caller's window lets be under way
-_FEWEST_TURNS_TO_HURRY = 4  # which keeps the repeated work under a tenth of the whole
 
 
 @dataclass(frozen=True)
@@ -53,11 +50,7 @@ class PipelineWorker(Worker):
         self._depth = len({stage.depth for stage in plan.stages})
         self._runs: dict[int, dict[int, Progress]] = {}
         self._stirred: dict[Progress, None] = {}  # those that may have something to do
-        # Most inference: with one source and no backward, a stage needs no record of progress.
-        self._plain: deque[tuple[Stage, Forward, Parcel]] = deque()
         self._released: dict[int, None] = {}  # the latest runs that must not go on
-        self._reflexes = Reflexes(seat.exchange, self._released)
-        self.react = self._reflexes.react
         self.build()
 
     def build(self) -> None:
@@ -91,16 +84,12 @@ class PipelineWorker(Worker):
     def forget(self, failed: int) -> None:
         for progress in self._runs.pop(failed, {}).values():
             self._stirred.pop(progress, None)
-        self._plain = deque(each for each in self._plain if each[1].ticket.run != failed)
         self._released[failed] = None
         if len(self._released) > _REMEMBERED_RELEASES:
             del self._released[next(iter(self._released))]
 
-    def before_call(self) -> None:
-        self._reflexes.forget()
-
     def has_tasks(self) -> bool:
-        return bool(self._plain or self._stirred)
+        return bool(self._stirred)
 
     def next_task(self) -> Task | None:
         """Any backward, else the oldest forward."""
@@ -113,9 +102,6 @@ class PipelineWorker(Worker):
                 del self._stirred[progress]
             elif oldest is None:
                 oldest = progress
-        if self._plain and (oldest is None or self._plain[0][1].ticket.run < oldest.run):
-            stage, header, parcel = self._plain.popleft()
-            return header.ticket.run, partial(self._forward_plain, stage, header, parcel)
         return None if oldest is None else (oldest.run, partial(self._forward, oldest))
 
     def _accept_values(self, header: Forward, parcel: Parcel) -> None:
@@ -123,9 +109,6 @@ class PipelineWorker(Worker):
         if ticket.run in self._released:
             return
         stage = self._stages_for(ticket.wanted)[header.target]
-        if not ticket.differentiable and len(stage.junction.incoming) == 1:
-            self._plain.append((stage, header, parcel))
-            return
         replicas = len(self._planned.replicas)
         stages = self._runs.setdefault(ticket.run, {})
         progress = stages.get(header.target)
@@ -141,21 +124,12 @@ class PipelineWorker(Worker):
         if progress is not None and progress.take_gradients(turn, header, parcel):
             self._stirred[progress] = None
 
-    def _forward_plain(self, stage: Stage, header: Forward, parcel: Parcel) -> None:
-        started, ticket = time.perf_counter(), header.ticket
-        departures, _ = self._fire(stage, ticket, {header.source: parcel})
-        is_quick = time.perf_counter() - started < BACKLOG_SECONDS
-        if is_quick and ticket.randomness is None and not ticket.is_dry and len(departures) == 1:
-            ((target, sent),) = departures.items()
-            if (address := self._address_of(target, ticket)) != self.exchange.address:
-                self._reflexes.learn(stage, header, parcel, target, sent, address)
-
     def _forward(self, progress: Progress) -> None:
         stage, turn = progress.stage, progress.forwards_done
         ticket = progress.ready_forward.pop(turn)
         if ticket.trains:
             self.learner.begin(ticket.run)
-        _, activations = self._fire(stage, ticket, progress.values.pop(turn))
+        activations = self._fire(stage, ticket, progress.values.pop(turn))
         progress.forwards_done += 1
         if activations is not None:
             progress.held[turn] = activations
@@ -170,10 +144,8 @@ class PipelineWorker(Worker):
 
     def _fire(
         self, stage: Stage, ticket: Ticket, arrivals: dict[int, Parcel]
-    ) -> tuple[dict[int, Parcel], Activations | None]:
+    ) -> Activations | None:
         started = time.perf_counter()
-        if ticket.differentiable or ticket.is_dry or ticket.randomness is not None:
-            self._reflexes.forget()
         self.weights.set_training(ticket.randomness is not None)
         departures, activations = stage.forward(ticket, arrivals)
         if self.is_on_gpu:
@@ -185,7 +157,7 @@ class PipelineWorker(Worker):
         # Other workers first: the caller is only waiting.
         for target, parcel in reversed(departures.items()):
             self._push(stage, ticket, Forward(ticket, stage.index, target), parcel)
-        return departures, activations
+        return activations
 
     def _backward(self, progress: Progress) -> None:
         stage, turn = progress.stage, progress.backwards_done
@@ -193,52 +165,22 @@ class PipelineWorker(Worker):
         activations = progress.held[turn]
         ticket = activations.ticket
         is_last = ticket.trains and turn + 1 == progress.turns
-        if is_last and self._may_hurry(progress, activations):
-            self._push_back(stage, ticket, cause, self._differentiate(stage, activations, arrivals))
-            self._send_held(progress)
-            # The run may end before this does, so the step must hear of a fault in another way.
-            with self.learner.keeping_fault(), self.learner.during_backward(is_last):
-                self._differentiate(stage, activations, arrivals, True, False)
-        else:
-            with self.learner.during_backward(is_last):
-                departures = self._differentiate(
-                    stage, activations, arrivals, cause.reaches_weights, cause.keeps_graph
-                )
-            if ticket.trains and not is_last:
-                departures.pop(CALLER, None)  # it takes no gradient, and awaits only the last
-            self._push_back(stage, ticket, cause, departures)
+        started = time.perf_counter()
+        with self.learner.during_backward(is_last):
+            departures = stage.backward(
+                activations, arrivals, cause.reaches_weights, cause.keeps_graph
+            )
+        if self.is_on_gpu:
+            self._wait_for_gpu(stage)
+        self._count(stage, "backward", ticket, started, time.perf_counter())
+        if ticket.trains and not is_last:
+            departures.pop(CALLER, None)  # it takes no gradient, and awaits only the last
+        for source, parcel in departures.items():
+            self._push(stage, ticket, replace(cause, source=stage.index, target=source), parcel)
         if not cause.keeps_graph:
             del progress.held[turn]
             progress.backwards_done += 1
         self._finish_if_done(progress)
-
-    def _may_hurry(self, progress: Progress, activations: Activations) -> bool:
-        """Whether to send the inputs' gradients ahead, in a pass that leaves the weights out.
-
-        At the end of a step the stages before this one wait for just those, and this worker has
-        nothing else to do. So the step ends sooner, though half of one backward is done twice.
-        """
-        return (
-            progress.turns >= _FEWEST_TURNS_TO_HURRY
-            and progress.stage.may_repeat_backward
-            and len(self._stages_for(activations.ticket.wanted)) == 1
-            and bool(activations.leaves())
-        )
-
-    def _differentiate(
-        self,
-        stage: Stage,
-        activations: Activations,
-        arrivals: dict[int, Parcel],
-        reaches_weights: bool = False,
-        keeps_graph: bool = True,
-    ) -> dict[int, Parcel]:
-        started = time.perf_counter()
-        departures = stage.backward(activations, arrivals, reaches_weights, keeps_graph)
-        if self.is_on_gpu:
-            self._wait_for_gpu(stage)
-        self._count(stage, "backward", activations.ticket, started, time.perf_counter())
-        return departures
 
     def _count(
         self, stage: Stage, direction: str, ticket: Ticket, started: float, ended: float
@@ -247,12 +189,6 @@ class PipelineWorker(Worker):
             self.exchange.meter.count_stage(
                 stage.index, direction, ticket.run, ticket.micro_batch, started, ended
             )
-
-    def _push_back(
-        self, stage: Stage, ticket: Ticket, cause: Backward, departures: dict[int, Parcel]
-    ) -> None:
-        for source, parcel in departures.items():
-            self._push(stage, ticket, replace(cause, source=stage.index, target=source), parcel)
 
     def _wait_for_gpu(self, stage: Stage) -> None:
         try:
@@ -284,15 +220,11 @@ class PipelineWorker(Worker):
     def _address_of(self, stage: int, ticket: Ticket) -> str:
         return CALLER_ADDRESS if stage == CALLER else self._addresses.of(stage, ticket.route)
 
-    def _send_held(self, progress: Progress) -> None:
-        for message in progress.for_caller:
-            self.exchange.send(CALLER_ADDRESS, *message)
-        progress.for_caller.clear()
-
     def _finish_if_done(self, progress: Progress) -> None:
         if progress.is_done:
             self._stirred.pop(progress, None)
-            self._send_held(progress)
+            for message in progress.for_caller:
+                self.exchange.send(CALLER_ADDRESS, *message)
             stages = self._runs[progress.run]
             del stages[progress.stage.index]
             if not stages:

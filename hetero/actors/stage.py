@@ -14,9 +14,9 @@ from hetero.actors.wiring import Junction
 from hetero.adapters import adapt, map_tensors
 from hetero.errors import ModuleError, summarize
 from hetero.kernels import L1Penalty, l1_penalty
-from hetero.modules import Invocation, is_foreign, is_pretrained, pick
+from hetero.modules import Invocation, is_foreign, pick
 from hetero.scheduler.plan import CALLER
-from hetero.spec import ModuleSpec, source_of
+from hetero.spec import source_of
 from hetero.wire.messages import Ticket
 from hetero.wire.values import Parcel, pack
 
@@ -44,7 +44,6 @@ class _Step:
     name: str
     type: str
     module: nn.Module
-    compute: Callable[..., Any]
     invocation: Invocation
     references: tuple[str, ...]
     gets_copies: bool  # it may write to its input, and something else could see that
@@ -102,7 +101,6 @@ class Stage:
                 spec.name,
                 spec.type,
                 modules[spec.name],
-                _way_to_call(spec, modules[spec.name]),
                 Invocation(spec, dtype),
                 spec.references,
                 getattr(modules[spec.name], "inplace", False)
@@ -111,14 +109,6 @@ class Stage:
             )
             for spec in junction.modules
         ]
-        self._is_stock = all(map(_is_stock, junction.modules))
-        copies = shares_values or any(step.gets_copies for step in self._steps)
-        is_bare = self._is_stock and not (self._is_on_gpu or copies) and _is_bare(junction, dtype)
-        self.chain = [step.module for step in self._steps] if is_bare else None
-        """Its modules, if on float32 or integers each just takes the result of the one before."""
-        self.may_repeat_backward = self._is_stock and any(
-            weight.requires_grad for step in self._steps for weight in step.module.parameters()
-        )
 
     def forward(
         self, ticket: Ticket, arrivals: Mapping[int, Parcel]
@@ -144,12 +134,9 @@ class Stage:
             parcel = arrivals[edge.source]
             if ticket.differentiable or self._is_on_gpu:
                 parcel = Parcel(parcel.skeleton, list(map(self._enter, parcel.tensors)))
-            if parcel.skeleton is None:
-                values[edge.references[0]] = parcel.tensors[0]
-            else:
-                values.update(zip(edge.references, parcel.unpack(), strict=True))
+            values.update(zip(edge.references, parcel.unpack(), strict=True))
         for step in self._steps:
-            compute = step.compute if ticket.randomness is None else self._in_training(step, ticket)
+            compute = step.module if ticket.randomness is None else self._in_training(step, ticket)
             arguments = [*map(read, step.references)]
             try:
                 if step.gets_copies:
@@ -215,7 +202,7 @@ class Stage:
         return departures
 
     def _enter(self, tensor: Tensor) -> Tensor:
-        if tensor.requires_grad and not self._is_stock:
+        if tensor.requires_grad:
             tensor = _Entry.apply(tensor)
         return adapt(tensor, self._device)
 
@@ -228,27 +215,7 @@ class Stage:
         module = step.module
         if ticket.share != 1 and isinstance(module, L1Penalty) and module.size_average:
             return _share_of_penalty(module.weight * ticket.share)
-        return step.compute
-
-
-def _is_stock(spec: ModuleSpec) -> bool:
-    """Other people's code may add hooks, write to its inputs, or have side effects in backward."""
-    return not (is_foreign(spec.type) or is_pretrained(spec.type))
-
-
-def _way_to_call(spec: ModuleSpec, module: nn.Module) -> Callable[..., Any]:
-    """Looking for hooks costs as much as a small layer, and only lazy stock modules have any."""
-    return module.forward if _is_stock(spec) and not module._forward_pre_hooks else module
-
-
-def _is_bare(junction: Junction, dtype: torch.dtype) -> bool:
-    """Whether each module takes one value and keeps to float32, and nothing picks from a result."""
-    for spec in junction.modules:
-        if isinstance(spec.inputs, dict) or len(spec.inputs) != 1:
-            return False
-        if spec.dtype not in (None, "float32") or spec.type == "Cast":
-            return False
-    return dtype is torch.float32 and not any("." in each for each in _reads(junction))
+        return module
 
 
 def _reads(junction: Junction) -> list[str]:

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 # Building modules or an optimizer may take longer than any run is allowed to.
 HOUSEKEEPING_GRACE_SECONDS = 120.0
 # After a task this long, many messages may wait, and it pays to read them all before the next.
-BACKLOG_SECONDS = 0.002
+_BACKLOG_SECONDS = 0.002
 
 Task = tuple[int, Callable[[], object]]
 """The id of the run or call that fails if the function raises, and the function."""
@@ -40,7 +40,6 @@ class Worker:
     """Answers calls. A subclass fills `weights` with modules, and may add tasks of its own."""
 
     weights: Weights
-    react: Callable[[memoryview], bool] | None = None  # offered each small frame while idle
 
     def __init__(self, seat: Seat) -> None:
         self.exchange = seat.exchange
@@ -60,7 +59,7 @@ class Worker:
         """The compute thread: take in what has arrived, do one task, and again."""
         while self._serving:
             self._take_in(timeout=0 if self.has_tasks() else None)
-            if self._last_task_seconds > BACKLOG_SECONDS:
+            if self._last_task_seconds > _BACKLOG_SECONDS:
                 while self._take_in(timeout=0):  # a run's release may lie behind its inputs
                     pass
             self._work()
@@ -80,9 +79,6 @@ class Worker:
         """Take note of a message that is not a call."""
         raise NotImplementedError(type(header).__name__)
 
-    def before_call(self) -> None:
-        """A call may change the modules in any way."""
-
     def has_tasks(self) -> bool:
         """False if `next_task` would surely give None."""
         return False
@@ -96,9 +92,7 @@ class Worker:
     # These two are methods of their own so that no local keeps a tensor while the thread sleeps.
 
     def _take_in(self, timeout: float | None) -> bool:
-        messages = [] if timeout is None else self.exchange.receive(timeout)
-        while timeout is None and not messages and self._serving:
-            messages = self.exchange.receive(None, self.react)
+        messages = self.exchange.receive(timeout)
         for header, parcel in messages:
             if isinstance(header, Call):
                 grace = 0.0 if header.method == "apply" else HOUSEKEEPING_GRACE_SECONDS
@@ -116,7 +110,6 @@ class Worker:
             self._perform(*task)
 
     def _answer(self, call: Call, arguments: Parcel) -> None:
-        self.before_call()
         torch.set_grad_enabled(False)
         result = attrgetter(call.method)(self)(*arguments.unpack())
         self.exchange.send(CALLER_ADDRESS, Reply(call.id), pack(result))

@@ -184,13 +184,13 @@ class Pipeline(nn.Module):
         return future_of(self._supervisor.dispatcher, run)
 
     def submit_on_loop(
-        self, inputs: Mapping[str, Any], ticket: Ticket, since: float, on_end: Ending
+        self, inputs: Mapping[str, Any], outputs: tuple[str, ...], since: float, on_end: Ending
     ) -> Callable[[], None]:
         """`submit` for the server's event loop, which calls `on_end`. Gives what withdraws it.
 
         The server has checked the inputs. The deadline counts from `since`, by `time.monotonic()`.
         """
-        run = self.requests.checked_inference(inputs, ticket, Deadline(self._timeout, since))
+        run = self.requests.checked_inference(inputs, outputs, Deadline(self._timeout, since))
         self._loop_waiter.submit(run, on_end)
         return partial(self._loop_waiter.withdraw, run)
 

@@ -59,12 +59,12 @@ class Requests:
         self, inputs: Mapping[str, Any], outputs: Sequence[str] | None, deadline: Deadline
     ) -> ForwardRun:
         wanted = self.wanted(outputs)
-        return self.checked_inference(self.inputs_for(wanted, inputs), Ticket(-1, wanted), deadline)
+        return self.checked_inference(self.inputs_for(wanted, inputs), wanted, deadline)
 
     def checked_inference(
-        self, values: Mapping[str, Any], ticket: Ticket, deadline: Deadline
+        self, values: Mapping[str, Any], wanted: tuple[str, ...], deadline: Deadline
     ) -> ForwardRun:
-        run = ForwardRun(self.caller(ticket.wanted), deadline, ticket, values)
+        run = ForwardRun(self.caller(wanted), deadline, Ticket(-1, wanted), values)
         run.is_retried = True
         return run
 

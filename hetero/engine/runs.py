@@ -11,7 +11,7 @@ from hetero.actors.wiring import Junction
 from hetero.errors import DeadlineError
 from hetero.scheduler.plan import CALLER
 from hetero.wire.messages import Backward, Forward, Ticket
-from hetero.wire.values import Block, Parcel, pack
+from hetero.wire.values import Parcel, pack
 
 Route = tuple[int, ...]
 Outgoing = tuple[Route, Forward | Backward, Parcel]
@@ -100,7 +100,7 @@ class ForwardRun(Run):
     def finish(self) -> Any:
         for parcel in self.values.values():
             for tensor in parcel.tensors:
-                if type(tensor) is not Block and tensor.requires_grad:  # a weight, handed on
+                if tensor.requires_grad:  # a weight, handed on
                     tensor.requires_grad = False
         return outputs_of(self.caller, self.ticket.wanted, self.values)
 
@@ -189,7 +189,7 @@ def outputs_of(
 def size_of(parcel: Parcel) -> int:
     size = 0 if parcel.skeleton is None else _size_of_texts(parcel.skeleton)
     for tensor in parcel.tensors:
-        size += len(tensor.data) if type(tensor) is Block else tensor.numel() * tensor.itemsize
+        size += tensor.numel() * tensor.itemsize
     return size
 
 

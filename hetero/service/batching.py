@@ -9,11 +9,11 @@ from typing import Any
 
 from msgspec import Struct
 
+from hetero.engine.batches import join_rows, split_rows
 from hetero.engine.runs import Deadline, Ending
 from hetero.errors import DeadlineError, UnavailableError
-from hetero.service.merging import Merger, Probation, Values
+from hetero.service.merging import Probation, Values
 
-_TENSORS = Merger()
 _TIMER_STEP_SECONDS = 0.001
 _LATENESS_SECONDS = 0.05  # by which a deadline may be overrun, to save a timer for each request
 
@@ -26,7 +26,6 @@ class Form:
     rows: int
     result_bytes: int
     kind: Hashable | None  # requests of one kind may be merged; with None it runs alone
-    merger: Merger = _TENSORS
     probation: Probation | None = None
 
 
@@ -35,7 +34,7 @@ class Inference(Struct, eq=False):
 
     on_end: Ending | None
     started: float
-    inputs: Any = None  # as the form's merger takes them
+    inputs: Any = None
     form: Form = Form((), 0, 0, None)
     batch: "_Batch | None" = None
 
@@ -52,8 +51,8 @@ class _Batch:
     on_done: Callable[[bool], None] | None = None  # told whether it was answered
 
 
-Execute = Callable[[Values, Inference, bool, Ending], Callable[[], None]]
-"""Starts a run, given its inputs, its newest request and whether it is merged. Gives its stop."""
+Execute = Callable[[Values, Inference, Ending], Callable[[], None]]
+"""Starts a run, given its inputs and its newest request. Gives its stop."""
 End = Callable[[list[Inference], list[Any], BaseException | None], None]
 """Gives each of these requests its own result, or else the error."""
 
@@ -131,7 +130,7 @@ class Batcher:
         def on_done(request: Inference, is_answered: bool) -> None:
             running.remove(request)
             if is_answered:
-                answered.append(request.form.merger.merge([request.inputs]))
+                answered.append(request.inputs)
             if not running:
                 probation.try_with(answered)
 
@@ -180,11 +179,13 @@ class Batcher:
         batch.times.append(time.monotonic())
         finish, form, is_merged = partial(self._finish, batch), requests[0].form, len(requests) > 1
         try:
-            inputs = form.merger.merge([request.inputs for request in requests])
+            inputs = (
+                join_rows([each.inputs for each in requests]) if is_merged else requests[0].inputs
+            )
             if is_merged and form.probation and not form.probation.allows(inputs, batch.rows):
                 self._start_on_probation(requests, form.probation)
                 return
-            batch.stop = self._execute(inputs, requests[-1], is_merged, finish)
+            batch.stop = self._execute(inputs, requests[-1], finish)
         except Exception as error:  # later, since no request may end before `add` returns
             _report(batch, False)
             asyncio.get_running_loop().call_soon(self._share_out, requests, None, error)
@@ -229,11 +230,11 @@ class Batcher:
     def _share_out(
         self, requests: list[Inference], outputs: Values | None, error: BaseException | None
     ) -> None:
-        merger, sizes = requests[0].form.merger, [request.form.rows for request in requests]
-        if outputs is not None and (shares := merger.split(outputs, sizes)) is not None:
+        sizes = [request.form.rows for request in requests]
+        if len(requests) == 1 or isinstance(error, DeadlineError | UnavailableError):
+            self._end(requests, [outputs] * len(requests), error)
+        elif outputs is not None and (shares := split_rows(outputs, sizes)) is not None:
             self._end(requests, shares, None)
-        elif len(requests) == 1 or isinstance(error, DeadlineError | UnavailableError):
-            self._end(requests, [None] * len(requests), error)
         else:  # one request may be at fault, or the outputs have no rows after all
             for request in requests:
                 self._start_alone(request)

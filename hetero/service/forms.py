@@ -9,8 +9,7 @@ from hetero.engine.pipeline import Pipeline
 from hetero.engine.rows import Verdict
 from hetero.errors import TooLargeError
 from hetero.service.batching import Form
-from hetero.service.json_rows import JsonRows
-from hetero.service.merging import Probation, Values, as_tensors, common_rows
+from hetero.service.merging import Probation, Values, common_rows
 from hetero.service.settings import Settings
 
 REMEMBERED_SHAPES = 1024
@@ -23,29 +22,12 @@ class Forms:
         self._max_result_bytes = settings.max_result_bytes
         self._merging: dict[Hashable, tuple[Verdict, Probation | None]] = {}
         self._forms: dict[Hashable, Form] = {}
-        self._forms_by_rows: dict[Hashable, Form] = {}
         self._sizes: dict[Hashable, int] = {}
         self._measuring = asyncio.Lock()
-        self._json_rows = (
-            JsonRows(pipeline.spec, settings) if JsonRows.suits(pipeline.spec) else None
-        )
 
     def familiar(self, inputs: Values, outputs: Sequence[str] | None) -> Form | None:
         """The form, if `check` would pass these inputs as they are, as it has others like them."""
         return self._forms.get(_key(inputs, outputs))
-
-    def familiar_rows(self, body: bytes) -> tuple[Any, Form] | None:
-        """Likewise for a JSON body that `JsonRows` can read: its inputs, and their form."""
-        if (reader := self._json_rows) is None or (found := reader.read(body)) is None:
-            return None
-        counts, inputs = found
-        form = self._forms_by_rows.get(counts)
-        if form is None:
-            if (form := self.familiar(as_tensors(reader.merge([inputs])), None)) is None:
-                return None
-            form = replace(form, kind=form.kind and reader, merger=reader)
-            _remember(self._forms_by_rows, counts, form)
-        return inputs, form
 
     async def check(self, inputs: Values, outputs: Sequence[str] | None) -> tuple[Values, Form]:
         """The inputs that these outputs need, as the spec declares them, and their form."""

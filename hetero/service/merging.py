@@ -1,30 +1,15 @@
-"""Several requests' tensors as one batch, and each request's share of its outputs."""
+"""Whether requests may be merged, where that takes a trial."""
 
 import asyncio
 import logging
 from typing import Any
 
-from hetero.engine.batches import join_rows, split_rows
 from hetero.engine.rows import RowSafety, Verdict
 from hetero.errors import HeteroError
-from hetero.wire.values import Block
 
 logger = logging.getLogger(__name__)
 
 Values = dict[str, Any]
-
-
-class Merger:
-    """For requests that hold tensors and texts. A subclass may take them in another form."""
-
-    takes_blocks = False
-
-    def merge(self, inputs: list[Any]) -> Values:
-        return inputs[0] if len(inputs) == 1 else join_rows(inputs)
-
-    def split(self, outputs: Values, sizes: list[int]) -> list[Any] | None:
-        """Each request's rows of every output, or None if some output does not have those rows."""
-        return [outputs] if len(sizes) == 1 else split_rows(outputs, sizes)
 
 
 class Probation:
@@ -41,13 +26,12 @@ class Probation:
 
     def allows(self, merged: Values, rows: int) -> bool:
         verdict = self.verdict
-        return not (verdict.mixing or verdict.needs_trial(rows, lambda: as_tensors(merged)))
+        return not (verdict.mixing or verdict.needs_trial(merged, rows))
 
     def try_with(self, answered: list[Values]) -> None:
         if len(answered) > 1 and self._trial is None and not self.verdict.mixing:
-            requests = list(map(as_tensors, answered))
             self._trial = asyncio.get_running_loop().run_in_executor(
-                None, self._safety.try_joining, self.verdict, requests
+                None, self._safety.try_joining, self.verdict, answered
             )
             self._trial.add_done_callback(self._end_trial)
 
@@ -56,12 +40,6 @@ class Probation:
         if not trial.cancelled() and (error := trial.exception()) is not None:
             cause = None if isinstance(error, HeteroError) else error
             logger.warning("requests run alone until a trial can end: %s", error, exc_info=cause)
-
-
-def as_tensors(values: Values) -> Values:
-    return {
-        name: each.as_tensor() if type(each) is Block else each for name, each in values.items()
-    }
 
 
 def common_rows(inputs: Values) -> int | None:

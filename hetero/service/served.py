@@ -18,7 +18,6 @@ from hetero.service.merging import Values
 from hetero.service.settings import Settings
 from hetero.service.usage import Usage
 from hetero.spec import PipelineSpec
-from hetero.wire.messages import Ticket
 
 T = TypeVar("T")
 
@@ -32,7 +31,6 @@ class ServedPipeline:
         settings: Settings,
         pipeline: Pipeline | None,
         failure: str | None = None,
-        chores: Sequence[Callable[[], None]] = (),
     ) -> None:
         self.name = spec.name
         self.spec = spec
@@ -42,7 +40,6 @@ class ServedPipeline:
         self._settings = settings
         self._failure = failure
         self._earlier: tuple[Statistics, set[int]] | None = None
-        self._chores = chores
         self._changing = asyncio.Lock()
         self._idle = asyncio.Event()
         if pipeline is not None:
@@ -127,17 +124,6 @@ class ServedPipeline:
         self._batcher.add(request)
         return request
 
-    def infer_json_if_familiar(self, body: bytes, on_end: Ending) -> Inference | None:
-        """Likewise for a body of inputs alone. The result may be the answer's JSON, as bytes."""
-        if self.pipeline is None or self.queue_length >= self._settings.max_queue:
-            return None
-        if (found := self._forms.familiar_rows(body)) is None:
-            return None
-        self.queue_length += 1
-        request = Inference(on_end, time.monotonic(), *found)
-        self._batcher.add(request)
-        return request
-
     def withdraw(self, request: Inference) -> None:
         """Its caller has left. Nothing happens if it has ended."""
         if request.on_end is not None:
@@ -189,18 +175,9 @@ class ServedPipeline:
         self.queue_length += 1
         return Inference(on_end, time.monotonic())
 
-    def _execute(
-        self, inputs: Values, newest: Inference, is_merged: bool, on_end: Ending
-    ) -> Callable[[], None]:
+    def _execute(self, inputs: Values, newest: Inference, on_end: Ending) -> Callable[[], None]:
         assert self.pipeline is not None
-        form = newest.form
-        ticket = Ticket(
-            -1, form.outputs, is_merged=is_merged, takes_blocks=form.merger.takes_blocks
-        )
-        stop = self.pipeline.submit_on_loop(inputs, ticket, newest.started, on_end)
-        for chore in self._chores:
-            asyncio.get_running_loop().call_soon(chore)
-        return stop
+        return self.pipeline.submit_on_loop(inputs, newest.form.outputs, newest.started, on_end)
 
     def _end(
         self, requests: list[Inference], results: list[Any], error: BaseException | None

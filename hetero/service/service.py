@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -45,8 +45,6 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.pipelines: dict[str, ServedPipeline] = {}
-        self.chores: list[Callable[[], None]] = []
-        """Done whenever a batch has left for the workers, since the loop then has a lull."""
         self._changing: set[str] = set()
         self._store = Store()
         self._resources = ExitStack()
@@ -178,7 +176,7 @@ class Service:
                     max_result_bytes=self.settings.max_result_bytes,
                 )
                 undo.callback(pipeline.close)
-                served = ServedPipeline(record.spec, self.settings, pipeline, chores=self.chores)
+                served = ServedPipeline(record.spec, self.settings, pipeline)
             undo.pop_all()
         for note in fallback_notes(pipeline.plan.workers):
             logger.warning("pipeline '%s': %s", served.name, note)

@@ -20,8 +20,6 @@ class Ticket(Struct, array_like=True, gc=False):
     micro_batches: int = 1
     share: float = 1.0  # this micro-batch's share of the rows
     is_dry: bool = False  # it must change nothing, and in train mode leaves out the noise
-    is_merged: bool = False  # of several requests, so its last bits depend on chance anyway
-    takes_blocks: bool = False  # the caller may be given a `Block` for a lone small tensor
 
 
 class Forward(Struct, tag=0, array_like=True, gc=False):

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
-import torch
 from msgspec import Struct
 from torch import Tensor
 
@@ -21,34 +20,16 @@ _LIST, _TUPLE, _DICT, _PLAIN, _OBJECT, _LIST_OF_TEXTS = range(6)
 _PLAIN_TYPES = frozenset({type(None), bool, float, bytes})
 
 
-class Block(Struct, gc=False):
-    """A small dense tensor as its bytes, for a caller that would only copy it. It arrives a tensor.
-
-    To a process that has slept, each call into torch costs as much as parsing a request.
-    """
-
-    dtype: str
-    shape: tuple[int, ...]
-    data: bytes
-
-    def as_tensor(self) -> Tensor:
-        flat = torch.frombuffer(bytearray(self.data), dtype=getattr(torch, self.dtype))
-        return flat.view(self.shape)
-
-
 class Parcel(Struct):
     skeleton: Any
-    tensors: Sequence[Any]  # tensors or blocks
+    tensors: Sequence[Tensor]
 
     def unpack(self) -> Any:
         return list(self.tensors) if self.skeleton is None else unpack(self.skeleton, self.tensors)
 
 
-_LEAVES = Tensor, Block
-
-
 def pack(value: Any) -> Parcel:
-    if type(value) is list and len(value) == 1 and type(value[0]) in _LEAVES:
+    if type(value) is list and len(value) == 1 and type(value[0]) is Tensor:
         return Parcel(None, value)
     found: dict[int, tuple[int, Tensor]] = {}
     skeleton = _skeleton(value, found)
@@ -75,7 +56,7 @@ def unpack(skeleton: Any, tensors: Sequence[Any]) -> Any:
 
 
 def _skeleton(value: Any, found: dict[int, tuple[int, Tensor]]) -> Any:
-    if isinstance(value, _LEAVES):
+    if isinstance(value, Tensor):
         return _place_of(value, found)
     kind = type(value)
     if kind is list and {*map(type, value)} == {str}:  # a batch of texts, which may be long

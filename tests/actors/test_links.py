@@ -216,7 +216,7 @@ def test_a_ray_call_that_fails_fails_its_run(ends, ray_cluster):
 def test_a_frame_that_cannot_be_read_fails_its_own_run_alone(ends):
     sender, receiver = ends
     frame = encode(Reply(7), pack(torch.ones(3)))[:-1]
-    sender.send_frame("b", frame, sum(map(len, frame)), time.perf_counter())
+    sender._links["b"].send(frame, sum(map(len, frame)))
     sender.send("b", Reply(8))
     (failure, _), (reply, _) = take(receiver, 2)
     assert failure.id == 7 and "ends before its tensors do" in failure.message

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from hetero.actors.exchange import CALLER_ADDRESS, Exchange
+from hetero.actors.links.shared_memory import SharedMemoryLink
 from hetero.actors.meter import Meter
 from hetero.actors.pipeline_worker import Assignment
 from hetero.actors.worker import Seat
+from hetero.errors import ModuleError
 from hetero.modules import resolve
 from hetero.scheduler import schedule
 from hetero.scheduler.plan import CALLER, Node, Resources
@@ -78,3 +80,37 @@ def test_a_spoilt_device_is_reported_with_the_failure(ends, monkeypatch):
     ((failure, _),) = take(caller, 1)
     assert isinstance(failure, Failure) and failure.spoilt == "cpu"
     assert failure.message.startswith("'y' failed on the GPU")
+
+
+def infer(caller, run, x, **meta):
+    caller.send("cpu", Forward(Ticket(run, ("y",), **meta), CALLER, 0), pack([x]))
+    ((header, parcel),) = take(caller, 1)
+    if isinstance(header, Failure):
+        raise header.error()
+    return parcel.unpack()[0]
+
+
+def test_training_and_faults_leave_nothing_behind_for_the_next_run(ends):
+    (caller, worker), x = ends, torch.ones(2, requires_grad=True)
+    assert infer(caller, 1, x, randomness=7, differentiable=True).requires_grad
+    with pytest.raises(ModuleError, match=r"'y' \(Scale\) raised TypeError"):
+        infer(caller, 2, None)
+    again = infer(caller, 3, x.detach())
+    assert again.tolist() == [3, 3] and not again.requires_grad
+    assert not worker.weights.modules["y"].training
+
+
+def test_a_worker_has_counted_an_inference_before_its_answer_leaves(ends, monkeypatch):
+    (caller, worker), counts, send = ends, [], SharedMemoryLink.send
+
+    def read_and_send(link, frame, size):
+        if threading.current_thread() is not threading.main_thread():
+            reading = worker.exchange.meter.read()
+            calls = sum(stage.calls for stage in reading.stages.values())
+            counts.append((calls, sum(each.messages for each in reading.links.values())))
+        send(link, frame, size)
+
+    monkeypatch.setattr(SharedMemoryLink, "send", read_and_send)
+    for run in (1, 2):
+        infer(caller, run, torch.ones(2))
+    assert counts == [(1, 1), (2, 2)]

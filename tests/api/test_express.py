@@ -253,10 +253,10 @@ def test_a_connection_is_closed_once_the_lane_has_left_it_idle_and_not_before(mo
         config = uvicorn.Config(app, log_config=None, timeout_keep_alive=75)
         connection = Connection(Lane(app), config=config, server_state=ServerState(), app_state={})
         connection.connection_made(transport)
-        connection.data_received(message({}))
+        connection.data_received(message({"inputs": {}}))
         now = 100
         connection.timeout_keep_alive_handler()  # in the midst of a request
-        served.infer_json_if_familiar.call_args.args[1](b"{}", None)
+        served.infer_if_familiar.call_args.args[2]({}, None)
         now = 174
         connection.timeout_keep_alive_handler()
         assert transport.write.called and not transport.close.called

@@ -1,7 +1,5 @@
 """`train_step` against a plain loop in one process."""
 
-import time
-
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -81,42 +79,6 @@ def test_random_dags_updating_during_backward(ray_cluster):
         with pytest.raises(ModuleError, match="not finite"):
             pipeline.train_step(batch, 2)
         assert_close(pipeline.state_dict(), before, rtol=0, atol=0)
-
-
-def test_a_stage_that_sends_its_last_gradients_ahead_still_answers_for_its_weights(ray_cluster):
-    square = {"type": "Linear", "args": {"in_features": WIDTH, "out_features": WIDTH}}
-    spec = {
-        "dtype": "float64",
-        "inputs": {"x": {}},
-        "modules": [
-            {"name": "front", "inputs": ["x"], **square},
-            {"name": "back", "inputs": ["front"], "worker": "back", **square},
-            {"name": "cost", "inputs": ["back"], "type": "L1Cost"},
-        ],
-        "loss": {"cost": 1.0},
-        "optimizer": {"type": "SGD", "args": {"lr": 0.001}},
-    }
-
-    def fail_late_in_the_fourth(worker):
-        turns = iter([1, 2, 3, 0, 1, 2, 3, 4])
-
-        def hook(gradient):
-            if next(turns) == 0:
-                time.sleep(0.5)  # the run has ended by now
-                raise MemoryError("no room")
-
-        worker.weights.parameters()["back.weight"].register_hook(hook)
-
-    with hetero.Pipeline(spec) as pipeline:
-        train_both(pipeline, spec, random_batches(spec))
-        front, back = (stage.calls for _, stage in sorted(pipeline.statistics().stages.items()))
-        assert back > front
-        pipeline._supervisor.crew.call("back", "apply", fail_late_in_the_fourth).result()
-        before, (batch, _) = pipeline.state_dict(), next(random_batches(spec))
-        with pytest.raises(ModuleError, match="no room"):
-            pipeline.train_step(batch, 4)
-        assert_close(pipeline.state_dict(), before, rtol=0, atol=0)
-        train_both(pipeline, spec, [(batch, 4)])
 
 
 CLASSIFIER = {

@@ -8,22 +8,16 @@ from hetero.service.settings import Settings
 NOTE = Target("GET", "/", "/", ""), b"id", 200, 0.0, 0.001, None
 
 
-def test_many_notes_are_counted_in_a_lull_and_few_in_time():
-    service = Service(Settings())
-    state = create_app(service).state
+def test_notes_are_counted_in_time():
+    state = create_app(Service(Settings())).state
 
-    def counted_after_lull(notes):
+    async def counted_after(notes):
         for _ in range(notes):
             state.ledger.note(NOTE)
-        for chore in service.chores:
-            chore()
+        await asyncio.sleep(0.1)
         return sum(sum(each.counts) for each in state.traffic.latencies().values())
 
     async def scenario():
-        assert counted_after_lull(32) == counted_after_lull(1) == 32
-        await asyncio.sleep(0.1)
-        assert counted_after_lull(1) == 33
-        await asyncio.sleep(0.1)
-        assert counted_after_lull(0) == 34
+        assert [await counted_after(notes) for notes in (32, 1, 0)] == [32, 33, 33]
 
     asyncio.run(scenario())

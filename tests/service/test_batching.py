@@ -17,7 +17,7 @@ class Bench:
         )
         self.batches, self.finishers, self.stopped, self.answers = [], [], [], []
 
-    def execute(self, inputs, oldest, is_merged, on_end):
+    def execute(self, inputs, newest, on_end):
         self.batches.append(inputs["x"])
         self.finishers.append(on_end)
         return lambda: self.stopped.append(inputs["x"])

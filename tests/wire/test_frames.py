@@ -8,10 +8,9 @@ import torch
 from torch.testing import assert_close
 
 from hetero.errors import ConversionError, WireError
-from hetero.scheduler.plan import CALLER
 from hetero.wire.frames import PREFIX, decode, encode, size_of, write_into
 from hetero.wire.messages import Forward, Ticket
-from hetero.wire.values import Block, pack
+from hetero.wire.values import pack
 from tests.engine.modules import Pair, Summary
 
 HEADER = Forward(Ticket(7, ("a", "b.0"), seeds={"a": 0.5}), -1, 0)
@@ -110,12 +109,7 @@ def test_a_lying_header_with_a_good_checksum_is_refused_or_read():
     assert refused > 5000
 
 
-def test_a_caller_that_takes_blocks_gets_only_a_whole_one():
-    header = Forward(Ticket(7, ("a",), takes_blocks=True), 0, CALLER)
-    x = torch.arange(6.0).view(2, 3)
-    data = b"".join(encode(header, pack([x])))
-    assert decode(data)[1].unpack() == [Block("float32", (2, 3), x.numpy().tobytes())]
+def test_a_frame_that_lacks_its_last_byte_is_refused():
+    data = b"".join(encode(Forward(Ticket(7, ("a",)), 0, -1), pack([torch.ones(2, 3)])))
     with pytest.raises(WireError, match="ends before"):
         decode(data[:-1])
-    (empty,) = decode(b"".join(encode(header, pack([x[:0]]))))[1].unpack()
-    assert_close(empty, x[:0])

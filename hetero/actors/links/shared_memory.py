@@ -169,10 +169,9 @@ class SharedMemoryLink:
 class Inlet:
     """The receiving end of one link."""
 
-    def __init__(self, connection: socket.socket, secret: bytes, desk: memoryview) -> None:
-        """A small frame is read onto the `desk`, where it lies until the next one."""
+    def __init__(self, connection: socket.socket, secret: bytes) -> None:
         self.socket = connection
-        self._desk = desk
+        self._packet = memoryview(bytearray(INLINE_LIMIT))  # a small frame lies here until the next
         self._awaited_secret: bytes | None = secret
         self._buffers = BorrowedBuffers()
 
@@ -186,15 +185,15 @@ class Inlet:
                 self._greet(self._awaited_secret)
                 return None
             size, rights, _, _ = self.socket.recvmsg_into(
-                (self._desk,), _ROOM_FOR_RIGHTS, _NOT_INHERITED
+                (self._packet,), _ROOM_FOR_RIGHTS, _NOT_INHERITED
             )
         except ConnectionError as error:
             raise EOFError from error
         if not size:
             raise EOFError
         if size != _NOTE.size:
-            return self._desk[:size]
-        slot, size, id, is_new = _NOTE.unpack_from(self._desk)
+            return self._packet[:size]
+        slot, size, id, is_new = _NOTE.unpack_from(self._packet)
         if is_new:  # the kernel drops the descriptor if this process has no room for one
             self._buffers.replace(size, _DESCRIPTOR.unpack(rights[0][2])[0] if rights else None)
         frame = self._buffers.borrow(slot, size)

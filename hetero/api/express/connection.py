@@ -11,7 +11,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
 from hetero.api.connections import BoundedConnection
 from hetero.api.errors import CLIENT_LEFT, response_to
-from hetero.api.express.dialects import JSON_LINES, Reply, Write, as_json, lines_of, reply_of
+from hetero.api.express.dialects import Reply, Write, lines_of, reply_of
 from hetero.api.express.heads import HEAD_END, MOST_HEAD_BYTES
 from hetero.api.express.lane import Lane, Pass
 from hetero.api.messages import size_of_answer
@@ -106,12 +106,7 @@ class Connection(BoundedConnection):
             return True
         self._started, body = time.monotonic(), data[head_length:]
         served = self._lane.service.pipelines.get(permit.target.pipeline)
-        if served is None:
-            return False
-        inference, self._write = None, as_json
-        if permit.dialect.is_plain_json:
-            inference = served.infer_json_if_familiar(body, self._finish)
-        if inference is None and (inference := self._begin(served, permit, body)) is None:
+        if served is None or (inference := self._begin(served, permit, body)) is None:
             return False
         self._served, self._inference, self._pass = served, inference, permit
         self._expects_data = False
@@ -128,12 +123,10 @@ class Connection(BoundedConnection):
         inputs, outputs, self._write = question
         return served.infer_if_familiar(inputs, outputs, self._finish)
 
-    def _finish(self, outputs: Values | bytes, error: BaseException | None) -> None:
+    def _finish(self, outputs: Values, error: BaseException | None) -> None:
         self._inference = None
-        if type(outputs) is bytes:
-            self._reply(200, JSON_LINES % len(outputs), outputs)
-        elif error is None:
-            self._write_answer(outputs)  # type: ignore[arg-type]
+        if error is None:
+            self._write_answer(outputs)
         else:
             self._fail(error)
 

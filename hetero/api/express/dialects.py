@@ -26,8 +26,6 @@ Question = tuple[Values, Sequence[str] | None, Write]
 
 
 class Dialect(Protocol):
-    is_plain_json: bool  # both ways, in the form that the service itself can read
-
     def __init__(self, head: Head, max_depth: int) -> None: ...
 
     def read(self, body: bytes, spec: PipelineSpec) -> Question | None:
@@ -40,8 +38,7 @@ class Run:
     def __init__(self, head: Head, max_depth: int) -> None:
         self._max_depth = max_depth
         self._reads_safetensors = is_safetensors(head.header(b"content-type"))
-        self._write = _as_safetensors if is_safetensors(head.header(b"accept")) else as_json
-        self.is_plain_json = self._write is as_json and not self._reads_safetensors
+        self._write = _as_safetensors if is_safetensors(head.header(b"accept")) else _as_json
 
     def read(self, body: bytes, spec: PipelineSpec) -> Question | None:
         if self._reads_safetensors:
@@ -52,8 +49,6 @@ class Run:
 
 class Infer:
     """`POST /v2/models/{name}/infer`"""
-
-    is_plain_json = False
 
     def __init__(self, head: Head, max_depth: int) -> None:
         self._max_depth = max_depth
@@ -85,12 +80,12 @@ def _lines_for(media_type: str) -> bytes:
     return b"content-length: %%d\r\ncontent-type: %b\r\n" % media_type.encode()
 
 
-JSON_LINES, _SAFETENSORS_LINES = _lines_for(JSON), _lines_for(SAFETENSORS)
+_JSON_LINES, _SAFETENSORS_LINES = _lines_for(JSON), _lines_for(SAFETENSORS)
 
 
-def as_json(outputs: dict[str, Any], size: int) -> Reply:
+def _as_json(outputs: dict[str, Any], size: int) -> Reply:
     body = json_encoder(size)({"outputs": outputs})
-    return JSON_LINES % len(body), body
+    return _JSON_LINES % len(body), body
 
 
 def _as_safetensors(outputs: dict[str, Any], size: int) -> Reply:

@@ -16,7 +16,6 @@ def install(app: FastAPI, service: Service) -> None:
     """Call this last, so that the observer is the outermost middleware and sees refusals too."""
     app.state.traffic = Traffic(service)
     app.state.ledger = Ledger(app.state.traffic)
-    service.chores.append(app.state.ledger.catch_up)
     app.include_router(metrics.router)
     pages.install(app)
     app.add_middleware(Observer, ledger=app.state.ledger)

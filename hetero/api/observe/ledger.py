@@ -12,7 +12,6 @@ from hetero.api.observe.logs import Entry, request_log
 from hetero.api.observe.traffic import Traffic
 
 _SETTLING_SECONDS = 0.05
-_WORTH_SETTLING = 16  # notes
 
 
 class Target(Struct, frozen=True, gc=False):
@@ -42,11 +41,6 @@ class Ledger:
             self._is_timing = True
             asyncio.get_running_loop().call_later(_SETTLING_SECONDS, self._settle_in_time)
         self._notes.append(note)
-
-    def catch_up(self) -> None:
-        """For a lull, when the work delays no request."""
-        if len(self._notes) >= _WORTH_SETTLING:
-            self.settle()
 
     def settle(self) -> None:
         notes, self._notes = self._notes, []

@@ -47,12 +47,12 @@ class Verdict:
         self._tried_rows = 0
         self._untried: set[Trait] | None = None
 
-    def needs_trial(self, rows: int, batch: Callable[[], Batch]) -> bool:
+    def needs_trial(self, batch: Batch, rows: int = 0) -> bool:
         if not self.is_doubtful:
             return False
         if self._tried_version != self._version() or rows > _GROWTH * self._tried_rows:
             return True
-        return bool(self._untried and traits_shown(batch(), self._untried))
+        return bool(self._untried and traits_shown(batch, self._untried))
 
     def untried(self, possible: set[Trait]) -> set[Trait]:
         if self._untried is None or self._tried_version != self._version():
@@ -167,7 +167,7 @@ class RowSafety:
                 return f"a step took its batch whole, since on a part of its rows {error}"
             return None
 
-        needs_trial = not verdict.mixing and verdict.needs_trial(0, lambda: batch)
+        needs_trial = not verdict.mixing and verdict.needs_trial(batch)
         note = self._supervisor.in_turn(trial, deadline) if needs_trial else None
         return note_on_cutting(verdict.mixing) if verdict.mixing else note
 
