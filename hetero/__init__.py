@@ -20,11 +20,12 @@ if TYPE_CHECKING:
         type_name,
     )
     from hetero.client import Client
-    from hetero.engine.pipeline import Pipeline
-    from hetero.engine.planning import plan
     from hetero.kernels import L1Cost, L1Penalty, l1_cost, l1_cost_and_grad
+    from hetero.optim.optimizer import Optimizer
+    from hetero.pipeline.pipeline import Pipeline
+    from hetero.pipeline.planning import plan
     from hetero.spec import PipelineSpec
-    from hetero.split import Optimizer, close, distribute, gather, remote, workers
+    from hetero.split import close, distribute, gather, remote, workers
 
 __version__ = "0.1.0"
 
@@ -56,11 +57,12 @@ __all__ = [
 _HOMES = {
     "adapters": "CudaAdapter DontCast apply_ const convert exec_via_cpu type_name",
     "client": "Client",
-    "engine.pipeline": "Pipeline",
-    "engine.planning": "plan",
+    "pipeline.pipeline": "Pipeline",
+    "pipeline.planning": "plan",
+    "optim.optimizer": "Optimizer",
     "kernels": "L1Cost L1Penalty l1_cost l1_cost_and_grad",
     "spec": "PipelineSpec",
-    "split": "Optimizer close distribute gather remote workers",
+    "split": "close distribute gather remote workers",
 }
 
 

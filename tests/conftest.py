@@ -4,7 +4,17 @@ import torch
 # Each of these folders has one server or model for all its files.
 SHARING_A_FIXTURE = ("api", "inference", "observe", "split")
 # The longest go first, so that short ones fill both processes to the end.
-LONGEST = ("api", "split", "faults", "engine", "cluster", "docs", "service", "inference", "observe")
+LONGEST = (
+    "api",
+    "split",
+    "faults",
+    "pipeline",
+    "actors",
+    "docs",
+    "service",
+    "inference",
+    "observe",
+)
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups

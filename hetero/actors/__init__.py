@@ -1,1 +1,1 @@
-"""Workers, the Ray actors that hold them, and the links between them."""
+"""Ray, and only Ray: the CPU and GPU actors, start-up, reservations and the Ray link."""

@@ -17,15 +17,15 @@ import psutil
 import ray
 
 from hetero.actors.allocator import tune_allocator
-from hetero.actors.meter import Meter, Reading
 from hetero.errors import HeteroError, PlacementError, SpecError, summarize
+from hetero.transport.meter import Meter, Reading
 
 if TYPE_CHECKING:
     import torch
 
-    from hetero.actors.exchange import Endpoint
-    from hetero.actors.links.through_ray import Letter
-    from hetero.wire.frames import Frame
+    from hetero.actors.ray_link import QueuedFrame
+    from hetero.transport.frames import Frame
+    from hetero.transport.transport import Endpoint
 
 POLL_SECONDS = 3.0  # a death shows at once; this only bounds how late a hang is noticed
 _TOTALS_SECONDS = 1.0  # between a meter's totals, where polls come far more often
@@ -35,9 +35,10 @@ CONCURRENCY_GROUPS = {"poll": 1, "report": 1}
 
 
 @dataclass(frozen=True)
-class Orders:
+class ActorConfig:
     """How to set up an actor's process."""
 
+    name: str  # of the worker
     address: str
     replica: int
     threads: int
@@ -57,50 +58,50 @@ class Started:
 
 
 class CpuActor:
-    def __init__(self, orders: Orders) -> None:
-        self._orders = orders
-        self._meter = Meter(orders.traces)
+    def __init__(self, config: ActorConfig) -> None:
+        self._config = config
+        self._meter = Meter(config.traces)
         self._totals_due = 0.0
-        os.environ.update(orders.environment)
+        os.environ.update(config.environment)
         tune_allocator()
-        os.environ["OMP_NUM_THREADS"] = str(orders.threads)
-        sys.path += [path for path in orders.import_paths if path not in sys.path]
+        os.environ["OMP_NUM_THREADS"] = str(config.threads)
+        sys.path += [path for path in config.import_paths if path not in sys.path]
         sys.stdout = sys.stderr  # Ray copies both to the caller, whose stdout is for results
 
-    def start(self, make_worker: bytes) -> "Started | HeteroError":
+    def start(self, set_up: bytes) -> "Started | HeteroError":
         """Build the worker and start its thread. Ray would wrap a raised error, so it returns."""
         gc.disable()  # imports make a million lasting objects, which each collection would walk
         try:
             device = self._take_device()
-            self._build(make_worker, device)
+            self._build(set_up, device)
         except HeteroError as error:
             return error
         except Exception as error:
-            return SpecError(f"worker '{self._orders.address}' could not start: {summarize(error)}")
+            return SpecError(f"worker '{self._config.address}' could not start: {summarize(error)}")
         finally:
             gc.freeze()
             gc.enable()
         threading.Thread(target=self._compute, name="hetero-compute", daemon=True).start()
         born = psutil.Process().create_time()
-        return Started(os.getpid(), born, device.type, self._worker.exchange.endpoint)
+        return Started(os.getpid(), born, device.type, self._transport.endpoint)
 
     def link(self, peers: dict[str, Any]) -> None:
         """A peer is an `Endpoint`, an actor's handle, or None for a caller that polls."""
-        from hetero.actors.exchange import Endpoint
-        from hetero.actors.links.through_ray import RayLink
+        from hetero.actors.ray_link import RayLink
+        from hetero.transport.transport import Endpoint
 
-        exchange = self._worker.exchange
+        transport = self._transport
         for address, peer in peers.items():
             if not isinstance(peer, Endpoint):
-                peer = self._mailbox if peer is None else RayLink(peer, exchange.deliver)
-            exchange.link(address, peer)
+                peer = self._mailbox if peer is None else RayLink(peer, transport.deliver)
+            transport.link(address, peer)
 
     def deliver(self, frame: "Frame") -> None:
         """The receiving end of the Ray link."""
-        self._worker.exchange.deliver(self._read(frame))
+        self._transport.deliver(self._read(frame))
 
     @ray.method(concurrency_group="poll")
-    def poll(self) -> tuple[list["Letter"], float, Reading | None]:
+    def poll(self) -> tuple[list["QueuedFrame"], float, Reading | None]:
         """Frames for the caller, and the age of the task in hand. It doubles as a heartbeat.
 
         It also brings the meter's totals, so that they outlive this process.
@@ -122,18 +123,21 @@ class CpuActor:
 
         return torch.device("cpu")
 
-    def _build(self, make_worker: bytes, device: "torch.device") -> None:
+    def _build(self, set_up: bytes, device: "torch.device") -> None:
         import torch
 
-        from hetero.actors.exchange import Exchange
-        from hetero.actors.links.through_ray import Mailbox, read
-        from hetero.actors.worker import Seat
+        from hetero.actors.ray_link import Mailbox, read
+        from hetero.transport.transport import Transport
+        from hetero.worker.context import WorkerContext
+        from hetero.worker.worker import Worker
 
-        orders = self._orders
-        torch.set_num_threads(orders.threads)
+        config = self._config
+        torch.set_num_threads(config.threads)
         self._mailbox, self._read = Mailbox(), read
-        exchange = Exchange(orders.address, orders.secret, self._meter)
-        self._worker = pickle.loads(make_worker)(Seat(exchange, device, orders.replica))
+        self._transport = Transport(config.address, config.secret, self._meter)
+        self._worker = Worker(WorkerContext(config.name, config.replica, self._transport, device))
+        if (function := pickle.loads(set_up)) is not None:
+            function(self._worker)
 
     def _compute(self) -> None:
         try:
@@ -155,10 +159,10 @@ class GpuActor(CpuActor):
             device = torch.device("cuda", 0)  # Ray shows an actor only the GPU that it was given
             load_kernel(device)  # now, so that a failure shows at the start
             return device
-        if self._orders.may_fall_back:
+        if self._config.may_fall_back:
             return torch.device("cpu")
         raise PlacementError(
-            f"worker '{self._orders.address}' was given a GPU by Ray, but torch "
+            f"worker '{self._config.address}' was given a GPU by Ray, but torch "
             f"{torch.__version__} finds none there; install a CUDA build and driver, or set "
             "`fallback: cpu`"
         )

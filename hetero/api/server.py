@@ -16,7 +16,7 @@ import uvicorn
 import uvloop
 from fastapi import FastAPI
 
-from hetero.actors.waiting import shutting_down
+from hetero.actors.autoscaling import shutting_down
 from hetero.api.access import check_exposure
 from hetero.api.app import create_app
 from hetero.api.connections import sweep

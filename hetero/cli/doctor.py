@@ -143,7 +143,7 @@ def _describe(node: "Node") -> str:
 
 def _check_cluster_gpus(report: _Report, count: int) -> None:
     """Runs the kernel on each idle GPU of the cluster, as a pipeline would."""
-    from hetero.engine.pipeline import Pipeline
+    from hetero.pipeline.pipeline import Pipeline
 
     with Pipeline(_a_cost_for_each_type_and_gpu(count)) as pipeline:
 

@@ -22,7 +22,7 @@ def plan(
     """Check a spec, and show its workers, stages, crossings and casts. Starts no actor."""
     loaded = open_spec(spec, fallback=fallback, weights=weights)
 
-    from hetero.engine import planning
+    from hetero.pipeline import planning
     from hetero.scheduler import fallback_notes, to_json, to_svg, to_table
 
     planned = planning.plan(loaded, address=address)

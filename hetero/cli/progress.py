@@ -1,4 +1,4 @@
-"""How `hetero train` shows its course on stderr: a bar on a terminal, and lines in a log."""
+"""How `hetero train` shows its loop on stderr: a bar on a terminal, and lines in a log."""
 
 import contextlib
 import time
@@ -9,66 +9,66 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 from typer import echo
 
-from hetero.engine.course import Course
+from hetero.jobs.train_loop import TrainLoop
 
 _SECONDS_BETWEEN_LINES = 10.0  # within a long epoch
 _EPOCH_LINES = 100  # more epochs than this, and only every so-many-th has a line
 
 
 @contextlib.contextmanager
-def showing_progress(course: Course) -> Iterator[Callable[[], None]]:
+def showing_progress(loop: TrainLoop) -> Iterator[Callable[[], None]]:
     """Gives the function to call after each step."""
     console = Console(stderr=True)
     if not console.is_interactive:
-        yield _Lines(course).after_step
+        yield _Lines(loop).after_step
         return
     columns = (BarColumn(), TaskProgressColumn(), TimeRemainingColumn(elapsed_when_finished=True))
     with Progress("{task.description}", *columns, "{task.fields[loss]}", console=console) as bar:
-        task = bar.add_task("starting", total=_total(course), completed=_done(course), loss="")
+        task = bar.add_task("starting", total=_total(loop), completed=_done(loop), loss="")
         yield lambda: bar.update(
-            task, completed=_done(course), description=_epoch(course), loss=_loss(course)
+            task, completed=_done(loop), description=_epoch(loop), loss=_loss(loop)
         )
 
 
 class _Lines:
-    def __init__(self, course: Course) -> None:
-        self._course = course
+    def __init__(self, loop: TrainLoop) -> None:
+        self._loop = loop
         self._last_line = time.monotonic()
         self._first_step_ended = 0.0  # the pace is taken from then on: that step pays for set-up
         self._timed_steps = -1
 
     def after_step(self) -> None:
-        course, now = self._course, time.monotonic()
+        loop, now = self._loop, time.monotonic()
         self._first_step_ended = self._first_step_ended or now
         self._timed_steps += 1
-        stride = -(-course.epochs // _EPOCH_LINES)
-        ends_epoch = course.position.batch == 0 and course.position.epoch % stride == 0
-        if not (ends_epoch or course.is_finished or now > self._last_line + _SECONDS_BETWEEN_LINES):
+        stride = -(-loop.epochs // _EPOCH_LINES)
+        ends_epoch = loop.position.batch == 0 and loop.position.epoch % stride == 0
+        if not (ends_epoch or loop.is_finished or now > self._last_line + _SECONDS_BETWEEN_LINES):
             return
         self._last_line = now
-        _, terms = course.history.epoch_means()
-        parts = [_epoch(course), f"step {course.step}", _loss(course)]
+        _, terms = loop.history.epoch_means()
+        parts = [_epoch(loop), f"step {loop.step}", _loss(loop)]
         if len(terms) > 1:
             parts.append(f"({', '.join(f'{term} {mean:.4g}' for term, mean in terms.items())})")
         if self._timed_steps:
             pace = (now - self._first_step_ended) / self._timed_steps
-            left = round(pace * (_total(course) - _done(course)))
+            left = round(pace * (_total(loop) - _done(loop)))
             parts.append(f"{timedelta(seconds=left)} left")
         echo("  ".join(parts), err=True)
 
 
-def _done(course: Course) -> int:
-    return course.data.batches_before(course.position)
+def _done(loop: TrainLoop) -> int:
+    return loop.data.batches_before(loop.position)
 
 
-def _total(course: Course) -> int:
-    return course.epochs * course.data.batches_per_epoch
+def _total(loop: TrainLoop) -> int:
+    return loop.epochs * loop.data.batches_per_epoch
 
 
-def _epoch(course: Course) -> str:
-    return f"epoch {course.current_epoch}/{course.epochs}"
+def _epoch(loop: TrainLoop) -> str:
+    return f"epoch {loop.current_epoch}/{loop.epochs}"
 
 
-def _loss(course: Course) -> str:
-    loss, _ = course.history.epoch_means()
+def _loss(loop: TrainLoop) -> str:
+    loss, _ = loop.history.epoch_means()
     return f"loss {loss:.4g}"

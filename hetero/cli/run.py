@@ -55,7 +55,7 @@ def run(
     )
     inputs = read_data(data, loaded, loaded.needed(loaded.outputs), table)
 
-    from hetero.engine.pipeline import Pipeline
+    from hetero.pipeline.pipeline import Pipeline
     from hetero.scheduler import fallback_notes
 
     # Whatever a module or Ray prints must not end up inside the JSON.

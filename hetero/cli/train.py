@@ -87,11 +87,11 @@ def train(
     from hetero.cli.progress import showing_progress
     from hetero.data import TableOptions, dump_json, read_data
     from hetero.data.writing import check_writable
-    from hetero.engine.course import Course
-    from hetero.engine.epochs import Epochs
-    from hetero.engine.folder_lock import locked_folder
-    from hetero.engine.pipeline import Pipeline
+    from hetero.jobs.epochs import Epochs
+    from hetero.jobs.train_loop import TrainLoop
+    from hetero.pipeline.pipeline import Pipeline
     from hetero.scheduler import fallback_notes
+    from hetero.storage.folder_lock import locked_folder
 
     if trace is not None:
         check_writable(trace, in_place=True)
@@ -102,15 +102,15 @@ def train(
     batches = Epochs(inputs, batch_size, drop_last, loaded.seed)
     # Whatever a module or Ray prints must not end up inside the JSON.
     with locked_folder(folder, "training run"), redirect_stdout(sys.stderr):
-        course = Course(loaded, batches, epochs, folder)
-        if course.is_finished:
-            done = course.position.epoch
+        loop = TrainLoop(loaded, batches, epochs, folder)
+        if loop.is_finished:
+            done = loop.position.epoch
             _tell(f"nothing to do: {folder} has reached epoch {done}; raise --epochs to go on")
         else:
-            if course.is_resumed:
-                _tell(f"resuming from step {course.step}, saved in {folder}")
+            if loop.is_resumed:
+                _tell(f"resuming from step {loop.step}, saved in {folder}")
             with Pipeline(
-                course.spec,
+                loop.spec,
                 address=address,
                 timeout=timeout,
                 wait_for_nodes=wait_for_nodes,
@@ -119,12 +119,12 @@ def train(
                 for note in fallback_notes(pipeline.plan.workers):
                     _tell(f"note: {note}")
                 stop = _StopRequest()
-                with showing_progress(course) as show:
-                    course.train(pipeline, micro_batches, checkpoint_every, show, stop.has_come)
-            advice = "" if course.is_finished else "; run the same command to resume"
-            _tell(f"saved step {course.step} in {folder}{advice}")
-    echo(dump_json(course.summary()))
-    if not course.is_finished:
+                with showing_progress(loop) as show:
+                    loop.train(pipeline, micro_batches, checkpoint_every, show, stop.has_come)
+            advice = "" if loop.is_finished else "; run the same command to resume"
+            _tell(f"saved step {loop.step} in {folder}{advice}")
+    echo(dump_json(loop.summary()))
+    if not loop.is_finished:
         raise Exit(stop.exit_status)
 
 

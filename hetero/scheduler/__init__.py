@@ -3,9 +3,8 @@
 from hetero.scheduler.bundles import WorkerRequest, demand
 from hetero.scheduler.drawing import to_svg
 from hetero.scheduler.placement import place
-from hetero.scheduler.plan import Plan, Resources
+from hetero.scheduler.plan import Plan, Resources, fallback_notes, to_json, to_table
 from hetero.scheduler.scheduling import schedule, worker_requests
-from hetero.scheduler.table import fallback_notes, to_json, to_table
 
 __all__ = [
     "Plan",

@@ -8,8 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 
-from hetero.scheduler.plan import CALLER, Crossing, Plan, Stage, Worker
-from hetero.scheduler.table import device_label
+from hetero.scheduler.plan import CALLER, Crossing, Plan, Stage, Worker, device_label
 
 _MARGIN, _PADDING, _LINE, _CHARACTER, _SPACING = 16, 12, 17, 7.3, 28
 _MOST_LINES, _MOST_CHARACTERS = 8, 44

@@ -1,10 +1,14 @@
-"""The plan: plain data that says where each module runs and what crosses between workers."""
+"""The plan: where each module runs and what crosses between workers, as data, text and JSON."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+import orjson
 
 LinkKind = Literal["shared-memory", "ray"]
+
+_NODE_ID_DIGITS = 12
 
 CALLER = -1
 """Stands for the calling process wherever a stage's index is expected."""
@@ -103,6 +107,87 @@ class Plan:
     notes: tuple[str, ...] = ()  # on rows that cannot be joined or cut
 
     def __str__(self) -> str:
-        from hetero.scheduler.table import to_table  # That module imports this one.
-
         return to_table(self)
+
+
+def to_json(plan: Plan) -> dict[str, Any]:
+    """The plan's own fields as lists and dicts, with its notes. Stage -1 is the caller."""
+    return {**orjson.loads(orjson.dumps(plan)), "notes": notes_of(plan)}
+
+
+def notes_of(plan: Plan) -> list[str]:
+    return [*fallback_notes(plan.workers), *plan.notes]
+
+
+def fallback_notes(workers: Iterable[Worker]) -> list[str]:
+    """A sentence for each worker that does not run where it was declared."""
+    return [
+        f"worker '{worker.name}' is declared on {worker.declared_device} but runs on the CPU, "
+        "as the cluster has no GPU (fallback: cpu)"
+        for worker in workers
+        if worker.device != worker.declared_device
+    ]
+
+
+def device_label(worker: Worker) -> str:
+    if worker.device == worker.declared_device:
+        return worker.device
+    return f"{worker.device} (fallback from {worker.declared_device})"
+
+
+def to_table(plan: Plan) -> str:
+    ends = {stage.index: f"{stage.index} ({stage.worker})" for stage in plan.stages}
+    ends[CALLER] = "caller"
+    gpus = _gpu_labels(plan)
+    sections = [
+        f"Pipeline {plan.name}",
+        _columns(
+            ["Worker", "Device", "Node", "CPUs", "Threads", "GPUs"],
+            [
+                _actor_row(worker, replica, gpus.get(replica.bundle))
+                for worker in plan.workers
+                for replica in worker.replicas
+            ],
+        ),
+        _columns(
+            ["Stage", "Worker", "Modules"],
+            [[str(stage.index), stage.worker, ", ".join(stage.modules)] for stage in plan.stages],
+        ),
+        _columns(
+            ["Crossing", "From", "To", "Link", "Cast"],
+            [
+                [c.value, ends[c.source], ends[c.target], c.link or "same worker", c.cast or "-"]
+                for c in plan.crossings
+            ],
+        ),
+        "\n".join(f"Note: {note}." for note in notes_of(plan)),
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def _gpu_labels(plan: Plan) -> dict[int, str]:
+    """By bundle. The GPUs are numbered to show which actors share one."""
+    with_gpus = [(index, bundle) for index, bundle in enumerate(plan.bundles) if bundle.gpus]
+    return {
+        index: f"on GPU {number} ({bundle.gpus:g} reserved)"
+        for number, (index, bundle) in enumerate(with_gpus)
+    }
+
+
+def _actor_row(worker: Worker, replica: Replica, gpu: str | None) -> list[str]:
+    is_ray_id = len(replica.node) > 32
+    return [
+        replica.address,
+        device_label(worker),
+        replica.node[:_NODE_ID_DIGITS] if is_ray_id else replica.node,
+        f"{replica.cpus:g}",
+        str(replica.threads),
+        f"{replica.gpus:g} {gpu}" if gpu else "-",
+    ]
+
+
+def _columns(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Never wrapped or cut to a terminal's width, so that every name can be searched for."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    widths[-1] = 0
+    return "\n".join("  ".join(map(str.ljust, row, widths)) for row in (header, *rows))

@@ -9,9 +9,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from hetero.engine.batches import join_rows, split_rows
-from hetero.engine.runs import Deadline, Ending
+from hetero.data.batches import join_rows, split_rows
 from hetero.errors import DeadlineError, UnavailableError
+from hetero.runtime.runs import Deadline, Ending
 from hetero.service.merging import Probation, Values
 
 _TIMER_STEP_SECONDS = 0.001

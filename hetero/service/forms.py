@@ -5,9 +5,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hetero.engine.pipeline import Pipeline
-from hetero.engine.rows import Verdict
 from hetero.errors import TooLargeError
+from hetero.pipeline.pipeline import Pipeline
+from hetero.pipeline.rows import Verdict
 from hetero.service.batching import Form
 from hetero.service.merging import Probation, Values, common_rows
 from hetero.service.settings import Settings

@@ -4,8 +4,8 @@ import asyncio
 import logging
 from typing import Any
 
-from hetero.engine.rows import RowSafety, Verdict
 from hetero.errors import HeteroError
+from hetero.pipeline.rows import RowSafety, Verdict
 
 logger = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from hetero.engine.pipeline import Pipeline
-from hetero.engine.runs import Ending
-from hetero.engine.statistics import Statistics
 from hetero.errors import DeadlineError, QueueFullError, UnavailableError, UserError
+from hetero.pipeline.pipeline import Pipeline
+from hetero.runtime.runs import Ending
+from hetero.runtime.statistics import Statistics
 from hetero.service.batching import Batcher, Inference
 from hetero.service.forms import Forms
 from hetero.service.merging import Values

@@ -10,8 +10,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from hetero.actors.cluster import connect
-from hetero.engine.pipeline import Pipeline
-from hetero.engine.planning import plan
 from hetero.errors import (
     ConflictError,
     HeteroError,
@@ -21,6 +19,8 @@ from hetero.errors import (
     did_you_mean,
     explaining_os_errors,
 )
+from hetero.pipeline.pipeline import Pipeline
+from hetero.pipeline.planning import plan
 from hetero.scheduler import Plan, fallback_notes
 from hetero.service.merging import Values
 from hetero.service.served import ServedPipeline

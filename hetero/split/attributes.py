@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from hetero.errors import ModuleError
 from hetero.split.changes import Contents, Snapshot, is_mutable, parts_of, version_of
 from hetero.split.hugging_face import HOOKS_INSTALLED_FLAG
-from hetero.split.shipping import Twins
+from hetero.split.pickling import SharedObjects
 
 PROXY_ATTRIBUTE = "_hetero_place"
 
@@ -36,9 +36,9 @@ class Change(NamedTuple):
 class _Watch:
     """One attribute's value as the other side last knew it."""
 
-    def __init__(self, value: Any, twins: Twins) -> None:
+    def __init__(self, value: Any, shared: SharedObjects) -> None:
         self.value = value
-        parts = [part for part in parts_of(value, (nn.Module, np.ndarray)) if part not in twins]
+        parts = [part for part in parts_of(value, (nn.Module, np.ndarray)) if part not in shared]
         self._versions = [(part, version_of(part)) for part in parts if isinstance(part, Tensor)]
         self._snapshot = Snapshot([part for part in parts if not isinstance(part, Tensor)])
         self._has_parts = bool(parts)
@@ -50,19 +50,19 @@ class _Watch:
         )
 
     def has_live_tensors(self) -> bool:
-        """Part of a graph, or a stand-in for another worker's weight: an input of every call."""
+        """Part of a graph, or another worker's weight: an input of every call."""
         return self._has_parts and any(
             tensor.requires_grad or type(tensor) is not Tensor for tensor, _ in self._versions
         )
 
 
 class Attributes:
-    def __init__(self, modules: Mapping[str, nn.Module], twins: Twins) -> None:
+    def __init__(self, modules: Mapping[str, nn.Module], shared: SharedObjects) -> None:
         self._modules = modules
-        self._twins = twins
+        self._shared = shared
         self._members = {path: _members_of(module) for path, module in modules.items()}
         self._watches = {
-            path: {name: _Watch(value, twins) for name, value in plain_attributes(module).items()}
+            path: {name: _Watch(value, shared) for name, value in plain_attributes(module).items()}
             for path, module in modules.items()
         }
 
@@ -87,14 +87,14 @@ class Attributes:
         for path, name, *_ in changes:
             values = vars(self._modules[path])
             if name in values:
-                self._watches[path][name] = _Watch(values[name], self._twins)
+                self._watches[path][name] = _Watch(values[name], self._shared)
             else:
                 self._watches[path].pop(name, None)
 
     def doubt(self, changes: Iterable[Change]) -> None:
         """These may never have arrived, so report them again."""
         for path, name, *_ in changes:
-            self._watches[path][name] = _Watch(object(), self._twins)
+            self._watches[path][name] = _Watch(object(), self._shared)
 
     def apply(self, changes: list[Change]) -> None:
         """Make the changes that the other side made."""

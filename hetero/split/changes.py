@@ -1,4 +1,4 @@
-"""Seeing that an object was changed in place, and making the same change to its twin elsewhere."""
+"""Seeing that an object was changed in place, and making the same change to its copy elsewhere."""
 
 import copyreg
 from collections import deque

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hetero.engine.pipeline import Pipeline
 from hetero.errors import SpecError, did_you_mean
+from hetero.pipeline.pipeline import Pipeline
 from hetero.spec.fields import canonical_device
 from hetero.split.attributes import dotted
 from hetero.split.proxies import Proxy
-from hetero.split.stand_ins import StandIn
+from hetero.split.remote_tensors import RemoteTensor
 
 Roots = dict[str, nn.Module]
 """The outermost modules that move to one worker, by their path in the model."""
@@ -104,7 +104,7 @@ def _check_movable(path: str, module: nn.Module) -> None:
 
 
 def _fault_of(weight: Tensor) -> str | None:
-    if isinstance(weight, StandIn):
+    if isinstance(weight, RemoteTensor):
         return "is tied to a weight that is on a worker already; split the model in one call"
     if nn.parameter.is_lazy(weight):
         return "has no shape yet; run the model once first"

@@ -6,18 +6,25 @@ tensor cannot report a write, so one is looked for before the worker's tensors a
 
 import threading
 import zlib
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from hetero.engine.tensor_file import bytes_of
 from hetero.errors import InputError
-
-if TYPE_CHECKING:
-    from hetero.split.references import Reference
+from hetero.storage.tensor_file import bytes_of
 
 _CPU = torch.device("cpu")
+
+
+class Original(Protocol):
+    """The tensor on the worker."""
+
+    name: str
+
+    def read(self, device: torch.device) -> Tensor: ...
+
+    def write(self, values: Tensor, raises_version: bool) -> None: ...
 
 
 class _Export:
@@ -39,52 +46,52 @@ class _Export:
 
 class Exports:
     def __init__(self) -> None:
-        self._exports: dict[Reference, list[_Export]] = {}
+        self._exports: dict[Original, list[_Export]] = {}
         self._lock = threading.Lock()
 
-    def add(self, reference: "Reference", values: Tensor, is_array: bool = False) -> Tensor:
-        """A watched copy of `values`, which are the reference's present ones."""
+    def add(self, original: Original, values: Tensor, is_array: bool = False) -> Tensor:
+        """A watched copy of `values`, which are the original's present ones."""
         with torch.inference_mode(False):
             export = _Export(values.detach().clone(), is_array)
             copy = export.values.detach()
         with self._lock:
-            self._exports.setdefault(reference, []).append(export)
+            self._exports.setdefault(original, []).append(export)
         return copy
 
-    def write_back(self, only: "Reference | None" = None) -> None:
+    def write_back(self, only: Original | None = None) -> None:
         """Pass on the changes to one tensor's copies or, before a call, to all."""
         if not self._exports:
             return
         with self._lock:
-            for reference in list(self._exports) if only is None else self._exports.keys() & {only}:
-                exports = self._exports[reference]
+            for original in list(self._exports) if only is None else self._exports.keys() & {only}:
+                exports = self._exports[original]
                 for export in list(exports):
                     is_in_use = export.is_in_use()  # asked first: its holder may be a thread
                     if export.is_new or export.values._version != export.version:
-                        _write_back(reference, export, exports)
+                        _write_back(original, export, exports)
                     export.is_new &= only is not None
                     if not is_in_use or (export.is_array and not export.is_new):
                         exports.remove(export)
                 if not exports:
-                    del self._exports[reference]
+                    del self._exports[original]
 
     def clear(self) -> None:
         with self._lock:
             self._exports.clear()
 
 
-def _write_back(reference: "Reference", export: _Export, exports: list[_Export]) -> None:
+def _write_back(original: Original, export: _Export, exports: list[_Export]) -> None:
     version, checksum = export.values._version, _checksum(export.values)
     if checksum != export.checksum:
-        if _checksum(reference.read(_CPU)) != export.checksum:
+        if _checksum(original.read(_CPU)) != export.checksum:
             exports.remove(export)
             raise InputError(
-                f"a copy of '{reference.name}' from state_dict() or numpy() was changed in place "
+                f"a copy of '{original.name}' from state_dict() or numpy() was changed in place "
                 "after the weight itself had changed; take it anew to change the weight, or "
                 "clone it to keep the old values",
-                reference.name,
+                original.name,
             )
-        reference.write(export.values, raises_version=version != export.version)
+        original.write(export.values, raises_version=version != export.version)
     export.version, export.checksum = version, checksum
 
 

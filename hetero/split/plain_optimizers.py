@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from hetero.split.stand_ins import StandIn
+from hetero.split.remote_tensors import RemoteTensor
 
-_copies = WeakIdKeyDictionary()  # from a parameter to the stand-in that `remote` made of it
+_copies = WeakIdKeyDictionary()  # from a parameter to the remote tensor that `remote` made of it
 _judged: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
 
 
@@ -22,9 +22,9 @@ def watch_for_plain_optimizers() -> None:
     register_optimizer_step_pre_hook(_judge)
 
 
-def note_original(original: Tensor, stand_in: Any) -> None:
-    stand_in.home.original = weakref.ref(original)
-    _copies[original] = weakref.ref(stand_in)
+def note_original(original: Tensor, remote_tensor: Any) -> None:
+    remote_tensor.location.original = weakref.ref(original)
+    _copies[original] = weakref.ref(remote_tensor)
 
 
 def excuse(optimizer: torch.optim.Optimizer) -> None:
@@ -43,15 +43,15 @@ def _judge(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 
 def _fault_with(parameter: Tensor) -> str | None:
-    if isinstance(parameter, StandIn):
+    if isinstance(parameter, RemoteTensor):
         return (
-            f"cannot train remote weights such as '{parameter.home.name}' on their worker, and "
+            f"cannot train remote weights such as '{parameter.location.name}' on their worker, and "
             "copies each to this process and back at every step"
         )
     copy = _copies[parameter]() if parameter in _copies else None
-    if isinstance(copy, StandIn) and parameter.grad is None:
+    if isinstance(copy, RemoteTensor) and parameter.grad is None:
         return (
-            f"holds the original of the remote weight '{copy.home.name}', and leaves the remote "
-            "one untrained"
+            f"holds the original of the remote weight '{copy.location.name}', and leaves the "
+            "remote one untrained"
         )
     return None

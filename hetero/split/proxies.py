@@ -1,4 +1,4 @@
-"""Turns modules and weights into proxies and stand-ins in place, and back again.
+"""Turns modules and weights into proxies and remote tensors in place, and back again.
 
 Each object keeps its identity and gains a subclass, as with torch's own parametrizations. So
 attributes, `isinstance`, hooks, ties and the order of `parameters()` all stay as they were.
@@ -8,25 +8,36 @@ import functools
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 
-from hetero.engine.shelves import check_fit
 from hetero.errors import SpecError
 from hetero.split.attributes import PROXY_ATTRIBUTE
-from hetero.split.calls import info_of
-from hetero.split.stand_ins import Home, Loan, RemoteParameter, StandIn, no_data, plainly, set_data
+from hetero.split.messages import info_of
+from hetero.split.module_caller import ModuleCaller
+from hetero.split.remote_tensors import (
+    RemoteTensor,
+    RemoteView,
+)
+from hetero.split.split_workers import SplitWorkers
+from hetero.storage.state_dicts import check_fit
 
-if TYPE_CHECKING:
-    from hetero.split.host import Host
-    from hetero.split.moving import Split
+
+class SplitModel(Protocol):
+    """What owns the workers of a proxy."""
+
+    workers: SplitWorkers
+
+    def gather(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
-class Place(NamedTuple):
-    split: "Split"
-    host: "Host"
+class ProxyLocation(NamedTuple):
+    split: SplitModel
+    caller: ModuleCaller
     path: str
 
 
@@ -44,18 +55,18 @@ class Proxy(nn.Module):
         close(self)
 
     def _get_name(self) -> str:
-        return f"{super()._get_name()}@{place_of(self).host.store.address}"
+        return f"{super()._get_name()}@{location_of(self).caller.weights.address}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A cast happens on the worker. A move changes only where results arrive."""
-        host = place_of(self).host
-        host.follow(fn)
+        caller = location_of(self).caller
+        caller.follow(fn)
 
         def change(tensor: Tensor) -> Tensor:
-            if not isinstance(tensor, StandIn):
+            if not isinstance(tensor, RemoteTensor):
                 return fn(tensor)
             probe = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
-            tensor.become(probe.dtype if host.dtype is None else tensor.dtype, probe.device)
+            tensor.become(probe.dtype if caller.dtype is None else tensor.dtype, probe.device)
             return tensor
 
         return super()._apply(change, recurse)
@@ -73,13 +84,13 @@ class Proxy(nn.Module):
         )
 
 
-def place_of(proxy: nn.Module) -> Place:
+def location_of(proxy: nn.Module) -> ProxyLocation:
     return vars(proxy)[PROXY_ATTRIBUTE]
 
 
-def splits_in(model: nn.Module) -> list["Split"]:
+def splits_in(model: nn.Module) -> list[SplitModel]:
     proxies = [module for module in model.modules() if isinstance(module, Proxy)]
-    return list(dict.fromkeys(place_of(proxy).split for proxy in proxies))
+    return list(dict.fromkeys(location_of(proxy).split for proxy in proxies))
 
 
 def close(model: nn.Module) -> None:
@@ -88,7 +99,7 @@ def close(model: nn.Module) -> None:
         split.close()
 
 
-def make_proxy(module: nn.Module, place: Place, undo: ExitStack) -> None:
+def make_proxy(module: nn.Module, place: ProxyLocation, undo: ExitStack) -> None:
     original: type = type(module)
     undo.callback(setattr, module, "__class__", original)
     undo.callback(vars(module).pop, PROXY_ATTRIBUTE)
@@ -100,11 +111,11 @@ def make_proxy(module: nn.Module, place: Place, undo: ExitStack) -> None:
 def proxy_class(original: Any) -> type[Proxy]:
     @functools.wraps(original.forward)  # transformers reads the signature
     def forward(self: Proxy, /, *args: Any, **kwargs: Any) -> Any:
-        _, host, path = place_of(self)
-        if host.has_hooks_below(path) or host.caches_parametrizations(path):
+        _, caller, path = location_of(self)
+        if caller.has_hooks_below(path) or caller.caches_parametrizations(path):
             # Hooks are the caller's code, so the calls that they watch must start from here.
             return original.forward(self, *args, **kwargs)
-        call = torch.compiler.disable(host.call) if torch.compiler.is_compiling() else host.call
+        call = torch.compiler.disable(caller.call) if torch.compiler.is_compiling() else caller.call
         return call(path, args, kwargs)
 
     # Libraries save a model's class by name, and key their tables by it.
@@ -114,40 +125,18 @@ def proxy_class(original: Any) -> type[Proxy]:
     return made
 
 
-def make_stand_in(weight: Any, home: Home) -> None:
-    weight.grad = None
-    set_data(weight, no_data(weight.dtype, weight.shape, weight.device))
-    is_parameter = isinstance(weight, nn.Parameter)
-    may_thaw = is_parameter and (weight.is_floating_point() or weight.is_complex())
-    if weight.requires_grad or may_thaw:
-        was_trainable, weight.requires_grad = weight.requires_grad, True
-        weight.register_post_accumulate_grad_hook(_send_gradient_home)
-        weight.requires_grad = was_trainable
-    weight.__class__ = RemoteParameter if is_parameter else StandIn
-    weight.home = home
-
-
-def make_real(weight: Any, data: Tensor, gradient: Tensor | None) -> None:
-    weight.__class__ = nn.Parameter if isinstance(weight, nn.Parameter) else Tensor
-    del weight.home
-    if weight._post_accumulate_grad_hooks:
-        weight._post_accumulate_grad_hooks.clear()
-    weight.data = data
-    weight.grad = gradient
-
-
 def save_plain_tensors(module: nn.Module, state_dict: Any, prefix: str, _: Any) -> None:
     """A `state_dict` hook. The names of a tied weight get one tensor, as savers look for that."""
     for name, weight in (*module._parameters.items(), *module._buffers.items()):
         key = prefix + name
-        loan = state_dict.get(key)
-        if isinstance(loan, Loan) and isinstance(weight, StandIn):
-            home = weight.home
-            earlier_key, earlier = home.last_saved or (key, lambda: None)
+        view = state_dict.get(key)
+        if isinstance(view, RemoteView) and isinstance(weight, RemoteTensor):
+            location = weight.location
+            earlier_key, earlier = location.last_saved or (key, lambda: None)
             tensor = earlier()
             if tensor is None or state_dict.get(earlier_key) is not tensor:
-                tensor = home.store.exports.add(loan.cache.reference, loan.cache.values)
-                home.last_saved = key, weakref.ref(tensor)
+                tensor = location.weights.exports.add(view.cache.reference, view.cache.values)
+                location.last_saved = key, weakref.ref(tensor)
             state_dict[key] = tensor
 
 
@@ -161,12 +150,3 @@ def check_shapes_first(module: nn.Module, state_dict: Any, prefix: str, *_: Any)
     }
     given = {name: info_of(each) for name, each in state_dict.items() if isinstance(each, Tensor)}
     check_fit(given, held, "the state dict", strict=False)
-
-
-def _send_gradient_home(weight: Any) -> None:
-    """A custom autograd function took the stand-in itself, and gave a part of its gradient."""
-    with plainly():
-        gradient = Tensor.grad.__get__(weight)  # type: ignore[union-attr]
-        Tensor.grad.__set__(weight, None)  # type: ignore[union-attr]
-    if gradient is not None:
-        weight.home.store.call("set_gradient", weight.home.name, gradient, True)

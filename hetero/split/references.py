@@ -6,32 +6,39 @@ goes on giving the old one, as a kept tensor does in one process.
 
 import threading
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-from hetero.actors.weights import Shelf
 from hetero.adapters import adapt
-from hetero.engine.shelves import loads
-from hetero.split.calls import Held
+from hetero.split.exports import Exports
+from hetero.split.held import HeldTensors, alone
+from hetero.split.messages import Held
+from hetero.split.split_workers import SplitWorkers
+from hetero.storage.state_dicts import chunks
 
-if TYPE_CHECKING:
-    from hetero.split.store import Store
+P = ParamSpec("P")
+Result = TypeVar("Result")
 
 
 class Reference:
     """The worker lets go of the tensor when this object dies."""
 
-    def __init__(self, store: "Store", name: str, held: Held) -> None:
-        self.store = store
+    def __init__(
+        self, workers: SplitWorkers, address: str, exports: Exports, name: str, held: Held
+    ) -> None:
+        self.workers = workers
+        self.exports = exports
+        self.address = address
         self.name = name
         self.held = held
         self.caches: weakref.WeakValueDictionary[torch.device, Cache]
         self.caches = weakref.WeakValueDictionary()
         self._local: list[Cache] = []
         self._lock = threading.Lock()
-        weakref.finalize(self, store.team.release_later(), (store.address, held.key))
+        weakref.finalize(self, workers.driver.dispatcher.release_later, held.handle, address)
 
     def cache(self, device: torch.device, values: Tensor | None = None) -> "Cache":
         """The one copy on that device, which all views share. It may take over `values`."""
@@ -48,25 +55,40 @@ class Reference:
 
     def read(self, device: torch.device, into: Tensor | None = None) -> Tensor:
         """`into` is refilled with no trace for autograd."""
-        key, info, layout, _ = self.held
+        dtype, shape = self.held.info
         with torch.inference_mode(False), torch.no_grad():
-            if layout is not torch.strided:
-                return _refilled(into, adapt(self.store.look("held.whole", key), device))
-            values = torch.empty(info[1], dtype=info[0], device=device) if into is None else into
-            for load in loads({key: info}):
-                Shelf({key: values.data}).write(load, self.store.look("held.read", load))
+            if self.held.layout is not torch.strided:
+                return _refilled(into, adapt(self._call(HeldTensors.whole), device))
+            values = torch.empty(shape, dtype=dtype, device=device) if into is None else into
+            target = alone(values.data)
+            for chunk in chunks(target.describe()):
+                target.write(chunk, self._call(HeldTensors.read, chunk))
             return values
 
     def write(self, values: Tensor, raises_version: bool) -> None:
-        key, info, layout, _ = self.held
         try:
-            if layout is not torch.strided:
-                self.store.look("held.write_whole", key, values)
+            if self.held.layout is not torch.strided:
+                self._call(HeldTensors.write_whole, values)
                 return
-            for load in loads({key: info}):
-                self.store.look("held.write", load, Shelf({key: values}).read(load), raises_version)
+            source = alone(values)
+            for chunk in chunks(source.describe()):
+                self._call(HeldTensors.write, chunk, source.read(chunk), raises_version)
         finally:
-            self.store.team.note_change()
+            self.workers.note_change()
+
+    def version(self) -> int:
+        return self._call(HeldTensors.version)
+
+    def _call(
+        self,
+        method: Callable[Concatenate[HeldTensors, int, P], Result],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Result:
+        """The caller's copies of tensors are neither written back for it, nor outdated."""
+        with self.workers.explaining_absence():
+            driver = self.workers.driver
+            return driver.call(self.address, method, self.held.handle, *args, **kwargs).wait()
 
 
 class Cache:
@@ -87,14 +109,14 @@ class Cache:
     def refresh(self) -> None:
         if self.is_local:
             return
-        reference, store = self.reference, self.reference.store
-        store.exports.write_back(reference)
+        reference = self.reference
+        reference.exports.write_back(reference)
         with self._lock:
-            epoch = store.team.epoch
+            epoch = reference.workers.epoch
             if epoch == self._epoch:
                 return
             self.values = self._given = reference.read(self._device, self._given)
-            version = store.look("held.version", reference.held.key)
+            version = reference.version()
             if self._remote_version not in (None, version):  # graphs that saved it must object
                 torch.autograd.graph.increment_version(self.values)
             self._epoch, self._remote_version = epoch, version
@@ -110,7 +132,7 @@ class Cache:
             version, self._local_version = self._local_version, self.values._version
             reference.write(self.values, raises_version=version != self._local_version)
             if version != self._local_version:
-                self._remote_version = reference.store.look("held.version", reference.held.key)
+                self._remote_version = reference.version()
 
 
 def _refilled(old: Tensor | None, new: Tensor) -> Tensor:

@@ -70,8 +70,8 @@ def remote(
     types = (each.dtype for each in floating if not is_fp8(each))
     outer_dtype = next(types, torch.get_default_dtype())
     Split(proxy, assign(proxy, {"": device}), fallback, address, timeout, own_dtype, outer_dtype)
-    for original, stand_in in zip(module.parameters(), proxy.parameters(), strict=True):
-        note_original(original, stand_in)
+    for original, remote_tensor in zip(module.parameters(), proxy.parameters(), strict=True):
+        note_original(original, remote_tensor)
     return proxy
 
 
@@ -84,7 +84,9 @@ def gather(model: Model) -> Model:
 
 def workers(model: nn.Module) -> list[dict[str, Any]]:
     """One entry for each actor of `model`'s remote modules, as `Pipeline.workers()` gives."""
-    return [worker for split in splits_in(model) for worker in split.team.crew.describe()]
+    return [
+        worker for split in splits_in(model) for worker in split.workers.driver.workers.describe()
+    ]
 
 
 def _check_is_module(value: Any, function: str) -> None:

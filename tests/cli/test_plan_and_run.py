@@ -11,8 +11,8 @@ import safetensors.torch
 import torch
 
 from hetero.cli.main import main
-from hetero.engine import pipeline
 from hetero.errors import ClusterError
+from hetero.pipeline import pipeline
 from tests.spec.test_fields import DIGITS
 
 DATA = DIGITS.with_suffix(".csv")

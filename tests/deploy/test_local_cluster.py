@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.cluster.support import DIGITS, own_environment, run, running
+from tests.actors.support import DIGITS, own_environment, run, running
 from tests.server import PATIENCE, ROOT, free_port, is_running, wait_until
 
 

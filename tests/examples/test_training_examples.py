@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.nn.functional import mse_loss
 
+from tests.jobs.support import Training, history_of
 from tests.server import ROOT
-from tests.training_cli.support import Training, history_of
 
 
 def trained(layers, folder, command, *more):

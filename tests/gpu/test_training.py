@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import hetero
-from tests.engine.oracle import Oracle
+from tests.pipeline.oracle import Oracle
 
 WIDTH = 16
 CLIP_NORM = 0.5

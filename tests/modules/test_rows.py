@@ -13,7 +13,7 @@ from hetero.modules import Blueprint, build, resolve
 from hetero.modules.rows import Finding, RowAnalysis
 from hetero.modules.tracing import tensors_in
 from hetero.spec import load_spec
-from tests.engine.row_graphs import random_chain
+from tests.pipeline.row_graphs import random_chain
 
 POOL, PAD = {"kernel_size": 2}, {"padding": 1}
 CONV = {"in_channels": 4, "out_channels": 4, "kernel_size": 3, "padding": 1}

@@ -16,8 +16,8 @@ import hetero
 from hetero.errors import DeadlineError
 from hetero.modules import build, pick, resolve
 from hetero.spec import load_spec
-from tests.engine import modules, row_graphs
-from tests.engine.row_graphs import audit_after, own, random_chain
+from tests.pipeline import modules, row_graphs
+from tests.pipeline.row_graphs import audit_after, own, random_chain
 from tests.server import Server, wait_until
 
 DEADLINE = 8

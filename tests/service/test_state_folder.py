@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from hetero.engine.history import Entry, Receipt
 from hetero.errors import CheckpointError, ConflictError, StorageError
 from hetero.service.state import Record, StateFolder
 from hetero.spec import load_spec
+from hetero.storage.history import Entry, Receipt
 
 SAMPLE = Path(__file__).parent / "state-version-1"
 

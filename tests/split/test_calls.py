@@ -13,7 +13,8 @@ from torch.testing import assert_close
 
 import hetero
 from hetero.errors import ConversionError, ModuleError
-from hetero.split.proxies import place_of
+from hetero.split.proxies import location_of
+from hetero.worker.worker import Worker
 from tests.split.models import Cache, FailsToArrive, Pair, process_id
 from tests.split.oracle import assert_alike, gradients
 
@@ -208,15 +209,15 @@ def test_second_derivatives_are_refused(split):
 
 
 def test_activations_are_freed_with_the_outputs(split):
-    store = place_of(split.does).host.store
+    weights = location_of(split.does).caller.weights
     gc.collect()
-    before = store.call("count_runs")
+    before = weights.call(Worker.count_runs)
     kept, *dropped = [split.does.linear(torch.ones(4)) for _ in range(5)]
-    assert store.call("count_runs") == before + 5
+    assert weights.call(Worker.count_runs) == before + 5
     del dropped
-    assert store.call("count_runs") == before + 1
+    assert weights.call(Worker.count_runs) == before + 1
     kept.sum().backward()
-    assert store.call("count_runs") == before
+    assert weights.call(Worker.count_runs) == before
 
 
 def test_threads_get_their_own_answers(split, plain):

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import hetero
 from hetero.errors import InputError, SpecError
-from hetero.split.proxies import place_of
+from hetero.split.proxies import location_of
 
 X = torch.linspace(-1, 2, 24).view(6, 4)
 
@@ -219,7 +219,7 @@ def test_the_worker_lets_go_of_what_the_caller_dropped(split):
     def count():
         gc.collect()
         split.mlp(X)
-        return place_of(split.mlp[0]).host.store.call("held.tensors.__len__")
+        return location_of(split.mlp[0]).caller.weights.call(count_held_tensors)
 
     before = count()
     backward(split.mlp)
@@ -268,3 +268,7 @@ def test_a_weight_that_is_a_part_of_another_is_refused():
     model[1].weight = nn.Parameter(model[0].weight.data[2:])
     with pytest.raises(SpecError, match=r"'1\.weight'.*shares memory with '0\.weight'"):
         hetero.distribute(model, {"": "cpu"})
+
+
+def count_held_tensors(worker):
+    return len(worker.context.held) - worker.count_runs()

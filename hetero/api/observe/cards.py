@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from itertools import product
 
-from hetero.actors.exchange import CALLER_ADDRESS
 from hetero.api.observe.readings import Reading
 from hetero.api.observe.traffic import Recent, Traffic
-from hetero.engine.statistics import LinkTotals, Statistics
+from hetero.runtime.statistics import LinkTotals, Statistics
 from hetero.scheduler import to_svg
 from hetero.scheduler.plan import CALLER, Plan
+from hetero.transport.transport import CALLER_ADDRESS
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import asyncio
 from typing import NamedTuple
 
-from hetero.engine.statistics import Statistics
+from hetero.runtime.statistics import Statistics
 from hetero.service.served import ServedPipeline
 from hetero.service.service import Service
 

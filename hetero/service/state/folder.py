@@ -10,12 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hetero.engine.folder_lock import locked_folder
 from hetero.errors import ConflictError, StorageError, UnreadableError, explaining_os_errors
 from hetero.service.state.database import Database
 from hetero.service.state.history import StoredHistory
 from hetero.service.state.store import Record, Store
 from hetero.spec import PipelineSpec, load_spec
+from hetero.storage.folder_lock import locked_folder
 
 logger = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from hetero.engine.checkpoint import flush_folder
-from hetero.engine.history import REMEMBERED_KEYS, Entry, History, Receipt
 from hetero.errors import CheckpointError, explaining_os_errors
 from hetero.service.packing import pack_tensors, unpack_tensors
 from hetero.service.state.database import Database
+from hetero.storage.checkpoint import flush_folder
+from hetero.storage.history import REMEMBERED_KEYS, Entry, History, Receipt
 
 
 class StoredHistory(History):

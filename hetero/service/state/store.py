@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hetero.engine.history import History
 from hetero.spec import PipelineSpec
+from hetero.storage.history import History
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Training over a file: batches in, checkpoints out, and resuming."""

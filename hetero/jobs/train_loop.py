@@ -1,0 +1,123 @@
+"""A loop of training: epochs over a data set, saved as it goes, resumed where it was saved."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hetero.data.batches import count_rows
+from hetero.errors import HeteroError
+from hetero.jobs.epochs import Epochs
+from hetero.jobs.loss_history import LossHistory
+from hetero.modules import Blueprint
+from hetero.pipeline.pipeline import Pipeline
+from hetero.spec import PipelineSpec, source_of
+from hetero.storage.checkpoint import WEIGHTS, Checkpoint, open_checkpoint
+from hetero.storage.state_dicts import check_fit
+from hetero.worker.weights import Weights
+
+# Unless told how often, save after each epoch and each minute...
+_SECONDS_BETWEEN_SAVES = 60.0
+# ...but spend no more than a twentieth of the time on it.
+_SECONDS_PER_SAVING_SECOND = 20
+
+
+class TrainLoop:
+    """Reads and checks what the folder holds, and starts no actor. The caller locks the folder."""
+
+    def __init__(self, spec: PipelineSpec, data: Epochs, epochs: int, folder: Path) -> None:
+        checkpoint = open_checkpoint(folder)
+        self.data = data
+        self.epochs = epochs
+        self.folder = folder
+        self.is_resumed = checkpoint is not None
+        # The checkpoint replaces the weights that the loop began with, which may be gone.
+        self.spec = spec.model_copy(update={"weights": None}) if checkpoint else spec
+        self.position = data.resume(checkpoint.manifest.position if checkpoint else {}, folder)
+        self.step = checkpoint.manifest.step if checkpoint else 0
+        if checkpoint and self.is_finished:
+            _check_is_same_model(spec, checkpoint)  # no pipeline will load it, and so find out
+        self.history = LossHistory(folder, spec.loss, self.step)
+        self._first_step = self.step
+        self._saved_at = time.monotonic()
+        self._saving_seconds = 0.0
+
+    @property
+    def is_finished(self) -> bool:
+        return self.position.epoch >= self.epochs
+
+    @property
+    def current_epoch(self) -> int:
+        """The epoch of the latest step, counted from 1."""
+        return self.position.epoch + bool(self.position.batch)
+
+    def train(
+        self,
+        pipeline: Pipeline,
+        micro_batches: int,
+        save_every: int | None,
+        after_step: Callable[[], None],
+        should_stop: Callable[[], bool],
+    ) -> None:
+        """To the end, or until told to stop. An error leaves the last checkpoint as it was."""
+        pipeline.load_checkpoint(self.folder)
+        with self.history.appending():
+            for batch, after in self.data.batches(self.position, self.epochs):
+                self._train_on(pipeline, batch, micro_batches)
+                self.position = after
+                after_step()
+                is_last = self.is_finished or should_stop()
+                if is_last or self._is_save_due(save_every):
+                    self._save(pipeline)
+                if is_last:
+                    return
+
+    def summary(self) -> dict[str, Any]:
+        loss, terms = self.history.epoch_means()
+        return {
+            "pipeline": self.spec.name,
+            "finished": self.is_finished,
+            "epochs": self.position.epoch,
+            "step": self.step,
+            "new_steps": self.step - self._first_step,
+            "loss": loss,
+            "terms": terms,
+            "weights": str(self.folder / WEIGHTS),
+            "history": str(self.history.path),
+        }
+
+    def _train_on(self, pipeline: Pipeline, batch: dict[str, Any], micro_batches: int) -> None:
+        epoch = self.position.epoch + 1
+        try:
+            result = pipeline.train_step(batch, micro_batches)
+        except HeteroError as error:
+            place = f"epoch {epoch}, batch {self.position.batch + 1}"
+            raise type(error)(f"{place}: {error}", error.field) from error
+        self.step = result["step"]
+        self.history.append(epoch, count_rows(batch), result)
+
+    def _save(self, pipeline: Pipeline) -> None:
+        started = time.monotonic()
+        self.history.flush_to_disk()
+        pipeline.save_checkpoint(self.folder, msgspec.to_builtins(self.position))
+        self._saved_at = time.monotonic()
+        self._saving_seconds = self._saved_at - started
+
+    def _is_save_due(self, save_every: int | None) -> bool:
+        if save_every is not None:
+            return self.step % save_every == 0
+        interval = _SECONDS_BETWEEN_SAVES if self.position.batch else 0.0
+        affordable = self._saving_seconds * _SECONDS_PER_SAVING_SECOND
+        return time.monotonic() - self._saved_at >= max(interval, affordable)
+
+
+def _check_is_same_model(spec: PipelineSpec, checkpoint: Checkpoint) -> None:
+    known = Blueprint(spec).modules
+    unknown = {module.name for module in spec.modules} - known.keys()
+    saved = checkpoint.weights.describe()
+    comparable = {name: info for name, info in saved.items() if source_of(name) not in unknown}
+    check_fit(
+        comparable, Weights(known).state_dict().describe(), str(checkpoint.weights.path), True
+    )

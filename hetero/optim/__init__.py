@@ -1,0 +1,1 @@
+"""`hetero.Optimizer`, which steps weights where they live."""

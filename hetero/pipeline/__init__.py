@@ -1,0 +1,1 @@
+"""`Pipeline`: a spec on its workers, with autograd, training and recovery."""

@@ -1,0 +1,108 @@
+"""A run that autograd can go back through: its activations wait in the workers."""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from hetero.errors import HeteroError, ModuleError, summarize
+from hetero.runtime.autograd import attach
+from hetero.runtime.driver import Driver
+from hetero.runtime.runs import BackwardRun, Deadline, ForwardRun, outputs_of
+from hetero.transport.values import FlatValue
+
+
+class RecordedRun(ForwardRun):
+    """A forward run whose stages keep their activations. It gives what came back, unopened."""
+
+    def finish(self) -> dict[tuple[int, int], FlatValue]:
+        return self.values
+
+
+def run_with_autograd(
+    driver: Driver, run: RecordedRun, owner: object, on_weight_gradients: Callable[[], None]
+) -> dict[str, Any]:
+    """`owner` is kept alive for as long as a backward may need its workers."""
+    inputs = [tensor for payload in run.sent.values() for tensor in payload.tensors]
+    arrived = driver.start(run).wait()
+    tape = _Tape(driver, run, arrived, owner, on_weight_gradients)
+    outputs = [tensor for payload in arrived.values() for tensor in payload.tensors]
+    attached = iter(attach(inputs, outputs, tape))
+    values = {
+        key: FlatValue(payload.skeleton, [next(attached) for _ in payload.tensors])
+        for key, payload in arrived.items()
+    }
+    return outputs_of(run.caller, run.meta.wanted, values)
+
+
+class _Tape:
+    """The caller's claim on a run's activations. When the last output dies, so do they.
+
+    The workers know those by the forward's id, so the backwards of one forward take turns.
+    """
+
+    def __init__(
+        self,
+        driver: Driver,
+        run: RecordedRun,
+        arrived: dict[tuple[int, int], FlatValue],
+        owner: object,
+        on_weight_gradients: Callable[[], None],
+    ) -> None:
+        self._driver = driver
+        self._run = run
+        self._owner = owner
+        self._on_weight_gradients = on_weight_gradients
+        self._counts = {stage: len(payload.tensors) for (_, stage), payload in arrived.items()}
+        self._release = weakref.finalize(self, driver.dispatcher.release_later, run.id)
+        self._turn = threading.Lock()
+        self._failure: HeteroError | None = None
+
+    def __call__(
+        self, gradients: Sequence[Tensor | None], reaches_weights: bool, keeps_graph: bool
+    ) -> list[Tensor | None]:
+        deadline = Deadline(self._run.deadline.seconds)
+        if not self._turn.acquire(timeout=min(deadline.left, threading.TIMEOUT_MAX)):
+            raise deadline.missed("other backwards of the same forward ran")
+        try:
+            return self._backward(deadline, gradients, reaches_weights, keeps_graph)
+        finally:
+            self._turn.release()
+
+    def _backward(
+        self,
+        deadline: Deadline,
+        gradients: Sequence[Tensor | None],
+        reaches_weights: bool,
+        keeps_graph: bool,
+    ) -> list[Tensor | None]:
+        if self._failure is not None:
+            raise type(self._failure)(
+                f"this forward's activations went with an earlier backward that failed "
+                f"({self._failure}); run the forward again"
+            )
+        if not self._release.alive:
+            raise ModuleError(
+                "the workers freed this forward's activations in an earlier backward; pass "
+                "retain_graph=True to that one, or add the outputs up and call backward once"
+            )
+        remaining = iter(gradients)
+        by_stage = {
+            stage: [next(remaining) for _ in range(count)] for stage, count in self._counts.items()
+        }
+        backward = BackwardRun(self._run, deadline, by_stage, reaches_weights, keeps_graph)
+        if reaches_weights:
+            self._on_weight_gradients()
+        try:
+            return self._driver.start(backward).wait()
+        except BaseException as error:
+            self._failure = (
+                error.again() if isinstance(error, HeteroError) else ModuleError(summarize(error))
+            )
+            self._release()
+            raise
+        finally:
+            if not keeps_graph:
+                self._release.detach()

@@ -1,0 +1,150 @@
+"""Training by the caller's own loop: `backward`, then an optimizer, with no `train_step`.
+
+No journal can replay such a loop. A worker lost in the middle of one is therefore an error, and
+is never replaced with older weights.
+"""
+
+import warnings
+import weakref
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from hetero.errors import WorkerLostError
+from hetero.pipeline.state_manager import StateManager
+from hetero.pipeline.training import Trainer
+from hetero.runtime.driver import Driver
+from hetero.storage.state_dicts import TensorInfo
+from hetero.worker.optimizer_shard import OptimizerShards, ShardCall
+from hetero.worker.weights import Weights
+
+P = ParamSpec("P")
+Result = TypeVar("Result")
+
+
+class CustomLoop:
+    def __init__(self, driver: Driver, trainer: Trainer, state_manager: StateManager) -> None:
+        self.has_trainable_weights = bool(trainer.trainable)
+        self.has_optimizer = False  # hetero.Optimizer sets it
+        self._is_watching = False
+        self._driver = driver
+        self._trainer = trainer
+        self._state_manager = state_manager
+        self._trainable = [address for group in trainer.trainable for address in group]
+        self._firsts = [group[0] for group in trainer.trainable]
+        self._buffered = [address for group in trainer.buffered for address in group]
+        self._losses_before_gradients: int | None = None
+
+    def expect_forward(self) -> None:
+        """A forward in train mode moves buffers, such as a running mean."""
+        if not self._state_manager.is_unrecorded(self._buffered):
+            self._state_manager.in_turn(
+                lambda: self._state_manager.expect_unrecorded_change(self._buffered)
+            )
+
+    def share_buffers(self) -> None:
+        if any(len(group) > 1 for group in self._trainer.buffered):
+            self._state_manager.in_turn(self._trainer.share_buffers)
+
+    def expect_gradients(self) -> None:
+        if self._losses_before_gradients is None:
+            self._losses_before_gradients = self._driver.dispatcher.losses
+        if not (self.has_optimizer or self._is_watching):
+            self._is_watching = True
+            _watched.add(self)
+            _watch_optimizers()
+
+    def warn_if_untrained(self) -> None:
+        if not self.has_optimizer and self._trainable and self._driver.supervisor.state == "ready":
+            warnings.warn(
+                f"pipeline '{self._trainer.spec.name}' has gradients in its actors that a plain "
+                "optimizer cannot reach; use hetero.Optimizer(model, ...), or freeze its modules",
+                stacklevel=4,
+            )
+
+    def gradients(self) -> dict[str, Tensor | None]:
+        def collect() -> dict[str, Tensor | None]:
+            groups = map(self._trainer.gradients_of, self._trainer.trainable)
+            return {name: gradient for group in groups for name, gradient in group.items()}
+
+        gradients = self._state_manager.in_turn(collect)
+        self._check_gradients_are_whole()
+        return gradients
+
+    def zero_grad(self) -> None:
+        self._call_in_turn(self._trainable, Weights.set_gradients, {})
+        self._losses_before_gradients = None
+        if self in _watched:  # until the next backward there is nothing to warn of
+            _watched.discard(self)
+            self._is_watching = False
+
+    def trainable_weights(self) -> dict[str, TensorInfo]:
+        shares = self._call_in_turn(self._firsts, Weights.describe_trainable)
+        return {name: info for share in shares for name, info in share.items()}
+
+    def ask(self, call: ShardCall) -> list[Any]:
+        """On the first replica of each worker that can learn."""
+        return self._call_in_turn(self._firsts, OptimizerShards.perform, call)
+
+    def update(self, call: ShardCall | None) -> None:
+        """On every replica that can learn, between runs. It is never repeated.
+
+        Each replica sees the summed gradients, and the first then keeps them. None only sums.
+        """
+
+        def change() -> None:
+            with self._driver.dispatcher.paused(self._state_manager.deadline()):
+                self._check_gradients_are_whole()
+                self._state_manager.expect_unrecorded_change(self._trainable)
+                self._trainer.sum_gradients()
+                if call is not None:
+                    self._driver.call_each(self._trainable, OptimizerShards.perform, call)
+                others = [each for each in self._trainable if each not in self._firsts]
+                self._driver.call_each(others, Weights.set_gradients, {})
+
+        self._check_gradients_are_whole()
+        self._state_manager.in_turn(change, may_repeat=False)
+
+    @property
+    def losses(self) -> int:
+        """How many workers have been lost so far."""
+        return self._driver.dispatcher.losses
+
+    def check(self, call: ShardCall) -> None:
+        """Raise what an `update` would for lost gradients, or what the call does on a replica."""
+        self._call_in_turn(self._trainable, OptimizerShards.perform, call)
+        self._check_gradients_are_whole()
+
+    def _call_in_turn(
+        self,
+        addresses: list[str],
+        function: Callable[Concatenate[Any, P], Result],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> list[Result]:
+        return self._state_manager.in_turn(
+            lambda: self._driver.call_each(addresses, function, *args, **kwargs)
+        )
+
+    def _check_gradients_are_whole(self) -> None:
+        if self._losses_before_gradients not in (None, self._driver.dispatcher.losses):
+            raise WorkerLostError(
+                "a worker was lost with its gradients; call zero_grad() and run the batch again"
+            )
+
+
+_watched: weakref.WeakSet[CustomLoop] = weakref.WeakSet()
+
+
+@cache
+def _watch_optimizers() -> None:
+    """Each watched pipeline gets one chance to warn, at the next step of any optimizer."""
+
+    def before_step(*_: Any) -> None:
+        while _watched:
+            _watched.pop().warn_if_untrained()
+
+    register_optimizer_step_pre_hook(before_step)

@@ -1,0 +1,115 @@
+"""Cutting a batch into micro-batches whose scaled gradients add up to the whole batch's.
+
+Whether a batch may be cut at all is for `rows` to say. A journal's steps are cut as they were.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hetero.data.batches import Batch, count_rows, take_rows
+from hetero.errors import SpecError
+from hetero.modules import Blueprint
+from hetero.modules.rows import AVERAGE_OVER_TARGETS, LINEAR_IN_LOSSES, origin_of_targets
+from hetero.spec import ModuleSpec, PipelineSpec, source_of
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    inputs: Batch
+    share: float  # of the rows
+    # For each term of the spec's loss, the scalars that it is made of, with their factors.
+    terms: dict[str, dict[str, float]]
+
+    def seeds(self, loss: Mapping[str, float]) -> dict[str, float]:
+        """The gradient of the whole batch's loss with respect to each of the scalars."""
+        seeds: dict[str, float] = {}
+        for term, factors in self.terms.items():
+            for name, factor in factors.items():
+                seeds[name] = seeds.get(name, 0.0) + loss[term] * factor
+        return seeds
+
+    def terms_from(self, scalars: Mapping[str, Tensor]) -> dict[str, float]:
+        """Its share of each term."""
+        return {
+            term: sum(scalars[name].item() * by for name, by in factors.items() if by)
+            for term, factors in self.terms.items()
+        }
+
+
+class BatchSplitter:
+    def __init__(self, spec: PipelineSpec, blueprint: Blueprint) -> None:
+        self._spec = spec
+        self._modules = {module.name: module for module in spec.modules}
+        self._built = blueprint.modules
+
+    def cut(self, batch: Mapping[str, Any], micro_batches: int) -> list[MicroBatch]:
+        """As evenly as may be, and into no more parts than there are rows."""
+        rows = count_rows(batch) if micro_batches > 1 else 1
+        count = min(micro_batches, rows)
+        if count == 1:
+            return [MicroBatch(dict(batch), 1.0, {term: {term: 1.0} for term in self._spec.loss})]
+        sizes = [rows // count + (number < rows % count) for number in range(count)]
+        return self.weigh(
+            [take_rows(batch, slice(*ends)) for ends in pairwise([0, *accumulate(sizes)])]
+        )
+
+    def weigh(self, parts: Sequence[Batch]) -> list[MicroBatch]:
+        sizes = list(map(count_rows, parts))
+        rows = sum(sizes)
+        cut = [MicroBatch(part, size / rows, {}) for part, size in zip(parts, sizes, strict=True)]
+        for term in self._spec.loss:
+            for reference, factor in self._summands(term, 1.0):
+                for each, share in zip(cut, self._shares(reference, cut), strict=True):
+                    factors = each.terms.setdefault(term, {})
+                    factors[reference] = factors.get(reference, 0.0) + factor * share
+        return cut
+
+    def _summands(self, reference: str, factor: float) -> Iterator[tuple[str, float]]:
+        """Look through Add and Scale, which may mix a mean with a sum."""
+        module = self._modules.get(reference)
+        if module is None or module.reduction or module.type not in LINEAR_IN_LOSSES:
+            yield reference, factor
+            return
+        scale = getattr(self._built[module.name], "factor", 1.0)
+        for summand in module.references:
+            yield from self._summands(summand, factor * scale)
+
+    def _shares(self, reference: str, cut: list[MicroBatch]) -> list[float]:
+        module = self._modules.get(source_of(reference))
+        reduction = module and (
+            module.reduction or getattr(self._built.get(module.name), "reduction", None)
+        )
+        if reduction == "sum":
+            return [1.0] * len(cut)
+        if module is None or reduction not in ("mean", "batchmean"):
+            raise SpecError(
+                f"micro-batches need to know how the loss '{reference}' reduces over rows; give "
+                "that module `reduction: mean` or `reduction: sum`, or use one micro-batch",
+                field=f"modules.{source_of(reference)}.reduction",
+            )
+        if module.type in AVERAGE_OVER_TARGETS:
+            return self._target_shares(module, cut)
+        return [each.share for each in cut]
+
+    def _target_shares(self, loss: ModuleSpec, cut: list[MicroBatch]) -> list[float]:
+        """These means divide by the weight of the targets that are not ignored, not by rows."""
+        target, _ = origin_of_targets(self._spec, loss)
+        if target not in cut[0].inputs or cut[0].inputs[target].is_floating_point():
+            return [each.share for each in cut]
+        ignored, class_weights = loss.args.get("ignore_index", -100), loss.args.get("weight")
+        counts = [_weigh(each.inputs[target], ignored, class_weights) for each in cut]
+        total = sum(counts)
+        return [count / total for count in counts] if total else [each.share for each in cut]
+
+
+def _weigh(targets: Tensor, ignored: int, class_weights: list[float] | None) -> float:
+    kept = targets.long()[targets.long() != ignored]
+    if class_weights is None:
+        return len(kept)
+    weights = torch.tensor(class_weights, dtype=torch.float64)
+    return weights[kept.clamp(0, len(weights) - 1)].sum().item()  # the loss refuses a bad class

@@ -1,0 +1,317 @@
+"""`Pipeline`: a spec, running on its workers, as an nn.Module."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+
+from hetero.data.writing import check_writable
+from hetero.errors import InputError, SpecError
+from hetero.modules import Blueprint, resolve
+from hetero.pipeline.autograd import RecordedRun, run_with_autograd
+from hetero.pipeline.custom_loop import CustomLoop
+from hetero.pipeline.load_warnings import warn_of_untrained_weights
+from hetero.pipeline.planning import SpecSource, deployment_of
+from hetero.pipeline.requests import Requests
+from hetero.pipeline.rows import RowSafety, Trials
+from hetero.pipeline.state_manager import StateManager
+from hetero.pipeline.training import Trainer, randomness
+from hetero.runtime.closing import Closer
+from hetero.runtime.dispatcher import being_replaced
+from hetero.runtime.driver import Driver
+from hetero.runtime.runs import Deadline, Ending, ForwardRun
+from hetero.runtime.statistics import MeterReader, Statistics
+from hetero.runtime.supervisor import State
+from hetero.runtime.worker_group import GroupOptions
+from hetero.scheduler import Plan
+from hetero.spec import load_spec
+from hetero.storage.history import History
+from hetero.storage.state_dicts import ChunkedStateDict, fetch
+from hetero.storage.tensor_file import TensorFile, write_tensor_file, writing
+from hetero.transport.messages import RunMeta
+from hetero.worker.setup import PipelineSetup
+
+
+class Pipeline(nn.Module):
+    """Its weights live in the actors, so `parameters()` is empty; `state_dict()` fetches them.
+
+    Any thread may call it. Close it, or use it as a context manager.
+
+    Args:
+        spec: a dict, the path of a YAML or JSON file, or a `PipelineSpec`.
+        address: the Ray cluster to join, unless Ray is running already. Default: RAY_ADDRESS,
+            else an embedded Ray.
+        link: "ray" keeps to the Ray link even within a node.
+        timeout: seconds that a call may take, and after which a busy worker counts as hung.
+        retry: repeat a forward that met the loss of a worker, rather than raise WorkerLostError.
+        history: where to keep what recovery needs. The pipeline starts from what it holds.
+        wait_for_nodes: seconds to wait for an autoscaling cluster to make room.
+        max_result_bytes: the most that one stage may send to another, or to the caller.
+        trace: a file for a timeline that Perfetto opens, written on closing.
+    """
+
+    def __init__(
+        self,
+        spec: SpecSource,
+        *,
+        address: str | None = None,
+        link: Literal["auto", "ray"] = "auto",
+        timeout: float = 300.0,
+        retry: bool = False,
+        history: History | None = None,
+        wait_for_nodes: float = 0.0,
+        max_result_bytes: int | None = None,
+        trace: Path | str | None = None,
+    ) -> None:
+        super().__init__()
+        if link not in ("auto", "ray"):
+            raise SpecError(f"link must be 'auto' or 'ray', not {link!r}", field="link")
+        if trace is not None:
+            check_writable(Path(trace), in_place=True)
+        self.training = False
+        self.spec = load_spec(spec)
+        factories = {module.name: resolve(module) for module in self.spec.modules}
+        setup = PipelineSetup(self.spec, factories, max_result_bytes)
+        deployment = deployment_of(setup)
+        deployment.check_fits_here(address)
+        self.blueprint = Blueprint(self.spec)
+        self.blueprint.check()
+        self._timeout = timeout
+        self._retry = retry
+        self._forwards_in_training = itertools.count()
+        options = GroupOptions(
+            timeout, link == "auto", bool(self.spec.fallback), trace is not None, wait_for_nodes
+        )
+        with contextlib.ExitStack() as stack:
+            history = history or stack.enter_context(contextlib.closing(History()))
+            driver = self._driver = Driver(deployment, address, options)
+            stack.callback(driver.close)
+            self.requests = Requests(self.spec, driver.plan)
+            trainer = Trainer(driver, self.blueprint, self.requests.caller)
+            state = StateManager(driver, setup, trainer, history, self.blueprint.weight_bytes)
+            self._state_manager = state
+            state.open()
+            warn_of_untrained_weights(self.spec, driver, state)
+            self.rows = RowSafety(self.blueprint, driver, state, Trials(driver, trainer))
+            self.custom_loop = CustomLoop(driver, trainer, state)
+            self._meters = MeterReader(driver.workers)
+            if trace is not None:
+                stack.callback(self._meters.write_trace, Path(trace))
+            self._closer = Closer(self, stack.pop_all())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the actors and free their reservation. A Ray that the caller started stays up."""
+        self._closer.close()
+
+    @property
+    def plan(self) -> Plan:
+        """Its notes include what trials have found since the start."""
+        return dataclasses.replace(self._driver.plan, notes=self.rows.notes)
+
+    @property
+    def step(self) -> int:
+        """How many training steps the weights have had."""
+        return self._state_manager.step
+
+    @property
+    def state(self) -> State:
+        return self._driver.supervisor.state
+
+    @property
+    def failure(self) -> str | None:
+        """Why the state is "failed"."""
+        return self._driver.supervisor.failure
+
+    def workers(self) -> list[dict[str, Any]]:
+        """One entry for each actor. `device` is where it really computes."""
+        return self._driver.workers.describe()
+
+    def statistics(self) -> Statistics:
+        return self._meters.statistics(self._driver.supervisor.restarts)
+
+    def forward(self, /, *positional: Any, **inputs: Any) -> dict[str, Any]:
+        """The spec's outputs, on this process's CPU and attached to autograd."""
+        return self.compute(self.requests.name(positional, inputs))
+
+    def compute(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None
+    ) -> dict[str, Any]:
+        """`forward` for some of the outputs. Only the modules and inputs they need are used."""
+        wanted = self.requests.wanted(outputs)
+        values = self.requests.inputs_for(wanted, inputs)
+        is_recorded = torch.is_grad_enabled() and (
+            self.custom_loop.has_trainable_weights
+            or any(isinstance(each, Tensor) and each.requires_grad for each in values.values())
+        )
+        meta = RunMeta(-1, wanted, differentiable=is_recorded)
+        if self.training:
+            self.custom_loop.expect_forward()
+            call = next(self._forwards_in_training)
+            meta.randomness = randomness(self.spec.seed, self.step, 0, call)
+        self._tell_of_loss()
+        kind = RecordedRun if is_recorded else ForwardRun
+        run = kind(self.requests.caller(wanted), self._deadline(), meta, values)
+        run.is_retried = self._retry
+        if isinstance(run, RecordedRun):
+            return run_with_autograd(self._driver, run, self, self.custom_loop.expect_gradients)
+        return self._driver.start(run).wait()
+
+    def submit(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        outputs: Sequence[str] | None = None,
+        timeout: float | None = None,
+    ) -> Future[dict[str, Any]]:
+        """Inference, in eval mode, without waiting. It is retried if a worker is lost.
+
+        Leave the inputs unchanged until the future is done. Cancelling it frees the work.
+        """
+        run = self.requests.inference(inputs, outputs, self._deadline(timeout))
+        return self._driver.submit(run)
+
+    def submit_on_loop(
+        self, inputs: Mapping[str, Any], outputs: tuple[str, ...], since: float, on_end: Ending
+    ) -> Callable[[], None]:
+        """`submit` for the server's event loop, which calls `on_end`. Gives what withdraws it.
+
+        The server has checked the inputs. The deadline counts from `since`, by `time.monotonic()`.
+        """
+        run = self.requests.checked_inference(inputs, outputs, Deadline(self._timeout, since))
+        self._driver.on_loop.submit(run, on_end)
+        return partial(self._driver.on_loop.withdraw, run)
+
+    def submit_gradients(
+        self,
+        inputs: Mapping[str, Any],
+        of: str,
+        wrt: Sequence[str],
+        *,
+        timeout: float | None = None,
+    ) -> Future[tuple[dict[str, Any], dict[str, Tensor | None]]]:
+        """Like `submit`, and also the gradients of one scalar with respect to some inputs."""
+        run = self.requests.differentiation(inputs, of, wrt, self._deadline(timeout))
+        return self._driver.submit(run)
+
+    def train_step(
+        self,
+        inputs: Mapping[str, Any],
+        micro_batches: int = 1,
+        *,
+        key: str | None = None,
+        timeout: float | None = None,
+    ) -> dict[str, Any]:
+        """One update by the spec's loss and optimizer: `loss`, `step`, `terms` and `grad_norm`.
+
+        A step that raises has changed nothing. One that meets the loss of a worker waits for the
+        replacement and goes on. A `key` that was used before gives that step's answer again.
+        Where micro-batches would change the gradient, the batch stays whole, and a `note` says why.
+        """
+        batch = self.requests.training_batch(inputs, micro_batches)
+        deadline = self._deadline(timeout)
+        with self.rows.cutting(batch, micro_batches, deadline) as why_whole:
+            return self._state_manager.train_step(batch, micro_batches, why_whole, key, deadline)
+
+    def train(self, mode: bool = True) -> Self:
+        if self.training and not mode:
+            self.custom_loop.share_buffers()
+        return super().train(mode)
+
+    def gradients(self) -> dict[str, Tensor | None]:
+        """The gradients that `backward` has left in the actors, by parameter name."""
+        return self.custom_loop.gradients()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.custom_loop.zero_grad()
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """All or nothing, and between runs. The optimizer's state stays."""
+        for name, value in state_dict.items():
+            if not isinstance(value, Tensor):
+                raise InputError(f"weight '{name}' is a {type(value).__name__}, not a tensor", name)
+        held = self._state_manager.load_weights(
+            ChunkedStateDict(state_dict), "the state dict", strict
+        )
+        return nn.modules.module._IncompatibleKeys(
+            [name for name in held if name not in state_dict],
+            [name for name in state_dict if name not in held],
+        )
+
+    def save_weights(self, path: Path | str) -> None:
+        """Write a safetensors file, piece by piece, which plain PyTorch loads."""
+        draft = Path(f"{path}.draft")
+
+        def save() -> None:
+            write_tensor_file(draft, self._state_manager.weights())
+            with writing(draft):  # within the turn, or another thread's draft could be taken
+                draft.replace(path)
+
+        self._state_manager.in_turn(save)
+
+    def load_weights(self, path: Path | str) -> None:
+        self._state_manager.load_weights(TensorFile(Path(path)), str(path))
+
+    def save_checkpoint(self, folder: Path | str, position: dict[str, Any] | None = None) -> None:
+        """Weights, optimizer state, the step and a `position` in the data, atomically."""
+        self._state_manager.in_turn(
+            partial(self._state_manager.write_checkpoint, Path(folder), position or {})
+        )
+
+    def load_checkpoint(self, folder: Path | str) -> dict[str, Any] | None:
+        """The saved position, or None if nothing was ever saved in the folder."""
+        return self._state_manager.load_checkpoint(Path(folder))
+
+    def extra_repr(self) -> str:
+        workers = ", ".join(f"{worker.name} ({worker.device})" for worker in self.plan.workers)
+        return f"{self.spec.name!r}, {self.state}, on {workers}"
+
+    def __getstate__(self) -> Any:
+        raise SpecError("a Pipeline cannot be copied or pickled; use its spec and state_dict()")
+
+    # A parent's state_dict() and load_state_dict() reach a child through these two.
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        weights = self._state_manager.in_turn(lambda: fetch(self._state_manager.weights()))
+        order = {module.name: number for number, module in enumerate(self.spec.modules)}
+        for name in sorted(weights, key=lambda name: order[name.partition(".")[0]]):
+            destination[prefix + name] = weights[name]
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        _: Any,
+        __: bool,
+        missing: Any,
+        unexpected: Any,
+        *rest: Any,
+    ) -> None:
+        own = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        result = self.load_state_dict(own, strict=False)
+        missing += [prefix + name for name in result.missing_keys]
+        unexpected += [prefix + name for name in result.unexpected_keys]
+
+    def _deadline(self, timeout: float | None = None) -> Deadline:
+        return Deadline(self._timeout if timeout is None else timeout)
+
+    def _tell_of_loss(self) -> None:
+        """The first forward after a loss raises at once, rather than stall for seconds unasked."""
+        supervisor = self._driver.supervisor
+        if supervisor.untold_loss is not None and not self._retry:
+            loss, supervisor.untold_loss = supervisor.untold_loss, None
+            raise being_replaced(loss)

@@ -1,0 +1,95 @@
+"""Which rows a trial uses. Rows that are alike would pass it, however a module mixes them.
+
+A trait is a way in which rows can differ. A trial vouches only for the traits of its rows, so the
+first batch to show another gets a trial of its own.
+"""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from itertools import cycle, islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hetero.data.batches import Batch, count_rows, has_rows, take_rows
+from hetero.data.jsonable import to_array
+
+Trait = tuple[str, float | None]
+"""An input whose rows differ: in any way, or in how often they hold this value."""
+
+# The usual marks of padding, and of targets to be ignored.
+_MARKS = (0, -1, -100, 255)
+_SHORT_TEXT = 16  # characters
+
+
+def possible_traits(batch: Batch, read_by_losses: Collection[str]) -> set[Trait]:
+    traits: set[Trait] = set()
+    for name, value in batch.items():
+        if has_rows(value):
+            traits.add((name, None))
+            if isinstance(value, Tensor) and (name in read_by_losses or not _is_floating(value)):
+                marks = (*_MARKS, math.nan) if _is_floating(value) else _MARKS
+                traits.update((name, mark) for mark in marks)
+    return traits
+
+
+def traits_shown(batch: Batch, among: Iterable[Trait]) -> dict[Trait, tuple[int, int]]:
+    """Each with two rows that differ in it."""
+    shown, tables = {}, {}
+    for trait in among:
+        name, mark = trait
+        if name not in tables:
+            tables[name] = _as_table(batch[name])
+        table = tables[name]
+        hits = table != table[:1] if mark is None else table == mark
+        if mark is not None and math.isnan(mark):
+            hits = np.isnan(table)
+        if hits.any() and np.ptp(counts := hits.sum(1)):
+            shown[trait] = int(counts.argmin()), int(counts.argmax())
+    return shown
+
+
+def two_parts(
+    batch: Batch, shown: Mapping[Trait, tuple[int, int]], least: int, total: int
+) -> tuple[Batch, Batch]:
+    """Rows that differ in these traits: at least `least` in each part, and about `total` in all."""
+    rows = range(count_rows(batch))
+    firsts = _filled({row for row, _ in shown.values()}, rows, least)
+    size = max(total - len(firsts), least + (least > 1))  # unequal parts show a wrong weighing
+    seconds = _filled({row for _, row in shown.values()}, rows[::-1], size)
+    return take_rows(batch, torch.tensor(firsts)), take_rows(batch, torch.tensor(seconds))
+
+
+def altered(part: Batch) -> Batch:
+    """Like rows, with other numbers and texts of other lengths. Ids cannot safely be made up."""
+    generator = torch.Generator().manual_seed(0)
+
+    def alter(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(_of_another_length, value))
+        if not (has_rows(value) and _is_floating(value) and value.layout is torch.strided):
+            return value
+        noise = torch.rand(value.shape, generator=generator, device="cpu").to(value.dtype)
+        return value / 2 + noise / 4  # what lay between 0 and 1 still does
+
+    return {name: alter(value) for name, value in part.items()}
+
+
+def _of_another_length(text: str) -> str:
+    return text[: len(text) // 4] if len(text) > _SHORT_TEXT else f"{text} and a few more words"
+
+
+def _filled(chosen: set[int], others: range, size: int) -> list[int]:
+    unused = [row for row in others[: size + len(chosen)] if row not in chosen] or others
+    return [*sorted(chosen), *islice(cycle(unused), max(size - len(chosen), 0))]
+
+
+def _as_table(value: Tensor | list[str]) -> np.ndarray:
+    array = np.array(value, object) if isinstance(value, list) else to_array(value)
+    return array.reshape(len(array), array.size // len(array))
+
+
+def _is_floating(value: Tensor) -> bool:
+    return value.is_floating_point() or value.is_complex()

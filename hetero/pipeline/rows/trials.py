@@ -1,0 +1,194 @@
+"""Trials: a few dry runs of the same rows, joined and apart, whose results must agree."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hetero.adapters import tensors_in
+from hetero.data.batches import Batch, count_rows, join_rows, split_rows
+from hetero.errors import ModuleError, UserError
+from hetero.pipeline.micro_batches import MicroBatch
+from hetero.pipeline.rows.samples import altered
+from hetero.pipeline.training import Trainer
+from hetero.runtime.driver import Driver
+from hetero.runtime.runs import Deadline, ForwardRun
+from hetero.spec import source_of
+from hetero.transport.messages import RunMeta
+from hetero.worker.weights import Weights
+
+# How far rounding may take two results apart, as a share of their size.
+_TOLERANCES = {"float64": 1e-7, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+
+
+class Trials:
+    """Its methods are for the holder of a turn and a pause. Each says what differs, or None."""
+
+    def __init__(self, driver: Driver, trainer: Trainer) -> None:
+        self._spec = trainer.spec
+        self._driver = driver
+        self._splitter = trainer.splitter
+        self._caller_for = trainer.caller_for
+        self._modules = {module.name: module for module in self._spec.modules}
+
+    def variant_of(
+        self, part: Batch, wanted: tuple[str, ...], is_training: bool, deadline: Deadline
+    ) -> Batch:
+        """These rows altered, unless a module refuses them so."""
+        variant = altered(part)
+        try:
+            self._run(variant, wanted, is_training, deadline)
+        except ModuleError:
+            return part
+        return variant
+
+    def of_joining(
+        self, parts: list[Batch], wanted: tuple[str, ...], deadline: Deadline
+    ) -> str | None:
+        alone = [self._run(part, wanted, False, deadline) for part in parts]
+        for step in (1, -1):  # a row may affect only those after it
+            ordered = parts[::step]
+            joined = self._run(join_rows(ordered), wanted, False, deadline)
+            for reference in wanted:
+                shares = split_rows({reference: joined[reference]}, list(map(count_rows, ordered)))
+                if shares is None:
+                    return f"'{reference}' does not have one row for each row of the inputs"
+                for share, own in zip(shares, alone[::step], strict=True):
+                    if not self._agree(share[reference], own[reference], reference):
+                        origin = self._origin(reference, ordered, False, deadline)
+                        return f"'{reference}' changes when other rows are joined to it, {origin}"
+        return None
+
+    def of_cutting(self, parts: list[Batch], deadline: Deadline) -> str | None:
+        """The parts' gradients are taken off the whole's, in the workers, and nothing may stay."""
+        (whole,), cut = self._splitter.weigh([join_rows(parts)]), self._splitter.weigh(parts)
+        workers = [replicas[0] for replicas in self._driver.replicas]
+        self._driver.call_each(workers, Weights.set_gradients, {})
+        try:
+            expected = self._train_on(whole, +1, deadline)
+            norms = self._gradient_norms(workers)
+            found = [self._train_on(each, -1, deadline) for each in cut]
+            rest = self._gradient_norms(workers)
+        finally:
+            self._driver.call_each(workers, Weights.set_gradients, {})
+        total = math.hypot(*norms.values())
+        if not all(map(math.isfinite, [total, *expected.values()])):
+            raise ModuleError("the loss or a gradient is not finite")
+        tolerance = self._tolerance(self._spec.loss)
+        for term, value in expected.items():
+            values = [each[term] for each in found]
+            if not abs(value - sum(values)) <= tolerance * (1e-3 + sum(map(abs, values))):
+                origin = self._origin(term, parts, True, deadline)
+                return f"the loss '{term}' is not the sum of its parts' shares, {origin}"
+        for name, norm in rest.items():
+            if not norm <= tolerance * (10 * norms.get(name, 0.0) + total / 10):
+                return f"the gradient of '{name}' in {self._label(name)} depends on the cut"
+        return None
+
+    def _train_on(self, part: MicroBatch, sign: int, deadline: Deadline) -> dict[str, float]:
+        seeds = {name: sign * by for name, by in part.seeds(self._spec.loss).items()}
+        return part.terms_from(
+            self._run(part.inputs, tuple(seeds), True, deadline, seeds, part.share)
+        )
+
+    def _gradient_norms(self, workers: list[str]) -> dict[str, float]:
+        norms = self._driver.call_each(workers, Weights.gradient_norms)
+        return dict(chain.from_iterable(each.items() for each in norms))
+
+    def _run(
+        self,
+        inputs: Batch,
+        wanted: tuple[str, ...],
+        is_training: bool,
+        deadline: Deadline,
+        seeds: dict[str, float] | None = None,
+        share: float = 1.0,
+    ) -> dict[str, Any]:
+        meta = RunMeta(-1, wanted, differentiable=seeds is not None, seeds=seeds, share=share)
+        meta.randomness, meta.is_dry = 0 if is_training else None, True
+        run = ForwardRun(self._caller_for(wanted), deadline, meta, inputs)
+        return self._driver.start(run, is_exclusive=True).wait()
+
+    def _origin(
+        self, reference: str, parts: list[Batch], is_training: bool, deadline: Deadline
+    ) -> str:
+        """Follows a difference upstream, to a module whose inputs do not have it."""
+        module = self._modules[source_of(reference)]
+        while earlier := tuple(
+            {each: None for each in module.references if self._is_computed(each)}
+        ):
+            try:
+                joined = self._run(join_rows(parts), earlier, is_training, deadline)
+                alone = [self._run(part, earlier, is_training, deadline) for part in parts]
+            except UserError:  # such as a value that cannot be sent
+                break
+            differing = [
+                each
+                for each in earlier
+                if not self._is_joined_from(joined[each], [own[each] for own in alone], each)
+            ]
+            if not differing:
+                break
+            module = self._modules[source_of(differing[0])]
+        pads = ", which pads each text to the longest" if module.type == "hf.Tokenizer" else ""
+        return f"from {self._label(module.name)} on{pads}"
+
+    def _is_joined_from(self, joined: Any, alone: Sequence[Any], reference: str) -> bool:
+        """Along whichever axis holds the rows by now, or else a constant."""
+        parts = [list(tensors_in(each)) for each in (joined, *alone)]
+        if len(set(map(len, parts))) > 1:
+            return False
+        for whole, *pieces in zip(*parts, strict=True):
+            candidates = [*pieces[:1], *(_concatenated(pieces, axis) for axis in range(whole.ndim))]
+            if not any(self._agree(whole, each, reference) for each in candidates):
+                return False
+        return True
+
+    def _agree(self, one: Any, other: Any, reference: str) -> bool:
+        """To rounding, which depends on a batch's size. It sees only tensors."""
+        ones, others = list(tensors_in(one)), list(tensors_in(other))
+        tolerance = self._tolerance([reference])
+        return len(ones) == len(others) and all(
+            _are_close(*pair, tolerance) for pair in zip(ones, others, strict=True)
+        )
+
+    def _tolerance(self, references: Iterable[str]) -> float:
+        """By the coarsest type on the way. A GPU multiplies float32 with float16's precision."""
+        modules = [self._modules[e] for e in self._spec.needed(references) if e in self._modules]
+        dtypes = {self._spec.dtype, *(module.dtype for module in modules if module.dtype)}
+        if dtypes != {"float64"} and any(w.device != "cpu" for w in self._driver.plan.workers):
+            dtypes.add("float16")
+        return max(_TOLERANCES[each] for each in dtypes)
+
+    def _is_computed(self, reference: str) -> bool:
+        return source_of(reference) in self._modules
+
+    def _label(self, name: str) -> str:
+        module = self._modules[source_of(name)]
+        return f"module '{module.name}' ({module.type})"
+
+
+def _concatenated(pieces: list[Tensor], axis: int) -> Tensor | None:
+    around = {(each.ndim, each.shape[:axis], each.shape[axis + 1 :]) for each in pieces}
+    return torch.cat(pieces, axis) if len(around) == 1 and axis < pieces[0].ndim else None
+
+
+def _are_close(one: Tensor, other: Tensor, tolerance: float) -> bool:
+    if one.shape != other.shape or one.dtype != other.dtype:
+        return False
+    one, other = one.to_dense(), other.to_dense()
+    if not (one.is_floating_point() or one.is_complex()):
+        return torch.equal(one, other)
+    tolerance = max(tolerance, _TOLERANCES.get(str(one.dtype).removeprefix("torch."), 0.0))
+    wide = torch.complex128 if one.is_complex() else torch.float64
+    one, other = one.to(wide), other.to(wide)
+    return torch.allclose(one, other, tolerance, tolerance * _typical_size(other), equal_nan=True)
+
+
+def _typical_size(tensor: Tensor) -> float:
+    """The median, since a mask's huge negative numbers would hide everything else."""
+    sizes = tensor[tensor.isfinite() & (tensor != 0)].abs()
+    return sizes.median().item() if len(sizes) else 0.0

@@ -1,0 +1,195 @@
+"""One training step across the workers: gather the gradients, check them, then commit."""
+
+import math
+import time
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import chain
+from typing import Any
+
+import torch
+
+from hetero.errors import ModuleError
+from hetero.modules import Blueprint
+from hetero.pipeline.micro_batches import BatchSplitter, MicroBatch
+from hetero.runtime.driver import Driver
+from hetero.runtime.runs import (
+    Deadline,
+    Outgoing,
+    Route,
+    Run,
+    forward_messages,
+    outputs_of,
+    payloads_for,
+)
+from hetero.runtime.waiting import Waiter
+from hetero.transport.messages import RunMeta
+from hetero.worker.training_step import TrainingStep
+from hetero.worker.weights import Weights
+from hetero.worker.wiring import StageWiring
+
+
+def randomness(*numbers: int) -> int:
+    """A seed that depends on these numbers alone, so that a replayed step repeats its dropout."""
+    return zlib.crc32(repr(numbers).encode())
+
+
+class StepRun(Run):
+    """Every micro-batch, forward and backward. The stages pace them; replicas take them in turn."""
+
+    def __init__(
+        self,
+        caller: StageWiring,
+        deadline: Deadline,
+        wanted: tuple[str, ...],
+        cut: list[MicroBatch],
+        meta_for: Callable[[int, int], RunMeta],
+        replicas_by_stage: Sequence[int],
+    ) -> None:
+        super().__init__(caller, deadline)
+        # Every micro-batch's losses, and from each replica that was sent any, its last backward.
+        self.awaited = len(cut) * len(caller.incoming)
+        self.awaited += sum(min(replicas_by_stage[e.target], len(cut)) for e in caller.outgoing)
+        self._wanted, self._cut, self._meta_for = wanted, cut, meta_for
+
+    def begin(self, new_id: int, route: Route) -> Iterator[Outgoing]:
+        self.id = new_id
+        return (
+            message
+            for number, each in enumerate(self._cut)
+            for message in forward_messages(
+                self._meta_for(new_id, number), payloads_for(self.caller, each.inputs)
+            )
+        )
+
+    def finish(self) -> dict[str, float]:
+        """Each term of the loss, for the whole batch."""
+        terms = dict.fromkeys(self._cut[0].terms, 0.0)
+        for number, each in enumerate(self._cut):
+            scalars = outputs_of(self.caller, self._wanted, self.values, number)
+            for term, share in each.terms_from(scalars).items():
+                terms[term] += share
+        return terms
+
+
+@dataclass(frozen=True)
+class StepGradients:
+    """A step whose gradients lie ready in the workers."""
+
+    loss: float
+    terms: dict[str, float]
+    gradient_norm: float
+
+
+Gather = Callable[[], StepGradients]
+"""Waits for a step. It raises if the step cannot be used; `abandon` then takes its traces away."""
+
+
+class Trainer:
+    """Its methods are for the holder of a turn and a pause."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        blueprint: Blueprint,
+        caller_for: Callable[[tuple[str, ...]], StageWiring],
+    ) -> None:
+        self.spec = blueprint.spec
+        self.splitter = BatchSplitter(self.spec, blueprint)
+        self.caller_for = caller_for
+        self._driver = driver
+        groups = driver.replicas
+        counts = self._driver.call_each([group[0] for group in groups], Weights.count)
+        self._replica_counts = [len(group) for group in groups]
+        replicas = {worker.name: len(worker.replicas) for worker in driver.plan.workers}
+        self._replicas_by_stage = [replicas[stage.worker] for stage in driver.plan.stages]
+        # The addresses of each worker that has any of these.
+        self.trainable = [group for group, count in zip(groups, counts, strict=True) if count[0]]
+        self.buffered = [group for group, count in zip(groups, counts, strict=True) if count[1]]
+        self._stateful = list(dict.fromkeys(chain(*self.trainable, *self.buffered)))
+
+    def start(self, cut: list[MicroBatch], step: int, deadline: Deadline) -> Gather:
+        run = self._run_for(cut, step, deadline)
+        return partial(self._gather, run, self._driver.start(run, is_exclusive=True))
+
+    def _gather(self, run: StepRun, waiter: Waiter[dict[str, float]]) -> StepGradients:
+        started = time.perf_counter()
+        terms = waiter.wait()
+        loss = sum(weight * terms[term] for term, weight in self.spec.loss.items())
+        if not math.isfinite(loss):
+            culprit = next((term for term in terms if not math.isfinite(terms[term])), "loss")
+            raise ModuleError(
+                f"the loss is not finite ('{culprit}' is {terms.get(culprit, loss)}), so no weight "
+                "was changed; check the batch and the learning rate",
+                field=f"loss.{culprit}",
+            )
+        for group in self.trainable:
+            if len(group) > 1:
+                self._driver.call_each(
+                    group, TrainingStep.begin, run.id
+                )  # some may have had no rows
+        self.sum_gradients()
+        firsts = [group[0] for group in self.trainable]
+        squares = self._driver.call_each(firsts, TrainingStep.measure, run.id)
+        for address, square in zip(firsts, squares, strict=True):
+            if not math.isfinite(square):
+                raise ModuleError(
+                    f"a gradient on worker '{address}' is not finite, so no weight was changed; "
+                    "check the batch and the learning rate"
+                )
+        self._driver.workers.transport.meter.note("gradients", started, run=run.id)
+        return StepGradients(loss, terms, math.sqrt(sum(squares)))
+
+    def commit(self, gathered: StepGradients) -> None:
+        started = time.perf_counter()
+        limit = self.spec.optimizer and self.spec.optimizer.clip_norm
+        scale = min(1.0, limit / (gathered.gradient_norm + 1e-6)) if limit else 1.0  # as torch does
+        self._driver.call_each(self._stateful, TrainingStep.commit, scale)
+        self.share_buffers()
+        self._driver.workers.transport.meter.note("update", started)
+
+    def abandon(self) -> None:
+        self._driver.call_each(self._stateful, TrainingStep.abandon)
+
+    def sum_gradients(self) -> None:
+        """Give every replica of a worker the sum of their gradients, added in replica order."""
+        for group in self.trainable:
+            if len(group) > 1:
+                self._driver.call_each(group, Weights.set_gradients, self.gradients_of(group))
+
+    def gradients_of(self, group: list[str]) -> dict[str, torch.Tensor | None]:
+        return reduce(_add_gradients, self._driver.call_each(group, Weights.gradients))
+
+    def share_buffers(self) -> None:
+        """Replicas take the first one's buffers, as in DistributedDataParallel."""
+        for first, *others in self.buffered:
+            if others:
+                buffers = self._driver.call(first, Weights.buffers).wait()
+                self._driver.call_each(others, Weights.set_buffers, buffers)
+
+    def _run_for(self, cut: list[MicroBatch], step: int, deadline: Deadline) -> StepRun:
+        wanted = tuple(dict.fromkeys(name for parts in cut[0].terms.values() for name in parts))
+
+        def meta_for(run: int, number: int) -> RunMeta:
+            return RunMeta(
+                run,
+                wanted,
+                route=tuple(number % count for count in self._replica_counts),
+                differentiable=True,
+                randomness=randomness(self.spec.seed, step, number),
+                seeds=cut[number].seeds(self.spec.loss),
+                trains=True,
+                micro_batch=number,
+                micro_batches=len(cut),
+                share=cut[number].share,
+            )
+
+        caller = self.caller_for(wanted)
+        return StepRun(caller, deadline, wanted, cut, meta_for, self._replicas_by_stage)
+
+
+def _add_gradients(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    present = {name: [g for g in (first[name], second[name]) if g is not None] for name in first}
+    return {name: reduce(torch.add, terms) if terms else None for name, terms in present.items()}

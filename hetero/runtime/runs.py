@@ -1,0 +1,199 @@
+"""A run, as its caller sees it: the messages that begin it, and the answers that end it."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+from torch import Tensor
+
+from hetero.errors import DeadlineError
+from hetero.scheduler.plan import CALLER
+from hetero.transport.messages import Backward, Forward, RunMeta
+from hetero.transport.values import FlatValue, pack
+from hetero.worker.wiring import StageWiring
+
+Route = tuple[int, ...]
+Outgoing = tuple[Route, Forward | Backward, FlatValue]
+Ending = Callable[[Any, BaseException | None], None]
+"""Told a run's result, or else its error."""
+
+
+class Deadline:
+    def __init__(self, seconds: float, since: float | None = None) -> None:
+        self.seconds = seconds
+        self.at = (time.monotonic() if since is None else since) + seconds
+
+    @property
+    def left(self) -> float:
+        return max(0.0, self.at - time.monotonic())
+
+    @property
+    def has_passed(self) -> bool:
+        return time.monotonic() > self.at
+
+    def missed(self, doing: str) -> DeadlineError:
+        return DeadlineError(
+            f"the deadline of {self.seconds:g} s passed while {doing}; retry, or allow more time"
+        )
+
+
+class Run:
+    """Its result is what `finish` makes of it, once every answer is in."""
+
+    is_retried = False  # after the loss of a worker
+    is_suspect = False  # it was under way when a worker was lost
+    is_exclusive = False  # it belongs to the holder of a pause
+    on_end: Ending | None = None
+    size = 0  # bytes that it sends
+    id = -1
+    losses_before = 0  # how many workers had been lost when it started
+    route: Route = ()
+
+    def __init__(self, caller: StageWiring, deadline: Deadline) -> None:
+        self.caller = caller
+        self.deadline = deadline
+        self.awaited = 0
+        # By micro-batch and stage.
+        self.values: dict[tuple[int, int], FlatValue] = {}
+        self.gradients: dict[tuple[int, int], FlatValue] = {}
+
+    def begin(self, new_id: int, route: Route) -> Iterator[Outgoing]:
+        """Start afresh. The messages are made as they are taken, outside the dispatcher's lock."""
+        raise NotImplementedError
+
+    def finish(self) -> Any:
+        raise NotImplementedError
+
+    def accept(self, header: Forward | Backward, payload: FlatValue) -> bool:
+        """True if this was the last answer."""
+        if isinstance(header, Forward):
+            self.values[header.meta.micro_batch, header.source] = payload
+        else:
+            self.gradients[header.micro_batch, header.source] = payload
+        return len(self.values) + len(self.gradients) == self.awaited
+
+    def let_go(self) -> None:
+        """Drop every tensor, and the waiter, since a run that has ended may be kept for long."""
+        self.values, self.gradients, self.on_end = {}, {}, None
+
+
+class ForwardRun(Run):
+    """One batch forward. With seeds on its meta it comes back again by itself."""
+
+    def __init__(
+        self, caller: StageWiring, deadline: Deadline, meta: RunMeta, inputs: Mapping[str, Any]
+    ) -> None:
+        super().__init__(caller, deadline)
+        self.meta = meta
+        self.sent = payloads_for(caller, inputs)
+        for payload in self.sent.values():
+            self.size += size_of(payload)
+        self.awaited = len(caller.incoming) + (0 if meta.seeds is None else len(caller.outgoing))
+
+    def begin(self, new_id: int, route: Route) -> Iterator[Outgoing]:
+        # Training moves buffers, such as running means, so it keeps to the first replicas.
+        self.id, self.route = new_id, route if self.meta.randomness is None else ()
+        self.values, self.gradients = {}, {}
+        return forward_messages(replace(self.meta, run=new_id, route=self.route), self.sent)
+
+    def finish(self) -> Any:
+        for payload in self.values.values():
+            for tensor in payload.tensors:
+                if tensor.requires_grad:  # a weight, handed on
+                    tensor.requires_grad = False
+        return outputs_of(self.caller, self.meta.wanted, self.values)
+
+    def let_go(self) -> None:
+        super().let_go()
+        self.sent = {}
+
+
+class GradientRun(ForwardRun):
+    """Gives the outputs, and the gradient of each input in `wrt`."""
+
+    wrt: Sequence[str] = ()
+
+    def finish(self) -> tuple[dict[str, Any], dict[str, Tensor | None]]:
+        sums: dict[str, Tensor] = {}
+        for edge in self.caller.outgoing:
+            sent = self.sent[edge.target]
+            gradients = self.gradients[0, edge.target].unpack()
+            by_tensor = dict(zip(map(id, sent.tensors), gradients, strict=True))
+            for name, value in zip(edge.references, sent.unpack(), strict=True):
+                if (gradient := by_tensor.get(id(value))) is not None:
+                    sums[name] = sums[name] + gradient if name in sums else gradient
+        return super().finish(), {name: sums.get(name) for name in self.wrt}
+
+
+class BackwardRun(Run):
+    """The way back of an earlier run, through the very replicas that hold its activations."""
+
+    def __init__(
+        self,
+        forward: Run,
+        deadline: Deadline,
+        gradients: Mapping[int, Sequence[Tensor | None]],
+        reaches_weights: bool,
+        keeps_graph: bool,
+    ) -> None:
+        super().__init__(forward.caller, deadline)
+        self.id, self.route, self.losses_before = forward.id, forward.route, forward.losses_before
+        self.awaited = len(self.caller.outgoing)
+        self._messages: list[Outgoing] = [
+            (
+                self.route,
+                Backward(self.id, 0, CALLER, stage, reaches_weights, keeps_graph),
+                pack(each),
+            )
+            for stage, each in gradients.items()
+        ]
+
+    def begin(self, new_id: int, route: Route) -> Iterator[Outgoing]:
+        return iter(self._messages)
+
+    def finish(self) -> list[Tensor | None]:
+        """One gradient for each tensor that the forward run sent, in that order."""
+        edges = self.caller.outgoing
+        return [gradient for edge in edges for gradient in self.gradients[0, edge.target].unpack()]
+
+    def let_go(self) -> None:
+        super().let_go()
+        self._messages = []
+
+
+def payloads_for(caller: StageWiring, inputs: Mapping[str, Any]) -> dict[int, FlatValue]:
+    payloads = {}
+    for edge in caller.outgoing:
+        payloads[edge.target] = pack([*map(inputs.__getitem__, edge.references)])
+    return payloads
+
+
+def forward_messages(meta: RunMeta, payloads: Mapping[int, FlatValue]) -> Iterator[Outgoing]:
+    for stage, payload in payloads.items():
+        yield meta.route, Forward(meta, CALLER, stage), payload
+
+
+def outputs_of(
+    caller: StageWiring,
+    wanted: Sequence[str],
+    values: Mapping[tuple[int, int], FlatValue],
+    micro_batch: int = 0,
+) -> dict[str, Any]:
+    outputs = dict.fromkeys(wanted)
+    for edge in caller.incoming:
+        outputs.update(zip(edge.references, values[micro_batch, edge.source].unpack(), strict=True))
+    return outputs
+
+
+def size_of(payload: FlatValue) -> int:
+    size = 0 if payload.skeleton is None else _size_of_texts(payload.skeleton)
+    for tensor in payload.tensors:
+        size += tensor.numel() * tensor.itemsize
+    return size
+
+
+def _size_of_texts(skeleton: Any) -> int:
+    if type(skeleton) is list:
+        return sum(map(_size_of_texts, skeleton))
+    return len(skeleton) if isinstance(skeleton, str | bytes) else 0

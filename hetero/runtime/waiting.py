@@ -1,0 +1,172 @@
+"""Every run and call ends by a callback. A thread, a future or an event loop waits for that."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from hetero.runtime.dispatcher import Dispatcher
+from hetero.runtime.inbox import Inbox
+from hetero.runtime.runs import Ending, Run
+
+Result = TypeVar("Result")
+
+# After this long a thread's wake-up adds little. It also bounds how late the waiter hears of an
+# end that no message brings, such as a deadline.
+_READ_SECONDS = 0.02
+_LOAN_SECONDS = 0.05  # between checks whether an event loop still needs the inbox
+
+
+class Waiter(Generic[Result]):
+    """For a thread that blocks. While no other answer is awaited, it reads the inbox itself."""
+
+    _result: Any = None
+    _error: BaseException | None = None
+
+    def __init__(
+        self, inbox: Inbox, is_alone: Callable[[], bool], withdraw: Callable[[], None]
+    ) -> None:
+        self._inbox = inbox
+        self._is_alone = is_alone
+        self._withdraw = withdraw
+        self._pending = threading.Lock()
+        self._pending.acquire()
+
+    def end(self, result: Any, error: BaseException | None) -> None:
+        self._result, self._error = result, error
+        self._pending.release()
+
+    def wait(self) -> Result:
+        """An interrupt withdraws the work, and an error keeps no tensor alive."""
+        try:
+            if torch.is_inference_mode_enabled():
+                with torch.inference_mode(False):  # what it reads may be for another thread
+                    self._read_while_alone()
+            else:
+                self._read_while_alone()
+            self._pending.acquire()
+        except BaseException:
+            self._withdraw()
+            raise
+        if self._error is None:
+            return self._result
+        try:
+            raise self._error
+        finally:
+            self._error = None  # else it, its traceback and the caller's frames form a cycle
+
+    def _read_while_alone(self) -> None:
+        """Alone, since an interrupt might lose another caller's answer."""
+        if self._pending.locked() and self._is_alone() and self._inbox.borrow():
+            try:
+                while self._pending.locked() and self._is_alone():
+                    if not self._inbox.read(_READ_SECONDS):
+                        break
+            finally:
+                self._inbox.give_back()
+
+
+class _Answer(Future[Any]):
+    """Its callbacks run on a thread of their own, since the inbox's reader must never wait."""
+
+    def __init__(self, withdraw: Callable[[], None]) -> None:
+        super().__init__()
+        self._later: Future[None] | None = None
+        self._withdraw = withdraw
+        super().add_done_callback(_Answer._on_done)  # type: ignore[arg-type]
+
+    def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
+        with self._condition:
+            if not self.done():
+                self._later = self._later or Future()
+                self._later.add_done_callback(lambda _: fn(self))
+                return
+        super().add_done_callback(fn)
+
+    def _on_done(self) -> None:
+        if self.cancelled():
+            self._withdraw()
+        later, self._later = self._later, None
+        if later is not None:
+            try:
+                threading.Thread(target=later.set_result, args=[None], daemon=True).start()
+            except RuntimeError:  # out of threads, and whoever waits for a callback must not hang
+                later.set_result(None)
+
+
+def future_of(dispatcher: Dispatcher, run: Run) -> Future[Any]:
+    """Cancelling it withdraws the run."""
+    future = _Answer(partial(dispatcher.withdraw, run))
+
+    def end(result: Any, error: BaseException | None) -> None:
+        with suppress(InvalidStateError):  # it was cancelled at the last moment
+            if error is None:
+                future.set_result(result)
+            else:
+                future.set_exception(error)
+
+    dispatcher.submit(run, end)
+    return future
+
+
+class LoopWaiter:
+    """Starts runs from one event loop, which reads the inbox for as long as any is under way."""
+
+    _loop: asyncio.AbstractEventLoop
+    _thread: int
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._workers = dispatcher.workers
+        self._endings: dict[Run, Ending] = {}
+        self._watched: int | None = None
+
+    def submit(self, run: Run, on_end: Ending) -> None:
+        """`on_end` is called on the loop, and never before this returns."""
+        if not self._endings:
+            self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
+        self._dispatcher.submit(run, partial(self._end_soon, run))
+        self._endings[run] = on_end
+        if self._watched is None and self._workers.is_near and self._workers.inbox.borrow():
+            self._start_reading()
+
+    def withdraw(self, run: Run) -> None:
+        """`on_end` will not be called."""
+        self._endings.pop(run, None)
+        self._dispatcher.withdraw(run)
+
+    def _end_soon(self, run: Run, result: Any, error: BaseException | None) -> None:
+        if threading.get_ident() == self._thread:
+            self._loop.call_soon(self._end, run, result, error)
+        else:
+            with suppress(RuntimeError):  # the loop is closed, so nobody waits
+                self._loop.call_soon_threadsafe(self._end, run, result, error)
+
+    def _end(self, run: Run, result: Any, error: BaseException | None) -> None:
+        if (on_end := self._endings.pop(run, None)) is not None:
+            on_end(result, error)
+
+    def _start_reading(self) -> None:
+        try:  # a copy, since the inbox may close its own while the loop still watches it
+            self._watched = os.dup(self._workers.inbox.descriptor)
+        except OSError:  # clients hold every descriptor, so the inbox's own thread must do
+            self._workers.inbox.give_back()
+            return
+        self._loop.add_reader(self._watched, self._workers.inbox.read_for_others)
+        self._loop.call_later(_LOAN_SECONDS, self._give_back_if_idle)
+
+    def _give_back_if_idle(self) -> None:
+        if self._endings:
+            self._loop.call_later(_LOAN_SECONDS, self._give_back_if_idle)
+            return
+        assert self._watched is not None
+        self._loop.remove_reader(self._watched)
+        os.close(self._watched)
+        self._watched = None
+        self._workers.inbox.give_back()

@@ -1,0 +1,351 @@
+"""The part of a worker that holds a split model's real modules, and runs one for each call."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from hetero.adapters import adapt
+from hetero.errors import ConversionError, HeteroError, ModuleError, summarize
+from hetero.split.attributes import Attributes, dotted
+from hetero.split.changes import Snapshot, parts_of, version_of
+from hetero.split.graphs import Graph
+from hetero.split.held import HeldTensors
+from hetero.split.hugging_face import prepare_recording
+from hetero.split.messages import (
+    Answer,
+    Backward,
+    BufferState,
+    Call,
+    Delivery,
+    Gradients,
+    Held,
+    Inventory,
+    ModuleState,
+    info_of,
+)
+from hetero.split.modes import random_state_after
+from hetero.split.pickling import Pickled, SharedObjects
+from hetero.storage.state_dicts import ChunkedStateDict, TensorInfo
+from hetero.worker.calls import runs_modules
+from hetero.worker.context import WorkerContext
+from hetero.worker.worker import Worker
+
+_FROM_CALLER = "_hetero_from_caller"  # marks a leaf whose gradient belongs in the caller's graph
+
+
+class _Activations(NamedTuple):
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    differentiable: list[int]
+    keeping: list[int]
+    hooks_may_change: list[Any]  # the lists, dicts and other objects among the arguments
+    reaches_other_calls: bool
+
+
+class _Argument:
+    """A tensor of a call. The module gets a copy, so that any change to it can be seen."""
+
+    def __init__(self, received: Tensor, device: torch.device, dtype: torch.dtype | None) -> None:
+        if received.requires_grad:
+            setattr(received, _FROM_CALLER, True)
+        self._before = adapt(received, device, dtype)
+        self.tensor = self._before.clone()
+        self._version = version_of(self.tensor)
+
+    def is_overwritten(self) -> bool:
+        if version_of(self.tensor) != self._version:
+            return True
+        # Writes through `.data` or NumPy, and batch norm's own, leave the version as it was.
+        return not self.tensor.is_sparse and not torch.equal(
+            _bytes_of(self.tensor), _bytes_of(self._before)
+        )
+
+
+def install(worker: Worker, delivery: Delivery) -> None:
+    """Take in the modules. The caller then writes their weights into the host's `state_dict`."""
+    held = HeldTensors(worker.context)
+    worker.add_part(held)
+    worker.add_part(ModuleHost(worker.context, held, delivery))
+
+
+class ModuleHost:
+    def __init__(self, context: WorkerContext, held: HeldTensors, delivery: Delivery) -> None:
+        self._context = context
+        self._device = context.device
+        self._held = held
+        self._activations: dict[int, _Activations] = context.held
+        self._has_hooks = False  # a forward has registered one, which may outlast its call
+        self._tensors: dict[str, Tensor] = {
+            **{
+                name: nn.Parameter(self._empty(info), requires_grad=False)
+                for name, info in delivery.parameters.items()
+            },
+            **{name: self._empty(info) for name, info in delivery.buffers.items()},
+        }
+        for name in delivery.trainable_buffers:
+            self._tensors[name].requires_grad_()
+        hook_tables: list[Any] = [OrderedDict() for _ in range(delivery.hook_tables)]
+        roots, _ = SharedObjects([*self._tensors.values(), *hook_tables]).receive(
+            delivery.data, adapt(delivery.tensors, self._device)
+        )
+        context.weights.replace(roots)
+        self._inventory = Inventory(roots)
+        self._tensors = dict(self._inventory.weights)
+        prepare_recording(self._inventory.modules.values())
+        self._attributes = Attributes(self._inventory.modules, self._inventory.shared)
+        self._buffers: dict[str, tuple[Tensor | None, BufferState]] = {}
+        self._changed_buffers(self._inventory.modules)
+
+    def state_dict(self) -> ChunkedStateDict:
+        """Every parameter and buffer, each under one name."""
+        return ChunkedStateDict(self._tensors)
+
+    @runs_modules
+    def forward(self, call: Call) -> Answer:
+        try:
+            with torch.set_grad_enabled(call.modes.has_grad):
+                return self._forward(call)
+        except HeteroError:
+            raise
+        except Exception as error:
+            raise self._failure_in(call.path, error) from error
+
+    @runs_modules
+    def backward(self, call: Backward, before: ModuleState | None) -> Gradients:
+        if call.run not in self._activations:
+            raise ModuleError(
+                f"{self._label(call.path)} freed this call's activations in an earlier backward; "
+                "pass retain_graph=True to that one, or add the outputs up and call backward once"
+            )
+        held = self._activations[call.run] if call.keeps_graph else self._activations.pop(call.run)
+        if before is not None:
+            tensors = adapt([each.detach() for each in before.tensors], self._device)
+            self._attributes.apply(self._inventory.shared.receive(before.data, tensors)[0])
+            assert before.random_state is not None
+            torch.set_rng_state(before.random_state)
+        of_inputs = self._differentiate(call, held)
+        of_results = [held.outputs[place].grad for place in held.keeping]
+        if before is None:
+            return Gradients(of_inputs, of_results, None)
+        paths = self._inventory.paths_under(call.path)
+        changes = self._attributes.changes(paths)
+        pickled = self._ship(call.path, changes, [])
+        self._attributes.note(changes)
+        after = ModuleState(
+            pickled.data,
+            pickled.tensors,
+            random_state_after(before.random_state),
+            self._changed_buffers(paths),
+        )
+        return Gradients(of_inputs, of_results, after)
+
+    def _differentiate(self, call: Backward, held: _Activations) -> list[Tensor | None]:
+        """The gradients of the call's differentiable inputs."""
+        label = self._label(call.path)
+        pairs = zip(held.outputs, adapt(call.gradients, self._device), strict=True)
+        outputs, seeds = zip(*[pair for pair in pairs if pair[1] is not None], strict=True)
+        if held.reaches_other_calls and _reaches_other_calls(Graph(outputs), held.inputs):
+            raise ModuleError(
+                f"{label} keeps a tensor that needs a gradient in a buffer or a global variable, "
+                "whose graph does not cross; detach it, or keep it in a plain attribute"
+            )
+        inputs = [held.inputs[place] for place in held.differentiable]
+        if not (inputs or call.reaches_weights):
+            return []
+        arguments = Snapshot(held.hooks_may_change)
+        try:
+            torch.set_anomaly_enabled(call.checks_nan)
+            only = None if call.reaches_weights else inputs
+            torch.autograd.backward(outputs, seeds, retain_graph=call.keeps_graph, inputs=only)
+            self._context.synchronize()
+            found = [each.grad for each in held.inputs]
+        except Exception as error:
+            raise self._failure_in(call.path, error) from error
+        finally:
+            torch.set_anomaly_enabled(False)
+            for each in held.inputs:
+                each.grad = None  # or the next backward of this graph would add to it
+        results = [found[place] for place in held.differentiable]
+        if sum(each is not None for each in found) > sum(each is not None for each in results):
+            raise ModuleError(
+                f"{label} uses an input outside its graph, as a reentrant checkpoint does with "
+                "keywords; checkpoint with use_reentrant=False"
+            )
+        if arguments.changes():
+            raise ModuleError(
+                f"{label} changed an argument during backward, which does not reach the caller; "
+                "let its hook write to an attribute of the module instead"
+            )
+        return results
+
+    def cast(self, name: str, dtype: torch.dtype) -> None:
+        weight = self._tensors[name]
+        gradient, weight.grad = weight.grad, None
+        weight.data = weight.data.to(dtype)
+        weight.grad = None if gradient is None else gradient.to(dtype)
+
+    def renew(self, name: str, dtype: torch.dtype) -> None:
+        """Give the weight new memory for the caller to fill, and leave the old to its views."""
+        if dtype != self._tensors[name].dtype:
+            self.cast(name, dtype)
+        else:
+            self._tensors[name].data = torch.empty_like(self._tensors[name])
+
+    def share_memory(self, name: str, handle: int, as_gradient: bool) -> None:
+        weight, held = self._tensors[name], self._held.whole(handle)
+        if as_gradient:
+            weight.grad = held
+        else:
+            weight.data = held
+
+    def hold(self, name: str, of_gradient: bool) -> Held | None:
+        weight = self._tensors[name]
+        if not of_gradient:
+            return self._held.add(weight.detach())
+        return None if not weight.is_leaf or weight.grad is None else self._held.add(weight.grad)
+
+    def mark_graph(self, name: str, has_graph: bool) -> None:
+        """A backward that reaches the buffer's graph in the caller is refused."""
+        buffer = self._tensors[name]
+        if has_graph:
+            source = buffer.detach().clone().requires_grad_()
+            setattr(source, _FROM_CALLER, True)
+            with torch.enable_grad():
+                buffer.copy_(source)
+        else:
+            buffer.detach_()
+
+    def set_gradient(self, name: str, gradient: Tensor | None, accumulates: bool) -> None:
+        weight = self._tensors[name]
+        if gradient is not None:
+            gradient = adapt(gradient.detach(), self._device)
+            earlier = weight.grad if accumulates else None
+            if earlier is None:
+                gradient = gradient.clone()  # off the link's buffer
+            elif earlier.is_sparse and not gradient.is_sparse:
+                gradient = gradient + earlier  # torch cannot add them the other way round
+            else:
+                gradient = earlier.add_(gradient)
+        weight.grad = gradient
+
+    def _forward(self, call: Call) -> Answer:
+        inventory, paths = self._inventory, self._inventory.paths_under(call.path)
+        arguments = [_Argument(tensor, self._device, call.dtype) for tensor in call.tensors]
+        tensors = [argument.tensor for argument in arguments]
+        (args, kwargs, changes), mutables = inventory.shared.receive(call.data, tensors)
+        self._attributes.apply(changes)
+        flags = zip(inventory.parameters_under(call.path), call.trainable, strict=True)
+        for parameter, is_trainable in flags:
+            parameter.requires_grad = is_trainable
+
+        before, hooks_before = Snapshot(mutables), RemovableHandle.next_id
+        with call.modes.in_force(self._device):
+            result = inventory.modules[call.path].forward(*args, **kwargs)
+        self._context.synchronize()
+        self._has_hooks |= RemovableHandle.next_id != hooks_before
+        if any(each.grad is not None for each in call.tensors):
+            raise ModuleError(
+                f"{self._label(call.path)} called backward() in its forward, which cannot reach "
+                "the caller's graph; detach its arguments first, or return the loss"
+            )
+
+        changes = self._attributes.changes(paths)
+        pickled = self._ship(call.path, (result, before.changes(), changes), tensors + mutables)
+        self._attributes.note(changes)
+        overwritten = {
+            place: each.tensor for place, each in enumerate(arguments) if each.is_overwritten()
+        }
+        outputs = [*pickled.tensors, *overwritten.values()]
+        inputs, thawed = list(call.tensors), []
+        for place, each in enumerate(tensors):
+            if each.requires_grad and each.is_leaf and not inputs[place].requires_grad:
+                inputs[place], each.grad = each, None
+                thawed.append(place)
+        has_graph = call.modes.has_grad and any(output.requires_grad for output in outputs)
+        graph = Graph(outputs if has_graph else [])
+        # The caller joins only these to its graph: the others' own graphs may be spent.
+        leaves = set(map(id, graph.leaves))
+        differentiable = [place for place, each in enumerate(inputs) if id(each) in leaves]
+        keeping = [
+            place
+            for place, each in enumerate(pickled.tensors if has_graph else [])
+            if each.retains_grad or (each.requires_grad and each.is_leaf)
+        ]
+        if has_graph:
+            objects = parts_of((args, kwargs), (nn.Module, Tensor)) if self._has_hooks else ()
+            self._activations[call.run] = _Activations(
+                inputs,
+                outputs,
+                differentiable,
+                keeping,
+                list(objects),
+                _reaches_other_calls(graph, inputs),
+            )
+        unchanged = [pair for pair in enumerate(tensors) if pair[0] not in overwritten]
+        return Answer(
+            pickled.data,
+            pickled.tensors,
+            overwritten,
+            differentiable,
+            self._changed_buffers(paths),
+            random_state_after(call.modes.random_state),
+            graph.sources(len(pickled.tensors)),
+            [place for place, each in unchanged if each._backward_hooks],
+            [place for place, each in unchanged if each.retains_grad],
+            thawed,
+            keeping,
+            self._has_hooks or graph.has_custom_functions(),
+        )
+
+    def _ship(self, path: str, value: Any, received: list[Any]) -> Pickled:
+        try:
+            return self._inventory.shared.ship(value, received)
+        except Exception as error:
+            raise ConversionError(
+                f"{self._label(path)} returned or kept something that cannot cross to the caller "
+                f"({summarize(error)}); use tensors, plain data and objects that can be pickled"
+            ) from error
+
+    def _changed_buffers(self, paths: Iterable[str]) -> dict[str, BufferState]:
+        """A forward may replace a buffer, or register a new one."""
+        changed = {}
+        for path in paths:
+            module = self._inventory.modules[path]
+            for key, buffer in module._buffers.items():
+                name, is_saved = dotted(path, key), key not in module._non_persistent_buffers_set
+                if buffer is None:
+                    state = BufferState(None, is_saved, False)
+                else:
+                    state = BufferState(info_of(buffer), is_saved, not buffer.is_leaf)
+                    self._tensors[name] = buffer
+                old, old_state = self._buffers.get(name, (None, None))
+                self._buffers[name] = buffer, state
+                if old is not None and old is not buffer:
+                    changed[name] = state._replace(replaced=self._held.add(old.detach()))
+                elif state != old_state:
+                    changed[name] = state
+        return changed
+
+    def _empty(self, info: TensorInfo) -> Tensor:
+        return torch.empty(info[1], dtype=info[0], device=self._device)
+
+    def _label(self, path: str) -> str:
+        kind = type(self._inventory.modules[path]).__name__
+        return f"module '{path}' ({kind})" if path else kind
+
+    def _failure_in(self, path: str, error: Exception) -> ModuleError:
+        where = f"{self._label(path)} on worker '{self._context.transport.address}'"
+        return ModuleError(f"{where} raised {summarize(error)}", path or None)
+
+
+def _reaches_other_calls(graph: Graph, inputs: list[Tensor]) -> bool:
+    own = set(map(id, inputs))
+    return any(_FROM_CALLER in vars(leaf) and id(leaf) not in own for leaf in graph.leaves)
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.detach().reshape(-1).view(torch.uint8)

@@ -1,0 +1,84 @@
+"""One worker's weights, as the caller reads and writes them by name."""
+
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from hetero.runtime.remote_state import RemoteStateDict
+from hetero.runtime.waiting import Waiter
+from hetero.split.exports import Exports
+from hetero.split.messages import Held
+from hetero.split.module_host import ModuleHost
+from hetero.split.references import Reference
+from hetero.split.split_workers import SplitWorkers
+from hetero.storage.state_dicts import ChunkedStateDict, copy
+
+P = ParamSpec("P")
+Result = TypeVar("Result")
+
+
+class RemoteWeights:
+    def __init__(self, workers: SplitWorkers, address: str) -> None:
+        self.workers = workers
+        self.address = address
+        self.exports = Exports()
+        self._references: weakref.WeakValueDictionary[Any, Reference]
+        self._references = weakref.WeakValueDictionary()
+        self._lock = threading.Lock()
+        workers.before_changes.append(self.exports.write_back)
+
+    def hold(self, name: str, of_gradient: bool) -> Reference | None:
+        """A reference to a weight, or to its gradient if it has one. Nothing is outdated."""
+        with self.workers.explaining_absence():
+            held = self.workers.driver.call(self.address, ModuleHost.hold, name, of_gradient).wait()
+        return None if held is None else self.reference(name, held)
+
+    def reference(self, name: str, held: Held) -> Reference:
+        """There is one for each tensor, so that the caller's views of it share their memory."""
+        made = Reference(self.workers, self.address, self.exports, name, held)
+        with self._lock:
+            return self._references.setdefault(held[1:], made)
+
+    def references(self) -> list[Reference]:
+        with self._lock:
+            return list(self._references.values())
+
+    def write(self, weights: Mapping[str, Tensor]) -> None:
+        with self.workers.changing():
+            copy(ChunkedStateDict(weights), self._state)
+
+    def cast(self, name: str, dtype: torch.dtype) -> None:
+        self.call(ModuleHost.cast, name, dtype)
+        self.forget_shapes()
+
+    def send(
+        self,
+        method: Callable[Concatenate[ModuleHost, P], Result],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Waiter[Result]:
+        """Start a method that may use or change the worker's tensors."""
+        with self.workers.changing():
+            return self.workers.driver.call(self.address, method, *args, **kwargs)
+
+    def call(
+        self,
+        method: Callable[Concatenate[ModuleHost, P], Result],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Result:
+        answer = self.send(method, *args, **kwargs)
+        with self.workers.explaining_absence():
+            return answer.wait()
+
+    def forget_shapes(self) -> None:
+        vars(self).pop("_state", None)
+
+    @cached_property
+    def _state(self) -> RemoteStateDict:
+        return RemoteStateDict(self.workers.driver, ModuleHost.state_dict, [[self.address]])

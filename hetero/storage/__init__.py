@@ -1,0 +1,1 @@
+"""What is kept on disk: checkpoints, tensor files, snapshots and the journal."""

@@ -1,0 +1,109 @@
+"""Named tensors, wherever they lie, copied in pieces so that the caller never holds a large one."""
+
+from collections.abc import Iterator, Mapping
+from math import prod
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from hetero.errors import InputError, did_you_mean
+
+TensorInfo = tuple[torch.dtype, tuple[int, ...]]
+Piece = tuple[str, int, int]
+"""A tensor's name, and a range of its elements in row-major order."""
+
+_CHUNK_BYTES = (8 << 20) - (64 << 10)  # with its header, a chunk fits an 8 MiB shared buffer
+_CHUNK_PIECES = 256
+
+
+class Source(Protocol):
+    """A `ChunkedStateDict` in this process, a `RemoteStateDict` or a `TensorFile`."""
+
+    def describe(self) -> dict[str, TensorInfo]: ...
+
+    def read(self, pieces: list[Piece]) -> list[Tensor]: ...
+
+
+class Target(Protocol):
+    def describe(self) -> dict[str, TensorInfo]: ...
+
+    def write(self, pieces: list[Piece], contents: list[Tensor]) -> None: ...
+
+
+class ChunkedStateDict:
+    """Named tensors that a caller reads and writes piece by piece, never holding one whole."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self.tensors = tensors
+
+    def describe(self) -> dict[str, TensorInfo]:
+        return {name: (each.dtype, tuple(each.shape)) for name, each in self.tensors.items()}
+
+    def read(self, pieces: list[Piece]) -> list[Tensor]:
+        return [self.tensors[name].detach().reshape(-1)[start:stop] for name, start, stop in pieces]
+
+    def write(self, pieces: list[Piece], contents: list[Tensor]) -> None:
+        for (name, start, stop), elements in zip(pieces, contents, strict=True):
+            tensor = self.tensors[name]
+            flat = tensor.reshape(-1)
+            flat[start:stop] = elements
+            if not tensor.is_contiguous():
+                tensor.copy_(flat.view(tensor.shape))
+
+    @classmethod
+    def empty(cls, infos: Mapping[str, TensorInfo]) -> "ChunkedStateDict":
+        return cls(
+            {name: torch.empty(shape, dtype=dtype) for name, (dtype, shape) in infos.items()}
+        )
+
+
+def chunks(infos: Mapping[str, TensorInfo]) -> Iterator[list[Piece]]:
+    """Every element of every tensor, in order, a few megabytes at a time."""
+    chunk: list[Piece] = []
+    room = _CHUNK_BYTES
+    for name, (dtype, shape) in infos.items():
+        start, count = 0, prod(shape)
+        while start < count:
+            if room < dtype.itemsize or len(chunk) == _CHUNK_PIECES:
+                yield chunk
+                chunk, room = [], _CHUNK_BYTES
+            stop = min(count, start + room // dtype.itemsize)
+            chunk.append((name, start, stop))
+            room -= (stop - start) * dtype.itemsize
+            start = stop
+    if chunk:
+        yield chunk
+
+
+def copy(source: Source, target: Target) -> None:
+    """Copy the tensors that both have."""
+    wanted = target.describe()
+    for chunk in chunks({name: info for name, info in source.describe().items() if name in wanted}):
+        target.write(chunk, source.read(chunk))
+
+
+def fetch(source: Source) -> dict[str, Tensor]:
+    fetched = ChunkedStateDict.empty(source.describe())
+    copy(source, fetched)
+    return dict(fetched.tensors)
+
+
+def check_fit(
+    given: Mapping[str, TensorInfo], held: Mapping[str, TensorInfo], origin: str, strict: bool
+) -> None:
+    """Raise unless the weights from `origin` can replace those held."""
+    for name, (_, shape) in given.items():
+        if name in held and shape != held[name][1]:
+            raise InputError(
+                f"weight '{name}' has shape {list(shape)} in {origin}, but the model needs "
+                f"{list(held[name][1])}",
+                field=name,
+            )
+        if strict and name not in held:
+            hint = did_you_mean(name, held)
+            raise InputError(f"{origin} has a weight '{name}' that the model lacks{hint}", name)
+    missing = [name for name in held if name not in given]
+    if strict and missing:
+        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise InputError(f"{origin} lacks the weight '{missing[0]}'{more}", field=missing[0])

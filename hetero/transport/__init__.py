@@ -1,0 +1,1 @@
+"""How processes talk: messages, frames, and the links that carry them."""

@@ -1,0 +1,158 @@
+"""Shared buffers that one process fills and another reads in place.
+
+A buffer is a memfd, so nothing outlives the two processes. A link has one for each size of frame
+that it carries, in powers of two, cut into slots; only pages that are written cost memory. A flag
+at the buffer's start says whether a slot is lent: the sender sets it, and the receiver clears it
+when the last tensor that views the slot dies. So a slot is reused without a message, and never
+under a tensor that someone holds.
+"""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import resource
+import weakref
+from functools import partial
+
+import numpy as np
+import torch
+
+from hetero.errors import ResourceError, summarize
+from hetero.transport.frames import Frame, write_into
+
+SLOTS = 64  # as many as there may be runs under way
+TRIM_EVERY = 256  # frames
+
+_loans: dict[int, weakref.ref] = {}  # by their own ids; a loan may outlast its link
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+class _Buffer:
+    """One process's mapping: a page of flags, and then the slots."""
+
+    def __init__(self, descriptor: int, capacity: int) -> None:
+        # Python's mmap keeps a descriptor open, and a caller may hold thousands of results.
+        path, size = f"/proc/self/fd/{descriptor}", os.fstat(descriptor).st_size
+        mapped = torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu")
+        memory, self._address = mapped.numpy(), mapped.data_ptr() + mmap.PAGESIZE
+        self.slots = memory[mmap.PAGESIZE :].reshape(-1, capacity)
+        self.flags = memory[: len(self.slots)].data
+        # The sender's: how many slots it has used since the last trim, and had before it.
+        self.used_lately = self.used_before = 0
+        self.is_retired = False  # the receiver's: nothing more will come in it
+
+    def free_memory(self, slots: range) -> None:
+        """Of those among these slots that are not lent."""
+        capacity = self.slots.shape[1]
+        for slot in slots:
+            if not self.flags[slot]:
+                _madvise(self._address + slot * capacity, capacity, mmap.MADV_REMOVE)
+
+
+class BufferPool:
+    """The sender's side."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, _Buffer] = {}  # by capacity
+        self._frames = 0
+
+    def fill(self, frame: Frame, size: int) -> tuple[int, int | None]:
+        """Write a frame. Returns its slot, and a descriptor to pass on if the buffer is new."""
+        capacity, descriptor = _capacity_for(size), None
+        buffer = self._buffers.get(capacity)
+        slot = -1 if buffer is None else buffer.flags.tobytes().find(0)
+        if buffer is None or slot < 0:  # a full one lives on with the receiver's tensors
+            descriptor, buffer = _create(capacity)
+            self._buffers[capacity], slot = buffer, 0
+        buffer.flags[slot] = 1
+        buffer.used_lately = max(buffer.used_lately, slot + 1)
+        write_into(buffer.slots[slot].data, frame)
+        self._frames += 1
+        if self._frames % TRIM_EVERY == 0:
+            self._trim()
+        return slot, descriptor
+
+    def _trim(self) -> None:
+        """Give back the memory that only an earlier burst needed."""
+        for buffer in self._buffers.values():
+            still_lent = buffer.flags.tobytes().rfind(1) + 1
+            buffer.free_memory(range(buffer.used_lately, buffer.used_before))
+            buffer.used_before, buffer.used_lately = max(buffer.used_lately, still_lent), 0
+
+
+class BorrowedBuffers:
+    """The receiver's side."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, _Buffer] = {}
+        self._pid = os.getpid()
+
+    def replace(self, size: int, descriptor: int | None) -> None:
+        """Frames of this size now come in another buffer, whose descriptor may not have arrived."""
+        capacity = _capacity_for(size)
+        self._retire(capacity)
+        if descriptor is not None:
+            with contextlib.suppress(OSError, RuntimeError):  # `borrow` then finds no buffer
+                self._buffers[capacity] = _Buffer(descriptor, capacity)
+            os.close(descriptor)
+
+    def borrow(self, slot: int, size: int) -> np.ndarray | None:
+        """The frame in a slot. The slot goes back to the sender when this array dies.
+
+        None if this process could not map the buffer.
+        """
+        buffer = self._buffers.get(_capacity_for(size))
+        if buffer is None:
+            return None
+        frame = buffer.slots[slot, :size]
+        loan = weakref.ref(frame, partial(_give_back, buffer, slot, self._pid))
+        _loans[id(loan)] = loan
+        return frame
+
+    def close(self) -> None:
+        for capacity in list(self._buffers):
+            self._retire(capacity)
+
+    def _retire(self, capacity: int) -> None:
+        """From now on a tensor that is kept holds the memory of its own slot alone."""
+        if (buffer := self._buffers.pop(capacity, None)) is not None:
+            buffer.is_retired = True
+            buffer.free_memory(range(len(buffer.slots)))
+
+
+def _give_back(buffer: _Buffer, slot: int, borrower: int, loan: weakref.ref) -> None:
+    del _loans[id(loan)]
+    if os.getpid() == borrower:  # a forked child shares the flag, but not the loan
+        buffer.flags[slot] = 0
+        if buffer.is_retired:
+            buffer.free_memory(range(slot, slot + 1))
+
+
+def _capacity_for(size: int) -> int:
+    return max(1 << (size - 1).bit_length(), mmap.PAGESIZE)
+
+
+def _size_of_buffer(capacity: int) -> int:
+    """With fewer slots under a limit on the size of files, which holds for a memfd too."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    fitting = SLOTS if limit == resource.RLIM_INFINITY else (limit - mmap.PAGESIZE) // capacity
+    return mmap.PAGESIZE + max(1, min(fitting, SLOTS)) * capacity
+
+
+def _create(capacity: int) -> tuple[int, _Buffer]:
+    size = _size_of_buffer(capacity)
+    try:
+        with contextlib.ExitStack() as on_failure:
+            descriptor = os.memfd_create("hetero")
+            on_failure.callback(os.close, descriptor)
+            os.ftruncate(descriptor, size)
+            buffer = _Buffer(descriptor, capacity)
+            on_failure.pop_all()
+    except (OSError, RuntimeError) as error:
+        raise ResourceError(
+            f"cannot make a shared buffer of {size:,} bytes ({summarize(error)}); "
+            "raise this process's limits on memory, open files and file size"
+        ) from error
+    return descriptor, buffer

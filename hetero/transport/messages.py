@@ -1,0 +1,91 @@
+"""The headers of the messages that workers and their caller transport."""
+
+from msgspec import Struct
+
+from hetero.errors import HeteroError, ResourceError
+
+
+class RunMeta(Struct, array_like=True, gc=False):
+    """What every stage must know about one micro-batch of one run."""
+
+    run: int
+    wanted: tuple[str, ...]  # the references that go back to the caller
+    route: tuple[int, ...] = ()  # the replica of each worker, in plan order; () if all are 0
+    differentiable: bool = False
+    randomness: int | None = None  # seeds every module; None in eval mode
+    # With seeds, the stages start backward by themselves from these scalars, so scaled.
+    seeds: dict[str, float] | None = None
+    trains: bool = False  # part of a training step
+    micro_batch: int = 0
+    micro_batches: int = 1
+    share: float = 1.0  # this micro-batch's share of the rows
+    is_dry: bool = False  # it must change nothing, and in train mode leaves out the noise
+
+
+class Forward(Struct, tag=0, array_like=True, gc=False):
+    """Carries the values of one edge, in the order of its references."""
+
+    meta: RunMeta
+    source: int
+    target: int
+
+
+class Backward(Struct, tag=1, array_like=True, gc=False):
+    """Carries a gradient, or None, for each tensor that went the other way on one edge."""
+
+    run: int
+    micro_batch: int
+    source: int
+    target: int
+    reaches_weights: bool
+    keeps_graph: bool = False
+
+
+class Release(Struct, tag=2, array_like=True, gc=False):
+    """Frees what a worker holds under a handle. For a run, it also drops what still arrives."""
+
+    handle: int
+
+
+class Call(Struct, tag=3, array_like=True, gc=False):
+    """Runs a function on the worker's compute thread. Carries the arguments."""
+
+    id: int
+    function: str
+
+
+class Reply(Struct, tag=4, array_like=True, gc=False):
+    """Carries a call's result."""
+
+    id: int
+
+
+class Failure(Struct, tag=5, array_like=True, gc=False):
+    """Ends the run or the call with this id. `spoilt` names a worker that cannot go on."""
+
+    id: int
+    code: str
+    message: str
+    field: str | None = None
+    spoilt: str | None = None
+
+    def error(self) -> HeteroError:
+        return HeteroError.from_code(self.code, self.message, self.field)
+
+
+Header = Forward | Backward | Release | Call | Reply | Failure
+
+
+def id_of(header: Header) -> int:
+    """The run or the call that a message belongs to."""
+    if isinstance(header, Forward):
+        return header.meta.run
+    if isinstance(header, Release):
+        return header.handle
+    return header.run if isinstance(header, Backward) else header.id
+
+
+def undelivered(id: int, cause: str) -> Failure:
+    """Takes the place of a message that did not arrive whole, so that nobody waits for it."""
+    message = f"a message between two of hetero's processes was lost, as {cause}; call again"
+    return Failure(id, ResourceError.code, message)

@@ -1,0 +1,111 @@
+"""Any nested value as a payload: a flat list of its tensors, and a skeleton that holds the rest.
+
+Autograd and the links deal in the flat list alone. A tensor that appears twice is listed once.
+"""
+
+import io
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import cloudpickle
+from msgspec import Struct
+from torch import Tensor
+
+from hetero.errors import ConversionError, summarize
+
+# In a skeleton a bare integer is a tensor's place in the list; all else is [kind, *contents].
+# A skeleton of None, the usual one, stands for a list of one tensor.
+_LIST, _TUPLE, _DICT, _PLAIN, _OBJECT, _LIST_OF_TEXTS = range(6)
+_PLAIN_TYPES = frozenset({type(None), bool, float, bytes})
+
+
+class FlatValue(Struct):
+    skeleton: Any
+    tensors: Sequence[Tensor]
+
+    def unpack(self) -> Any:
+        return list(self.tensors) if self.skeleton is None else unpack(self.skeleton, self.tensors)
+
+
+def pack(value: Any) -> FlatValue:
+    if type(value) is list and len(value) == 1 and type(value[0]) is Tensor:
+        return FlatValue(None, value)
+    found: dict[int, tuple[int, Tensor]] = {}
+    skeleton = _skeleton(value, found)
+    return FlatValue(skeleton, [tensor for _, tensor in found.values()])
+
+
+def unpack(skeleton: Any, tensors: Sequence[Any]) -> Any:
+    """The value that was packed, with `tensors` in the places of its own."""
+    if skeleton is None:
+        return list(tensors)
+    if type(skeleton) is int:
+        return tensors[skeleton]
+    kind, *contents = skeleton
+    if kind == _PLAIN:
+        return contents[0]
+    if kind == _LIST_OF_TEXTS:
+        return contents
+    if kind == _OBJECT:
+        return _Unpickler(contents[0], tensors).load()
+    items = [unpack(item, tensors) for item in contents]
+    if kind == _DICT:
+        return dict(zip(items[::2], items[1::2], strict=True))
+    return tuple(items) if kind == _TUPLE else items
+
+
+def _skeleton(value: Any, found: dict[int, tuple[int, Tensor]]) -> Any:
+    if isinstance(value, Tensor):
+        return _place_of(value, found)
+    kind = type(value)
+    if kind is list and {*map(type, value)} == {str}:  # a batch of texts, which may be long
+        return [_LIST_OF_TEXTS, *value]
+    if kind is list or kind is tuple:
+        return [_LIST if kind is list else _TUPLE, *[_skeleton(item, found) for item in value]]
+    if kind is dict:
+        return [_DICT, *[_skeleton(part, found) for item in value.items() for part in item]]
+    if kind in _PLAIN_TYPES or kind is str or (kind is int and abs(value) < 2**63):
+        return [_PLAIN, value]
+    return [_OBJECT, _pickle(value, found)]
+
+
+def _place_of(tensor: Any, found: dict[int, tuple[int, Tensor]]) -> int:
+    return found.setdefault(id(tensor), (len(found), tensor))[0]
+
+
+def _pickle(value: Any, found: dict[int, tuple[int, Tensor]]) -> bytes:
+    """Only pickle keeps the class of a named tuple, a dataclass or a model's cache.
+
+    Such objects come from the user's own Python. A request's tensors and strings never get here.
+    """
+    file = io.BytesIO()
+    try:
+        _Pickler(file, found).dump(value)
+    except Exception as error:
+        raise ConversionError(
+            f"a {type(value).__name__} cannot cross between processes ({summarize(error)}); "
+            "pass tensors and plain data"
+        ) from error
+    return file.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, found: dict[int, tuple[int, Tensor]]) -> None:
+        super().__init__(file)
+        self._found = found
+
+    def persistent_id(self, value: Any) -> int | None:
+        return _place_of(value, self._found) if isinstance(value, Tensor) else None
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, tensors: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._tensors = tensors
+
+    def persistent_load(self, place: int) -> Any:
+        return self._tensors[place]
+
+
+NOTHING = pack(None)

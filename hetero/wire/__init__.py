@@ -1,1 +1,0 @@
-"""The wire format: messages and nested values as frames of bytes."""

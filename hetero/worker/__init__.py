@@ -1,0 +1,1 @@
+"""The one worker: its weights, stages, activations and part of each optimizer. No Ray here."""

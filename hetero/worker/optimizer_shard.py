@@ -1,0 +1,134 @@
+"""One process's part of an optimizer: a plain torch optimizer over the weights that it holds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hetero.errors import HeteroError, ModuleError, WorkerLostError, summarize
+from hetero.worker.context import WorkerContext
+from hetero.worker.weights import norm_of
+
+
+class Group(NamedTuple):
+    settings: dict[str, Any]
+    names: dict[int, str]  # of weights, by their number in the whole optimizer
+
+
+class OptimizerShard:
+    """Of the weights that `groups` name, it takes those among `parameters`."""
+
+    def __init__(
+        self,
+        kind: type[torch.optim.Optimizer],
+        options: Mapping[str, Any],
+        groups: Sequence[Group],
+        parameters: Mapping[str, Tensor],
+    ) -> None:
+        self._parameters = parameters
+        self._numbered: dict[int, Tensor] = {}
+        self.optimizer = kind([self._take(each) for each in groups], **options)
+
+    def follow(self, groups: Sequence[Group]) -> None:
+        """Take on the settings that a scheduler has changed, and groups that were added."""
+        for own, group in zip(self.optimizer.param_groups, groups, strict=False):
+            own.update(group.settings)
+        for group in groups[len(self.optimizer.param_groups) :]:
+            self.optimizer.add_param_group(self._take(group))
+
+    def step(self) -> None:
+        if self._numbered:
+            self.optimizer.step()
+
+    def step_only(self, parameters: list[Tensor]) -> None:
+        """For a shard of one group."""
+        (group,) = self.optimizer.param_groups
+        every, group["params"] = group["params"], parameters
+        try:
+            self.optimizer.step()
+        finally:
+            group["params"] = every
+
+    def check(self) -> None:
+        """Does nothing, but as a `ShardCall` it raises wherever a `step` would for lost state."""
+
+    def zero_grad(self, set_to_none: bool) -> None:
+        self.optimizer.zero_grad(set_to_none)
+
+    def norms(self, order: float) -> list[float]:
+        """The norm of each gradient."""
+        return [norm for each in self._gradients() if (norm := norm_of(each, order)) is not None]
+
+    def scale(self, factor: float) -> None:
+        for gradient in self._gradients():
+            gradient.mul_(factor)
+
+    def state(self) -> dict[int, Any]:
+        state = self.optimizer.state
+        return {number: state[each] for number, each in self._numbered.items() if each in state}
+
+    def load(self, state: Mapping[int, Any]) -> None:
+        whole = self.optimizer.state_dict()
+        whole["state"] = {
+            place: state[number] for place, number in enumerate(self._numbered) if number in state
+        }
+        self.optimizer.load_state_dict(whole)
+
+    def _take(self, group: Group) -> dict[str, Any]:
+        own = {
+            number: self._parameters[name]
+            for number, name in group.names.items()
+            if name in self._parameters
+        }
+        self._numbered |= own
+        return {**group.settings, "params": list(own.values())}
+
+    def _gradients(self) -> list[Tensor]:
+        return [each.grad for each in self._numbered.values() if each.grad is not None]
+
+
+class ShardCall(NamedTuple):
+    """A method of one `hetero.Optimizer`'s shard, with all that it takes to make that shard."""
+
+    key: int
+    kind: type[torch.optim.Optimizer]
+    options: dict[str, Any]
+    groups: list[Group]
+    has_state: bool
+    keys_in_use: list[int]
+    method: Callable[[OptimizerShard], Any]
+    needs_state: bool = False
+    makes_state: bool = False
+
+
+class OptimizerShards:
+    """A worker's shard of each `hetero.Optimizer`, by key."""
+
+    def __init__(self, context: WorkerContext) -> None:
+        self._context = context
+        self._shards: dict[int, OptimizerShard] = {}
+
+    def perform(self, call: ShardCall) -> Any:
+        for key in self._shards.keys() - call.keys_in_use:
+            del self._shards[key]
+        address, shard = self._context.transport.address, self._shards.get(call.key)
+        if shard is None and call.needs_state and call.has_state:
+            raise WorkerLostError(
+                f"worker '{address}' was replaced, and its part of the optimizer's state is lost; "
+                "load the optimizer's last state_dict, or make a new optimizer"
+            )
+        try:
+            if shard is None:
+                parameters = self._context.weights.parameters()
+                shard = OptimizerShard(call.kind, call.options, call.groups, parameters)
+            if call.makes_state:
+                self._shards[call.key] = shard
+            shard.follow(call.groups)
+            return call.method(shard)
+        except HeteroError:
+            raise
+        except Exception as error:
+            raise ModuleError(
+                f"{call.kind.__name__} raised {summarize(error)} on worker '{address}'", "optimizer"
+            ) from error

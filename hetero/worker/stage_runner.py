@@ -1,0 +1,235 @@
+"""A worker's stages: each fires when its inputs are in, and pushes its results on."""
+
+import time
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+import torch
+from msgspec.structs import replace
+
+from hetero.errors import ConversionError, ModuleError, TooLargeError, summarize
+from hetero.scheduler.plan import CALLER, Plan
+from hetero.spec import PipelineSpec
+from hetero.transport.messages import Backward, Forward, RunMeta
+from hetero.transport.transport import CALLER_ADDRESS
+from hetero.transport.values import FlatValue
+from hetero.worker.context import WorkerContext
+from hetero.worker.progress import Progress
+from hetero.worker.stage import Activations, Stage
+from hetero.worker.training_step import TrainingStep
+from hetero.worker.wiring import Addresses, wire
+
+_REMEMBERED_RELEASES = 4096  # far more than the runs that the caller's window lets be under way
+
+
+Task = tuple[int, Callable[[], None]]
+"""The run that fails if the function raises, and the function."""
+
+
+class StageRunner:
+    """What it keeps of a run is held under the run's id: a `Progress` for each stage."""
+
+    def __init__(
+        self,
+        context: WorkerContext,
+        spec: PipelineSpec,
+        plan: Plan,
+        step: TrainingStep,
+        max_result_bytes: int | None,
+    ) -> None:
+        self._context = context
+        self._transport = context.transport
+        self._runs: dict[int, dict[int, Progress]] = context.held
+        self._spec = spec
+        self._plan = plan
+        self._step = step
+        self._max_result_bytes = max_result_bytes
+        self._replicas = next(
+            len(each.replicas) for each in plan.workers if each.name == context.name
+        )
+        self._addresses = Addresses(plan)
+        self._depth = len({stage.depth for stage in plan.stages})
+        self._stages_for = lru_cache(maxsize=64)(self._wire_stages)
+        self._active: dict[Progress, None] = {}  # those that may have something to do
+        self._released: dict[int, None] = {}  # the latest runs that must not go on
+
+    def accept(self, header: Forward | Backward, payload: FlatValue) -> None:
+        if isinstance(header, Forward):
+            self._accept_values(header, payload)
+        else:
+            self._accept_gradients(header, payload)
+
+    def cancel(self, run: int) -> None:
+        for progress in self._runs.pop(run, {}).values():
+            self._active.pop(progress, None)
+        self._released[run] = None
+        if len(self._released) > _REMEMBERED_RELEASES:
+            del self._released[next(iter(self._released))]
+
+    def has_tasks(self) -> bool:
+        return bool(self._active)
+
+    def next_task(self) -> Task | None:
+        """Any backward, else the oldest forward."""
+        oldest = None
+        for progress in list(self._active):
+            direction = progress.next_direction(self._depth)
+            if direction == "backward":
+                return progress.run, partial(self._backward, progress)
+            if direction is None:
+                del self._active[progress]
+            elif oldest is None:
+                oldest = progress
+        return None if oldest is None else (oldest.run, partial(self._forward, oldest))
+
+    def _accept_values(self, header: Forward, payload: FlatValue) -> None:
+        meta = header.meta
+        if meta.run in self._released:
+            return
+        stage = self._stages_for(meta.wanted)[header.target]
+        stages = self._runs.setdefault(meta.run, {})
+        progress = stages.get(header.target)
+        if progress is None:
+            turns = len(range(self._context.replica, meta.micro_batches, self._replicas)) or 1
+            progress = stages[header.target] = Progress(meta.run, stage, turns)
+        if progress.take_values(meta.micro_batch // self._replicas, header, payload):
+            self._active[progress] = None
+
+    def _accept_gradients(self, header: Backward, payload: FlatValue | None) -> None:
+        progress = self._runs.get(header.run, {}).get(header.target)  # None if it was released
+        turn = header.micro_batch // self._replicas
+        if progress is not None and progress.take_gradients(turn, header, payload):
+            self._active[progress] = None
+
+    def _forward(self, progress: Progress) -> None:
+        stage, turn = progress.stage, progress.forwards_done
+        meta = progress.ready_forward.pop(turn)
+        if meta.trains:
+            self._step.begin(meta.run)
+        activations = self._fire(stage, meta, progress.values.pop(turn))
+        progress.forwards_done += 1
+        if activations is not None:
+            progress.held[turn] = activations
+            self._transport.meter.count_held(stage.index, len(progress.held))
+            if meta.seeds is not None and CALLER in activations.sent:
+                reaches_weights = meta.trains or meta.is_dry
+                header = Backward(meta.run, meta.micro_batch, CALLER, stage.index, reaches_weights)
+                self._accept_gradients(header, None)
+        self._finish_if_done(progress)
+
+    def _fire(
+        self, stage: Stage, meta: RunMeta, arrivals: dict[int, FlatValue]
+    ) -> Activations | None:
+        started = time.perf_counter()
+        self._context.weights.set_training(meta.randomness is not None)
+        departures, activations = stage.forward(meta, arrivals)
+        self._wait_for_device(stage)
+        ended = time.perf_counter()
+        if (limit := self._max_result_bytes) is not None:
+            _check_size(stage, departures, limit)
+        self._count(stage, "forward", meta, started, ended)
+        # Other workers first: the caller is only waiting.
+        for target, payload in reversed(departures.items()):
+            self._push(stage, meta, Forward(meta, stage.index, target), payload)
+        return activations
+
+    def _backward(self, progress: Progress) -> None:
+        stage, turn = progress.stage, progress.backwards_done
+        cause, arrivals = progress.ready_backward.pop(turn), progress.gradients.pop(turn)
+        activations = progress.held[turn]
+        meta = activations.meta
+        is_last = meta.trains and turn + 1 == progress.turns
+        started = time.perf_counter()
+        with self._step.during_backward(is_last):
+            departures = stage.backward(
+                activations, arrivals, cause.reaches_weights, cause.keeps_graph
+            )
+        self._wait_for_device(stage)
+        self._count(stage, "backward", meta, started, time.perf_counter())
+        if meta.trains and not is_last:
+            departures.pop(CALLER, None)  # it takes no gradient, and awaits only the last
+        for source, payload in departures.items():
+            self._push(stage, meta, replace(cause, source=stage.index, target=source), payload)
+        if not cause.keeps_graph:
+            del progress.held[turn]
+            progress.backwards_done += 1
+        self._finish_if_done(progress)
+
+    def _count(
+        self, stage: Stage, direction: str, meta: RunMeta, started: float, ended: float
+    ) -> None:
+        if not meta.is_dry:
+            self._transport.meter.count_stage(
+                stage.index, direction, meta.run, meta.micro_batch, started, ended
+            )
+
+    def _wait_for_device(self, stage: Stage) -> None:
+        try:
+            self._context.synchronize()
+        except RuntimeError as error:
+            raise ModuleError(f"{stage.names} failed on the GPU: {summarize(error)}") from error
+
+    def _push(
+        self, stage: Stage, meta: RunMeta, header: Forward | Backward, payload: FlatValue
+    ) -> None:
+        target = header.target
+        if target == CALLER and meta.trains:
+            # It can do nothing until the step ends, and would take a core to read each. The
+            # scalars are copied, since their graph would keep the micro-batch's inputs alive.
+            payload = FlatValue(
+                payload.skeleton, [each.detach().clone() for each in payload.tensors]
+            )
+            self._runs[meta.run][stage.index].for_caller.append((header, payload))
+            return
+        address = self._address_of(target, meta)
+        if address == self._transport.address:
+            # No copy, and no trip off the device; but each stage has a graph of its own.
+            tensors = [each.detach().requires_grad_(each.requires_grad) for each in payload.tensors]
+            self.accept(header, FlatValue(payload.skeleton, tensors))
+            return
+        try:
+            self._transport.send(address, header, payload)
+        except ConversionError as error:
+            raise ModuleError(f"a result of {stage.names} cannot be sent: {error}") from error
+
+    def _address_of(self, stage: int, meta: RunMeta) -> str:
+        return CALLER_ADDRESS if stage == CALLER else self._addresses.of(stage, meta.route)
+
+    def _finish_if_done(self, progress: Progress) -> None:
+        if progress.is_done:
+            self._active.pop(progress, None)
+            for message in progress.for_caller:
+                self._transport.send(CALLER_ADDRESS, *message)
+            stages = self._runs[progress.run]
+            del stages[progress.stage.index]
+            if not stages:
+                del self._runs[progress.run]
+
+    def _wire_stages(self, wanted: tuple[str, ...]) -> dict[int, Stage]:
+        spec, plan = self._spec, self._plan
+        own = {stage.index for stage in plan.stages if stage.worker == self._context.name}
+        return {
+            index: Stage(
+                index,
+                wiring,
+                self._context.weights.modules,
+                self._context.device,
+                getattr(torch, spec.dtype),
+                shares_inputs=any(edge.source in own for edge in wiring.incoming),
+            )
+            for index, wiring in wire(spec, plan, wanted).items()
+            if index in own
+        }
+
+
+def _check_size(stage: Stage, departures: dict[int, FlatValue], limit: int) -> None:
+    """An expanded tensor costs nothing until it is sent, so count it first."""
+    for payload in departures.values():
+        size = 0
+        for tensor in payload.tensors:
+            size += tensor.nbytes if tensor.layout is torch.strided else 0
+        if size > limit:
+            raise TooLargeError(
+                f"the result of {stage.names} has {size:,} bytes, over the limit of {limit:,}; "
+                "send less at a time"
+            )

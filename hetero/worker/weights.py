@@ -1,0 +1,87 @@
+"""The weights that a worker holds, under the names that they have in the whole model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hetero.storage.state_dicts import ChunkedStateDict, TensorInfo
+
+
+class Weights:
+    """Modules by their prefix in the model's `state_dict`, and what is done to all of them."""
+
+    def __init__(self, modules: Mapping[str, nn.Module] | None = None) -> None:
+        self.replace(modules or {})
+
+    def replace(self, modules: Mapping[str, nn.Module]) -> None:
+        self.modules = modules
+        self._training = False
+
+    def state_dict(self) -> ChunkedStateDict:
+        state: dict[str, Any] = {}
+        for prefix, module in self.modules.items():
+            module.state_dict(destination=state, prefix=_dotted(prefix))
+        return ChunkedStateDict(
+            {name: each for name, each in state.items() if isinstance(each, Tensor)}
+        )
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """Each once, under the first of its names."""
+        named: dict[int, tuple[str, nn.Parameter]] = {}
+        for prefix, module in self.modules.items():
+            for name, parameter in module.named_parameters(prefix):
+                named.setdefault(id(parameter), (name, parameter))
+        return dict(named.values())
+
+    def describe_trainable(self) -> dict[str, TensorInfo]:
+        trainable = {name: each for name, each in self.parameters().items() if each.requires_grad}
+        return ChunkedStateDict(trainable).describe()
+
+    def buffers(self) -> dict[str, Tensor]:
+        return {
+            name: buffer
+            for prefix, module in self.modules.items()
+            for name, buffer in module.named_buffers(prefix)
+        }
+
+    def set_buffers(self, values: Mapping[str, Tensor]) -> None:
+        for name, buffer in self.buffers().items():
+            if buffer.shape != values[name].shape:
+                buffer.resize_(values[name].shape)
+            buffer.copy_(values[name])
+
+    def count(self) -> tuple[int, int]:
+        """How many trainable parameters, and how many buffers."""
+        return sum(each.requires_grad for each in self.parameters().values()), len(self.buffers())
+
+    def gradients(self) -> dict[str, Tensor | None]:
+        return {name: parameter.grad for name, parameter in self.parameters().items()}
+
+    def gradient_norms(self) -> dict[str, float]:
+        gradients = self.gradients().items()
+        return {name: norm_of(each) or 0.0 for name, each in gradients if each is not None}
+
+    def set_gradients(self, gradients: Mapping[str, Tensor | None]) -> None:
+        """Parameters that are not named lose their gradient."""
+        for name, parameter in self.parameters().items():
+            gradient = gradients.get(name)
+            parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
+
+    def set_training(self, training: bool) -> None:
+        if training != self._training:
+            self._training = training
+            for module in self.modules.values():
+                module.train(training)
+
+
+def norm_of(gradient: Tensor, order: float = 2.0) -> float | None:
+    """None if it has no elements."""
+    values = gradient.coalesce().values() if gradient.is_sparse else gradient
+    wide = torch.promote_types(values.dtype, torch.float32)
+    return torch.linalg.vector_norm(values, order, dtype=wide).item() if values.numel() else None
+
+
+def _dotted(prefix: str) -> str:
+    return f"{prefix}." if prefix else ""

@@ -1,0 +1,148 @@
+"""A worker: modules on one device, and the one thread that computes with them."""
+
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hetero.errors import HeteroError, ModuleError, summarize
+from hetero.storage.state_dicts import Piece, TensorInfo
+from hetero.transport.messages import Backward, Call, Failure, Forward, Release, Reply
+from hetero.transport.transport import CALLER_ADDRESS
+from hetero.transport.values import FlatValue, pack
+from hetero.worker.calls import find
+from hetero.worker.context import WorkerContext
+from hetero.worker.optimizer_shard import OptimizerShards
+from hetero.worker.stage_runner import StageRunner
+
+logger = logging.getLogger("hetero.actors.worker")  # its released name
+
+# After a task this long, many messages may wait, and it pays to read them all before the next.
+_BACKLOG_SECONDS = 0.002
+
+
+class Worker:
+    """Does two kinds of task, one at a time: a stage of a run, and a call.
+
+    It starts with no modules. A task that raises is reported to the caller, and the next goes on.
+    """
+
+    def __init__(self, context: WorkerContext) -> None:
+        self.context = context
+        self.stages: StageRunner | None = None
+        self._parts: dict[type | None, Any] = {None: self, Worker: self}
+        self._busy_since: float | None = None
+        self._last_task_seconds = 0.0
+        self._serving = True
+        self.add_part(context.weights)
+        self.add_part(OptimizerShards(context))
+
+    def add_part(self, part: object) -> None:
+        """Calls of the methods of its class will run on it."""
+        self._parts[type(part)] = part
+
+    @property
+    def busy_seconds(self) -> float:
+        """How long the task in hand has taken so far. Any thread may ask."""
+        since = self._busy_since
+        return 0.0 if since is None else time.monotonic() - since
+
+    def serve(self) -> None:
+        """The compute thread: take in what has arrived, do one task, and again."""
+        while self._serving:
+            self._take_in(timeout=0 if self.stages and self.stages.has_tasks() else None)
+            if self._last_task_seconds > _BACKLOG_SECONDS:
+                while self._take_in(timeout=0):  # a run's release may lie behind its inputs
+                    pass
+            self._run_a_stage()
+
+    def stop(self) -> None:
+        self._serving = False
+        self.context.transport.wake()
+
+    def acknowledge(self) -> None:
+        """Its answer tells the caller that all it sent before has been taken in."""
+
+    def count_runs(self) -> int:
+        """The runs for which anything is held here."""
+        return sum(handle >= 0 for handle in self.context.held)
+
+    # `state` names a method that gives a `ChunkedStateDict`, such as `Weights.state_dict`.
+
+    def describe_state(self, state: str) -> dict[str, TensorInfo]:
+        return self._invoke(state).describe()
+
+    def read_state(self, state: str, pieces: list[Piece]) -> list[Tensor]:
+        return self._invoke(state).read(pieces)
+
+    def write_state(self, state: str, pieces: list[Piece], contents: list[Tensor]) -> None:
+        self._invoke(state).write(pieces, contents)
+
+    # These two are methods of their own so that no local keeps a tensor while the thread sleeps.
+
+    def _take_in(self, timeout: float | None) -> bool:
+        messages = self.context.transport.receive(timeout)
+        for header, payload in messages:
+            if isinstance(header, Forward | Backward):
+                assert self.stages is not None
+                self.stages.accept(header, payload)
+            elif isinstance(header, Call):
+                self._perform(header.id, partial(self._answer, header, payload))
+            elif isinstance(header, Release):
+                self._release(header.handle)
+            elif isinstance(header, Failure):  # in the place of a message that was lost
+                self._fail(header)
+        return bool(messages)
+
+    def _run_a_stage(self) -> None:
+        if self.stages and (task := self.stages.next_task()):
+            self._perform(*task)
+
+    def _answer(self, call: Call, arguments: FlatValue) -> None:
+        self._busy_since = time.monotonic() + find(call.function).grace_seconds
+        torch.set_grad_enabled(False)
+        positional, named = arguments.unpack()
+        result = self._invoke(call.function, *positional, **named)
+        self.context.transport.send(CALLER_ADDRESS, Reply(call.id), pack(result))
+
+    def _invoke(self, name: str, /, *positional: Any, **named: Any) -> Any:
+        owner, function, _ = find(name)
+        return function(self._parts[owner], *positional, **named)
+
+    def _perform(self, id: int, task: Callable[[], object]) -> None:
+        started = self._busy_since = time.monotonic()
+        try:
+            task()
+        except Exception as error:
+            logger.debug("a task of %s failed", self.context.transport.address, exc_info=True)
+            self._fail(self._failure(id, error))
+        self._busy_since = None
+        self._last_task_seconds = time.monotonic() - started
+
+    def _release(self, handle: int) -> None:
+        if self.stages:
+            self.stages.cancel(handle)
+        self.context.held.pop(handle, None)
+
+    def _fail(self, failure: Failure) -> None:
+        self._release(failure.id)
+        self.context.transport.send(CALLER_ADDRESS, failure)
+
+    def _failure(self, id: int, error: Exception) -> Failure:
+        address = self.context.transport.address
+        if not isinstance(error, HeteroError):
+            error = ModuleError(f"worker '{address}' raised {summarize(error)}")
+        spoilt = None if self._is_device_sound() else address
+        return Failure(id, error.code, str(error), error.field, spoilt)
+
+    def _is_device_sound(self) -> bool:
+        """A device-side assert spoils the CUDA context for good; only a new process helps."""
+        try:
+            self.context.synchronize()
+        except RuntimeError:
+            return False
+        return True
