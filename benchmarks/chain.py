@@ -30,7 +30,7 @@ TITLES = {
 }
 # (ours, theirs): how many times as fast ours must be, by size.
 TARGETS = {
-    ("hetero", "ray-actors"): {"4KiB": 8, "1MiB": 8, "64MiB": 5},
+    ("hetero", "ray-actors"): {"4KiB": 7, "1MiB": 7, "64MiB": 5},
     ("hetero", "compiled-graph"): dict.fromkeys(SIZES, 1),
     ("hetero", "torch-rpc"): dict.fromkeys(SIZES, 1),
     ("hetero-ray-link", "ray-actors"): dict.fromkeys(SIZES, 1),

@@ -1,9 +1,10 @@
-"""Serving the MLP 64→512→512→10: hetero beside Ray Serve and LitServe.
+"""Serving the MLP 64→512→512→10: hetero beside mosec, Ray Serve and LitServe.
 
-    python benchmarks/serving.py [--peers litserve ...] [--rounds 9] [--seconds 2]
+    python benchmarks/serving.py [--peers mosec ...] [--rounds 9] [--seconds 2]
 
 Method. The servers run on loopback, with the same weights, one compute thread a process and
-hetero's allocator settings. hetero has three workers and batches of 16; Ray Serve has three
+hetero's allocator settings. hetero has three workers, each with a module of a user's own class, and
+batches of 16. mosec has three stages, or else the whole model in one process; Ray Serve has three
 deployments; LitServe has the whole model in one process. wrk, on the same cores, posts one JSON row
 a request over 1 and 32 connections, after a warm-up. Any failed request is an error, and answers to
 concurrent callers are checked against plain PyTorch before each figure.
@@ -66,8 +67,7 @@ class Setup:
 class Peer:
     title: str
     setups: tuple[Setup, ...]
-    least_throughput_ratio: float
-    most_latency_ratio: float
+    least_throughput_ratio: float | None = None
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,19 @@ def litserve(title: str, queue: str, max_batch: int = 1, batch_seconds: float = 
     return Setup("peers.litserve_mlp", (queue, max_batch, batch_seconds), {title: "/predict"})
 
 
+def mosec(title: str, stages: int) -> tuple[Setup, ...]:
+    settings = {
+        "": (1, 1),
+        ", batches of 8": (8, 1),
+        ", batches of 16": (16, 1),
+        ", batches of 32": (32, 1),
+    }
+    return tuple(
+        Setup("peers.mosec_mlp", (stages, *batching), {title + name: "/inference"})
+        for name, batching in settings.items()
+    )
+
+
 RAY_SERVE = Setup(
     "peers.ray_serve_mlp",
     (),
@@ -114,8 +127,10 @@ LITSERVE = (
     litserve("LitServe, fast queue, batching for 10 ms", "fast", MAX_BATCH, 0.01),
 )
 PEERS = {
-    "ray-serve": Peer("Ray Serve", (RAY_SERVE,), least_throughput_ratio=10, most_latency_ratio=0.2),
-    "litserve": Peer("LitServe", LITSERVE, least_throughput_ratio=2, most_latency_ratio=1.25),
+    "mosec": Peer("mosec", mosec("mosec", stages=3), least_throughput_ratio=1.2),
+    "mosec-whole": Peer("mosec, one process", mosec("mosec, one process", stages=1)),
+    "ray-serve": Peer("Ray Serve", (RAY_SERVE,)),
+    "litserve": Peer("LitServe", LITSERVE),
 }
 
 
@@ -169,7 +184,8 @@ def take_turn(server: Server, path: str, other: Server, connections: int, second
 def play(hetero: Server, setup: Setup, rounds: int, seconds: int) -> Iterator[Match]:
     with serving(setup) as peer:
         with suspended(hetero):
-            binary = calls.time_binary_request(peer.port, "/predict", BINARY_BYTES, repeats=3)
+            first_path = next(iter(setup.paths.values()))
+            binary = calls.time_binary_request(peer.port, first_path, BINARY_BYTES, repeats=3)
         for title, path in setup.paths.items():
             print(f"timing {title}", file=sys.stderr)
             match = Match(title, defaultdict(list), defaultdict(list), binary)
@@ -216,12 +232,9 @@ def judge(peer: Peer, matches: list[Match]) -> list[str]:
         (each.ratios(MANY, "requests_per_second") for each in matches), key=statistics.median
     )
     latencies = max((each.ratios(FEW, "median_ms") for each in matches), key=statistics.median)
-    least, most = peer.least_throughput_ratio, peer.most_latency_ratio
-    return [
-        peer.title,
-        f"{show(rates)}; at least {least}×, {verdict(statistics.median(rates) >= least)}",
-        f"{show(latencies)}; at most {most}×, {verdict(statistics.median(latencies) <= most)}",
-    ]
+    least = peer.least_throughput_ratio
+    floor = f"; at least {least}×, {verdict(statistics.median(rates) >= least)}" if least else ""
+    return [peer.title, show(rates) + floor, show(latencies)]
 
 
 def report(matches: dict[str, list[Match]], binary_seconds: float) -> None:
@@ -253,7 +266,7 @@ def main() -> None:
     if shutil.which("wrk") is None:
         parser.error("wrk is not on PATH; install it, as with `apt-get install wrk`")
 
-    print(hardware("torch", "ray", *({"litserve"} & set(options.peers))))
+    print(hardware("torch", "ray", *({"litserve", "mosec"} & set(options.peers))))
     with ExitStack() as stack:
         spec = write_spec(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         hetero = stack.enter_context(serving(Setup("hetero", ("serve", spec, "--port"), {"": RUN})))

@@ -35,18 +35,28 @@ def build_mlp() -> nn.Module:
     return nn.Sequential(*build_stages())
 
 
+class Layer(nn.Module):
+    """A stage for hetero, as a user would write it."""
+
+    def __init__(self, in_features: int, out_features: int, is_last: bool) -> None:
+        super().__init__()
+        self.linear = nn.Linear(in_features, out_features)
+        self.activation = nn.Identity() if is_last else nn.ReLU()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.activation(self.linear(x))
+
+
 def write_spec(folder: Path) -> Path:
     """The same network for hetero, a stage on each of three workers."""
     modules: list[dict[str, Any]] = []
     weights = {}
     for name, (linear, *activation) in zip(LAYERS, build_stages(), strict=True):
         sizes = {"in_features": linear.in_features, "out_features": linear.out_features}
-        modules.append(
-            {"name": name, "type": "Linear", "args": sizes, "device": "cpu", "worker": name}
-        )
-        if activation:
-            modules.append({"name": f"{name}_relu", "type": "ReLU"})
-        weights |= linear.state_dict(prefix=f"{name}.")
+        place = {"device": "cpu", "worker": name}
+        args = sizes | {"is_last": not activation}
+        modules.append({"name": name, "type": "peers.mlp:Layer", "args": args, **place})
+        weights |= linear.state_dict(prefix=f"{name}.linear.")
     save_file(weights, folder / "mlp.safetensors")
     spec = {
         "name": "mlp",
