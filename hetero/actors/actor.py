@@ -106,10 +106,10 @@ class CpuActor:
 
         It also brings the meter's totals, so that they outlive this process.
         """
-        letters, totals = self._mailbox.collect(POLL_SECONDS), None
+        frames, totals = self._mailbox.collect(POLL_SECONDS), None
         if time.monotonic() >= self._totals_due:
             self._totals_due, totals = time.monotonic() + _TOTALS_SECONDS, self._meter.totals()
-        return letters, self._worker.busy_seconds, totals
+        return frames, self._worker.busy_seconds, totals
 
     @ray.method(concurrency_group="report")
     def report(self) -> Reading:

@@ -138,8 +138,8 @@ class WorkerHandle:
             return "ended with Ray"
         silence = max(timeout, _LEAST_SILENCE_SECONDS) + POLL_SECONDS
         try:
-            letters, busy_seconds, totals = ray.get(self.actor.poll.remote(), timeout=silence)
-            frames = [fetch(letter, silence) for letter in letters]
+            queued, busy_seconds, totals = ray.get(self.actor.poll.remote(), timeout=silence)
+            frames = [fetch(each, silence) for each in queued]
         except GetTimeoutError:
             return f"gave no sign of life for {silence:g} s"
         except Exception:  # Ray has many names for an actor, a node or a session that is gone

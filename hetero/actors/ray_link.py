@@ -28,8 +28,8 @@ QueuedFrame = Any
 """A frame in a mailbox: itself if it is small, else a reference to it in the object store."""
 
 
-def fetch(letter: QueuedFrame, timeout: float) -> Frame:
-    return letter if isinstance(letter, list) else ray.get(letter, timeout=timeout)
+def fetch(queued: QueuedFrame, timeout: float) -> Frame:
+    return queued if isinstance(queued, list) else ray.get(queued, timeout=timeout)
 
 
 def read(frame: Frame) -> tuple[Header, FlatValue]:

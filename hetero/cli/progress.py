@@ -1,4 +1,4 @@
-"""How `hetero train` shows its loop on stderr: a bar on a terminal, and lines in a log."""
+"""How `hetero train` shows its progress on stderr: a bar on a terminal, and lines in a log."""
 
 import contextlib
 import time

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from hetero.errors import InputError, SpecError, summarize
 from hetero.pipeline.custom_loop import CustomLoop
 from hetero.pipeline.pipeline import Pipeline
+from hetero.split.empty_tensors import no_data
 from hetero.split.plain_optimizers import excuse
-from hetero.split.remote_tensors import RemoteTensor, no_data
+from hetero.split.remote_tensors import RemoteTensor
 from hetero.split.split_workers import SplitWorkers
 from hetero.worker.optimizer_shard import Group, OptimizerShard, ShardCall
 

@@ -126,10 +126,8 @@ class Trainer:
                 field=f"loss.{culprit}",
             )
         for group in self.trainable:
-            if len(group) > 1:
-                self._driver.call_each(
-                    group, TrainingStep.begin, run.id
-                )  # some may have had no rows
+            if len(group) > 1:  # some replicas may have had no rows
+                self._driver.call_each(group, TrainingStep.begin, run.id)
         self.sum_gradients()
         firsts = [group[0] for group in self.trainable]
         squares = self._driver.call_each(firsts, TrainingStep.measure, run.id)

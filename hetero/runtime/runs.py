@@ -79,7 +79,7 @@ class Run:
 
 
 class ForwardRun(Run):
-    """One batch forward. With seeds on its meta it comes back again by itself."""
+    """One batch forward. With `meta.seeds` it also goes backward by itself."""
 
     def __init__(
         self, caller: StageWiring, deadline: Deadline, meta: RunMeta, inputs: Mapping[str, Any]

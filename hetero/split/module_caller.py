@@ -21,6 +21,7 @@ from hetero.split.autograd_limits import (
     refuse_transforms,
     separated,
 )
+from hetero.split.empty_tensors import no_data, plainly, set_data
 from hetero.split.hugging_face import is_idle_recorder
 from hetero.split.messages import (
     Answer,
@@ -34,15 +35,7 @@ from hetero.split.messages import (
 from hetero.split.modes import Modes
 from hetero.split.module_host import ModuleHost
 from hetero.split.pickling import Pickled
-from hetero.split.remote_tensors import (
-    Location,
-    RemoteTensor,
-    make_remote_tensor,
-    no_data,
-    plainly,
-    readable,
-    set_data,
-)
+from hetero.split.remote_tensors import Location, RemoteTensor, make_remote_tensor, readable
 from hetero.split.remote_weights import RemoteWeights
 
 Result = TypeVar("Result")

@@ -37,7 +37,7 @@ class SharedObjects:
         return id(value) in self._numbers
 
     def ship(self, value: Any, also: Sequence[Any] = ()) -> Pickled:
-        """`also` are further shared, for this pickled alone."""
+        """`also` are further shared objects, for this value alone."""
         first = len(self._objects)
         further = {id(each): number for number, each in enumerate(also, first)}
         file = io.BytesIO()

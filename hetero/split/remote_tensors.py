@@ -20,33 +20,16 @@ from hetero.errors import InputError, ModuleError
 from hetero.runtime.autograd import attach
 from hetero.split.autograd_limits import refuse_buffer_gradient
 from hetero.split.changes import version_of
+from hetero.split.empty_tensors import NEED_NO_DATA, no_data, plainly, set_data
 from hetero.split.module_host import ModuleHost
 from hetero.split.references import Cache, Reference
 from hetero.split.remote_weights import RemoteWeights
 
-_PROPERTIES = (
-    *("shape", "ndim", "dtype", "device", "layout", "itemsize", "nbytes", "requires_grad"),
-    *("grad_fn", "retains_grad", "_version", "_backward_hooks", "_post_accumulate_grad_hooks"),
-    *("is_leaf", "is_cpu", "is_cuda", "is_meta", "is_sparse", "is_nested", "is_quantized"),
-)
-_METHODS = (
-    *("size", "dim", "ndimension", "numel", "nelement", "element_size", "__len__", "__dir__"),
-    *("is_floating_point", "is_complex", "requires_grad_"),
-)
-_NEED_NO_DATA = {
-    *[getattr(Tensor, name).__get__ for name in _PROPERTIES],
-    *[getattr(Tensor, name) for name in _METHODS],
-    *(Tensor.requires_grad.__set__, torch.numel, torch.is_complex, torch.is_floating_point),  # type: ignore[attr-defined]
-    torch._has_compatible_shallow_copy_type,
-}
 _NEED_A_LOCAL_GRADIENT = {
     *(torch.autograd.grad, torch.autograd.backward, Tensor.backward),
     *(Tensor.register_hook, Tensor.register_post_accumulate_grad_hook),
 }
 _GIVE_ARRAYS = {Tensor.numpy, Tensor.__array__}
-
-plainly = torch._C.DisableTorchFunctionSubclass
-"""In this context a remote tensor is the empty tensor that it really is."""
 
 
 @dataclass
@@ -69,7 +52,7 @@ class RemoteTensor(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func in _NEED_NO_DATA and args[0].__class__ is not _SparseGradient:
+        if func in NEED_NO_DATA and args[0].__class__ is not _SparseGradient:
             with plainly():
                 return func(*args, **kwargs or {})
         if func is Tensor.copy_ and _is_plain_write(*args[:2]):
@@ -207,7 +190,7 @@ class RemoteView(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func in _NEED_NO_DATA:
+        if func in NEED_NO_DATA:
             with plainly():
                 return func(*args, **kwargs or {})
         return _call_on_copies(func, args, kwargs or {})
@@ -267,14 +250,14 @@ def _joined_to_graph(tensor: RemoteTensor, cache: Cache) -> Tensor:
     with torch.inference_mode(False):
         value = cache.values.detach()
     if has_grad and tensor.requires_grad:
-        return attach([tensor], [value.requires_grad_()], partial(_send_location, tensor))[0]
+        return attach([tensor], [value.requires_grad_()], partial(_pass_gradient_on, tensor))[0]
     if has_grad and tensor.location.has_graph:
         refusal = partial(refuse_buffer_gradient, tensor.location.name)
         return attach([], [value.requires_grad_()], refusal)[0]
     return value
 
 
-def _send_location(
+def _pass_gradient_on(
     weight: Tensor, gradients: Sequence[Tensor | None], reaches_weights: bool, _: bool
 ) -> Sequence[Tensor | None]:
     """Straight to the worker: threads would take each other's gradient from the local `.grad`."""
@@ -294,18 +277,6 @@ def _is_plain_write(target: Tensor, source: Tensor | None = None) -> bool:
     return target.location.reference is None and not (
         torch.is_grad_enabled() and source.requires_grad
     )
-
-
-def no_data(dtype: torch.dtype, shape: Any, device: torch.device) -> Tensor:
-    """One element in the guise of many; NaN, so that code which reads it raw cannot pass."""
-    filling = torch.nan if dtype.is_floating_point else 0
-    with torch.inference_mode(False):
-        return torch.full((), filling, dtype=dtype, device=device).expand(shape)
-
-
-def set_data(tensor: Tensor, data: Tensor) -> None:
-    with plainly():
-        Tensor.data.__set__(tensor, data)  # type: ignore[attr-defined]
 
 
 class _Fetched(NamedTuple):

@@ -1,4 +1,4 @@
-"""The headers of the messages that workers and their caller transport."""
+"""The headers of the messages that workers and their caller exchange."""
 
 from msgspec import Struct
 

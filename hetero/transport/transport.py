@@ -26,7 +26,7 @@ Message = tuple[Header, FlatValue]
 
 @dataclass(frozen=True)
 class Endpoint:
-    """How others reach an transport by shared memory."""
+    """How others reach a transport by shared memory."""
 
     listener_name: bytes | None
 
@@ -42,9 +42,9 @@ class Transport:
         self._delivered: deque[Message] = deque()
         self._receivers: dict[int, LinkReceiver] = {}  # by descriptor
         self.poller = Poller()
-        self._bell, self._bell_push = socket.socketpair()
-        self._bell_push.setblocking(False)
-        self.poller.register(self._bell, READABLE)
+        self._wakeup, self._wakeup_writer = socket.socketpair()
+        self._wakeup_writer.setblocking(False)
+        self.poller.register(self._wakeup, READABLE)
         self._listener = shared_memory.listen() if sys.platform == "linux" else None
         if self._listener is not None:
             self.poller.register(self._listener, READABLE)
@@ -74,9 +74,9 @@ class Transport:
 
     def wake(self) -> None:
         try:
-            self._bell_push.send(b"!")
+            self._wakeup_writer.send(b"!")
         except OSError:
-            return  # the bell is ringing already, or nobody listens any more
+            return  # a wake-up is pending already, or nobody listens any more
 
     def receive(self, timeout: float | None) -> list[Message]:
         """What has arrived, at most one message a link. Waits up to `timeout` for anything."""
@@ -94,8 +94,8 @@ class Transport:
                     messages.append((data, NOTHING))
                 elif data is not None:
                     messages.append(decode_or_fail(data))
-            elif descriptor == self._bell.fileno():
-                messages += self._answer_bell()
+            elif descriptor == self._wakeup.fileno():
+                messages += self._take_delivered()
             else:
                 self._admit()
         return messages
@@ -104,14 +104,14 @@ class Transport:
         """Call it when nobody receives any more."""
         for receiver in self._receivers.values():
             receiver.close()
-        for each in (*self._links.values(), self._listener, self._bell, self._bell_push):
+        for each in (*self._links.values(), self._listener, self._wakeup, self._wakeup_writer):
             if each is not None:
                 each.close()
         self._receivers.clear()
         self.poller.close()
 
-    def _answer_bell(self) -> list[Message]:
-        self._bell.recv(4096)
+    def _take_delivered(self) -> list[Message]:
+        self._wakeup.recv(4096)
         return [self._delivered.popleft() for _ in range(len(self._delivered))]
 
     def _admit(self) -> None:

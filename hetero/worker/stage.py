@@ -71,7 +71,7 @@ class _Entry(torch.autograd.Function):
 
 
 class Stage:
-    """Runs the modules of one wiring. It keeps nothing between calls."""
+    """Runs the modules that one run needs of a stage. It keeps nothing between calls."""
 
     def __init__(
         self,
