@@ -23,8 +23,8 @@ import msgspec
 import yaml
 from report import hardware, print_table, verdict
 
-from hetero.api.envelopes import decode_envelope
-from hetero.api.json_tensors import tensor_from_json
+from hetero.api.codecs.json_bodies import decode_envelope
+from hetero.api.codecs.json_tensors import tensor_from_json
 from hetero.data import read_data
 from hetero.modules import Blueprint
 from hetero.scheduler import schedule

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 
 from hetero.data import dump_json
+from hetero.data.safetensors_bytes import SAFETENSORS, pack_tensors, unpack_answer, unpack_tensors
 from hetero.errors import HeteroError, InputError, UnavailableError, summarize
-from hetero.service.packing import SAFETENSORS, pack_tensors, unpack_answer, unpack_tensors
 from hetero.spec import PipelineSpec
 from hetero.spec.loading import SpecSource
 from hetero.spec.text import read_bytes

@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import pytest
 import torch
 
-# Each of these folders has one server or model for all its files.
-SHARING_A_FIXTURE = ("api", "inference", "observe", "split")
+# Each of these folders has one server or model for all the files in and below it. The first that
+# matches counts.
+SHARING_A_FIXTURE = ("api/v2", "api/monitoring", "api", "split")
 # The longest go first, so that short ones fill both processes to the end.
 LONGEST = (
     "api",
@@ -12,20 +15,25 @@ LONGEST = (
     "actors",
     "docs",
     "service",
-    "inference",
-    "observe",
+    "api/v2",
+    "api/monitoring",
 )
+
+
+def folder_of(item):
+    path = item.path.relative_to(Path(__file__).parent)
+    return next(filter(path.is_relative_to, SHARING_A_FIXTURE), path.parent.as_posix())
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
     order = {folder: place for place, folder in enumerate(LONGEST)}
-    items.sort(key=lambda item: order.get(item.path.parent.name, len(order)))
+    items.sort(key=lambda item: order.get(folder_of(item), len(order)))
     has_gpu = torch.cuda.is_available()
     for item in items:
-        folder = item.path.parent.name
+        folder = folder_of(item)
         group = folder if folder in SHARING_A_FIXTURE else f"{folder}.{item.path.stem}"
-        item.add_marker(pytest.mark.xdist_group(group))
+        item.add_marker(pytest.mark.xdist_group(group.replace("/", ".")))
         if item.get_closest_marker("gpu") and not has_gpu:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 

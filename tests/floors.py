@@ -14,8 +14,8 @@ import torch
 
 import hetero
 from hetero.data import conform
+from hetero.data.safetensors_bytes import pack_tensors, unpack_tensors
 from hetero.errors import InputError
-from hetero.service.packing import pack_tensors, unpack_tensors
 from hetero.spec import InputSpec
 from hetero.spec.fields import INPUT_DTYPES
 from tests.server import ROOT, Server

@@ -1,11 +1,18 @@
-"""The ASGI application."""
+"""The ASGI application: its routes, and the middleware around them."""
 
 from fastapi import FastAPI
 
 from hetero import __version__
-from hetero.api import compute, errors, health, inference, observe, openapi, pipelines, weights
-from hetero.api.access import AccessControl
-from hetero.api.budgets import Budgets, Reservations
+from hetero.api import errors, openapi
+from hetero.api.middleware.access import AccessMiddleware, is_public
+from hetero.api.middleware.budgets import BudgetMiddleware, Budgets
+from hetero.api.middleware.recording import RecordingMiddleware
+from hetero.api.monitoring import health, metrics, pages
+from hetero.api.monitoring.recorder import RequestRecorder
+from hetero.api.monitoring.request_stats import RequestStats
+from hetero.api.v1 import compute, pipelines, weights
+from hetero.api.v1.openapi import schemas
+from hetero.api.v2 import routes as v2_routes
 from hetero.service.service import Service
 
 
@@ -22,12 +29,17 @@ def create_app(service: Service) -> FastAPI:
     )
     app.state.service = service
     app.state.budgets = Budgets(service.settings)
-    errors.install(app)
-    openapi.install(app)
-    for routes in (compute, pipelines, weights, health, inference):
+    app.state.request_stats = RequestStats(service)
+    app.state.recorder = RequestRecorder(app.state.request_stats)
+
+    for routes in (compute, pipelines, weights, health, v2_routes, metrics, pages):
         app.include_router(routes.router)
-    # Middleware added later runs further out, and so the observer also sees what is refused.
-    app.add_middleware(Reservations)
-    app.add_middleware(AccessControl, settings=service.settings)
-    observe.install(app, service)
+    pages.mount_static_files(app)
+    errors.install(app)
+    openapi.install(app, schemas, is_public)
+
+    # The one added last runs first, so refused requests are recorded too.
+    app.add_middleware(BudgetMiddleware)
+    app.add_middleware(AccessMiddleware, settings=service.settings)
+    app.add_middleware(RecordingMiddleware, recorder=app.state.recorder)
     return app

@@ -1,38 +1,19 @@
-"""What the OpenAPI document says of each route.
+"""Building blocks for the OpenAPI document. Each route describes itself with `operation`."""
 
-The examples work in order: create the pipeline `example`, then run it and train it.
-"""
-
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI
 
-from hetero.api.access import is_public
-from hetero.api.messages import JSON, MAX_MICRO_BATCHES
-from hetero.service.packing import SAFETENSORS
-from hetero.spec import PipelineSpec
+from hetero.api.routing import JSON
 
 Schema = dict[str, Any]
 
-EXAMPLE_SPEC = {
-    "name": "example",
-    "fallback": "cpu",
-    "inputs": {"x": {"dtype": "float32", "shape": [-1, 2]}},
-    "modules": [
-        {"name": "scaled", "type": "Scale", "args": {"factor": 0.5}, "device": "cpu"},
-        {
-            "name": "code",
-            "type": "Linear",
-            "args": {"in_features": 2, "out_features": 3},
-            "device": "cuda",
-        },
-        {"name": "cost", "type": "L1Cost"},
-    ],
-    "outputs": ["code", "cost"],
-    "loss": {"cost": 1.0},
-    "optimizer": {"type": "SGD", "args": {"lr": 0.01}},
-}
-_EXAMPLE_INPUTS = {"x": [[1.0, 2.0], [3.0, 4.0]]}
+EXAMPLE_NAME = "example"
+
+# The statuses with which a route can refuse a caller, and those that a request body adds.
+ACCESS_ERRORS = (401, 403)
+BODY_ERRORS = (*ACCESS_ERRORS, 400, 413, 422, 429)
 
 _MEANINGS = {
     400: "The body cannot be read, or did not arrive in time.",
@@ -49,22 +30,24 @@ _MEANINGS = {
 }
 
 
-def install(app: FastAPI) -> None:
-    """Add the shared schemas and the token to the document, when it is first asked for."""
+def install(app: FastAPI, schemas: Callable[[], Schema], is_public: Callable[[str], bool]) -> None:
+    """Complete the document when it is first asked for.
+
+    It gets the named `schemas` that routes refer to, and the token on each path that is not public.
+    """
     generate = app.openapi
 
     def generate_with_components() -> Schema:
         if app.openapi_schema is None:
-            _add_components(generate())
+            _add_components(generate(), schemas(), is_public)
         return app.openapi_schema or {}
 
     app.openapi = generate_with_components  # type: ignore[method-assign]
 
 
-def _add_components(document: Schema) -> None:
-    spec = PipelineSpec.model_json_schema(ref_template="#/components/schemas/{model}")
+def _add_components(document: Schema, schemas: Schema, is_public: Callable[[str], bool]) -> None:
     components = document.setdefault("components", {})
-    components.setdefault("schemas", {}).update(spec.pop("$defs", {}), Spec=spec, **_SCHEMAS)
+    components.setdefault("schemas", {}).update(schemas, Error=_ERROR)
     components["securitySchemes"] = {
         "token": {"type": "http", "scheme": "bearer", "description": "HETERO_TOKEN, if it is set."}
     }
@@ -74,8 +57,12 @@ def _add_components(document: Schema) -> None:
                 described["security"] = [{"token": []}]
 
 
-def _reference(name: str) -> Schema:
+def reference(name: str) -> Schema:
     return {"$ref": f"#/components/schemas/{name}"}
+
+
+def list_of(schema: Schema) -> Schema:
+    return {"type": "array", "items": schema}
 
 
 def object_schema(required: dict[str, Schema], **optional: Schema) -> Schema:
@@ -99,7 +86,8 @@ def operation(
     parameters: tuple[Schema, ...] = (),
     error_schema: Schema | None = None,
 ) -> Schema:
-    error = json_content(error_schema or _reference("Error"))
+    """A route's `openapi_extra`: the content of its answer, and the statuses of its errors."""
+    error = json_content(error_schema or reference("Error"))
     responses: Schema = {
         str(code): {"description": _MEANINGS[code], "content": error} for code in errors
     }
@@ -111,90 +99,9 @@ def operation(
 
 
 TEXT = {"type": "string"}
-_NAMES = {"type": "array", "items": TEXT, "minItems": 1}
-_NUMBER = {"anyOf": [{"type": "number"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]}
-_MICRO_BATCHES = {"type": "integer", "minimum": 1, "maximum": MAX_MICRO_BATCHES, "default": 1}
-_TENSORS = {
-    "type": "object",
-    "description": 'Nested lists by name. "NaN", "Infinity" and "-Infinity" count as numbers.',
-}
-_SCHEMAS = {
-    "Error": object_schema({"error": TEXT, "code": TEXT}, field=TEXT),
-    "Description": object_schema(
-        {
-            "name": TEXT,
-            "state": {"enum": ["ready", "recovering", "failed"]},
-            "failure": {"type": ["string", "null"]},
-            "step": {"type": ["integer", "null"]},
-            "spec": {"type": "object"},
-            "plan": {"type": ["object", "null"]},
-            "workers": {"type": "array", "items": {"type": "object"}},
-        }
-    ),
-}
-
+BINARY = {"schema": {"type": "string", "format": "binary"}}
 NAME = parameter("name", "path", "The pipeline's name.", TEXT) | {
     "required": True,
-    "example": EXAMPLE_SPEC["name"],
+    "example": EXAMPLE_NAME,
 }
-_BINARY = {SAFETENSORS: {"schema": {"type": "string", "format": "binary"}}}
-_ANY_BINARY = _BINARY | {"application/octet-stream": _BINARY[SAFETENSORS]}
-_SPEC = json_content(_reference("Spec"), example=EXAMPLE_SPEC) | {
-    "application/yaml": {"schema": _reference("Spec")}
-}
-_DESCRIPTION = json_content(_reference("Description"))
-_STATUS = json_content(object_schema({"status": TEXT}))
-_ACCESS = (401, 403)
-_BODY = (*_ACCESS, 400, 413, 422, 429)
-_WITH_SAFETENSORS = "In place of the JSON key, as for a safetensors body: "
-
-ALIVE = operation(_STATUS)
-READY = operation(_STATUS, 503)
-PLAN = operation(json_content({"type": "object"}), *_BODY, 409, 503, body=_SPEC)
-CREATE = operation(_DESCRIPTION, *_BODY, 409, 503, 504, 507, status=201, body=_SPEC)
-LIST = operation(json_content({"type": "array", "items": _reference("Description")}), *_ACCESS)
-DESCRIBE = operation(_DESCRIPTION, *_ACCESS, 404, parameters=(NAME,))
-REPLACE = operation(_DESCRIPTION, *_BODY, 404, 409, 503, 504, 507, body=_SPEC, parameters=(NAME,))
-DELETE = operation(None, *_ACCESS, 404, 409, 507, status=204, parameters=(NAME,))
-GET_WEIGHTS = operation(_BINARY, *_ACCESS, 404, 429, 503, 504, 507, parameters=(NAME,))
-PUT_WEIGHTS = operation(
-    None, *_BODY, 404, 503, 504, 507, status=204, body=_ANY_BINARY, parameters=(NAME,)
-)
-RUN = operation(
-    json_content(object_schema({"outputs": _TENSORS}, gradients=_TENSORS)) | _BINARY,
-    *(*_BODY, 404, 503, 504),
-    body=json_content(
-        object_schema(
-            {"inputs": _TENSORS},
-            outputs=_NAMES,
-            gradients=object_schema({"of": TEXT, "wrt": _NAMES}),
-        ),
-        outputs={"inputs": _EXAMPLE_INPUTS},
-        gradients={"inputs": _EXAMPLE_INPUTS, "gradients": {"of": "cost", "wrt": ["x"]}},
-    )
-    | _BINARY,
-    parameters=(
-        NAME,
-        parameter("outputs", "query", _WITH_SAFETENSORS + "the outputs wanted.", _NAMES),
-        parameter("of", "query", _WITH_SAFETENSORS + "the output to differentiate.", TEXT),
-        parameter("wrt", "query", _WITH_SAFETENSORS + "whose gradients to give.", _NAMES),
-    ),
-)
-TRAIN = operation(
-    json_content(
-        object_schema({"loss": _NUMBER, "step": {"type": "integer"}}, terms={"type": "object"})
-    ),
-    *(*_BODY, 404, 409, 503, 504, 507),
-    body=json_content(
-        object_schema({"inputs": _TENSORS}, micro_batches=_MICRO_BATCHES),
-        example={"inputs": _EXAMPLE_INPUTS, "micro_batches": 2},
-    )
-    | _BINARY,
-    parameters=(
-        NAME,
-        parameter("Idempotency-Key", "header", "A step is applied once per key.", TEXT),
-        parameter(
-            "micro_batches", "query", _WITH_SAFETENSORS + "the parts of the batch.", _MICRO_BATCHES
-        ),
-    ),
-)
+_ERROR = object_schema({"error": TEXT, "code": TEXT}, field=TEXT)

@@ -1,17 +1,19 @@
-"""What every route builds on: a cheap way in, and noticing a client that leaves."""
+"""Helpers for writing a route: its class, its access to the service, and client disconnects."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from fastapi import Request
+from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
+from hetero.data import dump_json
 from hetero.service.service import Service
 
 T = TypeVar("T")
 
+JSON = "application/json"
 WATCH_CLIENT_AFTER_SECONDS = 0.05
 
 
@@ -36,6 +38,10 @@ def header(request: Request, name: bytes) -> str | None:
         if key == name:
             return value.decode("latin-1")
     return None
+
+
+def json_response(value: Any, status: int = 200) -> Response:
+    return Response(dump_json(value), status, media_type=JSON)
 
 
 async def unless_client_leaves(request: Request, work: Awaitable[T]) -> T:

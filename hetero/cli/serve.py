@@ -76,8 +76,8 @@ def serve(
         raise SpecError("--weights belongs to one pipeline; give exactly one spec with it")
     loaded = [open_spec(path, weights=weights) for path in specs or []]
 
-    from hetero.api.observe import configure_logging
-    from hetero.api.server import run_server
+    from hetero.api.monitoring.logs import configure_logging
+    from hetero.api.server.main import run_server
 
     configure_logging(settings.log_level, settings.log_format)
     run_server(settings, loaded)

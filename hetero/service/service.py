@@ -23,10 +23,10 @@ from hetero.pipeline.pipeline import Pipeline
 from hetero.pipeline.planning import plan
 from hetero.scheduler import Plan, fallback_notes
 from hetero.service.merging import Values
-from hetero.service.served import ServedPipeline
+from hetero.service.served_pipeline import ServedPipeline
 from hetero.service.settings import Settings
+from hetero.service.spec_policy import vet
 from hetero.service.state import Record, StateFolder, Store
-from hetero.service.vetting import vet
 from hetero.spec import PipelineSpec, load_spec
 
 logger = logging.getLogger(__name__)

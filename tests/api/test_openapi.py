@@ -10,7 +10,7 @@ from hypothesis.errors import Unsatisfiable
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
-from hetero.api.openapi import EXAMPLE_SPEC
+from hetero.api.v1.openapi import EXAMPLE_SPEC
 
 
 @pytest.fixture(scope="module")

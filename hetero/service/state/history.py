@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from hetero.data.safetensors_bytes import pack_tensors, unpack_tensors
 from hetero.errors import CheckpointError, explaining_os_errors
-from hetero.service.packing import pack_tensors, unpack_tensors
 from hetero.service.state.database import Database
 from hetero.storage.checkpoint import flush_folder
 from hetero.storage.history import REMEMBERED_KEYS, Entry, History, Receipt

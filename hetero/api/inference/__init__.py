@@ -1,5 +1,0 @@
-"""The Open Inference Protocol under /v2, with Triton's extensions. A pipeline is a model."""
-
-from hetero.api.inference.routes import router
-
-__all__ = ["router"]

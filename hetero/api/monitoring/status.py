@@ -1,0 +1,72 @@
+"""What the status page shows of one pipeline, copied on the event loop for a thread to draw."""
+
+from dataclasses import dataclass
+from itertools import product
+
+from hetero.api.monitoring.pipeline_stats import Reading
+from hetero.api.monitoring.request_stats import Recent, RequestStats
+from hetero.runtime.statistics import LinkTotals, Statistics
+from hetero.scheduler import to_svg
+from hetero.scheduler.plan import CALLER, Plan
+from hetero.transport.transport import CALLER_ADDRESS
+
+
+@dataclass(frozen=True)
+class Card:
+    """`plan` and `statistics` are None for a pipeline that could not start."""
+
+    name: str
+    state: str
+    failure: str | None
+    step: int | None
+    queue_length: int
+    mean_batch: float | None
+    recent: Recent | None
+    plan: Plan | None
+    statistics: Statistics | None
+
+    def timings(self) -> dict[int, float]:
+        """The recent seconds a call of each stage that has run."""
+        stages = self.statistics.stages if self.statistics else {}
+        return {index: totals.recent_seconds for index, totals in stages.items() if totals.calls}
+
+    def links(self) -> list[tuple[str, str, LinkTotals]]:
+        """The links that carry the plan's values, in its order. The others carry control calls."""
+        if self.plan is None or self.statistics is None:
+            return []
+        replicas = {worker.name: worker.replicas for worker in self.plan.workers}
+        addresses = {CALLER: [CALLER_ADDRESS]} | {
+            stage.index: [replica.address for replica in replicas[stage.worker]]
+            for stage in self.plan.stages
+        }
+        ends = dict.fromkeys(
+            pair
+            for crossing in self.plan.crossings
+            for pair in product(addresses[crossing.source], addresses[crossing.target])
+        )
+        totals = self.statistics.links
+        return [(*pair, totals[pair]) for pair in ends if pair in totals and totals[pair].messages]
+
+    def drawing(self) -> str:
+        return to_svg(self.plan, self.timings()) if self.plan else ""
+
+
+def card_for(reading: Reading, request_stats: RequestStats) -> Card:
+    served = reading.served
+    batches = served.usage.batches
+    all_rows = sum(rows * runs for rows, runs in batches.items())
+    return Card(
+        name=served.name,
+        state=served.state,
+        failure=served.failure,
+        step=served.step,
+        queue_length=served.queue_length,
+        mean_batch=all_rows / batches.total() if batches else None,
+        recent=request_stats.recent(served.name),
+        plan=None if served.pipeline is None else served.pipeline.plan,
+        statistics=reading.statistics,
+    )
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:,.1f} s" if seconds >= 1 else f"{seconds * 1000:.2f} ms"

@@ -1,0 +1,1 @@
+"""hetero's own REST API under /v1: one file for each group of routes."""

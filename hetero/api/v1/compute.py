@@ -1,0 +1,109 @@
+"""Routes that compute: run and train."""
+
+from fastapi import APIRouter, Request, Response
+
+from hetero.api.openapi import (
+    BINARY,
+    BODY_ERRORS,
+    NAME,
+    TEXT,
+    json_content,
+    list_of,
+    object_schema,
+    operation,
+    parameter,
+)
+from hetero.api.routing import LeanRoute, header, json_response, service_of, unless_client_leaves
+from hetero.api.v1.codec import MAX_MICRO_BATCHES, RUN_READER, TRAIN_READER, write_answer
+from hetero.api.v1.openapi import EXAMPLE_INPUTS
+from hetero.data.safetensors_bytes import SAFETENSORS
+from hetero.errors import ConflictError, InputError
+
+MAX_KEY_LENGTH = 255
+
+_NAMES = list_of(TEXT) | {"minItems": 1}
+_NUMBER = {"anyOf": [{"type": "number"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]}
+_MICRO_BATCHES = {"type": "integer", "minimum": 1, "maximum": MAX_MICRO_BATCHES, "default": 1}
+_TENSORS = {
+    "type": "object",
+    "description": 'Nested lists by name. "NaN", "Infinity" and "-Infinity" count as numbers.',
+}
+_SAFETENSORS = {SAFETENSORS: BINARY}
+_IN_QUERY = "In place of the JSON key, as for a safetensors body: "
+
+_RUN = operation(
+    json_content(object_schema({"outputs": _TENSORS}, gradients=_TENSORS)) | _SAFETENSORS,
+    *(*BODY_ERRORS, 404, 503, 504),
+    body=json_content(
+        object_schema(
+            {"inputs": _TENSORS},
+            outputs=_NAMES,
+            gradients=object_schema({"of": TEXT, "wrt": _NAMES}),
+        ),
+        outputs={"inputs": EXAMPLE_INPUTS},
+        gradients={"inputs": EXAMPLE_INPUTS, "gradients": {"of": "cost", "wrt": ["x"]}},
+    )
+    | _SAFETENSORS,
+    parameters=(
+        NAME,
+        parameter("outputs", "query", _IN_QUERY + "the outputs wanted.", _NAMES),
+        parameter("of", "query", _IN_QUERY + "the output to differentiate.", TEXT),
+        parameter("wrt", "query", _IN_QUERY + "whose gradients to give.", _NAMES),
+    ),
+)
+_TRAIN = operation(
+    json_content(
+        object_schema({"loss": _NUMBER, "step": {"type": "integer"}}, terms={"type": "object"})
+    ),
+    *(*BODY_ERRORS, 404, 409, 503, 504, 507),
+    body=json_content(
+        object_schema({"inputs": _TENSORS}, micro_batches=_MICRO_BATCHES),
+        example={"inputs": EXAMPLE_INPUTS, "micro_batches": 2},
+    )
+    | _SAFETENSORS,
+    parameters=(
+        NAME,
+        parameter("Idempotency-Key", "header", "A step is applied once per key.", TEXT),
+        parameter("micro_batches", "query", _IN_QUERY + "the parts of the batch.", _MICRO_BATCHES),
+    ),
+)
+
+router = APIRouter(route_class=LeanRoute, tags=["compute"])
+
+
+@router.post("/v1/pipelines/{name}/run", openapi_extra=_RUN)
+async def run(request: Request) -> Response:
+    """Compute the outputs and, if asked, the gradients of one output with respect to inputs."""
+    options, inputs = await RUN_READER.read(request)
+    service, name = service_of(request), request.path_params["name"]
+    if options.gradients is None:
+        outputs = await unless_client_leaves(request, service.infer(name, inputs, options.outputs))
+        return await write_answer(request, {"outputs": outputs})
+    of, wrt = options.gradients.of, list(dict.fromkeys(options.gradients.wrt))
+    work = service.gradients(name, inputs, of, wrt, options.outputs)
+    outputs, gradients = await unless_client_leaves(request, work)
+    return await write_answer(request, {"outputs": outputs, "gradients": gradients})
+
+
+@router.post("/v1/pipelines/{name}/train", openapi_extra=_TRAIN)
+async def train(request: Request) -> Response:
+    """Take one optimizer step on this batch. A step that fails changes nothing."""
+    key = header(request, b"idempotency-key")
+    if key is not None and not 0 < len(_as_written(key)) <= MAX_KEY_LENGTH:
+        raise InputError(
+            f"Idempotency-Key must have 1 to {MAX_KEY_LENGTH} characters; a UUID will do",
+            "Idempotency-Key",
+        )
+    options, inputs = await TRAIN_READER.read(request)
+    name = request.path_params["name"]
+    work = service_of(request).train(name, inputs, options.micro_batches, key)
+    try:
+        return json_response(await unless_client_leaves(request, work))
+    except ConflictError as error:
+        message = str(error).replace(f"'{key}'", f"'{_as_written(key or '')}'")
+        raise ConflictError(message, error.field) from None
+
+
+def _as_written(key: str) -> str:
+    """A key is stored as its bytes in Latin-1, and a person reads them as UTF-8."""
+    return key.encode("latin-1").decode(errors="replace")

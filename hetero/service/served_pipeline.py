@@ -1,0 +1,251 @@
+"""One named pipeline behind the server: admission, deadlines and turns at its weights."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hetero.errors import DeadlineError, QueueFullError, UnavailableError, UserError
+from hetero.pipeline.pipeline import Pipeline
+from hetero.runtime.runs import Ending
+from hetero.runtime.statistics import Statistics
+from hetero.service.batching import Batcher, Inference
+from hetero.service.merging import Values
+from hetero.service.settings import Settings
+from hetero.service.signatures import Forms
+from hetero.service.usage import Usage
+from hetero.spec import PipelineSpec
+
+T = TypeVar("T")
+
+
+class ServedPipeline:
+    """`pipeline` is None for a stored one that could not start, and `failure` then says why."""
+
+    def __init__(
+        self,
+        spec: PipelineSpec,
+        settings: Settings,
+        pipeline: Pipeline | None,
+        failure: str | None = None,
+    ) -> None:
+        self.name = spec.name
+        self.spec = spec
+        self.pipeline = pipeline
+        self.usage = Usage()
+        self.queue_length = 0
+        self._settings = settings
+        self._failure = failure
+        self._earlier: tuple[Statistics, set[int]] | None = None
+        self._changing = asyncio.Lock()
+        self._idle = asyncio.Event()
+        if pipeline is not None:
+            self._forms = Forms(pipeline, settings)
+        rows = spec.batching.max_size if spec.batching else 1
+        wait = spec.batching.max_wait_ms / 1000 if spec.batching else 0
+        self._batcher = Batcher(
+            self._execute, self._end, rows, wait, settings.max_result_bytes, settings.deadline
+        )
+
+    @property
+    def state(self) -> str:
+        return "failed" if self.pipeline is None else self.pipeline.state
+
+    @property
+    def failure(self) -> str | None:
+        return self._failure if self.pipeline is None else self.pipeline.failure
+
+    @property
+    def step(self) -> int | None:
+        return None if self.pipeline is None else self.pipeline.step
+
+    def require_pipeline(self) -> Pipeline:
+        if self.pipeline is None:
+            raise UnavailableError(
+                f"pipeline '{self.name}' could not start ({self._failure}); "
+                "mend that and restart the server, or replace or delete the pipeline"
+            )
+        return self.pipeline
+
+    async def statistics(self) -> Statistics | None:
+        """None for a pipeline that could not start."""
+        if self.pipeline is None:
+            return None
+        own = await asyncio.to_thread(self.pipeline.statistics)
+        return own if self._earlier is None else own.after(*self._earlier)
+
+    async def take_over_figures(self, old: "ServedPipeline") -> None:
+        """So that no counter falls when a pipeline is replaced."""
+        self.usage = old.usage
+        if (earlier := await old.statistics()) is not None:
+            pairs = zip(
+                old.require_pipeline().plan.stages,
+                self.require_pipeline().plan.stages,
+                strict=False,
+            )
+            self._earlier = (
+                earlier,
+                {one.index for one, other in pairs if one.worker == other.worker},
+            )
+
+    def check_room(self) -> None:
+        if self.queue_length >= self._settings.max_queue:
+            raise QueueFullError(
+                f"pipeline '{self.name}' already has {self.queue_length} requests in hand; "
+                "try again shortly, or raise HETERO_MAX_QUEUE"
+            )
+
+    async def infer(
+        self, inputs: Values, outputs: Sequence[str] | None, timeout: float | None
+    ) -> Values:
+        self.require_pipeline()
+        answer: asyncio.Future[Values] = asyncio.get_running_loop().create_future()
+        request = self._admit(partial(_settle, answer))
+        try:
+            async with self._deadline(timeout):
+                request.inputs, request.form = await self._forms.check(inputs, outputs)
+                self._batcher.add(request)
+                return await answer
+        finally:
+            self.withdraw(request)
+
+    def infer_if_familiar(
+        self, inputs: Values, outputs: Sequence[str] | None, on_end: Ending
+    ) -> Inference | None:
+        """`infer` with no task. None unless it has passed inputs of these types and shapes."""
+        form = None if self.pipeline is None else self._forms.familiar(inputs, outputs)
+        if form is None:
+            return None
+        request = self._admit(on_end)
+        request.inputs, request.form = inputs, form
+        self._batcher.add(request)
+        return request
+
+    def withdraw(self, request: Inference) -> None:
+        """Its caller has left. Nothing happens if it has ended."""
+        if request.on_end is not None:
+            batch, request.on_end, request.batch = request.batch, None, None
+            self._count_ended(1, time.monotonic() - request.started, answered=False)
+            if batch is not None:
+                self._batcher.stop_if_unwanted(batch)
+
+    async def gradients(
+        self, inputs: Values, of: str, wrt: Sequence[str], outputs: Sequence[str] | None
+    ) -> tuple[Values, Values]:
+        wanted = self.require_pipeline().requests.wanted(outputs)
+        with self._admitted():
+            await self._forms.check_size(inputs)
+            future = self.require_pipeline().submit_gradients(inputs, of, wrt)
+            values, gradients = await asyncio.wrap_future(future)
+        return {name: values[name] for name in wanted}, gradients
+
+    async def train(self, inputs: Values, micro_batches: int, key: str | None) -> dict[str, Any]:
+        with self._admitted():
+            train_step = self.require_pipeline().train_step
+            await self._forms.check_size(inputs)
+            return await self._in_turn(partial(train_step, inputs, micro_batches, key=key))
+
+    async def save_weights(self, path: Path) -> None:
+        with self._admitted():
+            await self._in_turn(partial(self.require_pipeline().save_weights, path))
+
+    async def load_weights(self, path: Path) -> None:
+        with self._admitted():
+            try:
+                await self._in_turn(partial(self.require_pipeline().load_weights, path))
+            except UserError as error:  # the client knows nothing of the server's temporary file
+                message = str(error).replace(str(path), "the body")
+                raise type(error)(message, error.field) from None
+
+    async def drain(self) -> None:
+        """Wait for the requests in hand. The caller sees to it that no new ones come."""
+        if self.queue_length:
+            self._idle.clear()
+            await self._idle.wait()
+
+    def close(self) -> None:
+        if self.pipeline is not None:
+            self.pipeline.close()
+
+    def _admit(self, on_end: Ending) -> Inference:
+        self.check_room()
+        self.queue_length += 1
+        return Inference(on_end, time.monotonic())
+
+    def _execute(self, inputs: Values, newest: Inference, on_end: Ending) -> Callable[[], None]:
+        assert self.pipeline is not None
+        return self.pipeline.submit_on_loop(inputs, newest.form.outputs, newest.started, on_end)
+
+    def _end(
+        self, requests: list[Inference], results: list[Any], error: BaseException | None
+    ) -> None:
+        now, count, rows, seconds, batch = time.monotonic(), 0, 0, 0.0, None
+        try:
+            for request, result in zip(requests, results, strict=True):
+                rows += request.form.rows
+                if (on_end := request.on_end) is not None:
+                    batch, request.on_end, request.batch = request.batch, None, None
+                    count += 1
+                    seconds += now - request.started
+                    on_end(result, error)
+        finally:
+            self._count_ended(count, seconds, answered=error is None)
+        if error is None and batch is not None:
+            self.usage.record_run(rows, count, seconds, *batch.times, now)
+
+    def _count_ended(self, count: int, seconds: float, answered: bool) -> None:
+        self.usage.record(count, seconds, answered=answered)
+        self._leave_queue(count)
+
+    async def _in_turn(self, call: Callable[[], T]) -> T:
+        """Make blocking calls one at a time, so that those waiting hold no thread.
+
+        A call that has begun cannot be stopped: it is seen through even if its client leaves.
+        """
+        async with self._deadline(self._settings.deadline):
+            await self._changing.acquire()
+        running = asyncio.ensure_future(asyncio.to_thread(call))
+        try:
+            return await asyncio.shield(running)
+        finally:
+            await asyncio.gather(running, return_exceptions=True)
+            self._changing.release()
+
+    @contextmanager
+    def _admitted(self) -> Iterator[None]:
+        self.check_room()
+        self.queue_length += 1
+        try:
+            yield
+        finally:
+            self._leave_queue(1)
+
+    def _leave_queue(self, count: int) -> None:
+        self.queue_length -= count
+        if not self.queue_length:
+            self._idle.set()
+
+    @asynccontextmanager
+    async def _deadline(self, seconds: float | None) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(seconds) as timer:
+                yield
+        except TimeoutError:
+            if not timer.expired():
+                raise
+            raise DeadlineError(
+                f"pipeline '{self.name}' did not answer within {seconds:g} s; "
+                "send less, or allow a longer deadline"
+            ) from None
+
+
+def _settle(answer: "asyncio.Future[Values]", outputs: Values, error: BaseException | None) -> None:
+    if answer.cancelled():
+        return
+    if error is None:
+        answer.set_result(outputs)
+    else:
+        answer.set_exception(error)
