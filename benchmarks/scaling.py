@@ -23,7 +23,7 @@ import msgspec
 import yaml
 from report import hardware, print_table, verdict
 
-from hetero.api.codecs.json_bodies import decode_envelope
+from hetero.api.codecs.json_bodies import decode_body
 from hetero.api.codecs.json_tensors import tensor_from_json
 from hetero.data import read_data
 from hetero.modules import Blueprint
@@ -90,7 +90,7 @@ def decoding_json(rows: int) -> Job:
     decoder = msgspec.json.Decoder(dict[str, dict[str, msgspec.Raw]])
     declared = load_spec(DIGITS).inputs["pixels"]
     return lambda: tensor_from_json(
-        "pixels", declared, decode_envelope(body, decoder)["inputs"]["pixels"], max_depth=32
+        "pixels", declared, decode_body(body, decoder)["inputs"]["pixels"], max_depth=32
     )
 
 

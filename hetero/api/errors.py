@@ -55,7 +55,7 @@ async def answer_error(request: Request, error: HeteroError | ClientDisconnect) 
 
 
 def response_to(error: BaseException, method: str, path: str) -> Response:
-    """For what is no HeteroError, the caller logs the traceback."""
+    """Any other error than a `HeteroError` becomes a 500, and the caller logs its traceback."""
     if not isinstance(error, HeteroError):
         error = HeteroError(f"the server failed with {type(error).__name__}; its log has the cause")
     elif status_of(error) in (500, 507):

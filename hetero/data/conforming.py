@@ -28,9 +28,7 @@ def conform_inputs(
         )
     for name in inputs:
         if name not in declared:
-            name = f"{name!s:.100}"
-            hint = did_you_mean(name, declared) or f"; its inputs are: {', '.join(declared)}"
-            raise InputError(f"the pipeline has no input {name!r}{hint}", f"inputs.{name}")
+            raise _unknown_input(spec, name)
     conformed = {}
     for name, input_spec in declared.items():
         if name in needed:
@@ -38,6 +36,19 @@ def conform_inputs(
                 raise input_error(name, f"is missing; pass it as {_describe(input_spec)}")
             conformed[name] = conform(name, input_spec, inputs[name])
     return conformed
+
+
+def declared_input(spec: PipelineSpec, name: str) -> InputSpec:
+    """The input's declaration. Raises if the spec has none, naming the nearest."""
+    if name not in spec.inputs:
+        raise _unknown_input(spec, name)
+    return spec.inputs[name]
+
+
+def _unknown_input(spec: PipelineSpec, key: object) -> InputError:
+    name = f"{key!s:.100}"
+    hint = did_you_mean(name, spec.inputs) or f"; its inputs are: {', '.join(spec.inputs)}"
+    return InputError(f"the pipeline has no input {name!r}{hint}", f"inputs.{name}")
 
 
 def conform(name: str, declared: InputSpec, value: Any) -> Value:

@@ -1,4 +1,4 @@
-"""Tensors as one safetensors body, for the server and its client.
+"""Tensors as one safetensors body, for the server, its client and its journal.
 
 An answer's keys are references (`code`, `pieces.0`) and `gradients.<input>`, which is all that
 another client needs. Its metadata holds the nesting and whatever is not a tensor.
@@ -38,7 +38,10 @@ def pack_tensors(
 
 
 def check_header_length(start: bytes | bytearray, size: int, most: int = MAX_HEADER_BYTES) -> None:
-    """For a client's body of `size` bytes, since a parsed header takes many times its own."""
+    """Refuse a header of over `most` bytes, since parsing takes many times its size in memory.
+
+    `start` is the beginning of a body of `size` bytes.
+    """
     if most < header_length(start) < size:
         raise TooLargeError(f"the safetensors header is over {most:,} bytes; send fewer tensors")
 

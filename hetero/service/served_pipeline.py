@@ -1,4 +1,4 @@
-"""One named pipeline behind the server: admission, deadlines and turns at its weights."""
+"""One named pipeline behind the server: its queue, its deadlines and access to its weights."""
 
 import asyncio
 import time
@@ -13,9 +13,8 @@ from hetero.pipeline.pipeline import Pipeline
 from hetero.runtime.runs import Ending
 from hetero.runtime.statistics import Statistics
 from hetero.service.batching import Batcher, Inference
-from hetero.service.merging import Values
 from hetero.service.settings import Settings
-from hetero.service.signatures import Forms
+from hetero.service.signatures import SignatureCache, Values
 from hetero.service.usage import Usage
 from hetero.spec import PipelineSpec
 
@@ -23,7 +22,10 @@ T = TypeVar("T")
 
 
 class ServedPipeline:
-    """`pipeline` is None for a stored one that could not start, and `failure` then says why."""
+    """Use it on the event loop only. `queue_length` counts the requests that wait or run.
+
+    `pipeline` is None for a stored one that could not start, and `failure` then says why.
+    """
 
     def __init__(
         self,
@@ -39,11 +41,11 @@ class ServedPipeline:
         self.queue_length = 0
         self._settings = settings
         self._failure = failure
-        self._earlier: tuple[Statistics, set[int]] | None = None
-        self._changing = asyncio.Lock()
+        self._inherited: tuple[Statistics, set[int]] | None = None
+        self._weights_lock = asyncio.Lock()
         self._idle = asyncio.Event()
         if pipeline is not None:
-            self._forms = Forms(pipeline, settings)
+            self._signatures = SignatureCache(pipeline, settings)
         rows = spec.batching.max_size if spec.batching else 1
         wait = spec.batching.max_wait_ms / 1000 if spec.batching else 0
         self._batcher = Batcher(
@@ -75,10 +77,10 @@ class ServedPipeline:
         if self.pipeline is None:
             return None
         own = await asyncio.to_thread(self.pipeline.statistics)
-        return own if self._earlier is None else own.after(*self._earlier)
+        return own if self._inherited is None else own.after(*self._inherited)
 
-    async def take_over_figures(self, old: "ServedPipeline") -> None:
-        """So that no counter falls when a pipeline is replaced."""
+    async def inherit_counters(self, old: "ServedPipeline") -> None:
+        """Continue the counters of the pipeline that this one replaces, so that none falls."""
         self.usage = old.usage
         if (earlier := await old.statistics()) is not None:
             pairs = zip(
@@ -86,58 +88,66 @@ class ServedPipeline:
                 self.require_pipeline().plan.stages,
                 strict=False,
             )
-            self._earlier = (
+            self._inherited = (
                 earlier,
                 {one.index for one, other in pairs if one.worker == other.worker},
             )
 
-    def check_room(self) -> None:
+    def check_capacity(self) -> None:
+        """Raise `QueueFullError` if a further request would be refused."""
         if self.queue_length >= self._settings.max_queue:
             raise QueueFullError(
                 f"pipeline '{self.name}' already has {self.queue_length} requests in hand; "
                 "try again shortly, or raise HETERO_MAX_QUEUE"
             )
 
-    async def infer(
-        self, inputs: Values, outputs: Sequence[str] | None, timeout: float | None
-    ) -> Values:
-        self.require_pipeline()
-        answer: asyncio.Future[Values] = asyncio.get_running_loop().create_future()
-        request = self._admit(partial(_settle, answer))
-        try:
-            async with self._deadline(timeout):
-                request.inputs, request.form = await self._forms.check(inputs, outputs)
-                self._batcher.add(request)
-                return await answer
-        finally:
-            self.withdraw(request)
+    def submit(self, inputs: Values, outputs: Sequence[str] | None, on_end: Ending) -> Inference:
+        """Queue an inference. This is the one way to the batcher.
 
-    def infer_if_familiar(
-        self, inputs: Values, outputs: Sequence[str] | None, on_end: Ending
-    ) -> Inference | None:
-        """`infer` with no task. None unless it has passed inputs of these types and shapes."""
-        form = None if self.pipeline is None else self._forms.familiar(inputs, outputs)
-        if form is None:
-            return None
-        request = self._admit(on_end)
-        request.inputs, request.form = inputs, form
-        self._batcher.add(request)
+        Raises if the pipeline could not start or its queue is full. Otherwise `on_end` is called
+        once, on a later turn of the loop, with the outputs or the error, unless it is withdrawn.
+        """
+        self.require_pipeline()
+        self.check_capacity()
+        signature = self._signatures.lookup(inputs, outputs)
+        self.queue_length += 1
+        if signature is None:
+            request = Inference(on_end, time.monotonic())
+            request.validation = asyncio.create_task(self._validate(request, inputs, outputs))
+        else:
+            request = Inference(on_end, time.monotonic(), inputs, signature)
+            self._batcher.add(request)
         return request
 
     def withdraw(self, request: Inference) -> None:
-        """Its caller has left. Nothing happens if it has ended."""
+        """Drop a request whose caller has left. Nothing happens if it has ended."""
         if request.on_end is not None:
             batch, request.on_end, request.batch = request.batch, None, None
             self._count_ended(1, time.monotonic() - request.started, answered=False)
+            if request.validation is not None:
+                request.validation.cancel()
             if batch is not None:
                 self._batcher.stop_if_unwanted(batch)
+
+    async def infer(
+        self, inputs: Values, outputs: Sequence[str] | None, timeout: float | None = None
+    ) -> Values:
+        """`submit`, awaited. `timeout`, in seconds, can only shorten the server's deadline."""
+        answer: asyncio.Future[Values] = asyncio.get_running_loop().create_future()
+        request = self.submit(inputs, outputs, partial(_resolve, answer))
+        try:
+            async with self._deadline(timeout):
+                return await answer
+        finally:
+            self.withdraw(request)
+            del answer  # its error refers to this frame, and that cycle would keep large inputs
 
     async def gradients(
         self, inputs: Values, of: str, wrt: Sequence[str], outputs: Sequence[str] | None
     ) -> tuple[Values, Values]:
         wanted = self.require_pipeline().requests.wanted(outputs)
         with self._admitted():
-            await self._forms.check_size(inputs)
+            await self._signatures.check_size(inputs)
             future = self.require_pipeline().submit_gradients(inputs, of, wrt)
             values, gradients = await asyncio.wrap_future(future)
         return {name: values[name] for name in wanted}, gradients
@@ -145,23 +155,23 @@ class ServedPipeline:
     async def train(self, inputs: Values, micro_batches: int, key: str | None) -> dict[str, Any]:
         with self._admitted():
             train_step = self.require_pipeline().train_step
-            await self._forms.check_size(inputs)
-            return await self._in_turn(partial(train_step, inputs, micro_batches, key=key))
+            await self._signatures.check_size(inputs)
+            return await self._run_exclusively(partial(train_step, inputs, micro_batches, key=key))
 
     async def save_weights(self, path: Path) -> None:
         with self._admitted():
-            await self._in_turn(partial(self.require_pipeline().save_weights, path))
+            await self._run_exclusively(partial(self.require_pipeline().save_weights, path))
 
     async def load_weights(self, path: Path) -> None:
         with self._admitted():
             try:
-                await self._in_turn(partial(self.require_pipeline().load_weights, path))
+                await self._run_exclusively(partial(self.require_pipeline().load_weights, path))
             except UserError as error:  # the client knows nothing of the server's temporary file
                 message = str(error).replace(str(path), "the body")
                 raise type(error)(message, error.field) from None
 
     async def drain(self) -> None:
-        """Wait for the requests in hand. The caller sees to it that no new ones come."""
+        """Wait until the queue is empty. The caller must keep new requests away."""
         if self.queue_length:
             self._idle.clear()
             await self._idle.wait()
@@ -170,14 +180,24 @@ class ServedPipeline:
         if self.pipeline is not None:
             self.pipeline.close()
 
-    def _admit(self, on_end: Ending) -> Inference:
-        self.check_room()
-        self.queue_length += 1
-        return Inference(on_end, time.monotonic())
+    async def _validate(
+        self, request: Inference, inputs: Values, outputs: Sequence[str] | None
+    ) -> None:
+        """Check inputs of a new dtype or shape, and then batch the request or end it."""
+        try:
+            request.inputs, request.signature = await self._signatures.validate(inputs, outputs)
+        except Exception as error:
+            self._end([request], [None], error)
+        else:
+            self._batcher.add(request)
+        finally:
+            request.validation = None
 
     def _execute(self, inputs: Values, newest: Inference, on_end: Ending) -> Callable[[], None]:
         assert self.pipeline is not None
-        return self.pipeline.submit_on_loop(inputs, newest.form.outputs, newest.started, on_end)
+        return self.pipeline.submit_on_loop(
+            inputs, newest.signature.outputs, newest.started, on_end
+        )
 
     def _end(
         self, requests: list[Inference], results: list[Any], error: BaseException | None
@@ -185,7 +205,7 @@ class ServedPipeline:
         now, count, rows, seconds, batch = time.monotonic(), 0, 0, 0.0, None
         try:
             for request, result in zip(requests, results, strict=True):
-                rows += request.form.rows
+                rows += request.signature.rows
                 if (on_end := request.on_end) is not None:
                     batch, request.on_end, request.batch = request.batch, None, None
                     count += 1
@@ -200,23 +220,23 @@ class ServedPipeline:
         self.usage.record(count, seconds, answered=answered)
         self._leave_queue(count)
 
-    async def _in_turn(self, call: Callable[[], T]) -> T:
+    async def _run_exclusively(self, call: Callable[[], T]) -> T:
         """Make blocking calls one at a time, so that those waiting hold no thread.
 
         A call that has begun cannot be stopped: it is seen through even if its client leaves.
         """
         async with self._deadline(self._settings.deadline):
-            await self._changing.acquire()
+            await self._weights_lock.acquire()
         running = asyncio.ensure_future(asyncio.to_thread(call))
         try:
             return await asyncio.shield(running)
         finally:
             await asyncio.gather(running, return_exceptions=True)
-            self._changing.release()
+            self._weights_lock.release()
 
     @contextmanager
     def _admitted(self) -> Iterator[None]:
-        self.check_room()
+        self.check_capacity()
         self.queue_length += 1
         try:
             yield
@@ -242,7 +262,9 @@ class ServedPipeline:
             ) from None
 
 
-def _settle(answer: "asyncio.Future[Values]", outputs: Values, error: BaseException | None) -> None:
+def _resolve(
+    answer: "asyncio.Future[Values]", outputs: Values, error: BaseException | None
+) -> None:
     if answer.cancelled():
         return
     if error is None:

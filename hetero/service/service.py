@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from hetero.actors.cluster import connect
 from hetero.errors import (
@@ -22,10 +21,9 @@ from hetero.errors import (
 from hetero.pipeline.pipeline import Pipeline
 from hetero.pipeline.planning import plan
 from hetero.scheduler import Plan, fallback_notes
-from hetero.service.merging import Values
 from hetero.service.served_pipeline import ServedPipeline
 from hetero.service.settings import Settings
-from hetero.service.spec_policy import vet
+from hetero.service.spec_policy import enforce_policy
 from hetero.service.state import Record, StateFolder, Store
 from hetero.spec import PipelineSpec, load_spec
 
@@ -38,8 +36,8 @@ RESERVATION_FREED_SECONDS = 15.0
 class Service:
     """`start` and `close` block; everything between them belongs on one event loop.
 
-    Requests name their pipeline, and find it and join its queue with no `await` in between.
-    So none can reach a pipeline that has been replaced and is closing.
+    A request must `get` its pipeline and join that one's queue with no `await` in between, or it
+    could reach a pipeline that has been replaced and is closing.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -50,7 +48,7 @@ class Service:
         self._resources = ExitStack()
 
     def start(self, specs: Sequence[PipelineSpec]) -> None:
-        """Start the operator's own specs, which are not vetted, and the stored ones."""
+        """Start the stored pipelines and the operator's `specs`, which the spec policy spares."""
         names = [spec.name for spec in specs]
         if repeated := {name for name in names if names.count(name) > 1}:
             raise ConflictError(f"two specs are named '{min(repeated)}'; rename one", "name")
@@ -88,28 +86,8 @@ class Service:
             raise NotFoundError(f"there is no pipeline {name[:100]!r}{hint}")
         return self.pipelines[name]
 
-    async def infer(
-        self,
-        name: str,
-        inputs: Values,
-        outputs: Sequence[str] | None = None,
-        timeout: float | None = None,
-    ) -> Values:
-        """`timeout`, in seconds, can only shorten the server's deadline."""
-        return await self.get(name).infer(inputs, outputs, timeout)
-
-    async def gradients(
-        self, name: str, inputs: Values, of: str, wrt: Sequence[str], outputs: Sequence[str] | None
-    ) -> tuple[Values, Values]:
-        return await self.get(name).gradients(inputs, of, wrt, outputs)
-
-    async def train(
-        self, name: str, inputs: Values, micro_batches: int, key: str | None
-    ) -> dict[str, Any]:
-        return await self.get(name).train(inputs, micro_batches, key)
-
     async def plan(self, spec: PipelineSpec) -> Plan:
-        spec = await asyncio.to_thread(vet, spec, self.settings)
+        spec = await asyncio.to_thread(enforce_policy, spec, self.settings)
         return await asyncio.to_thread(plan, self._with_fallback(spec))
 
     async def create(self, spec: PipelineSpec) -> ServedPipeline:
@@ -119,27 +97,27 @@ class Service:
                 f"pipeline '{spec.name}' exists; choose another name, or replace it with PUT",
                 "name",
             )
-        with self._changing_alone(spec.name):
+        with self._exclusive_change(spec.name):
             if len(self.pipelines.keys() | self._changing) > self.settings.max_pipelines:
                 raise TooLargeError(
                     f"the server has reached its limit of {self.settings.max_pipelines} "
                     "pipelines; delete one, or raise HETERO_MAX_PIPELINES"
                 )
-            self.pipelines[spec.name] = await asyncio.to_thread(self._vet_and_launch, spec)
+            self.pipelines[spec.name] = await asyncio.to_thread(self._launch_for_client, spec)
             return self.pipelines[spec.name]
 
     async def replace(self, spec: PipelineSpec) -> ServedPipeline:
         old = self.get(spec.name)
-        with self._changing_alone(spec.name):
-            new = await asyncio.to_thread(self._vet_and_launch, spec)
-            await new.take_over_figures(old)
+        with self._exclusive_change(spec.name):
+            new = await asyncio.to_thread(self._launch_for_client, spec)
+            await new.inherit_counters(old)
             self.pipelines[spec.name] = new
             await self._retire(old)
             return new
 
     async def delete(self, name: str) -> None:
         old = self.get(name)
-        with self._changing_alone(name):
+        with self._exclusive_change(name):
             await asyncio.to_thread(self._store.delete, name)
             del self.pipelines[name]
             await self._retire(old)
@@ -153,10 +131,11 @@ class Service:
         with scratch as folder:
             yield Path(folder) / "weights.safetensors"
 
-    def _vet_and_launch(self, spec: PipelineSpec) -> ServedPipeline:
-        return self._launch(Record(vet(spec, self.settings)))
+    def _launch_for_client(self, spec: PipelineSpec) -> ServedPipeline:
+        return self._launch(Record(enforce_policy(spec, self.settings)))
 
     def _launch_when_freed(self, record: Record, give_up: float) -> ServedPipeline:
+        """Retry while the cluster may still hold a killed server's reservation."""
         while record.is_stored and time.monotonic() < give_up:
             with suppress(PlacementError):
                 return self._launch(record)
@@ -192,7 +171,7 @@ class Service:
         await asyncio.to_thread(self._store.purge, served.name)
 
     @contextmanager
-    def _changing_alone(self, name: str) -> Iterator[None]:
+    def _exclusive_change(self, name: str) -> Iterator[None]:
         if name in self._changing:
             raise ConflictError(
                 f"pipeline '{name}' is being created, replaced or deleted; wait for that to end",

@@ -23,8 +23,8 @@ _LAYERS_BY_DEFAULT: dict[str, dict[str, Any]] = {
 }
 
 
-def vet(spec: PipelineSpec, settings: Settings) -> PipelineSpec:
-    """The spec with each of its files named by its real path, if it is allowed."""
+def enforce_policy(spec: PipelineSpec, settings: Settings) -> PipelineSpec:
+    """The spec, with its files named by their real paths. Raises if a client may not run it."""
     _check_limit(settings, "max_modules", len(spec.modules), "modules", "modules")
     replicas = {
         module.worker: spec.workers[module.worker].replicas if module.worker in spec.workers else 1
@@ -71,7 +71,7 @@ def _layers(module: ModuleSpec) -> int:
 
 
 def _apparent_size(module: ModuleSpec) -> float:
-    """The logarithm of the product of its whole-number arguments."""
+    """A cheap guess at its size: the logarithm of the product of its integer arguments."""
     return sum(math.log(each) for each in module.args.values() if type(each) is int and each > 0)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Phases:
-    """Seconds spent on merging and sending, in the workers, and on sharing the outputs out."""
+    """Seconds spent on merging and sending, in the workers, and on splitting the outputs."""
 
     input: float = 0.0
     infer: float = 0.0
@@ -34,7 +34,10 @@ class Usage:
     phases_by_rows: defaultdict[int, Phases] = field(default_factory=lambda: defaultdict(Phases))
 
     def record_run(self, rows: int, requests: int, seconds: float, *times: float) -> None:
-        """`seconds` are those of all its requests. It started, was sent, came back and ended."""
+        """Count a run that succeeded. `seconds` is the sum of its requests' latencies.
+
+        `times` are when it started, was sent to the workers, came back and ended.
+        """
         started, sent, returned, ended = times
         phases = sent - started, returned - sent, ended - returned
         self.batches[rows] += 1
@@ -43,6 +46,7 @@ class Usage:
         self.phases_by_rows[rows].add(*phases)
 
     def record(self, count: int, seconds: float, *, answered: bool) -> None:
+        """Count requests that have ended. `seconds` is the sum of their latencies."""
         self.last_request = time.time()
         if answered:
             self.answered += count

@@ -39,7 +39,7 @@ def test_the_example_runs_from_another_folder(installed, origin, tmp_path):
     package = installed / origin / "hetero"
     assert str(package) in run(sys.executable, "-c", "import hetero; print(hetero.__file__)")
     assert (package / "kernels/l1.cu").exists()
-    assert (package / "api/observe/templates/status.html").exists()
+    assert (package / "api/monitoring/templates/status.html").exists()
     spec, data = (
         shutil.copy(ROOT / f"examples/digits.{kind}", tmp_path) for kind in ("yaml", "csv")
     )

@@ -4,8 +4,8 @@ import time
 import pytest
 import torch
 
-from hetero.service.batching import Batcher, Form, Inference
-from hetero.service.merging import common_rows
+from hetero.service.batching import Batcher, Inference
+from hetero.service.signatures import RequestSignature, common_rows
 
 
 class Bench:
@@ -27,7 +27,10 @@ class Bench:
 
     def add(self, x, result_bytes=0):
         request = Inference(on_end=print, started=time.monotonic())
-        request.inputs, request.form = {"x": x}, Form(("y",), len(x), result_bytes, "texts")
+        request.inputs, request.signature = (
+            {"x": x},
+            RequestSignature(("y",), len(x), result_bytes, "texts"),
+        )
         self.batcher.add(request)
         return request
 

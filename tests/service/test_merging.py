@@ -81,7 +81,7 @@ def note_on(client, name, output):
     return next((note for note in notes if f"for '{output}' run alone" in note), None)
 
 
-def ask_until_settled(server, client, name, output, make_requests, expect):
+def ask_until_decided(server, client, name, output, make_requests, expect):
     """Checks every answer until requests have been merged, or the plan says why they are not."""
 
     def ask():
@@ -111,7 +111,7 @@ def test_random_chains_answer_as_they_would_alone(server, client):
             return [{name: torch.randn(n, *shape, generator=generator).double()} for n in sizes]
 
         output = chain[-1]["name"]
-        outcomes.append(ask_until_settled(server, client, "mixed", output, requests, plain))
+        outcomes.append(ask_until_decided(server, client, "mixed", output, requests, plain))
     assert outcomes.count("merged") > 10
     assert sum("changes when other rows are joined" in each for each in outcomes) > 3
     assert sum("works along axis" in each for each in outcomes) > 3
@@ -126,7 +126,7 @@ def random_rows():
 
 
 def test_requests_that_are_all_zeros_do_not_pass_a_module_that_mixes(server, client):
-    note = ask_until_settled(server, client, "mixed", "running", rows_of(0.0), lambda r: r["x"])
+    note = ask_until_decided(server, client, "mixed", "running", rows_of(0.0), lambda r: r["x"])
     assert "from module 'running'" in note
     assert "from module &#39;running&#39;" in server.http.get("/status").text
 
@@ -134,7 +134,7 @@ def test_requests_that_are_all_zeros_do_not_pass_a_module_that_mixes(server, cli
 def test_a_trial_changes_nothing_in_the_module(server, client):
     before, _ = counts(server, "mixed")
     assert (
-        ask_until_settled(server, client, "mixed", "kept", random_rows, lambda r: r["x"])
+        ask_until_decided(server, client, "mixed", "kept", random_rows, lambda r: r["x"])
         == "merged"
     )
     rows = counts(server, "mixed")[0] - before
@@ -143,9 +143,9 @@ def test_a_trial_changes_nothing_in_the_module(server, client):
 
 def test_new_weights_get_a_new_trial(server, client):
     arguments = server, client, "mixed", "gated", random_rows
-    assert ask_until_settled(*arguments, lambda r: r["x"]) == "merged"
+    assert ask_until_decided(*arguments, lambda r: r["x"]) == "merged"
     client.load_state_dict("mixed", client.state_dict("mixed") | {"gated.gate": torch.ones(())})
-    assert "from module 'gated'" in ask_until_settled(*arguments, lambda r: 2 * r["x"])
+    assert "from module 'gated'" in ask_until_decided(*arguments, lambda r: 2 * r["x"])
 
 
 def test_a_batch_that_missed_its_deadline_is_not_run_again(server, client):
@@ -229,7 +229,7 @@ def test_padding_never_shows(server, client, folder):
     unlike = [{"text": [" ".join(words[2:end])]} for end in range(3, 10)]
     for output, expect in expected.items():
         for requests in (alike, unlike):
-            outcome = ask_until_settled(server, client, "texts", output, requests.copy, expect)
+            outcome = ask_until_decided(server, client, "texts", output, requests.copy, expect)
             assert outcome == "merged" if output == "right.logits" else "pads each text" in outcome
 
 

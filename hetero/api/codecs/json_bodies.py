@@ -1,4 +1,4 @@
-"""Decoding the JSON around a request's tensors, which stay `msgspec.Raw`.
+"""Decodes a JSON body into its struct. The tensors in it stay unparsed, as `msgspec.Raw`.
 
 A parser holds the GIL even while it only passes over an array, so one large body would stall every
 other request. Long arrays are therefore found and checked a piece at a time, and the parser is
@@ -25,9 +25,9 @@ LONG_BYTES = 4 * PIECE_BYTES
 STRING = rb'"(?:[^"\\]++|\\.)*+"'
 
 Name = Annotated[str, msgspec.Meta(max_length=1000)]
-"""Looking for the nearest to a wrong name takes many times its size."""
+"""Bounded, since suggesting the nearest to a wrong name takes many times its size in memory."""
 
-_MOST_TOKENS = 50_000  # of an envelope; a real one has a few for each tensor
+_MOST_TOKENS = 50_000  # outside the tensors; a real body has a few for each tensor
 _MOST_BYTES_BEFORE_OBJECT = 256 * 1024  # of an array; a real one holds objects alone, or none
 _ELEMENT = rb'[^"{}:,]*+(?:%b[^"{}:,]*+)?+' % STRING  # with the brackets around it
 _STRINGS = re.compile(STRING, re.DOTALL)
@@ -40,7 +40,10 @@ _RAW = msgspec.json.Decoder(msgspec.Raw)
 def decode_json(
     body: Text, decoder: "msgspec.json.Decoder[T]", place_in_body: Callable[[int], int] = int
 ) -> T:
-    """`place_in_body` corrects the position of a fault, where `body` is only a part."""
+    """Decode in one step, and turn the parser's errors into ours.
+
+    If `body` is only a part of the request, `place_in_body` maps an offset in it to the request's.
+    """
     try:
         return decoder.decode(body)
     except msgspec.ValidationError as error:
@@ -59,7 +62,7 @@ def decode_json(
         raise TooLargeError("the body is nested too deeply; send a flatter one") from None
 
 
-def decode_envelope(body: Text, decoder: "msgspec.json.Decoder[T]") -> T:
+def decode_body(body: Text, decoder: "msgspec.json.Decoder[T]") -> T:
     """As `decode_json`, in short steps however long the arrays are."""
     if len(body) <= LONG_BYTES:
         return decode_json(body, decoder)
@@ -71,17 +74,17 @@ def decode_envelope(body: Text, decoder: "msgspec.json.Decoder[T]") -> T:
         arrays[placeholder] = msgspec.Raw(text[start:end])
         parts += [text[kept_to:start], placeholder]
         kept_to = end
-    envelope = b"".join([*parts, text[kept_to:]])
+    shortened = b"".join([*parts, text[kept_to:]])
 
     def place_in_body(place: int) -> int:
-        before = (each for each in arrays if envelope.find(each, 0, place) >= 0)
+        before = (each for each in arrays if shortened.find(each, 0, place) >= 0)
         return place + sum(len(arrays[each]) - len(each) for each in before)
 
-    return _put_back(decode_json(envelope, decoder, place_in_body), arrays)
+    return _put_back(decode_json(shortened, decoder, place_in_body), arrays)
 
 
 def _long_arrays(text: memoryview) -> Iterator[tuple[int, int]]:
-    """Where those lie that are members of an object, hold no object, and are valid."""
+    """The start and end of each long, valid array that is an object's value and holds no object."""
     position = 0
     for _ in range(_MOST_TOKENS):
         match = _STRING_OR_MEMBER_ARRAY.search(text, position)
@@ -100,7 +103,10 @@ def _long_arrays(text: memoryview) -> Iterator[tuple[int, int]]:
 
 
 def _end_of_array(text: memoryview, start: int) -> int | None:
-    """None if it holds an object or does not end. Each piece is closed and parsed by itself."""
+    """Where the array at `start` ends, or None if it holds an object or never ends.
+
+    It is validated on the way: each piece gets the brackets that it lacks, and is parsed alone.
+    """
     depth, first = 0, start
     while piece := _piece_at(text, start):
         bare = _STRINGS.sub(b"", piece) if b'"' in piece else piece
@@ -140,7 +146,10 @@ def _length_of(match: re.Match[bytes] | None) -> int:
 
 
 def _put_back(value: Any, arrays: dict[bytes, msgspec.Raw]) -> Any:
-    """A placeholder within a `Raw` stays. It lies in an object, which no tensor may hold."""
+    """Replace each placeholder by its array.
+
+    One that is nested within a `Raw` stays: it lies in an object, so that tensor is refused anyway.
+    """
     if isinstance(value, msgspec.Raw):
         return arrays.get(bytes(value), value)
     if isinstance(value, msgspec.Struct):

@@ -32,7 +32,7 @@ def tensor_from_json(
 ) -> torch.Tensor | list[str]:
     """Nested JSON lists as the declared input. `raw` is known to be valid JSON."""
     if declared.dtype == "string":
-        # An object may be short only because `decode_envelope` has taken out its lists.
+        # An object may be short only because `decode_body` has taken out its lists.
         is_short = len(raw) <= PIECE_BYTES and memoryview(raw)[:1] != b"{"
         texts = decode_json(raw, _ANY) if is_short else texts_from_json(name, raw, admit)
         return conform(name, declared, texts)

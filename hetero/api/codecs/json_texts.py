@@ -25,7 +25,7 @@ _RUN = msgspec.json.Decoder(list[str | tuple[str]])
 
 
 def admit_any(name: str, count: int) -> None:
-    """For a body so small that its texts need not be counted."""
+    """The `AdmitTexts` for a body so small that its texts need not be counted."""
 
 
 def texts_from_json(name: str, raw: msgspec.Raw, admit: AdmitTexts) -> list[str]:

@@ -16,6 +16,7 @@ _PAGES_WITHOUT_DATA = frozenset({"/", "/docs"})
 
 
 def is_public(path: str) -> bool:
+    """Whether the path needs no token."""
     return path in HEALTH_CHECKS or path in _PAGES_WITHOUT_DATA or path.startswith("/static/")
 
 
@@ -25,6 +26,7 @@ def is_loopback(host: str) -> bool:
 
 
 def check_exposure(settings: Settings) -> None:
+    """Refuse to listen beyond loopback without a token, unless the operator allows it."""
     if not (settings.token or settings.allow_no_token or is_loopback(settings.host)):
         raise SpecError(
             f"listening on '{settings.host}' with no token would let anyone who reaches it run and "
@@ -37,19 +39,19 @@ class AccessMiddleware:
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
-        self._gate = Gate(settings)
+        self._policy = AccessPolicy(settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and (
-            refusal := self._gate.refusal(scope["path"], dict(scope["headers"]))
+            refusal := self._policy.refusal(scope["path"], dict(scope["headers"]))
         ):
             await error_response(refusal, scope["path"])(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
 
-class Gate:
-    """Its verdict follows from a request's head alone, so the express lane may remember it."""
+class AccessPolicy:
+    """Decides by a request's path and headers alone, so the express lane may cache its answer."""
 
     def __init__(self, settings: Settings) -> None:
         self._token = settings.token.get_secret_value().encode() if settings.token else None
@@ -58,6 +60,7 @@ class Gate:
         self._is_own_host = lru_cache(maxsize=64)(self._names_this_server)
 
     def refusal(self, path: str, headers: dict[bytes, bytes]) -> HeteroError | None:
+        """The error to answer with, or None if the request is allowed."""
         if self._token is None:
             return self._refuse_foreign_page(headers, path)
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
@@ -70,7 +73,7 @@ class Gate:
         )
 
     def _refuse_foreign_page(self, headers: dict[bytes, bytes], path: str) -> HeteroError | None:
-        """Host catches a page that points its own name at us; the others, one that calls ours."""
+        """Host shows DNS rebinding; Origin and Sec-Fetch-Site show a cross-site request."""
         host = headers.get(b"host", b"localhost").lower()
         if not self._is_own_host(host):
             return NotAllowedError(

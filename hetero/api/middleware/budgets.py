@@ -13,7 +13,7 @@ _RESERVED = "hetero.reserved"
 
 
 class Budget:
-    """Bytes of one kind. The event loop and the threads that decode bodies may both use it."""
+    """A limit on the bytes held for one purpose. Any thread may use it."""
 
     def __init__(self, most: int, contents: str) -> None:
         self._most = most
@@ -37,7 +37,7 @@ class Budget:
 
 
 class Budgets:
-    """Apart, so that clients that do not read cannot keep others from sending."""
+    """Separate budgets, so that clients that do not read cannot keep others from sending."""
 
     def __init__(self, settings: Settings) -> None:
         most = settings.max_buffered_bytes
@@ -51,9 +51,9 @@ def budgets_of(request: Request) -> Budgets:
 
 
 def reserve(request: Request, budget: Budget, size: int, *, room: int = 1) -> None:
-    """Count bytes until the request ends. By default they may overshoot a budget that is not full.
+    """Count bytes against a budget until the request ends. Raises unless `room` bytes are free.
 
-    So what is larger than the whole budget is served too, while nothing else is.
+    By default one free byte is enough, so that a value larger than the whole budget can be served.
     """
     budget.take(size, room=room)
     request.scope[_RESERVED][budget] += size

@@ -29,16 +29,16 @@ _LEVEL_NAMES = {logging.DEBUG: "debug", logging.INFO: "info", logging.WARNING: "
 
 
 def configure_logging(level: str, log_format: str = "json") -> None:
-    """Other libraries, uvicorn among them, are heard from warnings up."""
+    """Other libraries, uvicorn among them, log only warnings and errors."""
     render = msgspec.json.Encoder().encode_lines if log_format == "json" else _as_text
     threshold = logging.getLevelNamesMapping()[level.upper()]
     logging.basicConfig(level=max(threshold, logging.WARNING), handlers=[_Handler()], force=True)
     logging.getLogger("hetero").setLevel(threshold)
     logging.captureWarnings(True)
-    request_log.start(threshold, render)
+    log_writer.start(threshold, render)
 
 
-class Entry(msgspec.Struct, gc=False):
+class RequestEntry(msgspec.Struct, gc=False):
     """One request, as the log has it and the metrics count it."""
 
     time: datetime
@@ -65,10 +65,10 @@ class LogWriter:
 
     def __init__(self) -> None:
         self._levels: set[str] = set()
-        self._unwritten: deque[Entry | Event] = deque(maxlen=_MOST_UNWRITTEN)
+        self._unwritten: deque[RequestEntry | Event] = deque(maxlen=_MOST_UNWRITTEN)
         self._wakeups: SimpleQueue[threading.Event | None] = SimpleQueue()
-        self._dropped = 0  # by those who add
-        self._failed = 0  # by the thread
+        self._dropped = 0  # because the queue was full
+        self._failed = 0  # because a write failed
         self._reported = 0
         self._failure = ""
         self._is_mid_line = False
@@ -82,11 +82,11 @@ class LogWriter:
         threading.Thread(target=self._run, args=(render,), name="hetero-log", daemon=True).start()
         atexit.register(self.flush)
 
-    def add(self, entries: list[Entry]) -> None:
+    def add(self, entries: list[RequestEntry]) -> None:
         self._append([entry for entry in entries if entry.level in self._levels])
 
-    def add_at_once(self, event: Event) -> None:
-        """It may be the last word before a crash."""
+    def add_urgent(self, event: Event) -> None:
+        """Wake the thread now, since the event may be the last before a crash."""
         self._append([event])
         if self._wakeups.empty():
             self._wakeups.put(None)
@@ -96,7 +96,7 @@ class LogWriter:
         self._wakeups.put(written := threading.Event())
         written.wait(_FLUSH_SECONDS)
 
-    def _append(self, events: Sequence[Entry | Event]) -> None:
+    def _append(self, events: Sequence[RequestEntry | Event]) -> None:
         self._dropped += max(len(self._unwritten) + len(events) - _MOST_UNWRITTEN, 0)
         self._unwritten.extend(events)
 
@@ -140,18 +140,18 @@ class LogWriter:
                 self._is_mid_line, rest = rest[count - 1 : count] != b"\n", rest[count:]
 
 
-request_log = LogWriter()
+log_writer = LogWriter()
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            request_log.add_at_once(self._event_of(record))
+            log_writer.add_urgent(self._event_of(record))
         except Exception:  # such as arguments that do not fit the message
             self.handleError(record)
 
     def flush(self) -> None:
-        request_log.flush()
+        log_writer.flush()
 
     def _event_of(self, record: logging.LogRecord) -> Event:
         texts = {
@@ -171,7 +171,7 @@ class _Handler(logging.Handler):
         return event
 
 
-def _as_text(events: Sequence[Event | Entry]) -> bytes:
+def _as_text(events: Sequence[Event | RequestEntry]) -> bytes:
     fields = (each if isinstance(each, dict) else msgspec.structs.asdict(each) for each in events)
     return "".join(map(_line_of_text, fields)).encode()
 

@@ -17,8 +17,8 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from hetero.api.monitoring.logs import request_log
-from hetero.api.monitoring.pipeline_stats import Reading, read_pipelines
+from hetero.api.monitoring.logs import log_writer
+from hetero.api.monitoring.pipeline_stats import PipelineStats, collect_pipeline_stats
 from hetero.api.monitoring.request_stats import LATENCY_BOUNDS, RequestStats, Series
 from hetero.api.routing import LeanRoute, service_of
 
@@ -30,21 +30,23 @@ router = APIRouter(route_class=LeanRoute, tags=["monitoring"])
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
     """Requests, queues, batches, stages, links and workers, in Prometheus's text format."""
-    request.app.state.recorder.settle()
-    scrape = _Scrape(request.app.state.request_stats, await read_pipelines(service_of(request)))
+    request.app.state.recorder.flush()
+    scrape = _Scrape(
+        request.app.state.request_stats, await collect_pipeline_stats(service_of(request))
+    )
     return Response(generate_latest(scrape), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 class _Scrape(Collector):
-    def __init__(self, request_stats: RequestStats, readings: list[Reading]) -> None:
+    def __init__(self, request_stats: RequestStats, pipelines: list[PipelineStats]) -> None:
         self._request_stats = request_stats
-        self._readings = readings
+        self._pipeline_stats = pipelines
 
     def collect(self) -> Iterator[Metric]:
         yield from _requests(self._request_stats)
         for families in (_pipelines, _batches, _stages, _links, _workers):
-            yield from families(self._readings)
-        yield CounterMetricFamily("hetero_log_lines_lost", "Never written.", request_log.lost)
+            yield from families(self._pipeline_stats)
+        yield CounterMetricFamily("hetero_log_lines_lost", "Never written.", log_writer.lost)
         yield from PROCESS_COLLECTOR.collect()
 
 
@@ -61,12 +63,12 @@ def _requests(request_stats: RequestStats) -> list[Metric]:
     return [requests, durations]
 
 
-def _pipelines(readings: list[Reading]) -> list[Metric]:
+def _pipelines(pipelines: list[PipelineStats]) -> list[Metric]:
     labels = ["pipeline"]
     ready = GaugeMetricFamily("hetero_pipeline_ready", "1 if it is ready.", labels=labels)
     queue = GaugeMetricFamily("hetero_queue_length", "Requests waiting or running.", labels=labels)
     step = GaugeMetricFamily("hetero_training_step", "Training steps applied.", labels=labels)
-    for served, _ in readings:
+    for served, _ in pipelines:
         ready.add_metric([served.name], served.state == "ready")
         queue.add_metric([served.name], served.queue_length)
         if served.step is not None:
@@ -74,11 +76,11 @@ def _pipelines(readings: list[Reading]) -> list[Metric]:
     return [ready, queue, step]
 
 
-def _batches(readings: list[Reading]) -> list[Metric]:
+def _batches(pipelines: list[PipelineStats]) -> list[Metric]:
     sizes = HistogramMetricFamily(
         "hetero_batch_size", "Rows in each successful run, after merging.", labels=["pipeline"]
     )
-    for served, _ in readings:
+    for served, _ in pipelines:
         counts, all_rows = [0] * (len(BATCH_BOUNDS) + 1), 0
         for rows, runs in served.usage.batches.items():
             counts[bisect_left(BATCH_BOUNDS, rows)] += runs
@@ -87,11 +89,11 @@ def _batches(readings: list[Reading]) -> list[Metric]:
     return [sizes]
 
 
-def _stages(readings: list[Reading]) -> list[Metric]:
+def _stages(pipelines: list[PipelineStats]) -> list[Metric]:
     labels = ["pipeline", "stage", "worker"]
     calls = CounterMetricFamily("hetero_stage_calls", "Forwards and backwards.", labels=labels)
     seconds = CounterMetricFamily("hetero_stage_compute_seconds", "Compute time.", labels=labels)
-    for served, statistics in readings:
+    for served, statistics in pipelines:
         for index, totals in statistics.stages.items() if statistics else ():
             worker = served.require_pipeline().plan.stages[index].worker
             calls.add_metric([served.name, str(index), worker], totals.calls)
@@ -99,12 +101,12 @@ def _stages(readings: list[Reading]) -> list[Metric]:
     return [calls, seconds]
 
 
-def _links(readings: list[Reading]) -> list[Metric]:
+def _links(pipelines: list[PipelineStats]) -> list[Metric]:
     labels = ["pipeline", "source", "target", "kind"]
     messages = CounterMetricFamily("hetero_link_messages", "Messages sent.", labels=labels)
     sent = CounterMetricFamily("hetero_link_bytes", "Bytes sent.", labels=labels)
     seconds = CounterMetricFamily("hetero_link_seconds", "The sender's time.", labels=labels)
-    for served, statistics in readings:
+    for served, statistics in pipelines:
         for (source, target), totals in statistics.links.items() if statistics else ():
             values = [served.name, source, target, totals.kind]
             messages.add_metric(values, totals.messages)
@@ -113,14 +115,14 @@ def _links(readings: list[Reading]) -> list[Metric]:
     return [messages, sent, seconds]
 
 
-def _workers(readings: list[Reading]) -> list[Metric]:
+def _workers(pipelines: list[PipelineStats]) -> list[Metric]:
     memory = GaugeMetricFamily(
         "hetero_worker_memory_bytes", "Resident memory.", labels=["pipeline", "worker"]
     )
     restarts = CounterMetricFamily(
         "hetero_restarts", "Recoveries from a lost worker.", labels=["pipeline"]
     )
-    for served, statistics in readings:
+    for served, statistics in pipelines:
         if statistics:
             restarts.add_metric([served.name], statistics.restarts)
             for address, size in statistics.memory.items():

@@ -14,7 +14,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from hetero import __version__
 from hetero.api.monitoring import status
-from hetero.api.monitoring.pipeline_stats import read_pipelines
+from hetero.api.monitoring.pipeline_stats import collect_pipeline_stats
 from hetero.api.routing import LeanRoute, service_of
 
 _HERE = Path(__file__).parent
@@ -47,12 +47,12 @@ def mount_static_files(app: FastAPI) -> None:
 @router.get("/")
 async def status_page(request: Request) -> Response:
     is_open = service_of(request).settings.token is None
-    return await _render("status.html", cards=await _cards(request) if is_open else None)
+    return await _render("status.html", pipelines=await _statuses(request) if is_open else None)
 
 
 @router.get("/status")
 async def status_content(request: Request) -> Response:
-    return await _render("pipelines.html", cards=await _cards(request))
+    return await _render("pipelines.html", pipelines=await _statuses(request))
 
 
 @router.get("/docs")
@@ -60,10 +60,12 @@ async def documentation(request: Request) -> Response:
     return await _render("docs.html")
 
 
-async def _cards(request: Request) -> list[status.Card]:
-    readings = await read_pipelines(service_of(request))
-    request.app.state.recorder.settle()
-    return [status.card_for(reading, request.app.state.request_stats) for reading in readings]
+async def _statuses(request: Request) -> list[status.PipelineStatus]:
+    pipelines = await collect_pipeline_stats(service_of(request))
+    request.app.state.recorder.flush()
+    return [
+        status.status_of_pipeline(stats, request.app.state.request_stats) for stats in pipelines
+    ]
 
 
 async def _render(template: str, **values: object) -> Response:

@@ -1,4 +1,4 @@
-"""Asks the workers of every pipeline for their totals, which only a scrape or the page needs."""
+"""Asks the workers of every pipeline for their totals, for /metrics and the status page."""
 
 import asyncio
 from typing import NamedTuple
@@ -8,16 +8,16 @@ from hetero.service.served_pipeline import ServedPipeline
 from hetero.service.service import Service
 
 
-class Reading(NamedTuple):
+class PipelineStats(NamedTuple):
     """`statistics` is None for a pipeline that could not start."""
 
     served: ServedPipeline
     statistics: Statistics | None
 
 
-async def read_pipelines(service: Service) -> list[Reading]:
-    return await asyncio.gather(*map(_read, service.pipelines.values()))
+async def collect_pipeline_stats(service: Service) -> list[PipelineStats]:
+    return await asyncio.gather(*map(_collect, service.pipelines.values()))
 
 
-async def _read(served: ServedPipeline) -> Reading:
-    return Reading(served, await served.statistics())
+async def _collect(served: ServedPipeline) -> PipelineStats:
+    return PipelineStats(served, await served.statistics())

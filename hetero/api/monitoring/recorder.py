@@ -1,4 +1,4 @@
-"""The requests that have ended, on their way to the metrics and the log."""
+"""Passes finished requests to the metrics and the log."""
 
 import asyncio
 import itertools
@@ -8,13 +8,15 @@ from datetime import UTC, datetime
 
 from msgspec import Struct
 
-from hetero.api.monitoring.logs import Entry, request_log
+from hetero.api.monitoring.logs import RequestEntry, log_writer
 from hetero.api.monitoring.request_stats import RequestStats
 
-_SETTLING_SECONDS = 0.05
+_FLUSH_SECONDS = 0.05
 
 
-class Target(Struct, frozen=True, gc=False):
+class RequestLabels(Struct, frozen=True, gc=False):
+    """`route` is the template that matched, such as `/v1/pipelines/{name}/run`."""
+
     method: str
     route: str
     path: str
@@ -22,49 +24,53 @@ class Target(Struct, frozen=True, gc=False):
     is_routine: bool = False  # such as a health check that passed: logged at debug level
 
 
-Note = tuple[Target, bytes, int, float, float, tuple[str, int] | None]
-"""With the request's id, status, start and end by `time.monotonic()`, and its client."""
+FinishedRequest = tuple[RequestLabels, bytes, int, float, float, tuple[str, int] | None]
+"""The labels, id, status, start and end by `time.monotonic()`, and the client's address."""
 
 
 class RequestRecorder:
-    """Notes are counted and logged many at a time, which is far cheaper than one by one."""
+    """Buffers requests for a moment: counting and logging many at once is far cheaper.
+
+    Use it on the event loop only. `new_id` gives an id for a request whose client sent none.
+    """
 
     def __init__(self, request_stats: RequestStats) -> None:
         self._request_stats = request_stats
-        self._notes: list[Note] = []
-        self._is_timing = False
+        self._buffer: list[FinishedRequest] = []
+        self._has_timer = False
         pattern = secrets.token_hex(4).encode() + b"-%08x"
         self.new_id = map(pattern.__mod__, itertools.count(1)).__next__
 
-    def note(self, note: Note) -> None:
-        if not self._is_timing:
-            self._is_timing = True
-            asyncio.get_running_loop().call_later(_SETTLING_SECONDS, self._settle_in_time)
-        self._notes.append(note)
+    def record(self, request: FinishedRequest) -> None:
+        if not self._has_timer:
+            self._has_timer = True
+            asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self._flush_on_timer)
+        self._buffer.append(request)
 
-    def settle(self) -> None:
-        notes, self._notes = self._notes, []
+    def flush(self) -> None:
+        """Count and log what is buffered. Call it before reading the metrics."""
+        requests, self._buffer = self._buffer, []
         to_wall_clock = time.time() - time.monotonic()
         entries = [
-            Entry(
+            RequestEntry(
                 datetime.fromtimestamp(ended + to_wall_clock, UTC),
-                "warning" if status >= 500 else "debug" if target.is_routine else "info",
+                "warning" if status >= 500 else "debug" if labels.is_routine else "info",
                 "hetero.requests",
                 "request",
                 request_id.decode(),
-                target.method,
-                target.route,
-                target.path,
-                target.pipeline,
+                labels.method,
+                labels.route,
+                labels.path,
+                labels.pipeline,
                 status,
                 int((ended - started) * 1e6) / 1000,
                 client and client[0],
             )
-            for target, request_id, status, started, ended, client in notes
+            for labels, request_id, status, started, ended, client in requests
         ]
         self._request_stats.count(entries)
-        request_log.add(entries)
+        log_writer.add(entries)
 
-    def _settle_in_time(self) -> None:
-        self._is_timing = False
-        self.settle()
+    def _flush_on_timer(self) -> None:
+        self._has_timer = False
+        self.flush()

@@ -9,7 +9,7 @@ from itertools import groupby, repeat
 from operator import attrgetter
 from typing import NamedTuple
 
-from hetero.api.monitoring.logs import Entry
+from hetero.api.monitoring.logs import RequestEntry
 from hetero.service.service import Service
 
 LATENCY_BOUNDS = (
@@ -40,21 +40,21 @@ class Latencies:
 
 
 @dataclass(frozen=True)
-class Recent:
+class RecentRequests:
     requests_per_second: float
     median_seconds: float
     p99_seconds: float
 
 
 class RequestStats:
-    """Only the event loop touches this. prometheus_client's own metrics would take locks."""
+    """Latency histograms, for the event loop only. prometheus_client's own would take locks."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
         self._latencies: dict[tuple[str, str, str, int], Latencies] = {}
         self._recent: dict[str, deque[tuple[float, float]]] = {}
 
-    def count(self, entries: list[Entry]) -> None:
+    def count(self, entries: list[RequestEntry]) -> None:
         for (method, route, name, status), alike in groupby(entries, _LABELS):
             pipeline = name if name in self._service.pipelines else ""
             labels = method if method in _METHODS else "other", route, pipeline, status
@@ -74,7 +74,7 @@ class RequestStats:
         self._forget_deleted_pipelines()
         return {Series(*labels): latencies for labels, latencies in self._latencies.items()}
 
-    def recent(self, pipeline: str) -> Recent | None:
+    def recent(self, pipeline: str) -> RecentRequests | None:
         """The requests that computed in the last `RECENT_SECONDS`, or None if there were none."""
         now = time.monotonic()
         requests = self._recent.get(pipeline, deque())
@@ -84,7 +84,7 @@ class RequestStats:
         overflowed = len(durations) == _MOST_RECENT_REQUESTS
         span = now - requests[0][0] if overflowed else RECENT_SECONDS
         median, p99 = (durations[int(len(durations) * share)] for share in (0.5, 0.99))
-        return Recent(len(durations) / span, median, p99)
+        return RecentRequests(len(durations) / span, median, p99)
 
     def _forget_deleted_pipelines(self) -> None:
         kept = {"", *self._service.pipelines}

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from itertools import product
 
-from hetero.api.monitoring.pipeline_stats import Reading
-from hetero.api.monitoring.request_stats import Recent, RequestStats
+from hetero.api.monitoring.pipeline_stats import PipelineStats
+from hetero.api.monitoring.request_stats import RecentRequests, RequestStats
 from hetero.runtime.statistics import LinkTotals, Statistics
 from hetero.scheduler import to_svg
 from hetero.scheduler.plan import CALLER, Plan
@@ -12,7 +12,7 @@ from hetero.transport.transport import CALLER_ADDRESS
 
 
 @dataclass(frozen=True)
-class Card:
+class PipelineStatus:
     """`plan` and `statistics` are None for a pipeline that could not start."""
 
     name: str
@@ -21,12 +21,12 @@ class Card:
     step: int | None
     queue_length: int
     mean_batch: float | None
-    recent: Recent | None
+    recent: RecentRequests | None
     plan: Plan | None
     statistics: Statistics | None
 
     def timings(self) -> dict[int, float]:
-        """The recent seconds a call of each stage that has run."""
+        """For each stage that has run, the seconds that its recent calls took each."""
         stages = self.statistics.stages if self.statistics else {}
         return {index: totals.recent_seconds for index, totals in stages.items() if totals.calls}
 
@@ -51,11 +51,11 @@ class Card:
         return to_svg(self.plan, self.timings()) if self.plan else ""
 
 
-def card_for(reading: Reading, request_stats: RequestStats) -> Card:
-    served = reading.served
+def status_of_pipeline(stats: PipelineStats, request_stats: RequestStats) -> PipelineStatus:
+    served = stats.served
     batches = served.usage.batches
     all_rows = sum(rows * runs for rows, runs in batches.items())
-    return Card(
+    return PipelineStatus(
         name=served.name,
         state=served.state,
         failure=served.failure,
@@ -64,7 +64,7 @@ def card_for(reading: Reading, request_stats: RequestStats) -> Card:
         mean_batch=all_rows / batches.total() if batches else None,
         recent=request_stats.recent(served.name),
         plan=None if served.pipeline is None else served.pipeline.plan,
-        statistics=reading.statistics,
+        statistics=stats.statistics,
     )
 
 

@@ -22,39 +22,39 @@ logger = logging.getLogger("hetero.api.connections")  # its released name
 
 MAX_HEAD_BYTES = 64 * 1024
 MIN_BYTES_PER_SECOND = 4096
-SWEEP_SECONDS = 0.25
+CHECK_SECONDS = 0.25
 
-_MIN_PATIENCE_SECONDS = 2.0  # a network's own hiccups must not count, however short the deadline
+_MIN_STALL_SECONDS = 2.0  # a network's own hiccups must not count, however short the deadline
 _PARSED_BYTES = 16 * 1024  # at a time, since a parsed head may take a hundred times its size
 
 
-def sweep(connections: Collection[Any]) -> None:
+def watch_for_stalls(connections: Collection[Any]) -> None:
     """From now on, end the connections whose clients stall. A timer for each would cost more."""
-    asyncio.get_running_loop().call_later(SWEEP_SECONDS, sweep, connections)
+    asyncio.get_running_loop().call_later(CHECK_SECONDS, watch_for_stalls, connections)
     for connection in list(connections):
         connection.check_progress()
 
 
-class Pace:
-    """How far a client has fallen behind the lowest rate. Going faster earns it nothing in advance.
+class RateMonitor:
+    """How many seconds a client lags behind `MIN_BYTES_PER_SECOND`. Going faster builds no credit.
 
-    Time is counted in sweeps, so that a client is not blamed while the server itself is held up.
+    Time is counted in checks, so that a client is not blamed while the server itself is held up.
     """
 
     def __init__(self) -> None:
         self.seconds_behind = 0.0
         self._position = 0
 
-    def note(self, position: int) -> float:
-        """Takes the bytes that have moved so far, once a sweep. Gives the seconds behind."""
+    def update(self, position: int) -> float:
+        """Call it once a check, with the bytes moved so far. Returns the seconds behind."""
         earned = max(position - self._position, 0) / MIN_BYTES_PER_SECOND
         self._position = position
-        self.seconds_behind = max(self.seconds_behind + SWEEP_SECONDS - earned, 0)
+        self.seconds_behind = max(self.seconds_behind + CHECK_SECONDS - earned, 0)
         return self.seconds_behind
 
 
-class _Flow(FlowControl):
-    """uvicorn reads on at every turn, however many requests have been sent ahead."""
+class _BoundedFlowControl(FlowControl):
+    """Stays paused while bytes wait unparsed. uvicorn's own would buffer without limit."""
 
     unparsed = b""
 
@@ -64,22 +64,25 @@ class _Flow(FlowControl):
 
 
 class BoundedConnection(HttpToolsProtocol):
-    """It serves one request at a time, and the next only once the last answer has left."""
+    """Serves one request at a time, and the next only once the last answer has left.
+
+    It closes the connection if the head is too long, or if the client sends or reads too slowly.
+    """
 
     # With these beside uvicorn's own, Python would give each connection a slower kind of dict.
     __slots__ = (
-        *("_answers", "_download", "_patience", "_running", "_sending", "_upload"),
+        *("_answers", "_download", "_stall_seconds", "_running", "_sending", "_upload"),
         *("_body_left", "_head_bytes", "_is_answer_leaving", "_is_in_body", "_received"),
         *("_expects_data", "_is_parsing"),
     )
 
-    flow: _Flow
+    flow: _BoundedFlowControl
 
     def __init__(self, deadline: float, answers: Budget, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._patience = max(deadline, _MIN_PATIENCE_SECONDS)
+        self._stall_seconds = max(deadline, _MIN_STALL_SECONDS)
         self._answers = answers
-        self._upload, self._download = Pace(), Pace()
+        self._upload, self._download = RateMonitor(), RateMonitor()
         self._received = 0
         self._head_bytes = 0
         self._body_left = 0
@@ -92,7 +95,7 @@ class BoundedConnection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._sending = SendQueue(transport, self._answers)
         super().connection_made(self._sending)  # type: ignore[arg-type]
-        self.flow = _Flow(transport)
+        self.flow = _BoundedFlowControl(transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._sending.discard()
@@ -162,18 +165,19 @@ class BoundedConnection(HttpToolsProtocol):
             self._parse()
 
     def check_progress(self) -> None:
+        """Called every `CHECK_SECONDS`. Ends the connection if its client has stalled."""
         if self._sending.is_waiting():
-            if self._download.note(self._sending.delivered()) > self._patience:
+            if self._download.update(self._sending.delivered()) > self._stall_seconds:
                 self._cut_off()
             return
         self._download.seconds_behind = 0
         if not self._is_waiting_for_data():
             self._upload.seconds_behind = 0
-        elif self._upload.note(self._received) > self._patience:
+        elif self._upload.update(self._received) > self._stall_seconds:
             self._give_up_waiting()
 
     def _parse(self) -> None:
-        """As far as requests can be served. What is left waits here, and reading stops."""
+        """Feed the parser until a request has to wait. Reading pauses while bytes are left over."""
         if not (data := self.flow.unparsed):
             return
         start, self.flow.unparsed = 0, b""
@@ -212,8 +216,8 @@ class BoundedConnection(HttpToolsProtocol):
 
     def _give_up_waiting(self) -> None:
         fault = (
-            f"stopped for {self._patience:g} s, or came at under {MIN_BYTES_PER_SECOND:,} bytes "
-            "a second; send it again"
+            f"stopped for {self._stall_seconds:g} s, or came at under "
+            f"{MIN_BYTES_PER_SECOND:,} bytes a second; send it again"
         )
         if self._is_serving():
             self.scope[BODY_ERROR] = UnreadableError(f"the body {fault}")  # type: ignore[literal-required]
@@ -225,7 +229,7 @@ class BoundedConnection(HttpToolsProtocol):
             self._sending.close()
 
     def _refuse(self, status: int, error: HeteroError) -> None:
-        """For a request that the application has not seen. It ends the connection."""
+        """Answer a request that the application has not seen, and close the connection."""
         logger.info("closed the connection from %s: %s", self._client_host(), error)
         if not (self._is_in_body or self._is_serving()):
             body = orjson.dumps({"error": str(error), "code": error.code})
@@ -240,7 +244,7 @@ class BoundedConnection(HttpToolsProtocol):
             logger.warning(
                 "closed the connection from %s: it read no more of its answer for %g s, "
                 "or read under %d bytes a second",
-                *(self._client_host(), self._patience, MIN_BYTES_PER_SECOND),
+                *(self._client_host(), self._stall_seconds, MIN_BYTES_PER_SECOND),
             )
         self._sending.abort()
 

@@ -20,8 +20,9 @@ from hetero.actors.autoscaling import shutting_down
 from hetero.api.app import create_app
 from hetero.api.middleware.access import check_exposure
 from hetero.api.monitoring.recorder import RequestRecorder
-from hetero.api.server.connection import sweep
-from hetero.api.server.express import Connection, Lane
+from hetero.api.server.connection import watch_for_stalls
+from hetero.api.server.express.connection import ExpressConnection
+from hetero.api.server.express.router import ExpressRouter
 from hetero.errors import ConflictError, SpecError, summarize
 from hetero.service.service import Service
 from hetero.service.settings import Settings
@@ -66,11 +67,11 @@ async def _serve(
     scheme = "https" if config.is_ssl else "http"
     logger.info("serving on %s://%s:%d", scheme, host, listener.getsockname()[1])
     server = _Server(config)
-    sweep(server.server_state.connections)
+    watch_for_stalls(server.server_state.connections)
     try:
         await server.serve([listener])
     finally:
-        recorder.settle()
+        recorder.flush()
 
 
 def _configure_uvicorn(app: FastAPI, settings: Settings) -> uvicorn.Config:
@@ -79,7 +80,7 @@ def _configure_uvicorn(app: FastAPI, settings: Settings) -> uvicorn.Config:
     password = settings.ssl_keyfile_password
     config = uvicorn.Config(
         app,
-        http=partial(Connection, Lane(app)),  # type: ignore[arg-type]
+        http=partial(ExpressConnection, app, ExpressRouter(settings)),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         log_config=None,

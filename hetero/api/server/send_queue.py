@@ -16,7 +16,7 @@ _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class SendQueue:
-    """Stands in for a transport, and hands it a piece at a time.
+    """Wraps a transport, with the same interface, and hands it a piece at a time.
 
     A transport takes any amount at once, and with TLS cannot say how much of that is still there.
     What waits here is counted in the budget.
@@ -52,7 +52,7 @@ class SendQueue:
         self._flush()
 
     def close(self) -> None:
-        """Once everything has been sent."""
+        """Close the transport once everything has been sent."""
         self._is_closing = True
         self._flush()
 
@@ -75,7 +75,7 @@ class SendQueue:
         return self._written - self._transport.get_write_buffer_size() - in_kernel
 
     def abort(self) -> None:
-        """Halfway through an answer with a reset, or the kernel would go on holding its part."""
+        """Close at once. Mid-answer it sends a TCP reset, so that the kernel frees its buffer."""
         if self.is_paused and (own_socket := self.get_extra_info("socket")) is not None:
             own_socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
         self.discard()

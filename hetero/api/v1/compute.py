@@ -1,7 +1,13 @@
 """Routes that compute: run and train."""
 
+from functools import partial
+
 from fastapi import APIRouter, Request, Response
 
+from hetero.api.codecs.bodies import off_loop, read_body
+from hetero.api.codecs.limits import admit_texts, size_of_answer
+from hetero.api.codecs.replies import ReplyResponse
+from hetero.api.middleware.budgets import reserve_answer
 from hetero.api.openapi import (
     BINARY,
     BODY_ERRORS,
@@ -14,10 +20,12 @@ from hetero.api.openapi import (
     parameter,
 )
 from hetero.api.routing import LeanRoute, header, json_response, service_of, unless_client_leaves
-from hetero.api.v1.codec import MAX_MICRO_BATCHES, RUN_READER, TRAIN_READER, write_answer
+from hetero.api.v1.codec import Codec, RunCodec, TrainCodec
+from hetero.api.v1.messages import MAX_MICRO_BATCHES, B
 from hetero.api.v1.openapi import EXAMPLE_INPUTS
 from hetero.data.safetensors_bytes import SAFETENSORS
 from hetero.errors import ConflictError, InputError
+from hetero.service.signatures import Values
 
 MAX_KEY_LENGTH = 255
 
@@ -74,15 +82,19 @@ router = APIRouter(route_class=LeanRoute, tags=["compute"])
 @router.post("/v1/pipelines/{name}/run", openapi_extra=_RUN)
 async def run(request: Request) -> Response:
     """Compute the outputs and, if asked, the gradients of one output with respect to inputs."""
-    options, inputs = await RUN_READER.read(request)
     service, name = service_of(request), request.path_params["name"]
+    codec = RunCodec(partial(header, request), service.settings.max_depth)
+    options, inputs = await _read(request, codec)
+    served, gradients = service.get(name), None
     if options.gradients is None:
-        outputs = await unless_client_leaves(request, service.infer(name, inputs, options.outputs))
-        return await write_answer(request, {"outputs": outputs})
-    of, wrt = options.gradients.of, list(dict.fromkeys(options.gradients.wrt))
-    work = service.gradients(name, inputs, of, wrt, options.outputs)
-    outputs, gradients = await unless_client_leaves(request, work)
-    return await write_answer(request, {"outputs": outputs, "gradients": gradients})
+        outputs = await unless_client_leaves(request, served.infer(inputs, options.outputs))
+    else:
+        of, wrt = options.gradients.of, list(dict.fromkeys(options.gradients.wrt))
+        work = served.gradients(inputs, of, wrt, options.outputs)
+        outputs, gradients = await unless_client_leaves(request, work)
+    size = size_of_answer(service.settings, {"outputs": outputs, "gradients": gradients or {}})
+    reserve_answer(request, size)
+    return ReplyResponse(await off_loop(size, codec.encode, outputs, size, gradients))
 
 
 @router.post("/v1/pipelines/{name}/train", openapi_extra=_TRAIN)
@@ -94,14 +106,25 @@ async def train(request: Request) -> Response:
             f"Idempotency-Key must have 1 to {MAX_KEY_LENGTH} characters; a UUID will do",
             "Idempotency-Key",
         )
-    options, inputs = await TRAIN_READER.read(request)
-    name = request.path_params["name"]
-    work = service_of(request).train(name, inputs, options.micro_batches, key)
+    service, name = service_of(request), request.path_params["name"]
+    codec = TrainCodec(partial(header, request), service.settings.max_depth)
+    options, inputs = await _read(request, codec)
+    work = service.get(name).train(inputs, options.micro_batches, key)
     try:
         return json_response(await unless_client_leaves(request, work))
     except ConflictError as error:
         message = str(error).replace(f"'{key}'", f"'{_as_written(key or '')}'")
         raise ConflictError(message, error.field) from None
+
+
+async def _read(request: Request, codec: Codec[B]) -> tuple[B, Values]:
+    """The options and the inputs. Get the pipeline again afterwards: it may have been replaced."""
+    served = service_of(request).get(request.path_params["name"])
+    served.check_capacity()  # under overload, refuse before paying for the body
+    body = await read_body(request)
+    query = request.query_params if request.scope["query_string"] else None
+    admit = partial(admit_texts, request, served.spec)
+    return await off_loop(len(body), codec.decode, body, served.spec, query, admit)
 
 
 def _as_written(key: str) -> str:

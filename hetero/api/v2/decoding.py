@@ -25,24 +25,7 @@ Inputs = dict[str, torch.Tensor | list[str]]
 
 # An empty tensor needs no data whatever its other sizes are, and those must not overflow.
 _MOST_CELLS = 2**40
-_ALIGNMENT = 16
 _TEXTS_DECODER = msgspec.json.Decoder(list[str | tuple[str]])
-
-
-def parse_header_length(value: str | None) -> int | None:
-    if value is None:
-        return None
-    if not (value.isascii() and value.isdigit() and len(value) < 20):
-        raise UnreadableError(
-            f"Inference-Header-Content-Length cannot be '{value}'; "
-            "give the length in bytes of the JSON at the start of the body"
-        )
-    return int(value)
-
-
-def padding_for(header_length: int | None) -> int:
-    """The bytes to put before a body, so that the tensors after its JSON lie aligned."""
-    return -(header_length or 0) % _ALIGNMENT
 
 
 def decode_request(

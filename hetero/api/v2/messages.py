@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from hetero.api.codecs.json_bodies import Name, decode_envelope
+from hetero.api.codecs.json_bodies import Name, decode_body
 from hetero.errors import TooLargeError, UnreadableError
 from hetero.service.settings import HIGHEST_MAX_DEPTH
 
@@ -42,7 +42,7 @@ class Input(Struct):
     data: Raw = Raw()
 
     def __post_init__(self) -> None:
-        """At once, or the parser would go on to keep a long shape for each further input."""
+        """Refuse during parsing, before a long shape is kept for each further input too."""
         if len(self.shape) > HIGHEST_MAX_DEPTH:
             raise TooLargeError(
                 f"input '{self.name}' has {len(self.shape):,} dimensions; send a flatter one",
@@ -71,9 +71,9 @@ _NON_FINITE_OR_OTHER_TEXT = re.compile(
 
 def decode_header(text: memoryview) -> RequestHeader:
     try:
-        return decode_envelope(text, _DECODER)
+        return decode_body(text, _DECODER)
     except UnreadableError:
-        return decode_envelope(_quote_non_finite(text), _DECODER)
+        return decode_body(_quote_non_finite(text), _DECODER)
 
 
 def _quote_non_finite(text: memoryview) -> bytearray:

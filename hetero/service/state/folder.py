@@ -111,7 +111,7 @@ class StateFolder(Store):
         self._database.execute("DELETE FROM pipelines WHERE NOT is_current")
 
     def _reconcile(self, spec: PipelineSpec, stored: Record | None) -> Record:
-        """Between a spec on the command line, and the stored pipeline of its name."""
+        """Choose between a spec on the command line and the stored pipeline of its name."""
         model = _model_digest(spec)
         whole = _digest(model + spec.model_dump_json(exclude_defaults=True))
         given = Record(spec, model=model, command_line=whole)
@@ -135,7 +135,7 @@ class StateFolder(Store):
 
 
 def _model_digest(spec: PipelineSpec) -> str:
-    """Of all that decides the weights after given batches, and of nothing about placement."""
+    """A digest of the fields that decide what training gives. Placement is not among them."""
     fields = spec.model_dump(mode="json", exclude=_NOT_OF_THE_MODEL, exclude_defaults=True)
     if spec.weights is not None:
         # A file that cannot be read is the pipeline's to report, if it turns out to need it.

@@ -78,7 +78,7 @@ class StoredHistory(History):
         """The one transaction that names the new folder also empties the journal."""
         old, new = self.snapshot(), self._snapshots / uuid.uuid4().hex
         try:
-            _make_lasting_folder(new)
+            _make_durable_folder(new)
             write(new)
             with self._database.transaction() as database:
                 database.execute(
@@ -93,14 +93,14 @@ class StoredHistory(History):
             shutil.rmtree(old, ignore_errors=True)
 
     def close(self) -> None:
-        """Everything stays: that is the point."""
+        """Deletes nothing, unlike a temporary history: the next server starts from these files."""
 
 
 def _checksum(texts: str, tensors: bytes) -> int:
     return zlib.crc32(tensors, zlib.crc32(texts.encode()))
 
 
-def _make_lasting_folder(folder: Path) -> None:
+def _make_durable_folder(folder: Path) -> None:
     with explaining_os_errors(f"make {folder}"):
         folder.mkdir()
         flush_folder(folder.parent)

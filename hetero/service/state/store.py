@@ -12,7 +12,7 @@ from hetero.storage.history import History
 
 @dataclass(frozen=True)
 class Record:
-    """One life of a pipeline: a replacement has the same name, and another `id`.
+    """A stored pipeline. Its replacement has the same name, and another `id`.
 
     `model` is a digest of what decides its weights, and `command_line` one of the spec that was
     last given under this name on the command line. A restart compares its own specs with these.
@@ -26,7 +26,7 @@ class Record:
 
 
 class Store:
-    """Keeps nothing, for a server with no state folder."""
+    """The interface of `StateFolder`. Itself it keeps nothing, for a server without one."""
 
     scratch: Path | None = None
     """Where temporary files go, if not in the system's folder for them."""

@@ -7,8 +7,8 @@ import msgspec
 import pytest
 
 from hetero.api.codecs import json_bodies
-from hetero.api.codecs.json_bodies import decode_envelope, decode_json
-from hetero.api.v1.codec import RunBody
+from hetero.api.codecs.json_bodies import decode_body, decode_json
+from hetero.api.v1.messages import RunBody
 from hetero.api.v2.messages import RequestHeader
 from hetero.errors import UserError
 
@@ -48,7 +48,7 @@ def test_the_parser_is_never_given_a_long_array(monkeypatch):
         json_bodies, "decode_json", lambda *call: sizes.append(len(call[0])) or decode_json(*call)
     )
     body = json.dumps({"inputs": {"x": ROWS * 100}}).encode()
-    assert outcome(decode_envelope, body, RunBody)["inputs"]["x"] == repr(ROWS * 100)
+    assert outcome(decode_body, body, RunBody)["inputs"]["x"] == repr(ROWS * 100)
     assert max(sizes) < 100
 
 
@@ -56,14 +56,14 @@ def test_the_parser_is_never_given_a_long_array(monkeypatch):
 def test_a_fault_is_told_by_its_place_in_the_body(rest):
     body = b'{"inputs": {"x": [' + b"1.5, " * 100 + rest + b"]}}"
     with pytest.raises(UserError, match=rf"\(byte {body.index(b'?')}\)"):
-        decode_envelope(body, msgspec.json.Decoder(RunBody))
+        decode_body(body, msgspec.json.Decoder(RunBody))
 
 
 @pytest.mark.parametrize("indent", [None, 1])
 @pytest.mark.parametrize("form", BODIES)
 def test_a_body_whole_or_spoilt_is_read_as_the_parser_reads_it(form, indent):
     rng, whole = random.Random(0), json.dumps(BODIES[form], indent=indent).encode()
-    assert outcome(decode_envelope, whole, form) == outcome(decode_json, whole, form) != "refused"
+    assert outcome(decode_body, whole, form) == outcome(decode_json, whole, form) != "refused"
     refused = 0
     for _ in range(3000):
         body = bytearray(whole)
@@ -73,6 +73,6 @@ def test_a_body_whole_or_spoilt_is_read_as_the_parser_reads_it(form, indent):
                 [b"", *b'[ ] , " { } : \\ 1'.split()]
             )
         expected = outcome(decode_json, body, form)
-        assert outcome(decode_envelope, body, form) == expected, bytes(body)
+        assert outcome(decode_body, body, form) == expected, bytes(body)
         refused += expected == "refused"
     assert 1000 < refused < 2900

@@ -10,8 +10,8 @@ from tests.server import ROOT, Server, wait_until
 
 SHORT_PROGRAM = """
 import datetime, logging, sys
-sys.path.append("hetero/api/observe")  # by itself, without the seconds that torch and Ray take
-from logs import configure_logging, current_request_id, Entry, request_log
+from hetero.api.monitoring.logs import RequestEntry, configure_logging
+from hetero.api.monitoring.logs import current_request_id, log_writer
 
 configure_logging("info", sys.argv[1])
 current_request_id.set("seven")
@@ -21,7 +21,8 @@ try:
 except ValueError:
     logging.getLogger("hetero.part").exception("failed on \\ud800")
 event = datetime.datetime.now(datetime.UTC), "info", "hetero.requests", "request"
-request_log.add([Entry(*event, "seven", "GET", "unmatched", "/a\\nforged", "", 404, 250.0, None)])
+entry = RequestEntry(*event, "seven", "GET", "unmatched", "/a\\nforged", "", 404, 250.0, None)
+log_writer.add([entry])
 """
 
 
@@ -90,11 +91,10 @@ def test_a_path_cannot_forge_a_line_of_text():
 
 TROUBLED_PROGRAM = """
 import logging, os, sys
-sys.path.append("hetero/api/observe")
-import logs
+from hetero.api.monitoring import logs
 
 logs._MOST_UNWRITTEN = 1000
-logs.request_log = logs.LogWriter()
+logs.log_writer = logs.LogWriter()
 logs.configure_logging("info")
 log = logging.getLogger("hetero.part")
 """
@@ -111,7 +111,7 @@ def test_the_log_outlasts_a_full_disk_and_says_what_it_lost():
         pipe = os.dup(2)
         os.dup2(os.open("/dev/full", os.O_WRONLY), 2)
         log.info("lost")
-        logs.request_log.flush()
+        logs.log_writer.flush()
         os.dup2(pipe, 2)
         log.info("kept")
     """)

@@ -14,7 +14,8 @@ import uvicorn
 from uvicorn.server import ServerState
 
 from hetero.api.app import create_app
-from hetero.api.server.express import Connection, Lane
+from hetero.api.server.express.connection import ExpressConnection
+from hetero.api.server.express.router import ExpressRouter
 from hetero.service.service import Service
 from hetero.service.settings import Settings
 from tests.api.v1.test_queue import RUN, wait_for_queue
@@ -61,14 +62,14 @@ class Wire:
 @pytest.fixture
 def wire(rest_server, gate):
     connection = Wire(rest_server.port)
-    connection.send(message(doubling(0)))  # the application makes its form familiar
+    connection.send(message(doubling(0)))  # so that its signature is cached
     connection.read()
     yield connection
     connection.close()
 
 
 def passes(text, **settings):
-    return Lane(create_app(Service(Settings(**settings)))).pass_for(text.encode()) is not None
+    return ExpressRouter(Settings(**settings)).match(text.encode()) is not None
 
 
 @pytest.mark.parametrize(
@@ -101,7 +102,7 @@ def test_only_a_plain_head_passes(text):
     assert not passes(text)
 
 
-def test_a_pass_needs_the_token_and_keeps_the_limit_on_bodies():
+def test_the_lane_needs_the_token_and_keeps_the_limit_on_bodies():
     assert passes(head()) and passes(head("Authorization: Bearer right"), token="right")
     assert not passes(head(), token="right")
     assert not passes(head("Authorization: Bearer wrong"), token="right")
@@ -138,6 +139,13 @@ def v2(x, **more):
         (INFER, v2([1, 2], outputs=[{"name": "halves.1"}]), ["Accept-Encoding: gzip"], 200),
         (INFER, v2([1, 2], outputs=[{"name": "halves.7"}]), [], 422),
         (INFER, v2([-1, 2]), [], 422),
+        (
+            INFER,
+            {"inputs": [{"name": "x", "datatype": "INT8", "shape": [1, 2], "data": [1, 2]}]},
+            [],
+            200,
+        ),
+        (INFER, {"inputs": []}, [], 422),
     ],
     ids=lambda _: "",
 )
@@ -151,9 +159,10 @@ def test_both_ways_give_the_same_answer(wire, path, body, lines, status):
     assert answers[0] == answers[1] and answers[0][0] == status
 
 
-def test_a_familiar_request_takes_the_lane(wire):
+@pytest.mark.parametrize("width", [2, 37], ids=["a known shape", "a new shape"])
+def test_a_plain_request_takes_the_lane(wire, width):
     def first_header(*lines):
-        wire.send(message(doubling(1), *lines))
+        wire.send(message(doubling(1, width), *lines))
         return next(iter(wire.read()[1]))
 
     # The order of the headers is the one trace that the lane leaves.
@@ -251,12 +260,14 @@ def test_a_connection_is_closed_once_the_lane_has_left_it_idle_and_not_before(mo
     async def scenario():
         nonlocal now
         config = uvicorn.Config(app, log_config=None, timeout_keep_alive=75)
-        connection = Connection(Lane(app), config=config, server_state=ServerState(), app_state={})
+        connection = ExpressConnection(
+            app, ExpressRouter(Settings()), config=config, server_state=ServerState(), app_state={}
+        )
         connection.connection_made(transport)
         connection.data_received(message({"inputs": {}}))
         now = 100
         connection.timeout_keep_alive_handler()  # in the midst of a request
-        served.infer_if_familiar.call_args.args[2]({}, None)
+        served.submit.call_args.args[2]({}, None)
         now = 174
         connection.timeout_keep_alive_handler()
         assert transport.write.called and not transport.close.called

@@ -1,11 +1,6 @@
 """The express lane: small inferences, answered straight from the connection.
 
-ASGI's task, scope and messages cost more than a small model does. So a request of a familiar kind
-goes from the socket to the batcher and back by plain calls. The lane never refuses one: whatever
-it has a doubt about goes to the application unread, which alone knows what to say to it.
+ASGI's task, scope and messages cost more than a small model does. So the lane takes a small `run`
+or `infer` request from the socket to `ServedPipeline.submit` and back by plain calls, with the same
+codecs as the routes. A request that it cannot decode or queue goes to the application untouched.
 """
-
-from hetero.api.server.express.connection import Connection
-from hetero.api.server.express.lane import Lane
-
-__all__ = ["Connection", "Lane"]

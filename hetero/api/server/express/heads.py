@@ -1,4 +1,4 @@
-"""The head of a request, if its framing is of the plainest kind."""
+"""Parses a request's head (its first line and headers), if it is simple enough for the lane."""
 
 from dataclasses import dataclass
 
@@ -24,29 +24,29 @@ class Head:
 
 
 def plain_head(text: bytes) -> Head | None:
-    """A POST on a lasting HTTP/1.1 connection, with no query and a small body of known length."""
-    found = _Findings()
+    """None unless it is a keep-alive HTTP/1.1 POST with no query and a small, sized body."""
+    events = _ParserEvents()
     try:
-        found.parser.feed_data(text)
+        events.parser.feed_data(text)
     except (httptools.HttpParserError, httptools.HttpParserUpgrade):
         return None
     finally:
-        del found.parser  # they refer to each other
-    headers = dict(found.headers)
+        del events.parser  # they refer to each other
+    headers = dict(events.headers)
     length = int(headers.get(b"content-length", 0))
     if (
-        found.is_plain
-        and len(headers) == len(found.headers)
+        events.is_plain
+        and len(headers) == len(events.headers)
         and not any(name in headers for name in _NOT_PLAIN)
         and 0 < length <= SMALL_BYTES
-        and b"?" not in found.url
+        and b"?" not in events.url
     ):
-        return Head(found.url.decode("latin-1"), headers, length)
+        return Head(events.url.decode("latin-1"), headers, length)
     return None
 
 
-class _Findings:
-    """What the parser, which is uvicorn's too, tells of a head."""
+class _ParserEvents:
+    """Collects the callbacks of httptools, the parser that uvicorn uses too."""
 
     def __init__(self) -> None:
         self.parser = httptools.HttpRequestParser(self)
