@@ -13,7 +13,8 @@ from pathlib import Path
 
 from ray.cluster_utils import Cluster
 
-from hetero.actors.embedded import quiet_environment, session_folder, staying_on_loopback
+from hetero.actors.compat import staying_on_loopback
+from hetero.actors.embedded import quiet_environment, session_folder
 
 OBJECT_STORE_BYTES = 1 << 30
 

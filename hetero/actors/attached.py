@@ -6,16 +6,8 @@ from collections.abc import Iterator
 
 import grpc
 import ray
-from ray._common.network_utils import is_localhost, parse_address
-from ray._private import services
-from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
-from ray._private.gcs_utils import create_gcs_channel
-from ray._raylet import AuthenticationTokenLoader, GcsClient
-from ray.core.generated.gcs_service_pb2 import GetClusterIdRequest
-from ray.core.generated.gcs_service_pb2_grpc import NodeInfoGcsServiceStub
-from ray.exceptions import AuthenticationError
 
-from hetero.actors.embedded import staying_on_loopback
+from hetero.actors import compat
 from hetero.errors import ClusterError, SpecError, UnauthorizedError
 
 _ANSWER_SECONDS = 10.0
@@ -36,8 +28,8 @@ def attached_ray(address: str) -> Iterator[None]:
     """`address` is the head's host and port, or "auto" for the cluster of this machine."""
     address = _latest_local_cluster() if address == "auto" else address
     with contextlib.ExitStack() as stack:
-        if is_localhost(_host_of(address)):
-            stack.enter_context(staying_on_loopback())
+        if compat.is_localhost(_host_of(address)):
+            stack.enter_context(compat.staying_on_loopback())
         _check_token(address)
         _check_head(address)
         _check_own_node(address)
@@ -47,13 +39,13 @@ def attached_ray(address: str) -> Iterator[None]:
 
 
 def _latest_local_cluster() -> str:
-    try:
-        return services.get_ray_address_from_environment("auto", None)
-    except ConnectionError:
+    address = compat.find_local_cluster()
+    if address is None:
         raise ClusterError(
             "the address is 'auto', but no Ray cluster runs on this machine; start one, or leave "
             "the address out for an embedded Ray"
-        ) from None
+        )
+    return address
 
 
 def _host_of(address: str) -> str:
@@ -64,7 +56,7 @@ def _host_of(address: str) -> str:
             f"head's host:port (usually port 6379), and {RUN_ON_A_NODE}",
             "address",
         )
-    host, port = parse_address(address) or ("", "")
+    host, port = compat.split_address(address)
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
         raise SpecError(
             f"the address {address!r} is not host:port; give the head's, such as head:6379",
@@ -75,19 +67,16 @@ def _host_of(address: str) -> str:
 
 def _check_token(address: str) -> None:
     """Without a token, Ray's own client would abort the process."""
-    AuthenticationTokenLoader.instance().reset_cache()  # the user may have just mended it
-    try:
-        ensure_token_if_auth_enabled(create_token_if_missing=False)
-    except AuthenticationError:
+    compat.forget_cached_token()  # the user may have just corrected it
+    if compat.is_token_missing():
         raise UnauthorizedError(
             f"no token was found for the Ray cluster at {address}; {_HOW_TO_GIVE_A_TOKEN}"
-        ) from None
+        )
 
 
 def _check_head(address: str) -> None:
     try:
-        with create_gcs_channel(address) as channel:
-            NodeInfoGcsServiceStub(channel).GetClusterId(GetClusterIdRequest(), _ANSWER_SECONDS)
+        compat.ping_head(address, _ANSWER_SECONDS)
     except grpc.RpcError as error:
         if error.code() is grpc.StatusCode.UNAUTHENTICATED:
             raise UnauthorizedError(
@@ -101,11 +90,7 @@ def _check_head(address: str) -> None:
 
 def _check_own_node(address: str) -> None:
     """A caller sends and receives through the Ray node of its own machine."""
-    try:
-        services.get_node_to_connect_for_driver(
-            GcsClient(address=address), timeout_seconds=_FIND_NODE_SECONDS
-        )
-    except RuntimeError:
+    if not compat.has_node_on_this_machine(address, _FIND_NODE_SECONDS):
         raise ClusterError(
             f"this machine is not a node of the Ray cluster at {address}; {RUN_ON_A_NODE}"
-        ) from None
+        )

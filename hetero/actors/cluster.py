@@ -10,13 +10,10 @@ import threading
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Self
-from unittest.mock import patch
 
 import ray
-from ray._private import ray_constants
-from ray._private.client_mode_hook import client_mode_should_convert
-from ray._private.state import available_resources_per_node
 
+from hetero.actors import compat
 from hetero.actors.attached import RUN_ON_A_NODE, attached_ray
 from hetero.actors.embedded import embedded_ray
 from hetero.actors.relay import relaying_to_log
@@ -42,7 +39,7 @@ class _Session:
         self._over = threading.Event()
         opened: Future[None] = Future()
         self._thread = threading.Thread(
-            target=self._keep, args=(address, opened), name="hetero-ray", daemon=True
+            target=self._hold_open, args=(address, opened), name="hetero-ray", daemon=True
         )
         self._thread.start()
         try:
@@ -57,11 +54,11 @@ class _Session:
         self._over.set()
         self._thread.join()
 
-    def _keep(self, address: str | None, opened: Future[None]) -> None:
+    def _hold_open(self, address: str | None, opened: Future[None]) -> None:
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(relaying_to_log())
-                stack.enter_context(_without_crash_handler())
+                stack.enter_context(compat.without_crash_handler())
                 stack.enter_context(embedded_ray() if address is None else attached_ray(address))
             except HeteroError as error:
                 opened.set_exception(error)
@@ -72,11 +69,6 @@ class _Session:
             else:
                 opened.set_result(None)
                 self._over.wait()
-
-
-def _without_crash_handler() -> contextlib.AbstractContextManager[object]:
-    """It would take SIGTERM for a crash: print a stack, and abort the program's own clean-up."""
-    return patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True)
 
 
 class Connection:
@@ -120,7 +112,7 @@ class Connection:
         return [str(path) for path in paths if not any(map(path.is_relative_to, installed))]
 
     def resources(self) -> Resources:
-        free = available_resources_per_node()
+        free = compat.free_resources_by_node()
         nodes = tuple(
             Node(
                 id=node["NodeID"],
@@ -139,7 +131,7 @@ class Connection:
 
 def connect(address: str | None = None) -> Connection:
     """Join the running Ray; else the one at `address` or RAY_ADDRESS; else start one, quietly."""
-    if client_mode_should_convert():
+    if compat.is_ray_client():
         raise ClusterError(f"a pipeline cannot run through Ray Client (ray://); {RUN_ON_A_NODE}")
     with _Session.lock:
         if _Session.current is None and not ray.is_initialized():
@@ -179,11 +171,9 @@ def current_resources(address: str | None = None) -> Resources:
         with connect(address) as connection:
             return connection.resources()
     import torch
-    from ray._private.accelerators import NvidiaGPUAcceleratorManager
-    from ray._private.utils import get_num_cpus
 
-    cpus, gpus = get_num_cpus(), torch.cuda.device_count()
-    accelerator = gpus and NvidiaGPUAcceleratorManager.get_current_node_accelerator_type()
+    cpus, gpus = compat.local_cpu_count(), torch.cuda.device_count()
+    accelerator = gpus and compat.local_gpu_type()
     labels = {"ray.io/accelerator-type": accelerator} if accelerator else {}
     node = Node("local", cpus, gpus, cpus, gpus, labels=labels)
     return Resources((node,), node.id, _HAS_SHARED_MEMORY)

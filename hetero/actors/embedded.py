@@ -9,13 +9,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import ray
-from ray._private import ray_constants
-from ray._private.node import Node
-from ray._raylet import AuthenticationTokenLoader
 
+from hetero.actors import compat
 from hetero.actors.sweeper import sweeping_after
 from hetero.scratch import scratch_folder
 
@@ -42,14 +39,6 @@ def quiet_environment(home: Path) -> dict[str, str]:
     }
 
 
-def staying_on_loopback() -> contextlib.AbstractContextManager[object]:
-    """Keeps Ray from taking this machine's outward address in place of 127.0.0.1.
-
-    It read the variable for that when it was imported, perhaps by the user.
-    """
-    return patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False)
-
-
 def session_folder() -> contextlib.AbstractContextManager[Path]:
     """A private folder for Ray's sockets and logs, with a path short enough for the sockets."""
     parents = [os.environ.get("RAY_TMPDIR"), tempfile.gettempdir(), "/tmp"]
@@ -64,40 +53,23 @@ def embedded_ray(**options: Any) -> Iterator[None]:
         folder = stack.enter_context(session_folder())
         environment = {name: os.environ.get(name, value) for name, value in _DEFAULTS.items()}
         environment |= quiet_environment(folder)
-        stack.callback(AuthenticationTokenLoader.instance().reset_cache)
+        stack.callback(compat.forget_cached_token)
         stack.enter_context(_variables({"RAY_AUTH_TOKEN": environment.pop("RAY_AUTH_TOKEN")}))
-        AuthenticationTokenLoader.instance().reset_cache()
-        stack.enter_context(staying_on_loopback())
+        compat.forget_cached_token()
+        stack.enter_context(compat.staying_on_loopback())
         after_shutdown = stack.enter_context(contextlib.ExitStack())
         stack.callback(ray.shutdown, wait_for_processes=True)
-        with _variables(environment), _without_idle_services():
-            ray.init(
-                "local",
-                include_dashboard=False,
-                logging_level=logging.ERROR,
-                _temp_dir=str(folder),
-                **options,
+        with _variables(environment), compat.without_idle_services():
+            compat.init_local(
+                folder, include_dashboard=False, logging_level=logging.ERROR, **options
             )
-        (raylet,) = ray._private.worker.global_worker.node.all_processes["raylet"]
-        after_shutdown.enter_context(sweeping_after(raylet.process.pid))
+        after_shutdown.enter_context(sweeping_after(compat.raylet_pid()))
         yield
-
-
-def _without_idle_services() -> contextlib.AbstractContextManager[object]:
-    """`ray.init` has no option to leave out the autoscaler and the usage reporter.
-
-    Here they would do nothing, at the price of two Python processes.
-    """
-
-    def skip(*_: Any, **__: Any) -> None:
-        pass
-
-    return patch.multiple(Node, start_monitor=skip, start_api_server=skip)
 
 
 @contextlib.contextmanager
 def _variables(values: dict[str, str]) -> Iterator[None]:
-    """Unlike `patch.dict`, this spares what the program sets meanwhile."""
+    """Set environment variables. Unlike `patch.dict`, it restores only these afterwards."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:

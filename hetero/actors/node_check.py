@@ -32,7 +32,7 @@ def check_nodes(nodes: Iterable[Node], check_open: Callable[[], None]) -> None:
             done, pending = ray.wait(list(asked), timeout=0.25)
             check_open()
             for answer in done:
-                _judge(asked.pop(answer), answer)
+                _check_answer(asked.pop(answer), answer)
             if pending and time.monotonic() > give_up:
                 raise ClusterError(
                     f"{_name(asked[pending[0]])} started no process in {_ANSWER_SECONDS:g} s; "
@@ -43,7 +43,7 @@ def check_nodes(nodes: Iterable[Node], check_open: Callable[[], None]) -> None:
             ray.cancel(answer)
 
 
-def _judge(node: Node, answer: Any) -> None:
+def _check_answer(node: Node, answer: Any) -> None:
     try:
         fault = ray.get(answer)
     except RuntimeEnvSetupError as error:

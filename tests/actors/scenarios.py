@@ -17,7 +17,8 @@ from ray.cluster_utils import Cluster
 from torch import nn
 
 import hetero
-from hetero.actors.embedded import quiet_environment, session_folder, staying_on_loopback
+from hetero.actors.compat import staying_on_loopback
+from hetero.actors.embedded import quiet_environment, session_folder
 from hetero.errors import (
     ClusterError,
     DeadlineError,
