@@ -1,5 +1,7 @@
 """Arguments and flags that several commands share."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,36 +25,53 @@ WaitForNodes = Annotated[
 ]
 
 
+def with_table_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the flags of `_table_flags`, which it takes as `**table_flags`.
+
+    Typer reads a command's flags from its signature, and has no other way to share a group.
+    """
+    signature = inspect.signature(command)
+    own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    shared = inspect.signature(_table_flags).parameters.values()
+    command.__signature__ = signature.replace(parameters=[*own, *shared])  # type: ignore[attr-defined]
+    return command
+
+
 def _table_option(*names: str, help: str) -> Any:
     return Option(*names, help=help, show_default=False, rich_help_panel="Reading a table")
 
 
-Header = Annotated[
-    bool | None,
-    _table_option(
-        "--header/--no-header",
-        help="The first row names the columns; or it is data, and they are c0, c1 and so on.",
-    ),
-]
-SkipLines = Annotated[int, _table_option(help="Lines of title to leave out at the top.")]
-Delimiter = Annotated[
-    str | None, _table_option(help="What divides cells: a character, or tab, space or none.")
-]
-Quotes = Annotated[
-    bool | None,
-    _table_option("--quotes/--no-quotes", help="Double quotes enclose cells, or are plain text."),
-]
-Decimal = Annotated[str | None, _table_option(help="The decimal mark: '.' or ','.")]
-KeepBlankRows = Annotated[
-    bool | None,
-    _table_option(
-        "--keep-blank-rows/--skip-blank-rows", help="A row of empty cells is data, or spacing."
-    ),
-]
-KeepRepeatedHeader = Annotated[
-    bool | None,
-    _table_option(
-        "--keep-repeated-header/--skip-repeated-header",
-        help="A row that equals the header is data, or the header again.",
-    ),
-]
+def _table_flags(
+    header: Annotated[
+        bool | None,
+        _table_option(
+            "--header/--no-header",
+            help="The first row names the columns; or it is data, and they are c0, c1 and so on.",
+        ),
+    ] = None,
+    skip_lines: Annotated[int, _table_option(help="Lines of title to leave out at the top.")] = 0,
+    delimiter: Annotated[
+        str | None, _table_option(help="What divides cells: a character, or tab, space or none.")
+    ] = None,
+    quotes: Annotated[
+        bool | None,
+        _table_option(
+            "--quotes/--no-quotes", help="Double quotes enclose cells, or are plain text."
+        ),
+    ] = None,
+    decimal: Annotated[str | None, _table_option(help="The decimal mark: '.' or ','.")] = None,
+    keep_blank_rows: Annotated[
+        bool | None,
+        _table_option(
+            "--keep-blank-rows/--skip-blank-rows", help="A row of empty cells is data, or spacing."
+        ),
+    ] = None,
+    keep_repeated_header: Annotated[
+        bool | None,
+        _table_option(
+            "--keep-repeated-header/--skip-repeated-header",
+            help="A row that equals the header is data, or the header again.",
+        ),
+    ] = None,
+) -> None:
+    """One flag for each field of `TableOptions`."""

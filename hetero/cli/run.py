@@ -4,19 +4,21 @@ import signal
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option, echo
 
 from hetero.cli import options
-from hetero.cli.jobs import check_outlives_job
 from hetero.cli.loading import open_spec
+from hetero.cli.ray_job import check_outlives_job
+from hetero.cli.signals import exit_on_signal
 from hetero.errors import SpecError
 
 if TYPE_CHECKING:
     from hetero.spec import PipelineSpec
 
 
+@options.with_table_flags
 def run(
     spec: options.Spec,
     data: options.Data,
@@ -28,17 +30,10 @@ def run(
     weights: options.Weights = None,
     trace: options.Trace = None,
     wait_for_nodes: options.WaitForNodes = 0.0,
-    header: options.Header = None,
-    skip_lines: options.SkipLines = 0,
-    delimiter: options.Delimiter = None,
-    quotes: options.Quotes = None,
-    decimal: options.Decimal = None,
-    keep_blank_rows: options.KeepBlankRows = None,
-    keep_repeated_header: options.KeepRepeatedHeader = None,
+    **table_flags: Any,
 ) -> None:
     """Run a pipeline once on a data file, and print its outputs as JSON."""
-    # Unwinding, as on Ctrl-C, closes the pipeline; the default action would leave its actors.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, exit_on_signal)
     loaded = open_spec(spec, fallback=fallback, weights=weights)
     check_outlives_job("--output", output)
     check_outlives_job("--trace", trace)
@@ -50,10 +45,7 @@ def run(
         check_writable(trace, in_place=True)
     if output is not None:
         _check_output(output, trace, loaded)
-    table = TableOptions(
-        header, skip_lines, delimiter, quotes, decimal, keep_blank_rows, keep_repeated_header
-    )
-    inputs = read_data(data, loaded, loaded.needed(loaded.outputs), table)
+    inputs = read_data(data, loaded, loaded.needed(loaded.outputs), TableOptions(**table_flags))
 
     from hetero.pipeline.pipeline import Pipeline
     from hetero.scheduler import fallback_notes

@@ -4,40 +4,18 @@ import signal
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option, echo
 
 from hetero.cli import options
-from hetero.cli.jobs import check_outlives_job
 from hetero.cli.loading import open_spec
+from hetero.cli.ray_job import check_outlives_job
+from hetero.cli.signals import STOP_SIGNALS, StopRequest, exit_on_signal
 from hetero.errors import SpecError
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
-
-def _exit_on_signal(number: int, _frame: object) -> None:
-    """Unwinding closes the pipeline; SIGTERM's default action would leave its actors."""
-    sys.exit(128 + number)
-
-
-class _StopRequest:
-    """From now on, Ctrl-C and SIGTERM only ask to stop after the step in hand."""
-
-    def __init__(self) -> None:
-        self.exit_status = 0
-        for number in _STOP_SIGNALS:
-            signal.signal(number, self._on_signal)
-
-    def has_come(self) -> bool:
-        return self.exit_status != 0
-
-    def _on_signal(self, number: int, _frame: object) -> None:
-        self.exit_status = 128 + number
-        # Only a person at a keyboard means "now" by asking twice; supervisors repeat SIGTERM.
-        signal.signal(signal.SIGINT, _exit_on_signal)
-
-
+@options.with_table_flags
 def train(
     spec: options.Spec,
     data: options.Data,
@@ -65,17 +43,11 @@ def train(
     weights: options.Weights = None,
     trace: options.Trace = None,
     wait_for_nodes: options.WaitForNodes = 0.0,
-    header: options.Header = None,
-    skip_lines: options.SkipLines = 0,
-    delimiter: options.Delimiter = None,
-    quotes: options.Quotes = None,
-    decimal: options.Decimal = None,
-    keep_blank_rows: options.KeepBlankRows = None,
-    keep_repeated_header: options.KeepRepeatedHeader = None,
+    **table_flags: Any,
 ) -> None:
     """Train a pipeline on a data file, resuming from its checkpoint if there is one."""
-    for number in _STOP_SIGNALS:
-        signal.signal(number, _exit_on_signal)
+    for number in STOP_SIGNALS:
+        signal.signal(number, exit_on_signal)
     loaded = open_spec(spec, fallback=fallback, weights=weights)
     for field in ("loss", "optimizer"):
         if not getattr(loaded, field):
@@ -95,10 +67,7 @@ def train(
 
     if trace is not None:
         check_writable(trace, in_place=True)
-    table = TableOptions(
-        header, skip_lines, delimiter, quotes, decimal, keep_blank_rows, keep_repeated_header
-    )
-    inputs = read_data(data, loaded, loaded.needed(loaded.loss), table)
+    inputs = read_data(data, loaded, loaded.needed(loaded.loss), TableOptions(**table_flags))
     batches = Epochs(inputs, batch_size, drop_last, loaded.seed)
     # Whatever a module or Ray prints must not end up inside the JSON.
     with locked_folder(folder, "training run"), redirect_stdout(sys.stderr):
@@ -118,9 +87,9 @@ def train(
             ) as pipeline:
                 for note in fallback_notes(pipeline.plan.workers):
                     _tell(f"note: {note}")
-                stop = _StopRequest()
+                stop = StopRequest()
                 with showing_progress(loop) as show:
-                    loop.train(pipeline, micro_batches, checkpoint_every, show, stop.has_come)
+                    loop.train(pipeline, micro_batches, checkpoint_every, show, stop.is_set)
             advice = "" if loop.is_finished else "; run the same command to resume"
             _tell(f"saved step {loop.step} in {folder}{advice}")
     echo(dump_json(loop.summary()))

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hetero.data.faults import element_error, input_error
+from hetero.data.input_errors import element_error, input_error
 from hetero.data.narrowing import narrow
 from hetero.data.nested import flatten, from_nested
 from hetero.errors import InputError, did_you_mean

@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from hetero.data.columns import Header, fold, shape_of_table
 from hetero.data.conforming import Value, conform
-from hetero.data.faults import ElementError
+from hetero.data.input_errors import ElementError
+from hetero.data.tables.columns import Header, fold, shape_of_table
 from hetero.errors import InputError, UnreadableError
 from hetero.spec import InputSpec
 from hetero.spec.text import RepeatedKey, unique_keys

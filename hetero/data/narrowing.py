@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hetero.data.faults import element_error, input_error
+from hetero.data.input_errors import element_error, input_error
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hetero.data.faults import element_error, input_error
+from hetero.data.input_errors import element_error, input_error
 from hetero.data.narrowing import misfit_reason, narrow
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}

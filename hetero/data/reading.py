@@ -12,9 +12,9 @@ import numpy as np
 import safetensors.torch
 
 from hetero.data.conforming import Value, conform
-from hetero.data.csv_files import read_csv
 from hetero.data.json_files import read_json, read_json_lines
-from hetero.data.table_options import TableOptions
+from hetero.data.tables.options import TableOptions
+from hetero.data.tables.reader import read_csv
 from hetero.errors import InputError, SpecError, UnreadableError, did_you_mean, summarize
 from hetero.spec import InputSpec, PipelineSpec
 from hetero.spec.text import decode, read_bytes

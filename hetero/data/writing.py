@@ -81,7 +81,7 @@ def holds_only_tensors(path: Path) -> bool:
 
 
 def check_holds(path: Path, dtypes: Mapping[str, str]) -> None:
-    """Whether a file of tensors can hold outputs of these types."""
+    """Raise unless this file of tensors can hold outputs of these types."""
     for name, dtype in dtypes.items():
         if dtype == "string":
             raise ConversionError(
@@ -94,13 +94,16 @@ def check_holds(path: Path, dtypes: Mapping[str, str]) -> None:
 
 
 def check_output_path(path: Path) -> None:
-    """For a caller to learn of a bad name before the work, not after it."""
+    """Raise for a path that `write_outputs` would refuse, so that no work is wasted."""
     check_writable(path, in_place=False)
     _encoder(path)
 
 
 def check_writable(path: Path, in_place: bool) -> None:
-    """Changes no file. One that is not written `in_place` is replaced by a new one beside it."""
+    """Raise unless the file can be written. It changes no file.
+
+    Unless `in_place`, the writer will make a new file beside it, and so needs the folder too.
+    """
     try:
         if path.is_dir():
             raise SpecError(f"{path}: this is a folder; name a file in it")

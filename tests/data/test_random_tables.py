@@ -7,7 +7,7 @@ import random
 import pytest
 
 from hetero.errors import UserError
-from tests.data.test_doubts import read
+from tests.data.test_ambiguous_tables import read
 
 TABLES = 400
 TEXTS = ["good", "not bad", "", " ", "  indented", "text", "label", "NA", "7", "1 234", "# tag"]

@@ -18,7 +18,7 @@ import torch
 from hetero.api.codecs.json_bodies import PIECE_BYTES, decode_json
 from hetero.api.codecs.json_texts import AdmitTexts, admit_any, texts_from_json
 from hetero.data import conform, dump_json
-from hetero.data.faults import ElementError, element_error, input_error
+from hetero.data.input_errors import ElementError, element_error, input_error
 from hetero.errors import InputError, TooLargeError
 from hetero.spec import InputSpec
 

@@ -10,7 +10,7 @@ from itertools import pairwise
 import msgspec
 
 from hetero.api.codecs.json_bodies import STRING, decode_json
-from hetero.data.faults import input_error
+from hetero.data.input_errors import input_error
 
 AdmitTexts = Callable[[str, int], None]
 """Takes an input's name and its number of texts before they are made, and may refuse them."""

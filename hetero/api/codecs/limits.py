@@ -8,7 +8,7 @@ from hetero.api.codecs.json_tensors import result_bytes
 from hetero.api.codecs.json_texts import TEXT_OVERHEAD_BYTES
 from hetero.api.middleware.budgets import budgets_of, reserve
 from hetero.data.conforming import declared_input
-from hetero.data.faults import input_error
+from hetero.data.input_errors import input_error
 from hetero.errors import TooLargeError
 from hetero.service.settings import Settings
 from hetero.spec import PipelineSpec

@@ -2,24 +2,24 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from hetero.data.cells import is_number
-from hetero.data.layout import Layout
-from hetero.data.looks import is_missing, number_columns
-from hetero.data.rows import Row, TableText, has_width
+from hetero.data.tables.heuristics import is_missing, number_columns
+from hetero.data.tables.layout import Layout
+from hetero.data.tables.numbers import is_number
+from hetero.data.tables.rows import Row, TableText, has_width
 from hetero.errors import InputError
 
 
 def with_quotes_checked(
     rows: Iterator[Row], table: TableText, layout: Layout, text_columns: Collection[int]
 ) -> Iterator[Row]:
-    """The rows, and after them an error if the file also reads as one that quotes nothing."""
+    """Yield the rows. At their end, raise if the quotes could as well be plain text."""
     if table.options.quotes is not None or not (layout.dialect.quotes and table.has_quotes):
         return rows
-    return _Signs(table, layout, text_columns).watch(rows)
+    return _QuotingEvidence(table, layout, text_columns).watch(rows)
 
 
-class _Signs:
-    """What the rows so far show of the program that wrote them."""
+class _QuotingEvidence:
+    """Collects signs of whether the program that wrote the file quotes its cells."""
 
     def __init__(self, table: TableText, layout: Layout, text_columns: Collection[int]) -> None:
         self._table = table
@@ -57,11 +57,11 @@ class _Signs:
         quotes_commas = not (self._has_bare_comma or self._has_bare_quote)
         is_customary = self._table.quotes_are_customary(self._delimiter)
         if self._joined and not (is_customary and self._quoted_for_comma and quotes_commas):
-            raise self._doubt_about_lines(self._joined)
-        doubted = self._quoted_for_nothing if quotes_commas else quoted
-        if doubted and not is_customary:
+            raise self._ambiguous_line_break(self._joined)
+        ambiguous = self._quoted_for_nothing if quotes_commas else quoted
+        if ambiguous and not is_customary:
             raise self._table.error(
-                doubted,
+                ambiguous,
                 "the quotes round a cell may be part of its text; "
                 "pass --no-quotes to keep them, or --quotes to remove them",
             )
@@ -70,7 +70,7 @@ class _Signs:
         lines = [line.rstrip("\r\n") for line in self._table.lines[row.start : row.stop]]
         first, *between, last = [self._is_whole_row(line) for line in lines if line]
         if first and last and self._numeric and any(between):
-            raise self._doubt_about_lines(row)
+            raise self._ambiguous_line_break(row)
         if first and last and all(between):
             self._joined = self._joined or row
             self._has_doubled_quote |= any('"' in cell and "\n" in cell for cell in row.cells)
@@ -105,7 +105,7 @@ class _Signs:
             else:
                 self._quoted_for_nothing = self._quoted_for_nothing or row
 
-    def _doubt_about_lines(self, row: Row) -> InputError:
+    def _ambiguous_line_break(self, row: Row) -> InputError:
         return self._table.error(
             row,
             f"quotes make one row of lines {row.start + 1} to {row.stop}, which also read as rows "

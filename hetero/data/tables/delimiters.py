@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from hetero.data.cells import GROUPED, is_number
-from hetero.data.rows import Row, Sample, TableText, has_width
-from hetero.data.table_options import delimiter_flag
+from hetero.data.tables.numbers import GROUPED, is_number
+from hetero.data.tables.options import delimiter_flag
+from hetero.data.tables.rows import Row, Sample, TableText, has_width
 from hetero.errors import InputError
 from hetero.spec import InputSpec
 
@@ -24,26 +24,26 @@ def choose_delimiter(
         if even:
             best, *others = sorted(even, key=_numbers_in_last_row, reverse=True)
             if others and _numbers_in_last_row(others[0]) == _numbers_in_last_row(best):
-                raise _either(table, best, delimiter_flag(others[0].dialect.delimiter))
+                raise _ambiguous_delimiter(table, best, delimiter_flag(others[0].dialect.delimiter))
             return best
     return max(samples, key=lambda each: (*_numbers_in_last_row(each), each.rows[-1].width))
 
 
 def check_commas(table: TableText, sample: Sample, rows: Sequence[Row], width: int) -> None:
-    """For numbers with no header and no declared width: a comma may divide them, or lie within."""
+    """Raise if `1,234` could be one number or two. For tables with no header and no set width."""
     if table.given_delimiter:
         return
     texts = [table.text_of(row).strip() for row in rows]
     if width == 1:
-        doubted = [at for at, text in enumerate(texts) if "," in text and '"' not in text]
+        ambiguous = [at for at, text in enumerate(texts) if "," in text and '"' not in text]
     else:
         may_group = sample.dialect.delimiter == "," and all(map(GROUPED["."].fullmatch, texts))
         # Three columns such as `255,128,100` are common; millions without quotes are not.
-        doubted = [0] if may_group and (width == 2 or ",0" in "".join(texts)) else []
-    if doubted:
+        ambiguous = [0] if may_group and (width == 2 or ",0" in "".join(texts)) else []
+    if ambiguous:
         raise table.error(
-            rows[doubted[0]],
-            f"{texts[doubted[0]]!r:.60} may be one number or several; "
+            rows[ambiguous[0]],
+            f"{texts[ambiguous[0]]!r:.60} may be one number or several; "
             "pass --delimiter none for one, or --delimiter ',' for several",
         )
 
@@ -70,18 +70,18 @@ def _for_texts(
     even: Sequence[Sample],
     inputs: Mapping[str, InputSpec],
 ) -> Sample:
-    """A line may be one text, whose commas and semicolons are its own."""
+    """The delimiter for an input of texts, whose commas may be only punctuation."""
     whole_lines = samples[0]
     if table.suffix != ".csv":
         if even and any(declared.columns for declared in inputs.values()):
-            raise _either(table, even[0], "--delimiter none")
+            raise _ambiguous_delimiter(table, even[0], "--delimiter none")
         return whole_lines
     commas = [sample for sample in samples if sample.dialect.delimiter == ","]
     divided = [sample for sample in even or commas if not _is_punctuation(table, sample)]
     if len(divided) > 1:
-        raise _either(table, divided[0], delimiter_flag(divided[1].dialect.delimiter))
+        raise _ambiguous_delimiter(table, divided[0], delimiter_flag(divided[1].dialect.delimiter))
     if even and not divided:
-        raise _either(table, even[0], "--delimiter none")
+        raise _ambiguous_delimiter(table, even[0], "--delimiter none")
     return divided[0] if divided else whole_lines
 
 
@@ -91,7 +91,7 @@ def _is_punctuation(table: TableText, sample: Sample) -> bool:
     return not any(len(row.cells) > 1 and tight.search(table.text_of(row)) for row in sample.rows)
 
 
-def _either(table: TableText, sample: Sample, other_flag: str) -> InputError:
+def _ambiguous_delimiter(table: TableText, sample: Sample, other_flag: str) -> InputError:
     delimiter = sample.dialect.delimiter
     return table.error(
         sample.rows[0],

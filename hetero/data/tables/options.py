@@ -1,4 +1,4 @@
-"""What the user says about a table, where the file alone leaves a doubt."""
+"""What the user says about a table, where the file alone is ambiguous."""
 
 from dataclasses import dataclass
 

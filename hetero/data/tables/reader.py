@@ -1,18 +1,18 @@
-"""Tables as people save them. Every fault is named by its file, row and column."""
+"""Reads a table into a pipeline's inputs. Every error names its file, row and column."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
 
-from hetero.data.body import Body
-from hetero.data.cells import BadCell, NotANumber, Numbers
-from hetero.data.columns import shape_of_table
 from hetero.data.conforming import Value, conform
-from hetero.data.faults import ElementError
-from hetero.data.layout import Layout, find_layout
-from hetero.data.rows import TableText
-from hetero.data.table_options import TableOptions
+from hetero.data.input_errors import ElementError
+from hetero.data.tables.columns import shape_of_table
+from hetero.data.tables.data_rows import DataRows
+from hetero.data.tables.layout import Layout, find_layout
+from hetero.data.tables.numbers import BadCell, NotANumber, NumberParser
+from hetero.data.tables.options import TableOptions
+from hetero.data.tables.rows import TableText
 from hetero.errors import InputError
 from hetero.spec import InputSpec
 
@@ -36,7 +36,7 @@ def read_csv(
     texts = [each for each in selections if each.declared.dtype == "string"]
     numeric = [each for each in selections if each.declared.dtype != "string"]
     row_numbers = []
-    for row in Body(table, layout, _columns_of(texts), _columns_of(numeric)):
+    for row in DataRows(table, layout, _columns_of(texts), _columns_of(numeric)):
         row_numbers.append(row.number)
         for selection in selections:
             selection.cells += map(row.cells.__getitem__, selection.positions)
@@ -46,7 +46,7 @@ def read_csv(
             "add the data, or pass --no-header if the only row is data"
         )
 
-    numbers = Numbers(
+    numbers = NumberParser(
         [each.cells for each in numeric],
         layout.dialect.delimiter,
         options,
@@ -98,7 +98,7 @@ def _columns_of(selections: list[_Selection]) -> set[int]:
     return {position for selection in selections for position in selection.positions}
 
 
-def _convert(selection: _Selection, rows: int, numbers: Numbers, place: str) -> Value:
+def _convert(selection: _Selection, rows: int, numbers: NumberParser, place: str) -> Value:
     name, declared, cells = selection.name, selection.declared, selection.cells
     width = len(selection.positions)
     if declared.dtype == "string":

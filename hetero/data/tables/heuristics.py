@@ -1,11 +1,11 @@
-"""Whether a row looks like names or like data. A row that looks like both is asked about."""
+"""Whether a row looks like names or like data. The caller refuses one that is like both."""
 
 import re
 from collections.abc import Collection, Sequence
 from itertools import pairwise
 
-from hetero.data.cells import is_number
-from hetero.data.rows import Row, has_width
+from hetero.data.tables.numbers import is_number
+from hetero.data.tables.rows import Row, has_width
 
 _ROWS_COMPARED = 20
 _MISSING = re.compile(r"n[./]?a\.?|<na>|null|none|nil|nat|missing|\\n|#[a-z/0]+[!?]|#n/a|[-–?.]*")
@@ -19,7 +19,7 @@ def is_missing(cell: str) -> bool:
 
 
 def is_comment(row: Row) -> bool:
-    """As numpy.savetxt writes its header."""
+    """Whether it starts with `#`, as the header that numpy.savetxt writes does."""
     return row.cells[0].startswith("#") and not is_missing(row.cells[0])
 
 
@@ -44,11 +44,11 @@ def is_like_data(row: Row, width: int, numeric: Collection[int]) -> bool:
 
 
 def names_a_number_column(cells: Sequence[str], numeric: Collection[int]) -> bool:
-    """Such a row cannot be data."""
+    """Whether the row has text in a column of numbers, and so cannot be data."""
     return any(not is_number(cells[at]) and not is_missing(cells[at]) for at in numeric)
 
 
-def is_like_spoilt_numbers(row: Row) -> bool:
+def is_like_malformed_numbers(row: Row) -> bool:
     """Such as `NA,NA` or `1O.5`, but not names such as `400nm,410nm`."""
     cells = [cell.strip().lower() for cell in row.cells[: row.width]]
     if is_comment(row) or not all(is_missing(c) or _MISTYPED_NUMBER.fullmatch(c) for c in cells):
@@ -84,7 +84,7 @@ def is_like_numbered_names(row: Row, below: Sequence[Row]) -> bool:
 
 
 def is_pandas_header_with_index(row: Row, below: Sequence[Row]) -> bool:
-    """`,0,1,2`. One as short as `,0` may be data that lacks a value, so the index must count."""
+    """Like `,0,1,2`. As `,0` may be data with a gap, a short one needs 0, 1, 2… below it too."""
     first, *rest = row.cells[: row.width]
     if first.strip() or not counts_from_zero(rest):
         return False

@@ -1,4 +1,4 @@
-"""What a command must mind when it runs as a Ray job."""
+"""A check for commands that run as a Ray job, whose working directory is temporary."""
 
 from pathlib import Path
 

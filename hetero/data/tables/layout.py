@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from hetero.data import looks
-from hetero.data.cells import is_number
-from hetero.data.columns import Header
-from hetero.data.delimiters import check_commas, choose_delimiter
-from hetero.data.rows import Dialect, Row, Sample, TableText, has_width
+from hetero.data.tables import heuristics
+from hetero.data.tables.columns import Header
+from hetero.data.tables.delimiters import check_commas, choose_delimiter
+from hetero.data.tables.numbers import is_number
+from hetero.data.tables.rows import Dialect, Row, Sample, TableText, has_width
 from hetero.errors import InputError
 from hetero.spec import InputSpec
 
@@ -58,7 +58,7 @@ class _Candidate:
 
 
 def find_layout(table: TableText, inputs: Mapping[str, InputSpec]) -> Layout:
-    layout = _Search(table, inputs).layout()
+    layout = _LayoutSearch(table, inputs).layout()
     if table.options.delimiter is not None:
         return layout
     # Spaces at the start of a text are its own, unless the header too is written `a, b`.
@@ -70,7 +70,7 @@ def find_layout(table: TableText, inputs: Mapping[str, InputSpec]) -> Layout:
     return replace(layout, dialect=replace(layout.dialect, skips_spaces=skips_spaces))
 
 
-class _Search:
+class _LayoutSearch:
     def __init__(self, table: TableText, inputs: Mapping[str, InputSpec]) -> None:
         self._table = table
         self._inputs = inputs
@@ -96,7 +96,7 @@ class _Search:
         return self._without_header(sample)
 
     def _rows_with_most_names(self) -> list[_Candidate]:
-        """From the top down, and the widest reading of each row first."""
+        """The rows with the most expected column names: top down, and the widest split first."""
         scored = []
         for sample in self._samples:
             for index, row in enumerate(sample.rows[: 1 if self._table.options.header else None]):
@@ -120,7 +120,7 @@ class _Search:
             chosen, *later = candidates
             for rival in later:
                 if _may_head_the_table(rival, chosen):
-                    raise self._doubt_about_rows_above(rival, chosen.row)
+                    raise self._ambiguous_title(rival, chosen.row)
         else:
             chosen = max(candidates, key=lambda candidate: candidate.row.width)
         self._check_is_header(chosen)
@@ -128,29 +128,38 @@ class _Search:
 
     def _check_is_header(self, chosen: _Candidate) -> None:
         row, width = chosen.row, chosen.row.width
-        numeric = looks.number_columns(chosen.below, width)
-        is_like_data = looks.is_like_data(row, width, numeric) and any(map(is_number, row.cells))
+        numeric = heuristics.number_columns(chosen.below, width)
+        is_like_data = heuristics.is_like_data(row, width, numeric) and any(
+            map(is_number, row.cells)
+        )
         for above in chosen.above:
-            is_remark = numeric and looks.is_comment(above)
-            if looks.is_like_data(above, width, () if is_like_data else numeric) and not is_remark:
-                raise self._doubt_about_rows_above(chosen, above)
+            is_remark = numeric and heuristics.is_comment(above)
+            if (
+                heuristics.is_like_data(above, width, () if is_like_data else numeric)
+                and not is_remark
+            ):
+                raise self._ambiguous_title(chosen, above)
         if is_like_data and not self._numbers_are_names(chosen):
-            raise self._doubt_about(row)
+            raise self._ambiguous_header(row)
 
     def _numbers_are_names(self, chosen: _Candidate) -> bool:
-        """For a row that holds the expected names, and numbers where the data has numbers."""
+        """Whether a row with the expected names is the header, though it has numbers in it."""
         row, names = chosen.row, chosen.names
-        if looks.is_comment(row) or looks.is_pandas_header_with_index(row, chosen.below):
+        if heuristics.is_comment(row) or heuristics.is_pandas_header_with_index(row, chosen.below):
             return True
         expected = self._expected(Header(names, self._table.place))
         numbers = [name for name in names if is_number(name)]
         if set(expected) <= {str(position) for position in range(len(names) + 1)}:
             # The spec may be counting the columns of a file that has no header.
             if "0" in expected:  # Those are counted from 1.
-                return looks.counts_from_zero(numbers)
-            counts = looks.counts_from_zero(names) or looks.counts_from_zero(["0", *names])
-            return counts and looks.are_all_fractions(chosen.below)
-        is_series = looks.are_years(numbers) or (numbers[1:] and looks.counts_from_zero(numbers))
+                return heuristics.counts_from_zero(numbers)
+            counts = heuristics.counts_from_zero(names) or heuristics.counts_from_zero(
+                ["0", *names]
+            )
+            return counts and heuristics.are_all_fractions(chosen.below)
+        is_series = heuristics.are_years(numbers) or (
+            numbers[1:] and heuristics.counts_from_zero(numbers)
+        )
         return bool(is_series) or not self._only_texts or any(map(is_number, expected))
 
     def _unnamed(self, sample: Sample) -> Layout:
@@ -159,24 +168,24 @@ class _Search:
         numbered = (
             index
             for index, row in enumerate(rows)
-            if any(map(is_number, row.cells)) and not looks.is_comment(row)
+            if any(map(is_number, row.cells)) and not heuristics.is_comment(row)
         )
         start = next(numbered, None)
         if start is None:
             return self._headed_by(_Candidate(sample, 0), self._takes_all)
         first = _Candidate(sample, start)
         for above in first.above:
-            if looks.is_like_spoilt_numbers(above):
-                raise self._doubt_about(above)
-        if looks.is_pandas_header_with_index(first.row, first.below):
+            if heuristics.is_like_malformed_numbers(above):
+                raise self._ambiguous_header(above)
+        if heuristics.is_pandas_header_with_index(first.row, first.below):
             return self._headed_by(first, self._takes_all)
         width = max(first.row.width, rows[-1].width)
         if start and not _is_title(_Candidate(sample, start - 1), width):
             return self._headed_by_words(_Candidate(sample, start - 1))
         if first.above and not self._takes_all and len(first.above[-1].cells) >= width:
-            raise self._doubt_about_rows_above(first, first.above[-1], then="")
-        if looks.is_like_numbered_names(first.row, first.below):
-            raise self._doubt_about(first.row)
+            raise self._ambiguous_title(first, first.above[-1], then="")
+        if heuristics.is_like_numbered_names(first.row, first.below):
+            raise self._ambiguous_header(first.row)
         self._check_commas(sample, rows[start:], width)
         names = [str(position + 1) for position in range(width)]
         advice = "; the file has no header, so add one" + _NO_HEADER_ADVICE
@@ -185,13 +194,13 @@ class _Search:
         return Layout(sample.dialect, header, None, after, rows[start:], self._takes_all)
 
     def _headed_by_words(self, chosen: _Candidate) -> Layout:
-        """Only its place marks this row as the header, so a row like it above is a doubt."""
+        """Only its place marks this row as the header, so a like row above it is ambiguous."""
         if self._takes_all and chosen.above:
             above = chosen.above[-1]
             is_alike = above.width == chosen.row.width and above.stop == chosen.row.start
             is_prose = re.search(r"^#|\S +\S", self._table.text_of(above))
             if is_alike and not is_prose:
-                raise self._doubt_about_rows_above(chosen, above)
+                raise self._ambiguous_title(chosen, above)
         return self._headed_by(chosen, self._takes_all)
 
     def _headed_by(self, chosen: _Candidate, takes_all: bool) -> Layout:
@@ -215,7 +224,7 @@ class _Search:
         if self._takes_all and (self._shape is None or -1 in self._shape[1:]):
             check_commas(self._table, sample, rows, width)
 
-    def _doubt_about(self, row: Row) -> InputError:
+    def _ambiguous_header(self, row: Row) -> InputError:
         skip = self._skip_to(row)
         return self._table.error(
             row,
@@ -223,7 +232,7 @@ class _Search:
             f"pass {skip}--header if it names the columns, or {skip}--no-header if it is data",
         )
 
-    def _doubt_about_rows_above(
+    def _ambiguous_title(
         self, chosen: _Candidate, above: Row, then: str = " --header"
     ) -> InputError:
         return self._table.error(
@@ -241,7 +250,7 @@ class _Search:
 def _is_title(candidate: _Candidate, width: int) -> bool:
     # One name above pairs of numbers may as well head one column with decimal commas.
     count = len(candidate.names)
-    return (count == 1 and width > 2) or (looks.is_comment(candidate.row) and count != width)
+    return (count == 1 and width > 2) or (heuristics.is_comment(candidate.row) and count != width)
 
 
 def _may_head_the_table(rival: _Candidate, first: _Candidate) -> bool:
@@ -256,5 +265,7 @@ def _may_head_the_table(rival: _Candidate, first: _Candidate) -> bool:
         is_next
         and rival.names != first.names
         and width > 1
-        and looks.names_a_number_column(rival.row.cells, looks.number_columns(rival.below, width))
+        and heuristics.names_a_number_column(
+            rival.row.cells, heuristics.number_columns(rival.below, width)
+        )
     )

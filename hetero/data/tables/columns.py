@@ -16,7 +16,10 @@ def fold(name: str) -> str:
 
 
 class Header:
-    """If a column is missing, `advice` replaces the usual fix, and `further_advice` follows it."""
+    """Finds columns by name.
+
+    In the error for a missing column, `advice` replaces the usual fix; `further_advice` follows it.
+    """
 
     def __init__(
         self, names: Sequence[str], place: str, advice: str = "", further_advice: str = ""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from hetero.data.table_options import NO_DELIMITER, TableOptions
+from hetero.data.tables.options import NO_DELIMITER, TableOptions
 from hetero.errors import InputError, UnreadableError
 
 # In order of preference: a file with one column then keeps the commas of its numbers and texts.

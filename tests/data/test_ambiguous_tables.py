@@ -1,4 +1,4 @@
-"""A table is read as it was saved, or refused with the flags that settle the doubt."""
+"""A table is read as it was saved, or refused with the flags that say how to read it."""
 
 # ruff: noqa: E501
 
@@ -50,7 +50,7 @@ def read(folder, suffix, content, inputs, **options):
 
 
 # fmt: off
-NO_DOUBT = {
+UNAMBIGUOUS = {
     "pandas' numbers and index": ("csv", ",0,1\n0,.5,2\n1,3,4\n", ALL, [[0.5, 2], [3, 4]]),
     "pandas' series and index": ("csv", ",0\n0,5\n1,7\n", ALL, [5, 7]),
     "numbers that the spec names": ("csv", "0,1,2\n5,6,7\n", {"x": {"columns": "0:1"}}, [[5, 6]]),
@@ -91,7 +91,7 @@ NO_DOUBT = {
 }
 
 # By case: the file and the inputs, then what each flag that the refusal names makes of them.
-DOUBTS = {
+AMBIGUOUS = {
     "pandas' numbers": ("csv", "0,1\n.5,2\n", ALL, {"--header": [[0.5, 2]], "--no-header": [[0, 1], [0.5, 2]]}),
     "a column named 0": ("csv", "0\n4\n", ALL, {"--header": [4], "--no-header": [0, 4]}),
     "years": ("csv", "2022,2021\n3,4\n", ALL, {"--header": [[3, 4]], "--no-header": [[2022, 2021], [3, 4]]}),
@@ -146,15 +146,15 @@ WITHOUT_HEADER = {
 # fmt: on
 
 
-@pytest.mark.parametrize("case", NO_DOUBT)
+@pytest.mark.parametrize("case", UNAMBIGUOUS)
 def test_a_clear_file_needs_no_flag(case, tmp_path):
-    *file, expected = NO_DOUBT[case]
+    *file, expected = UNAMBIGUOUS[case]
     assert read(tmp_path, *file) == expected
 
 
-@pytest.mark.parametrize("case", DOUBTS)
-def test_a_doubt_names_the_flags_that_settle_it(case, tmp_path):
-    *file, by_flag = DOUBTS[case]
+@pytest.mark.parametrize("case", AMBIGUOUS)
+def test_an_ambiguous_table_names_the_flags_that_resolve_it(case, tmp_path):
+    *file, by_flag = AMBIGUOUS[case]
     with pytest.raises(UserError, match=r"data\.\w+, row \d.* --") as refusal:
         read(tmp_path, *file)
     for flag, expected in by_flag.items():

@@ -4,17 +4,20 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
 
-from hetero.data import looks
-from hetero.data.layout import Layout
-from hetero.data.quoting import with_quotes_checked
-from hetero.data.rows import Row, TableText, has_width
+from hetero.data.tables import heuristics
+from hetero.data.tables.layout import Layout
+from hetero.data.tables.quoting import with_quotes_checked
+from hetero.data.tables.rows import Row, TableText, has_width
 from hetero.errors import InputError
 
 _BYTE_ORDER_MARK = "\ufeff"
 
 
-class Body:
-    """`texts` and `numbers` are the columns that the inputs take as such."""
+class DataRows:
+    """Iterates over the rows below the header, without spacing and repeated headers.
+
+    `texts` and `numbers` are the positions of the columns that the inputs read as such.
+    """
 
     def __init__(
         self, table: TableText, layout: Layout, texts: Collection[int], numbers: Collection[int]
@@ -28,7 +31,7 @@ class Body:
     def __iter__(self) -> Iterator[Row]:
         layout, width = self._layout, self._width
         header = layout.header_row
-        first_name = _bare(header.cells[0]) if header else ""
+        first_name = _stripped(header.cells[0]) if header else ""
         gap: list[Row] = []
         has_begun = header is not None
         rows = self._table.rows(layout.dialect, layout.after)
@@ -56,7 +59,7 @@ class Body:
         return row.start > 0 and lines[row.start] == "\r\n" and lines[row.start - 1][-1] == "\r"
 
     def _data_in(self, gap: list[Row], is_inside: bool, is_last: bool) -> list[Row]:
-        """Of blank rows in a run, those that are rows of empty cells."""
+        """Those of a run of blank rows that are data with empty cells, rather than spacing."""
         options = self._table.options
         keeps = options.keep_blank_rows
         rows = [
@@ -82,7 +85,7 @@ class Body:
 
     def _is_header_again(self, row: Row, header: Row) -> bool:
         """The header comes again where files were joined."""
-        if _bare(row.cells[0]) != _bare(header.cells[0]) or row.width != header.width:
+        if _stripped(row.cells[0]) != _stripped(header.cells[0]) or row.width != header.width:
             return False
         if any(
             cell.strip() != name.strip()
@@ -92,7 +95,7 @@ class Body:
         keeps = self._table.options.keep_repeated_header
         if keeps is not None:
             return not keeps
-        if looks.names_a_number_column(header.cells, self._numeric):
+        if heuristics.names_a_number_column(header.cells, self._numeric):
             return True
         if self._width == 1 and self._texts:
             return False  # One word is a text like any other.
@@ -104,7 +107,7 @@ class Body:
 
     @cached_property
     def _numeric(self) -> set[int]:
-        seen = looks.number_columns(self._layout.first_rows, self._width)
+        seen = heuristics.number_columns(self._layout.first_rows, self._width)
         return (seen - set(self._texts)) | set(self._numbers)
 
     def _check_width(self, row: Row) -> None:
@@ -132,5 +135,5 @@ class Body:
         raise InputError(f"{self._table.place}, row {row.number}, column {column}: {fault}")
 
 
-def _bare(cell: str) -> str:
+def _stripped(cell: str) -> str:
     return cell.lstrip(_BYTE_ORDER_MARK).strip()

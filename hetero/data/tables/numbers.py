@@ -7,7 +7,7 @@ from decimal import Decimal, InvalidOperation
 from functools import cached_property
 from itertools import chain
 
-from hetero.data.table_options import TableOptions, delimiter_flag
+from hetero.data.tables.options import TableOptions, delimiter_flag
 
 _FLAGS = {"true": "1", "false": "0"}
 _SPACED_THOUSANDS = re.compile(r"[-+]?\d{1,3}([^\S\t\r\n]\d{3}|['\u2019]\d{3})+([.,]\d*)?")
@@ -29,7 +29,7 @@ class NotANumber(BadCell):
     """The cell is empty or holds text, as a header's would."""
 
 
-class Numbers:
+class NumberParser:
     """Reads cells. Whether `1,234` is over a thousand is told by the file's other cells."""
 
     def __init__(
