@@ -62,11 +62,11 @@ def conform(name: str, declared: InputSpec, value: Any) -> Value:
         _check_shape(name, declared, value.shape)
         return value if value.dtype is dtype else narrow(name, value, dtype)
     tensor = from_nested(name, value, dtype)
-    if declared.shape and 0 in tensor.shape:
-        # `[]` cannot say how wide its missing rows are.
-        unsaid = [max(size, 0) for size in declared.shape[tensor.ndim :]]
-        tensor = tensor.reshape([*tensor.shape, *unsaid])
-    _check_shape(name, declared, tensor.shape)
+    shape = [*tensor.shape]
+    if 0 in shape and declared.shape:  # `[]` cannot say how wide its missing rows are
+        shape += [max(size, 0) for size in declared.shape[len(shape) :]]
+        tensor = tensor.reshape(shape)
+    _check_shape(name, declared, shape)
     return tensor
 
 

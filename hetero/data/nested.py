@@ -6,7 +6,8 @@ list into objects, and one long text among numbers into gigabytes of strings.
 
 import math
 import struct
-from contextlib import suppress
+from collections.abc import Callable
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -31,13 +32,15 @@ def flatten(name: str, value: Any) -> tuple[list[int], list[Any], set[type]]:
     shape: list[int] = []
     level = [value]
     while True:
-        types = set(map(type, level))
+        types = {*map(type, level)}
+        if types <= _NUMBERS:
+            return shape, level, types
         if not types <= _PLAIN and any(hasattr(kind, "tolist") for kind in types):
             level = [item.tolist() if hasattr(item, "tolist") else item for item in level]
             types = set(map(type, level))
         if not types & _SEQUENCES:
             return shape, level, types
-        if not types <= _SEQUENCES or len(set(map(len, level))) > 1:
+        if not types <= _SEQUENCES or (len(level) > 1 and len({*map(len, level)}) > 1):
             raise _ragged(name, shape, level)
         if len(shape) == _MAX_DIMENSIONS:
             raise input_error(name, f"is nested more than {_MAX_DIMENSIONS} deep; flatten it")
@@ -61,13 +64,21 @@ def from_nested(name: str, value: Any, dtype: torch.dtype) -> Tensor:
 
 
 def _floating(name: str, shape: list[int], elements: list[Any], dtype: torch.dtype) -> Tensor:
-    if dtype in _STRUCT_CODES and elements:
+    if elements and (code := _STRUCT_CODES.get(dtype)):
         # Several times quicker than NumPy or torch for the few values of a typical request.
-        with suppress(OverflowError, struct.error):  # The long way round names the culprit.
-            packed = struct.pack(f"={len(elements)}{_STRUCT_CODES[dtype]}", *elements)
-            return torch.from_numpy(np.ndarray(shape, _STRUCT_CODES[dtype], bytearray(packed)))
+        array = np.empty(shape, code)
+        try:
+            _packer(len(elements), code)(array, 0, *elements)
+            return torch.from_numpy(array)
+        except (OverflowError, struct.error):
+            pass  # the long way round names the culprit
     wide = _array(name, shape, elements, np.complex128 if dtype.is_complex else np.float64, dtype)
     return narrow(name, torch.from_numpy(wide), dtype)
+
+
+@lru_cache(maxsize=256)
+def _packer(count: int, code: str) -> Callable[..., None]:
+    return struct.Struct(f"={count}{code}").pack_into
 
 
 def _array(

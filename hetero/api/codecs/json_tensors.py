@@ -38,7 +38,8 @@ def tensor_from_json(
         return conform(name, declared, texts)
     if len(raw) <= PIECE_BYTES:
         text = bytes(raw)
-        _check_depth(name, text.translate(None, _ALL_BUT_PUNCTUATION), max_depth)
+        if text.count(b"[") > max_depth:
+            _check_depth(name, text.translate(None, _ALL_BUT_PUNCTUATION), max_depth)
         return conform(name, declared, decode_json(text, _ANY))
 
     pieces = list(_cut_at_commas(name, memoryview(raw)))
