@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from hetero.scheduler.plan import Node
 
 _REQUIRED = ("torch", "ray", "pydantic", "fastapi")
-_OPTIONAL = {"cuda-core": "cuda", "cuda-bindings": "cuda", "transformers": "hf"}  # with their extra
+_OPTIONAL = {"cuda-bindings": "cuda", "transformers": "hf"}  # with their extra
 _COLORS = {"ok": "green", "note": "yellow", "FAIL": "red"}
 
 

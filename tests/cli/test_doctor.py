@@ -63,7 +63,7 @@ def test_each_fault_is_named_and_the_other_checks_still_run(monkeypatch):
     assert result.exit_code == 1
     for line in (
         r"FAIL +ray +missing; run: pip install ray",
-        r"note +cuda-core +missing; for the \[cuda\] extra, run: pip install cuda-core",
+        r"note +cuda-bindings +missing; for the \[cuda\] extra, run: pip install cuda-bindings",
         r"FAIL +L1 on cpu +the L1 kernel gave a ",
         r"FAIL +cluster +cannot reach it",
     ):

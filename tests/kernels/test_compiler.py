@@ -3,10 +3,13 @@
 import re
 import subprocess
 import sys
+import tomllib
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 from hetero.errors import KernelError
 from hetero.kernels import load_kernel
@@ -58,12 +61,18 @@ def test_an_unsupported_gpu_is_named():
 
 
 def test_missing_packages_are_named(monkeypatch):
-    for package in ("cuda.core", "cuda.core.experimental", "cuda.bindings"):
-        monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(KernelError, match="pip install cuda-core"):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    with pytest.raises(KernelError, match="pip install cuda-bindings"):
         compile_kernel("sm_87")
-    with pytest.raises(KernelError, match="pip install cuda-core"):
+    with pytest.raises(KernelError, match="pip install cuda-bindings"):
         LoadedKernels(0, b"", [])
+
+
+@pytest.mark.parametrize("pinned_by_torch", ["12.9.4", "13.0.3"])
+def test_the_extra_installs_beside_a_torch_for_cuda_12_or_13(pinned_by_torch):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    (bindings,) = map(Requirement, project["optional-dependencies"]["cuda"])
+    assert bindings.name == "cuda-bindings" and pinned_by_torch in bindings.specifier
 
 
 @pytest.mark.parametrize("device", ["cpu", f"cuda:{torch.cuda.device_count()}"])
