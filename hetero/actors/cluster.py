@@ -16,11 +16,18 @@ import ray
 from hetero.actors import compat
 from hetero.actors.attached import RUN_ON_A_NODE, attached_ray
 from hetero.actors.embedded import embedded_ray
+from hetero.actors.gpu_usage import gpu_usage_by_node
 from hetero.actors.relay import relaying_to_log
 from hetero.errors import ClusterError, HeteroError, SpecError
 from hetero.scheduler.plan import Node, Resources
 
 _HAS_SHARED_MEMORY = sys.platform == "linux"
+# These decide a GPU's precision and determinism, and so go from the caller to its workers.
+_CUDA_VARIABLES = (
+    "CUBLAS_WORKSPACE_CONFIG",
+    "NVIDIA_TF32_OVERRIDE",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+)
 
 
 class _Session:
@@ -95,7 +102,8 @@ class Connection:
 
     def worker_environment(self) -> dict[str, str]:
         """An embedded Ray has a private home, but modules expect the user's, with its caches."""
-        return {"HOME": str(Path.home())} if self.is_embedded else {}
+        home = {"HOME": str(Path.home())} if self.is_embedded else {}
+        return home | {name: os.environ[name] for name in _CUDA_VARIABLES if name in os.environ}
 
     def import_paths(self, node: str) -> list[str]:
         """Where a worker on this node is to look for the user's modules, besides its own paths."""
@@ -113,6 +121,8 @@ class Connection:
 
     def resources(self) -> Resources:
         free = compat.free_resources_by_node()
+        alive = [node for node in ray.nodes() if node["Alive"]]
+        usage = gpu_usage_by_node() if any(n["Resources"].get("GPU", 0) > 1 for n in alive) else {}
         nodes = tuple(
             Node(
                 id=node["NodeID"],
@@ -122,9 +132,9 @@ class Connection:
                 free_gpus=free.get(node["NodeID"], {}).get("GPU", 0.0),
                 host=node["NodeManagerHostname"],
                 labels=node.get("Labels", {}),
+                gpu_usage=tuple(usage.get(node["NodeID"], {}).values()),
             )
-            for node in ray.nodes()
-            if node["Alive"]
+            for node in alive
         )
         return Resources(nodes, ray.get_runtime_context().get_node_id(), _HAS_SHARED_MEMORY)
 

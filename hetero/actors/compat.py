@@ -4,10 +4,11 @@ Any release of Ray may change these, and so pyproject.toml bounds its version. T
 run tests/actors against the new release; test_compat.py tries each function here.
 """
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import ray
@@ -18,9 +19,12 @@ from ray._private.authentication.authentication_token_setup import ensure_token_
 from ray._private.client_mode_hook import client_mode_should_convert
 from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader, GcsClient
+from ray.core.generated.gcs_pb2 import ActorTableData
 from ray.core.generated.gcs_service_pb2 import GetClusterIdRequest
 from ray.core.generated.gcs_service_pb2_grpc import NodeInfoGcsServiceStub
 from ray.exceptions import AuthenticationError
+
+_GPU_RESOURCE = re.compile(r"GPU(?:_group(?:_(?P<index>\d+))?_(?P<group>[0-9a-f]+))?")
 
 OutputHandler = Callable[[str | int, str | None, Iterable[str]], None]
 """Takes the source (a worker's pid, "raylet" or "autoscaler"), the task's name, and the lines."""
@@ -139,6 +143,26 @@ def is_ray_client() -> bool:
 def free_resources_by_node() -> dict[str, dict[str, float]]:
     """By node id. A resource that is used up is left out."""
     return state.available_resources_per_node()
+
+
+class HeldGpu(NamedTuple):
+    node: str
+    gpu: int
+    share: float
+    bundle: tuple[str, int] | None  # its placement group's id, and its index there
+
+
+def gpus_of_actors() -> Iterator[HeldGpu]:
+    """One for each GPU of each living actor, of any job."""
+    for row in state.state._connect_and_get_accessor().get_actor_table(None, "ALIVE"):
+        actor = ActorTableData.FromString(row)
+        found = [(_GPU_RESOURCE.fullmatch(each.name), each) for each in actor.resource_mapping]
+        # A bundle's GPU is listed again as its group's, so the longest name says the most.
+        named = [(name, entry) for name, entry in found if name is not None]
+        for name, entry in sorted(named, key=lambda pair: len(pair[0][0]))[-1:]:
+            bundle = (name["group"], int(name["index"])) if name["index"] else None
+            for each in entry.resource_ids:
+                yield HeldGpu(actor.address.node_id.hex(), each.index, each.quantity, bundle)
 
 
 def local_cpu_count() -> int:

@@ -1,9 +1,10 @@
 """The one placement group that holds a pipeline's share of the cluster."""
 
+import contextlib
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ray
@@ -12,7 +13,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from hetero.errors import PlacementError, summarize
 from hetero.scheduler.bundles import WHOLE, exact_in_ray, to_units
-from hetero.scheduler.plan import Bundle, Replica
+from hetero.scheduler.gpus import shares_to_block
+from hetero.scheduler.plan import Bundle, Node, Replica
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +22,7 @@ Demand = list[tuple[dict[str, float], dict[str, str]]]
 """Each bundle's resources, and the labels that its node must have."""
 
 _RESERVE_SECONDS = 4.0
+_BLOCK_SECONDS = 1.0
 _RELEASE_SECONDS = 5.0
 
 
@@ -44,6 +47,9 @@ class Claim:
 
     def is_granted(self) -> bool:
         return self._state() == "CREATED"
+
+    def wait(self, seconds: float) -> bool:
+        return self._group.wait(seconds)
 
     def release(self) -> None:
         """Returns once the cluster shows the resources as free, so that they can be planned."""
@@ -76,20 +82,21 @@ class Claim:
 class Reservation(Claim):
     """All of the bundles, each on its planned node, or none."""
 
-    def __init__(self, bundles: Sequence[Bundle]) -> None:
-        super().__init__([(_amounts(b), {"ray.io/node-id": b.node}) for b in bundles])
+    def __init__(self, bundles: Sequence[Bundle], nodes: Sequence[Node]) -> None:
         self._nodes = {bundle.node for bundle in bundles}
-        try:
-            if not self._group.wait(_RESERVE_SECONDS):  # Ray would wait for ever
+        with contextlib.ExitStack() as on_failure:
+            with _blocking_fuller_gpus(bundles, nodes):
+                super().__init__(_demand_for(bundles))
+                on_failure.callback(self.release)
+                self.wait(_BLOCK_SECONDS)
+            if not self.wait(_RESERVE_SECONDS - _BLOCK_SECONDS):  # Ray would wait for ever
                 cpus, gpus = sum(b.cpus for b in bundles), sum(b.gpus for b in bundles)
                 raise NotGrantedError(
                     f"the cluster did not grant {cpus:g} CPUs and {gpus:g} GPUs within "
                     f"{_RESERVE_SECONDS:g} s, as other work took them first or a node does not "
                     "answer; try again"
                 )
-        except BaseException:
-            self.release()
-            raise
+            on_failure.pop_all()
 
     def options_for(self, replica: Replica) -> dict[str, Any]:
         """The options of an actor that takes this replica's place."""
@@ -101,6 +108,30 @@ class Reservation(Claim):
 
     def lost_nodes(self) -> set[str]:
         return self._nodes - {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+
+
+@contextlib.contextmanager
+def _blocking_fuller_gpus(bundles: Sequence[Bundle], nodes: Sequence[Node]) -> Iterator[None]:
+    """Steers fractions to the emptiest GPUs. If the cluster has changed, Ray chooses."""
+    on_gpus = [bundle for bundle in bundles if bundle.gpus]
+    blocks = [
+        Bundle(node.id, 0.0, share)
+        for node in nodes
+        for share in shares_to_block(node, [each for each in on_gpus if each.node == node.id])
+    ]
+    if not blocks:
+        yield
+        return
+    claim = Claim(_demand_for(blocks))
+    try:
+        claim.wait(_BLOCK_SECONDS)
+        yield
+    finally:
+        claim.release()
+
+
+def _demand_for(bundles: Sequence[Bundle]) -> Demand:
+    return [(_amounts(bundle), {"ray.io/node-id": bundle.node}) for bundle in bundles]
 
 
 def _amounts(bundle: Bundle) -> dict[str, float]:

@@ -99,7 +99,7 @@ class WorkerGroup:
         self._resources = self._connection.resources()
         with self._lock:
             self._check_open()
-            self._reservation = Reservation(bundles)
+            self._reservation = Reservation(bundles, self._resources.nodes)
         here = self._resources.caller_node
         self.is_near = all(self._shares_memory(bundle.node, here) for bundle in bundles)
         far = {bundle.node for bundle in bundles} - {here}

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from hetero.scheduler.bundles import WHOLE, BundleRequest, to_units
+from hetero.scheduler.gpus import free_units
 from hetero.scheduler.plan import Node, Resources
 
 
@@ -24,27 +25,23 @@ class _Room:
     def __init__(self, node: Node) -> None:
         self.node = node
         self.cpus = to_units(node.free_cpus)
-        # Ray reports only a total. It fills one GPU before the next, so assume that it has.
-        self.whole_gpus, part = divmod(to_units(node.free_gpus), WHOLE)
-        self.gpu_parts = [part] if part else []
+        self.gpus = free_units(node)  # the emptiest first
+
+    @property
+    def most_of_one_gpu(self) -> int:
+        return self.gpus[0] if self.gpus else 0
 
     def fits(self, bundle: BundleRequest) -> bool:
-        has_gpu = bundle.gpus <= self.whole_gpus * WHOLE or any(
-            bundle.gpus <= part for part in self.gpu_parts
-        )
+        has_gpu = bundle.gpus <= max(self.gpus.count(WHOLE) * WHOLE, self.most_of_one_gpu)
         return bundle.cpus <= self.cpus and has_gpu and matches(self.node, bundle.selector)
 
     def take(self, bundle: BundleRequest) -> None:
         self.cpus -= bundle.cpus
         if bundle.gpus >= WHOLE:
-            self.whole_gpus -= bundle.gpus // WHOLE
+            del self.gpus[: bundle.gpus // WHOLE]
         elif bundle.gpus:
-            part = min((part for part in self.gpu_parts if bundle.gpus <= part), default=WHOLE)
-            if part == WHOLE:
-                self.whole_gpus -= 1
-            else:
-                self.gpu_parts.remove(part)
-            self.gpu_parts.append(part - bundle.gpus)
+            self.gpus[0] -= bundle.gpus
+            self.gpus.sort(reverse=True)
 
 
 class _Rooms:
@@ -95,6 +92,8 @@ def _ease(bundle: BundleRequest) -> tuple[int, int, int]:
 def _node_for_all(bundles: Sequence[BundleRequest], nodes: Sequence[Node]) -> Node | None:
     cpus = sum(bundle.cpus for bundle in bundles)
     gpus = sum(bundle.gpus for bundle in bundles)
+    if gpus % WHOLE:  # pipelines that each take a fraction spread out
+        nodes = sorted(nodes, key=lambda node: -_Room(node).most_of_one_gpu)
     for node in nodes:
         if cpus <= to_units(node.free_cpus) and gpus <= to_units(node.free_gpus):
             room = _Room(node)

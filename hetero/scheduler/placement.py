@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from hetero.errors import PlacementError, did_you_mean
 from hetero.scheduler.bundles import WHOLE, BundleRequest, WorkerRequest, request_bundles
+from hetero.scheduler.gpus import as_labelled
 from hetero.scheduler.nodes import NoRoom, choose_nodes, matches
 from hetero.scheduler.plan import Bundle, Node, Replica, Resources, Worker
 
@@ -18,7 +19,12 @@ def place(
     neighbours: Iterable[tuple[str, str]] = (),
 ) -> tuple[tuple[Worker, ...], tuple[Bundle, ...]]:
     """Give every replica a node and a bundle. `neighbours` are workers that exchange tensors."""
-    running = apply_fallback(requests, resources, fallback)
+    running = [
+        replace(worker, accelerator=as_labelled(worker.accelerator, resources.nodes))
+        if worker.accelerator
+        else worker
+        for worker in apply_fallback(requests, resources, fallback)
+    ]
     bundles, nodes = _fit(running, list(neighbours), resources)
     replicas = _replicas(bundles, nodes)
     workers = tuple(

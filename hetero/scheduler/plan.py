@@ -25,6 +25,7 @@ class Node:
     free_gpus: float
     host: str = "localhost"
     labels: Mapping[str, str] = field(default_factory=dict)
+    gpu_usage: tuple[float, ...] = ()  # the share that is taken, of each GPU known to be in use
 
 
 @dataclass(frozen=True)

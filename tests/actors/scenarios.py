@@ -17,6 +17,7 @@ from ray.cluster_utils import Cluster
 from torch import nn
 
 import hetero
+from hetero.actors.cluster import current_resources
 from hetero.actors.compat import staying_on_loopback
 from hetero.actors.embedded import quiet_environment, session_folder
 from hetero.errors import (
@@ -222,3 +223,19 @@ def meet_a_node_that_starts_python_with(line, words):
             assert nothing_is_reserved()
         finally:
             kill(node)
+
+
+def spread_over_the_gpus_of_a_node():
+    def usage():
+        (found,) = (each for each in current_resources().nodes if each.id == node.node_id)
+        return sorted(found.gpu_usage)
+
+    node = cluster.add_node(num_gpus=2)
+    try:
+        with hetero.Pipeline(one_worker("cuda")), hetero.Pipeline(one_worker("cuda", gpus=0.3)):
+            assert usage() == pytest.approx([0.1, 0.3])
+            with pytest.raises(PlacementError, match="no node has room for worker 'cuda'"):
+                hetero.Pipeline(one_worker("cuda", gpus=1))
+    finally:
+        kill(node)
+    wait_until(nothing_is_reserved)

@@ -31,6 +31,11 @@ def test_neighbours_share_a_node_and_labels_choose_it(on_cluster):
 
 
 @pytest.mark.slow
+def test_pipelines_spread_over_gpus_whose_free_parts_do_not_add_up(on_cluster):
+    on_cluster(scenarios.spread_over_the_gpus_of_a_node)
+
+
+@pytest.mark.slow
 def test_training_survives_a_lost_node_with_the_same_bits(on_cluster):
     on_cluster(scenarios.train_through_the_loss_of_a_node)
 
