@@ -66,6 +66,12 @@ class ModuleError(UserError, RuntimeError):
     code = "module_failed"
 
 
+class GpuMemoryError(ModuleError):
+    """A GPU ran out of memory, and no smaller batch could stand in."""
+
+    code = "out_of_gpu_memory"
+
+
 class PlacementError(UserError):
     """The cluster has no room for the workers."""
 

@@ -47,6 +47,7 @@ class ActorConfig:
     import_paths: list[str]
     may_fall_back: bool
     traces: bool
+    copies_directly: bool
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,7 @@ class CpuActor:
         import torch
 
         from hetero.actors.ray_link import Mailbox, read
+        from hetero.transport.direct_copies import DirectCopies
         from hetero.transport.transport import Transport
         from hetero.worker.context import WorkerContext
         from hetero.worker.worker import Worker
@@ -135,7 +137,12 @@ class CpuActor:
         torch.set_num_threads(config.threads)
         self._mailbox, self._read = Mailbox(), read
         self._transport = Transport(config.address, config.secret, self._meter)
-        self._worker = Worker(WorkerContext(config.name, config.replica, self._transport, device))
+        copies = None
+        if config.copies_directly and device.type == "cuda":
+            copies = DirectCopies(device)
+            copies.check()
+        context = WorkerContext(config.name, config.replica, self._transport, device, copies)
+        self._worker = Worker(context)
         if (function := pickle.loads(set_up)) is not None:
             function(self._worker)
 
@@ -148,17 +155,13 @@ class CpuActor:
 
 
 class GpuActor(CpuActor):
-    """Adds CUDA. Its tensors come and go through the adapters' pinned buffers and copy stream."""
+    """Adds CUDA."""
 
     def _take_device(self) -> "torch.device":
         import torch
 
-        from hetero.kernels import load_kernel
-
         if torch.cuda.is_available():
-            device = torch.device("cuda", 0)  # Ray shows an actor only the GPU that it was given
-            load_kernel(device)  # now, so that a failure shows at the start
-            return device
+            return torch.device("cuda", 0)  # Ray shows an actor only the GPU that it was given
         if self._config.may_fall_back:
             return torch.device("cpu")
         raise PlacementError(

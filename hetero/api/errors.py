@@ -28,6 +28,7 @@ STATUS_BY_ERROR: dict[type[HeteroError], int] = {
     errors.ResourceError: 503,
     errors.DeadlineError: 504,
     errors.StorageError: 507,
+    errors.GpuMemoryError: 507,
     HeteroError: 500,
 }
 CLIENT_LEFT = 499

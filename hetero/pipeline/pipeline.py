@@ -18,6 +18,7 @@ from hetero.modules import Blueprint, resolve
 from hetero.pipeline.autograd import RecordedRun, run_with_autograd
 from hetero.pipeline.custom_loop import CustomLoop
 from hetero.pipeline.load_warnings import warn_of_untrained_weights
+from hetero.pipeline.out_of_memory import SmallerBatches
 from hetero.pipeline.planning import SpecSource, deployment_of
 from hetero.pipeline.requests import Requests
 from hetero.pipeline.rows import RowSafety, Trials
@@ -100,6 +101,7 @@ class Pipeline(nn.Module):
             state.open()
             warn_of_untrained_weights(self.spec, driver, state)
             self.rows = RowSafety(self.blueprint, driver, state, Trials(driver, trainer))
+            self._smaller = SmallerBatches(self.spec.name, driver, self.requests, self.rows)
             self.custom_loop = CustomLoop(driver, trainer, state)
             self._meters = MeterReader(driver.workers)
             if trace is not None:
@@ -167,6 +169,8 @@ class Pipeline(nn.Module):
         run.is_retried = self._retry
         if isinstance(run, RecordedRun):
             return run_with_autograd(self._driver, run, self, self.custom_loop.expect_gradients)
+        if not self.training:
+            self._smaller.allow_for(run, values)
         return self._driver.start(run).wait()
 
     def submit(
@@ -180,17 +184,21 @@ class Pipeline(nn.Module):
 
         Leave the inputs unchanged until the future is done. Cancelling it frees the work.
         """
-        run = self.requests.inference(inputs, outputs, self._deadline(timeout))
+        wanted = self.requests.wanted(outputs)
+        values = self.requests.inputs_for(wanted, inputs)
+        run = self.requests.inference(values, wanted, self._deadline(timeout))
+        self._smaller.allow_for(run, values)
         return self._driver.submit(run)
 
     def submit_on_loop(
-        self, inputs: Mapping[str, Any], outputs: tuple[str, ...], since: float, on_end: Ending
+        self, inputs: dict[str, Any], outputs: tuple[str, ...], since: float, on_end: Ending
     ) -> Callable[[], None]:
         """`submit` for the server's event loop, which calls `on_end`. Gives what withdraws it.
 
         The server has checked the inputs. The deadline counts from `since`, by `time.monotonic()`.
         """
-        run = self.requests.checked_inference(inputs, outputs, Deadline(self._timeout, since))
+        run = self.requests.inference(inputs, outputs, Deadline(self._timeout, since))
+        self._smaller.allow_for(run, inputs)
         self._driver.on_loop.submit(run, on_end)
         return partial(self._driver.on_loop.withdraw, run)
 
@@ -222,8 +230,8 @@ class Pipeline(nn.Module):
         """
         batch = self.requests.training_batch(inputs, micro_batches)
         deadline = self._deadline(timeout)
-        with self.rows.cutting(batch, micro_batches, deadline) as why_whole:
-            return self._state_manager.train_step(batch, micro_batches, why_whole, key, deadline)
+        step = partial(self._state_manager.train_step, batch, micro_batches, key, deadline)
+        return self._smaller.train(batch, micro_batches, step, deadline)
 
     def train(self, mode: bool = True) -> Self:
         if self.training and not mode:

@@ -56,14 +56,9 @@ class Requests:
         return values
 
     def inference(
-        self, inputs: Mapping[str, Any], outputs: Sequence[str] | None, deadline: Deadline
-    ) -> ForwardRun:
-        wanted = self.wanted(outputs)
-        return self.checked_inference(self.inputs_for(wanted, inputs), wanted, deadline)
-
-    def checked_inference(
         self, values: Mapping[str, Any], wanted: tuple[str, ...], deadline: Deadline
     ) -> ForwardRun:
+        """`values` have been checked, as by `inputs_for`."""
         run = ForwardRun(self.caller(wanted), deadline, RunMeta(-1, wanted), values)
         run.is_retried = True
         return run

@@ -26,6 +26,7 @@ from hetero.storage.state_dicts import Source, check_fit, copy
 from hetero.storage.tensor_file import TensorFile, bytes_of
 from hetero.transport.values import pack
 from hetero.worker.setup import PipelineSetup, set_up_again
+from hetero.worker.torch_settings import current_settings
 from hetero.worker.training_step import TrainingStep
 from hetero.worker.weights import Weights
 
@@ -57,6 +58,7 @@ class StateManager:
         self._unrecorded: set[str] = set()  # addresses whose state the history does not lead to
         self._journal_bytes = 0
         self._journal_seconds = 0.0
+        self._journal_settings = current_settings()  # torch's, under which all its steps ran
         self._snapshot_seconds = weight_bytes / _GUESSED_SNAPSHOT_RATE
         driver.supervisor.restore = self._restore
 
@@ -85,24 +87,27 @@ class StateManager:
         self,
         batch: dict[str, Any],
         asked: int,
-        why_whole: str | None,
         key: str | None,
         deadline: Deadline,
+        micro_batches: int,
+        note: str | None,
     ) -> dict[str, Any]:
-        """In the number of micro-batches `asked` for, unless there is a reason to take it whole."""
-        micro_batches = 1 if why_whole else asked
+        """The `note` says why `micro_batches` is not the number that was `asked` for."""
+        settings = current_settings()
         cut = self._trainer.splitter.cut(batch, micro_batches)
         digest = "" if key is None else _digest_of(batch, asked)
 
         def step() -> dict[str, Any]:
             if key is not None and (receipt := self._history.receipt(key)) is not None:
                 return _result_of(receipt, digest)
-            if self._unrecorded or self._is_snapshot_due():
+            would_replay_wrong = self._journal_seconds and settings != self._journal_settings
+            if self._unrecorded or self._is_snapshot_due() or would_replay_wrong:
                 self._take_snapshot()
+            self._journal_settings = settings
             started = time.monotonic()
             with self._driver.dispatcher.paused(deadline):
                 with self._undoing():
-                    gather = self._trainer.start(cut, self.step, deadline)
+                    gather = self._trainer.start(cut, self.step, settings, deadline)
                     kept = self._history.keep(batch)  # while the workers compute
                 gathered = self._gather(gather)
                 result: dict[str, Any] = {
@@ -111,8 +116,8 @@ class StateManager:
                     "terms": gathered.terms,
                     "grad_norm": gathered.gradient_norm,
                 }
-                if why_whole:
-                    result["note"] = why_whole
+                if note:
+                    result["note"] = note
                 receipt = None if key is None else Receipt(key, digest, result)
                 with self._undoing():
                     self._trainer.commit(gathered)
@@ -243,7 +248,7 @@ class StateManager:
         for entry in self._history.entries():
             started = time.monotonic()
             cut = self._trainer.splitter.cut(entry.batch, entry.micro_batches)
-            gather = self._trainer.start(cut, self.step, self.deadline())
+            gather = self._trainer.start(cut, self.step, self._journal_settings, self.deadline())
             self._trainer.commit(gather())
             self._count_step(entry.batch, started)
 

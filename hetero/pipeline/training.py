@@ -110,8 +110,10 @@ class Trainer:
         self.buffered = [group for group, count in zip(groups, counts, strict=True) if count[1]]
         self._stateful = list(dict.fromkeys(chain(*self.trainable, *self.buffered)))
 
-    def start(self, cut: list[MicroBatch], step: int, deadline: Deadline) -> Gather:
-        run = self._run_for(cut, step, deadline)
+    def start(
+        self, cut: list[MicroBatch], step: int, settings: bytes, deadline: Deadline
+    ) -> Gather:
+        run = self._run_for(cut, step, settings, deadline)
         return partial(self._gather, run, self._driver.start(run, is_exclusive=True))
 
     def _gather(self, run: StepRun, waiter: Waiter[dict[str, float]]) -> StepGradients:
@@ -167,7 +169,9 @@ class Trainer:
                 buffers = self._driver.call(first, Weights.buffers).wait()
                 self._driver.call_each(others, Weights.set_buffers, buffers)
 
-    def _run_for(self, cut: list[MicroBatch], step: int, deadline: Deadline) -> StepRun:
+    def _run_for(
+        self, cut: list[MicroBatch], step: int, settings: bytes, deadline: Deadline
+    ) -> StepRun:
         wanted = tuple(dict.fromkeys(name for parts in cut[0].terms.values() for name in parts))
 
         def meta_for(run: int, number: int) -> RunMeta:
@@ -182,6 +186,7 @@ class Trainer:
                 micro_batch=number,
                 micro_batches=len(cut),
                 share=cut[number].share,
+                settings=settings,
             )
 
         caller = self.caller_for(wanted)

@@ -3,10 +3,11 @@
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from hetero.errors import HeteroError, ModuleError, WorkerLostError
-from hetero.runtime.runs import BackwardRun, Deadline, Ending, Outgoing, Route, Run
+from hetero.errors import GpuMemoryError, HeteroError, ModuleError, WorkerLostError
+from hetero.runtime.runs import BackwardRun, Deadline, Ending, ForwardRun, Outgoing, Route, Run
 from hetero.runtime.worker_group import WorkerGroup
 from hetero.scheduler import Plan
 from hetero.transport.messages import Backward, Failure, Forward, Release
@@ -24,6 +25,7 @@ class Dispatcher:
         self.losses = 0
         self.was_last_loss_shared = False  # if so, the holder of a pause may be innocent of it
         self.answered = 0
+        self.blamed = 0  # losses that a run or a call is known to have caused
         self.workers = workers
         self._addresses = Addresses(plan)
         self._replica_counts = [len(worker.replicas) for worker in plan.workers]
@@ -134,11 +136,13 @@ class Dispatcher:
         """Call it under a pause. Returns whether some caller was told of the loss.
 
         Runs that may be retried wait as suspects, and then go one at a time. So if one of them
-        kills the worker again it is known which, and it fails alone.
+        kills the worker again it is known which, and it fails alone. With a `culprit` that is known
+        already, and every other forward is simply repeated.
         """
         told: list[tuple[Run, HeteroError]] = []
         with self._lock:
             self.losses += 1
+            self.blamed += culprit is not None
             under_way = [*self._running.values(), *self._draining]
             self.was_last_loss_shared = not all(run.is_exclusive for run in under_way)
             backwards = [run for run in self._waiting if isinstance(run, BackwardRun)]
@@ -147,9 +151,12 @@ class Dispatcher:
                 self.release_later(run.id)
                 if culprit is not None and culprit.id == run.id:
                     told.append((run, culprit.error()))
+                elif culprit is not None and isinstance(run, ForwardRun) and not run.is_exclusive:
+                    self._waiting.appendleft(run)
                 elif not run.is_retried:
                     told.append((run, being_replaced(error)))
                 elif run.is_suspect:
+                    self.blamed += 1
                     told.append((run, killed_twice(error)))
                 else:
                     run.is_suspect = True
@@ -294,7 +301,7 @@ class Dispatcher:
             on_released()
 
     def _settle(self, run: Run, error: BaseException | None = None) -> None:
-        result, on_end = None, run.on_end
+        result, on_end, in_parts = None, run.on_end, run.in_parts
         if error is None:
             try:
                 result = run.finish()
@@ -302,7 +309,23 @@ class Dispatcher:
                 error = failure
         run.let_go()
         assert on_end is not None
+        if in_parts is not None and isinstance(error, GpuMemoryError):
+            with contextlib.suppress(RuntimeError):  # out of threads, so the error stands
+                arguments = in_parts, error, on_end
+                threading.Thread(target=_end_by, args=arguments, daemon=True).start()
+                return
         on_end(result, error)
+
+
+def _end_by(
+    in_parts: Callable[[GpuMemoryError], Any], shortage: GpuMemoryError, on_end: Ending
+) -> None:
+    try:
+        result = in_parts(shortage)
+    except BaseException as error:
+        on_end(None, error)
+    else:
+        on_end(result, None)
 
 
 def being_replaced(loss: WorkerLostError) -> WorkerLostError:

@@ -7,10 +7,11 @@ from typing import Any
 from msgspec.structs import replace
 from torch import Tensor
 
-from hetero.errors import DeadlineError
+from hetero.errors import DeadlineError, GpuMemoryError
 from hetero.scheduler.plan import CALLER
 from hetero.transport.messages import Backward, Forward, RunMeta
 from hetero.transport.values import FlatValue, pack
+from hetero.worker.torch_settings import current_settings
 from hetero.worker.wiring import StageWiring
 
 Route = tuple[int, ...]
@@ -45,6 +46,7 @@ class Run:
     is_suspect = False  # it was under way when a worker was lost
     is_exclusive = False  # it belongs to the holder of a pause
     on_end: Ending | None = None
+    in_parts: Callable[[GpuMemoryError], Any] | None = None  # a blocking way to the same result
     size = 0  # bytes that it sends
     id = -1
     losses_before = 0  # how many workers had been lost when it started
@@ -75,7 +77,7 @@ class Run:
 
     def let_go(self) -> None:
         """Drop every tensor, and the waiter, since a run that has ended may be kept for long."""
-        self.values, self.gradients, self.on_end = {}, {}, None
+        self.values, self.gradients, self.on_end, self.in_parts = {}, {}, None, None
 
 
 class ForwardRun(Run):
@@ -86,6 +88,7 @@ class ForwardRun(Run):
     ) -> None:
         super().__init__(caller, deadline)
         self.meta = meta
+        meta.settings = current_settings()
         self.sent = payloads_for(caller, inputs)
         for payload in self.sent.values():
             self.size += size_of(payload)

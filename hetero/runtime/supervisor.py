@@ -24,7 +24,7 @@ logger = logging.getLogger("hetero.engine.supervisor")  # its released name
 State = Literal["ready", "recovering", "failed", "closed"]
 Result = TypeVar("Result")
 
-MOST_RESTARTS = 5  # in a row: with no run answered, and no calm spell, between them
+MOST_RESTARTS = 5  # in a row: with no run answered or blamed, and no calm spell, between them
 _CALM_SECONDS = 60.0
 _REPORT_SECONDS = 5.0  # for the thread that found a loss to tell of it
 
@@ -49,7 +49,7 @@ class Supervisor(Listener):
         self._last_loss: WorkerLostError | None = None
         self._must_undo = False
         self._restarts_in_a_row = 0
-        self._last_recovery = 0.0, 0  # when, and how many runs had been answered
+        self._last_recovery = 0.0, 0  # when, and how many runs had been answered or blamed
         self._turns: deque[object] = deque()
         self._turn_is_taken = False
         self._changed = Condition()
@@ -80,6 +80,7 @@ class Supervisor(Listener):
                         raise
                 if not self._dispatcher.was_last_loss_shared:
                     if has_been_alone_at_a_loss:
+                        self._dispatcher.blamed += 1
                         raise killed_twice(loss)
                     has_been_alone_at_a_loss = True
             pause = self._dispatcher.paused(deadline)
@@ -168,8 +169,8 @@ class Supervisor(Listener):
     def _recover(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: not self._turn_is_taken or self.state == "closed")
-        when, answered = self._last_recovery
-        if self._dispatcher.answered > answered or time.monotonic() > when + _CALM_SECONDS:
+        when, settled = self._last_recovery
+        if self._count_settled() > settled or time.monotonic() > when + _CALM_SECONDS:
             self._restarts_in_a_row = 0
         try:
             while not self._become_ready():
@@ -179,13 +180,17 @@ class Supervisor(Listener):
             cause = str(error) if isinstance(error, UnavailableError) else summarize(error)
             self._end("failed", f"{self._label} has failed: {cause}")
 
+    def _count_settled(self) -> int:
+        """A loss that a request caused says nothing against the workers."""
+        return self._dispatcher.answered + self._dispatcher.blamed
+
     def _become_ready(self) -> bool:
         with self._changed:
             self._check_open()
             if self._workers.lost or self._must_undo:
                 return False
             self.state, self.untold_loss = "ready", None
-            self._last_recovery = time.monotonic(), self._dispatcher.answered
+            self._last_recovery = time.monotonic(), self._count_settled()
             self._changed.notify_all()
         logger.info("%s is ready again", self._label)
         return True

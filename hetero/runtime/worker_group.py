@@ -6,7 +6,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,7 @@ from hetero.runtime.calls import PendingCalls
 from hetero.runtime.inbox import Inbox
 from hetero.runtime.runs import Ending
 from hetero.scheduler import plan
+from hetero.transport import direct_copies
 from hetero.transport.messages import Call, Failure, Forward
 from hetero.transport.meter import Meter, Reading
 from hetero.transport.transport import CALLER_ADDRESS, Message, Transport
@@ -51,6 +52,7 @@ class GroupOptions:
     may_fall_back: bool = False
     traces: bool = False
     wait_for_nodes: float = 0.0  # seconds, for an autoscaling cluster
+    copies_directly: bool = field(default_factory=direct_copies.is_switched_on)
 
 
 class Listener:
@@ -200,6 +202,7 @@ class WorkerGroup:
             self._connection.import_paths(replica.node),
             self.options.may_fall_back,
             self.options.traces,
+            self.options.copies_directly,
         )
         options = self._reservation.options_for(replica)
         return WorkerHandle(worker, replica, config, options, self.handles.get(replica.address))

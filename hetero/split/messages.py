@@ -75,6 +75,7 @@ class Backward(NamedTuple):
     reaches_weights: bool
     keeps_graph: bool
     checks_nan: bool
+    settings: bytes
 
 
 class ModuleState(NamedTuple):

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hetero.worker.torch_settings import current_settings
+
 
 class Modes(NamedTuple):
     has_grad: bool
@@ -15,6 +17,7 @@ class Modes(NamedTuple):
     default_dtype: torch.dtype
     autocast: dict[str, torch.dtype]  # by the types of device for which it is on
     random_state: Tensor
+    settings: bytes
 
     @classmethod
     def current(cls, with_autocast: bool) -> "Modes":
@@ -29,6 +32,7 @@ class Modes(NamedTuple):
                 if torch.is_autocast_enabled(kind)
             },
             torch.get_rng_state(),
+            current_settings(),
         )
 
     @contextlib.contextmanager

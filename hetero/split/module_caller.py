@@ -37,6 +37,7 @@ from hetero.split.module_host import ModuleHost
 from hetero.split.pickling import Pickled
 from hetero.split.remote_tensors import Location, RemoteTensor, make_remote_tensor, readable
 from hetero.split.remote_weights import RemoteWeights
+from hetero.worker.torch_settings import current_settings
 
 Result = TypeVar("Result")
 
@@ -265,6 +266,7 @@ class _Tape:
                 reaches_weights,
                 keeps_graph,
                 torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled(),
+                current_settings(),
             ),
             self._runs_user_code,
         )

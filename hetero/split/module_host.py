@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +33,7 @@ from hetero.split.pickling import Pickled, SharedObjects
 from hetero.storage.state_dicts import ChunkedStateDict, TensorInfo
 from hetero.worker.calls import runs_modules
 from hetero.worker.context import WorkerContext
+from hetero.worker.gpu_modules import flatten_recurrent_weights, guarding, prepare_for_gpu
 from hetero.worker.worker import Worker
 
 _FROM_CALLER = "_hetero_from_caller"  # marks a leaf whose gradient belongs in the caller's graph
@@ -92,6 +94,8 @@ class ModuleHost:
         roots, _ = SharedObjects([*self._tensors.values(), *hook_tables]).receive(
             delivery.data, adapt(delivery.tensors, self._device)
         )
+        if context.is_on_gpu:
+            prepare_for_gpu(roots.values(), self._device)
         context.weights.replace(roots)
         self._inventory = Inventory(roots)
         self._tensors = dict(self._inventory.weights)
@@ -106,6 +110,7 @@ class ModuleHost:
 
     @runs_modules
     def forward(self, call: Call) -> Answer:
+        self._context.settings.follow(call.modes.settings)
         try:
             with torch.set_grad_enabled(call.modes.has_grad):
                 return self._forward(call)
@@ -121,6 +126,7 @@ class ModuleHost:
                 f"{self._label(call.path)} freed this call's activations in an earlier backward; "
                 "pass retain_graph=True to that one, or add the outputs up and call backward once"
             )
+        self._context.settings.follow(call.settings)
         held = self._activations[call.run] if call.keeps_graph else self._activations.pop(call.run)
         if before is not None:
             tensors = adapt([each.detach() for each in before.tensors], self._device)
@@ -187,6 +193,7 @@ class ModuleHost:
         gradient, weight.grad = weight.grad, None
         weight.data = weight.data.to(dtype)
         weight.grad = None if gradient is None else gradient.to(dtype)
+        flatten_recurrent_weights([self._inventory.modules[name.rpartition(".")[0]]])
 
     def renew(self, name: str, dtype: torch.dtype) -> None:
         """Give the weight new memory for the caller to fill, and leave the old to its views."""
@@ -243,8 +250,10 @@ class ModuleHost:
             parameter.requires_grad = is_trainable
 
         before, hooks_before = Snapshot(mutables), RemovableHandle.next_id
-        with call.modes.in_force(self._device):
-            result = inventory.modules[call.path].forward(*args, **kwargs)
+        module = inventory.modules[call.path]  # its own hooks run in the caller
+        guard = guarding(module, args, kwargs) if self._context.is_on_gpu else nullcontext()
+        with call.modes.in_force(self._device), guard:
+            result = module.forward(*args, **kwargs)
         self._context.synchronize()
         self._has_hooks |= RemovableHandle.next_id != hooks_before
         if any(each.grad is not None for each in call.tensors):

@@ -9,11 +9,11 @@ import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import cloudpickle
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from hetero.split.changes import is_mutable
+from hetero.transport.values import ValuePickler
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, tuple})
 
@@ -55,7 +55,7 @@ class SharedObjects:
         return unpickler.load(), unpickler.load()
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(ValuePickler):
     """A shared object is written as its number, and a tensor as the complement of its place."""
 
     def __init__(self, file: io.BytesIO, shared: dict[int, int], further: dict[int, int]) -> None:

@@ -5,6 +5,9 @@ that it carries, in powers of two, cut into slots; only pages that are written c
 at the buffer's start says whether a slot is lent: the sender sets it, and the receiver clears it
 when the last tensor that views the slot dies. So a slot is reused without a message, and never
 under a tensor that someone holds.
+
+Each side has a further flag for a slot that it has page-locked for its GPU. Such a slot's memory is
+never given back to the system: the GPU would keep the old pages, and the other side get new ones.
 """
 
 import contextlib
@@ -14,6 +17,7 @@ import os
 import resource
 import weakref
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -32,23 +36,62 @@ _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 class _Buffer:
     """One process's mapping: a page of flags, and then the slots."""
 
-    def __init__(self, descriptor: int, capacity: int) -> None:
+    def __init__(self, descriptor: int, capacity: int, is_sender: bool) -> None:
         # Python's mmap keeps a descriptor open, and a caller may hold thousands of results.
         path, size = f"/proc/self/fd/{descriptor}", os.fstat(descriptor).st_size
         mapped = torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu")
-        memory, self._address = mapped.numpy(), mapped.data_ptr() + mmap.PAGESIZE
+        memory, self.address = mapped.numpy(), mapped.data_ptr() + mmap.PAGESIZE
         self.slots = memory[mmap.PAGESIZE :].reshape(-1, capacity)
         self.flags = memory[: len(self.slots)].data
+        self._locks = memory[SLOTS : 3 * SLOTS].reshape(2, SLOTS)
+        self.own_locks = self._locks[int(is_sender)]
         # The sender's: how many slots it has used since the last trim, and had before it.
         self.used_lately = self.used_before = 0
         self.is_retired = False  # the receiver's: nothing more will come in it
+        _buffers[self.address] = self
+
+    def is_in_use(self, slot: int) -> bool:
+        """In this order, since the receiver locks a slot only while it is lent."""
+        return bool(self.flags[slot] or self._locks[:, slot].any())
 
     def free_memory(self, slots: range) -> None:
-        """Of those among these slots that are not lent."""
+        """Of those among these slots that are not in use."""
         capacity = self.slots.shape[1]
         for slot in slots:
-            if not self.flags[slot]:
-                _madvise(self._address + slot * capacity, capacity, mmap.MADV_REMOVE)
+            if not self.is_in_use(slot):
+                _madvise(self.address + slot * capacity, capacity, mmap.MADV_REMOVE)
+
+
+_buffers: weakref.WeakValueDictionary[int, _Buffer] = weakref.WeakValueDictionary()  # by address
+
+
+class Slot(NamedTuple):
+    """It keeps its buffer mapped."""
+
+    buffer: _Buffer
+    number: int
+
+    @property
+    def capacity(self) -> int:
+        return self.buffer.slots.shape[1]
+
+    @property
+    def address(self) -> int:
+        return self.buffer.address + self.number * self.capacity
+
+    def mark_locked(self, is_locked: bool) -> None:
+        self.buffer.own_locks[self.number] = is_locked
+        if self.buffer.is_retired:
+            self.buffer.free_memory(range(self.number, self.number + 1))
+
+
+def slot_at(address: int) -> Slot | None:
+    """The slot that holds this address, if one does."""
+    for reference in _buffers.valuerefs():
+        buffer = reference()
+        if buffer is not None and 0 <= address - buffer.address < buffer.slots.size:
+            return Slot(buffer, (address - buffer.address) // buffer.slots.shape[1])
+    return None
 
 
 class BufferPool:
@@ -68,7 +111,14 @@ class BufferPool:
             self._buffers[capacity], slot = buffer, 0
         buffer.flags[slot] = 1
         buffer.used_lately = max(buffer.used_lately, slot + 1)
-        write_into(buffer.slots[slot].data, frame)
+        try:
+            write_into(buffer.slots[slot].data, frame)
+        except BaseException:  # a GPU's copy can fail, and the receiver then hears of nothing
+            buffer.flags[slot] = 0
+            if descriptor is not None:
+                os.close(descriptor)
+                del self._buffers[capacity]
+            raise
         self._frames += 1
         if self._frames % TRIM_EVERY == 0:
             self._trim()
@@ -77,9 +127,10 @@ class BufferPool:
     def _trim(self) -> None:
         """Give back the memory that only an earlier burst needed."""
         for buffer in self._buffers.values():
-            still_lent = buffer.flags.tobytes().rfind(1) + 1
+            ever_used = range(max(buffer.used_lately, buffer.used_before))
+            still_used = max(filter(buffer.is_in_use, ever_used), default=-1) + 1
             buffer.free_memory(range(buffer.used_lately, buffer.used_before))
-            buffer.used_before, buffer.used_lately = max(buffer.used_lately, still_lent), 0
+            buffer.used_before, buffer.used_lately = max(buffer.used_lately, still_used), 0
 
 
 class BorrowedBuffers:
@@ -95,7 +146,7 @@ class BorrowedBuffers:
         self._retire(capacity)
         if descriptor is not None:
             with contextlib.suppress(OSError, RuntimeError):  # `borrow` then finds no buffer
-                self._buffers[capacity] = _Buffer(descriptor, capacity)
+                self._buffers[capacity] = _Buffer(descriptor, capacity, is_sender=False)
             os.close(descriptor)
 
     def borrow(self, slot: int, size: int) -> np.ndarray | None:
@@ -148,7 +199,7 @@ def _create(capacity: int) -> tuple[int, _Buffer]:
             descriptor = os.memfd_create("hetero")
             on_failure.callback(os.close, descriptor)
             os.ftruncate(descriptor, size)
-            buffer = _Buffer(descriptor, capacity)
+            buffer = _Buffer(descriptor, capacity, is_sender=True)
             on_failure.pop_all()
     except (OSError, RuntimeError) as error:
         raise ResourceError(

@@ -9,8 +9,9 @@ both ends of a link run the same release.
 
 import struct
 import zlib
+from dataclasses import dataclass
 from math import prod
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol
 
 import numpy as np
 import torch
@@ -59,15 +60,35 @@ class _Elements:
         self.__array_interface__ = {"shape": (tensor.nbytes,), "typestr": "|u1", "data": data}
 
 
+class Downloader(Protocol):
+    """Writes tensors from a GPU straight into the buffer that a frame is joined in."""
+
+    def can_download(self, tensor: Tensor) -> bool: ...
+
+    def download(self, tensor: Tensor, destination: memoryview) -> None: ...
+
+
+@dataclass(frozen=True)
+class _OnGpu:
+    """A frame's part that is fetched only once its destination is known."""
+
+    tensor: Tensor
+    downloader: Downloader
+
+    def __len__(self) -> int:
+        return self.tensor.nbytes
+
+
 _encoder = msgpack.Encoder()
 _decoder = msgpack.Decoder(tuple[Header, Any, list[_Layout]])
 
 
-def encode(header: Header, payload: FlatValue) -> Frame:
+def encode(header: Header, payload: FlatValue, downloader: Downloader | None = None) -> Frame:
+    """With a `downloader`, only `write_into` can join the frame."""
     blobs: Frame = []
     layouts = []
     for tensor in payload.tensors:
-        layouts.append(_lay_out(tensor, blobs))
+        layouts.append(_lay_out(tensor, blobs, downloader))
     run = id_of(header)
     text = _encoder.encode((header, payload.skeleton, layouts))
     frame = [PREFIX.pack(len(text), run, zlib.crc32(text) ^ run) + text]
@@ -90,7 +111,9 @@ def write_into(destination: memoryview, frame: Frame) -> None:
     end = 0
     for part in frame:
         start, end = end, end + len(part)
-        if end - start <= _COPIED_UNDER_GIL:
+        if type(part) is _OnGpu:
+            part.downloader.download(part.tensor, destination[start:end])
+        elif end - start <= _COPIED_UNDER_GIL:
             destination[start:end] = part
         else:  # NumPy copies without the GIL, and without waking torch's threads
             np.frombuffer(destination[start:end], np.uint8)[:] = np.frombuffer(part, np.uint8)
@@ -124,13 +147,17 @@ def decode_or_fail(data: bytes | memoryview | np.ndarray) -> tuple[Header, FlatV
         return undelivered(id_in(data), cause), NOTHING
 
 
-def _lay_out(tensor: Tensor, blobs: Frame) -> _Layout:
+def _lay_out(tensor: Tensor, blobs: Frame, downloader: Downloader | None = None) -> _Layout:
     name = _NAMES.get(tensor.dtype)
     if name is None or tensor.layout is not torch.strided or tensor.is_nested:
         return _lay_out_sparse(tensor, blobs)
     layout = _Layout(name, tuple(tensor.shape), tensor.requires_grad)
     if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
-        tensor = adapt(tensor.detach().resolve_conj().resolve_neg().contiguous(), _CPU)
+        tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
+        if downloader is not None and downloader.can_download(tensor):
+            blobs.append(_OnGpu(tensor, downloader))
+            return layout
+        tensor = adapt(tensor, _CPU)
     blobs.append(_bytes_of(tensor) if tensor.numel() else b"")
     return layout
 

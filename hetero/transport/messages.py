@@ -20,6 +20,7 @@ class RunMeta(Struct, array_like=True, gc=False):
     micro_batches: int = 1
     share: float = 1.0  # this micro-batch's share of the rows
     is_dry: bool = False  # it must change nothing, and in train mode leaves out the noise
+    settings: bytes = b""  # the caller's, from `worker.torch_settings`
 
 
 class Forward(Struct, tag=0, array_like=True, gc=False):

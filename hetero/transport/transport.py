@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from hetero.transport import shared_memory
-from hetero.transport.frames import decode_or_fail, encode, size_of
+from hetero.transport.frames import Downloader, decode_or_fail, encode, size_of
 from hetero.transport.link import Link
 from hetero.transport.messages import Failure, Header
 from hetero.transport.meter import Meter
@@ -37,6 +37,7 @@ class Transport:
     def __init__(self, address: str, secret: bytes, meter: Meter) -> None:
         self.address = address
         self.meter = meter
+        self.downloader: Downloader | None = None
         self._secret = secret
         self._links: dict[str, Link] = {}
         self._delivered: deque[Message] = deque()
@@ -61,8 +62,9 @@ class Transport:
 
     def send(self, address: str, header: Header, payload: FlatValue = NOTHING) -> None:
         started = time.perf_counter()
-        frame = encode(header, payload)
-        link, size = self._links[address], size_of(frame)
+        link = self._links[address]
+        frame = encode(header, payload, self.downloader if link.kind == "shared-memory" else None)
+        size = size_of(frame)
         self.meter.count_link(address, link.kind, size)
         link.send(frame, size)
         self.meter.time_link(address, size, started)

@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
+import torch
 from msgspec import Struct
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from hetero.errors import ConversionError, summarize
 
@@ -23,6 +25,7 @@ _PLAIN_TYPES = frozenset({type(None), bool, float, bytes})
 class FlatValue(Struct):
     skeleton: Any
     tensors: Sequence[Tensor]
+    arrival: Any = None  # a CUDA event, while the tensors are on their way to a GPU
 
     def unpack(self) -> Any:
         return list(self.tensors) if self.skeleton is None else unpack(self.skeleton, self.tensors)
@@ -90,7 +93,21 @@ def _pickle(value: Any, found: dict[int, tuple[int, Tensor]]) -> bytes:
     return file.getvalue()
 
 
-class _Pickler(cloudpickle.Pickler):
+class ValuePickler(cloudpickle.Pickler):
+    """Keeps a PackedSequence's `batch_sizes` out of the tensors, which may all go to a GPU."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, PackedSequence):
+            data, batch_sizes, *indices = value
+            return _packed_sequence, (type(value), data, batch_sizes.tolist(), *indices)
+        return super().reducer_override(value)
+
+
+def _packed_sequence(kind: Any, data: Tensor, sizes: list[int], *indices: Any) -> PackedSequence:
+    return kind._make((data, torch.tensor(sizes, dtype=torch.int64, device="cpu"), *indices))
+
+
+class _Pickler(ValuePickler):
     def __init__(self, file: io.BytesIO, found: dict[int, tuple[int, Tensor]]) -> None:
         super().__init__(file)
         self._found = found

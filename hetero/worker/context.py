@@ -1,11 +1,17 @@
 """What all the parts of one worker share."""
 
+import contextlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from hetero.errors import ResourceError
+from hetero.transport.direct_copies import DirectCopies
 from hetero.transport.transport import Transport
+from hetero.transport.values import FlatValue
+from hetero.worker.torch_settings import TorchSettings
 from hetero.worker.weights import Weights
 
 
@@ -15,14 +21,34 @@ class WorkerContext:
     replica: int
     transport: Transport
     device: torch.device
+    direct_copies: DirectCopies | None = None
     weights: Weights = field(default_factory=Weights)
+    settings: TorchSettings = field(default_factory=TorchSettings)
     held: dict[int, Any] = field(default_factory=dict)
     """Values kept for the caller, by handle, until it sends a `Release`.
 
     Activations have the id of their run. Handles that the worker makes itself are negative.
     """
 
+    def __post_init__(self) -> None:
+        self.is_on_gpu = self.device.type != "cpu"
+        self.transport.downloader = self.direct_copies
+
+    def upload(self, payloads: Iterable[FlatValue], upcoming: Iterable[FlatValue] = ()) -> None:
+        """Call it before a task reads its payloads. The `upcoming` ones cross while it computes.
+
+        Without direct copies it does nothing, and the task converts its tensors as it reads them.
+        """
+        if self.direct_copies is not None:
+            for payload in payloads:
+                self.direct_copies.finish_upload(payload)
+            with contextlib.suppress(RuntimeError, ResourceError):  # their own task will meet it
+                for payload in upcoming:
+                    self.direct_copies.start_upload(payload)
+
     def synchronize(self) -> None:
         """Wait for the device, so that its errors are charged to the task that caused them."""
-        if self.device.type == "cuda":
+        if self.direct_copies is not None:
+            self.direct_copies.wait_for_compute()
+        elif self.is_on_gpu:
             torch.cuda.synchronize(self.device)

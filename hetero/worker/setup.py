@@ -7,6 +7,7 @@ from hetero.modules import build
 from hetero.modules.catalogue import Factory
 from hetero.scheduler import Plan
 from hetero.spec import PipelineSpec
+from hetero.worker.gpu_modules import prepare_for_gpu
 from hetero.worker.stage_runner import StageRunner
 from hetero.worker.training_step import TrainingStep
 from hetero.worker.worker import Worker
@@ -28,6 +29,8 @@ class PipelineSetup:
         for module in (each for each in spec.modules if each.name in own):
             built = build(module, self.factories[module.name], seed=spec.seed, dtype=spec.dtype)
             modules[module.name] = built.to(context.device)
+        if context.is_on_gpu:
+            prepare_for_gpu(modules.values(), context.device)
         context.weights.replace(modules)
         step = TrainingStep(context.weights, spec.optimizer)
         worker.add_part(step)

@@ -87,7 +87,7 @@ class Stage:
         self.wiring = wiring
         self.names = ", ".join(f"'{spec.name}'" for spec in wiring.modules)
         self._device = device
-        self._is_on_gpu = device.type == "cuda"
+        self._is_on_gpu = device.type != "cpu"
         self._for_caller = [
             reference
             for edge in wiring.outgoing

@@ -1,8 +1,9 @@
 """A worker's stages: each fires when its inputs are in, and pushes its results on."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
+from itertools import chain, islice
 
 import torch
 from msgspec.structs import replace
@@ -20,7 +21,7 @@ from hetero.worker.training_step import TrainingStep
 from hetero.worker.wiring import Addresses, wire
 
 _REMEMBERED_RELEASES = 4096  # far more than the runs that the caller's window lets be under way
-
+_UPLOADS_AHEAD = 2  # batches that may wait in a GPU's memory while it computes another
 
 Task = tuple[int, Callable[[], None]]
 """The run that fails if the function raises, and the function."""
@@ -121,6 +122,7 @@ class StageRunner:
         self, stage: Stage, meta: RunMeta, arrivals: dict[int, FlatValue]
     ) -> Activations | None:
         started = time.perf_counter()
+        self._prepare(meta, arrivals)
         self._context.weights.set_training(meta.randomness is not None)
         departures, activations = stage.forward(meta, arrivals)
         self._wait_for_device(stage)
@@ -140,6 +142,7 @@ class StageRunner:
         meta = activations.meta
         is_last = meta.trains and turn + 1 == progress.turns
         started = time.perf_counter()
+        self._prepare(meta, arrivals)
         with self._step.during_backward(is_last):
             departures = stage.backward(
                 activations, arrivals, cause.reaches_weights, cause.keeps_graph
@@ -154,6 +157,20 @@ class StageRunner:
             del progress.held[turn]
             progress.backwards_done += 1
         self._finish_if_done(progress)
+
+    def _prepare(self, meta: RunMeta, arrivals: dict[int, FlatValue]) -> None:
+        self._context.settings.follow(meta.settings)
+        if self._context.direct_copies is not None:
+            self._context.upload(arrivals.values(), self._upcoming())
+
+    def _upcoming(self) -> Iterator[FlatValue]:
+        """What the next tasks will read, in about the order of `next_task`."""
+        waiting = chain(
+            *(progress.gradients.values() for progress in self._active),
+            *(progress.values.values() for progress in self._active),
+        )
+        for arrivals in islice(waiting, _UPLOADS_AHEAD):
+            yield from arrivals.values()
 
     def _count(
         self, stage: Stage, direction: str, meta: RunMeta, started: float, ended: float

@@ -16,6 +16,7 @@ from hetero.worker.optimizer_shard import Group, OptimizerShard
 from hetero.worker.weights import Weights
 
 _TAKE_SPARSE_GRADIENTS = ("SGD", "Adagrad", "SparseAdam")
+MOST_BLAS_ELEMENTS = 2**30  # BLAS counts them in 32 bits
 
 
 class TrainingStep:
@@ -58,8 +59,8 @@ class TrainingStep:
     def measure(self, run: int) -> float:
         """The sum of the squares of this step's gradients. Raises if they cannot be applied."""
         self.begin(run)
-        squares = (self._squares(name, each) for name, each in self._parameters.items())
-        return self._squares_so_far + sum(squares)
+        squares = [self._squares(name, each) for name, each in self._parameters.items()]
+        return self._squares_so_far + sum(map(_total, squares))  # a GPU has them all queued
 
     def commit(self, gradient_scale: float) -> None:
         graded: list[Tensor] = [each for each in self._parameters.values() if each.grad is not None]
@@ -112,7 +113,7 @@ class TrainingStep:
         """Update each weight as its gradient completes, so that no gradient is kept."""
 
         def update(name: str, parameter: nn.Parameter) -> None:
-            self._squares_so_far += self._squares(name, parameter)
+            self._squares_so_far += _total(self._squares(name, parameter))
             self._update([parameter])
 
         with contextlib.ExitStack() as hooks:
@@ -124,10 +125,11 @@ class TrainingStep:
                 )
             yield
 
-    def _squares(self, name: str, parameter: nn.Parameter) -> float:
+    def _squares(self, name: str, parameter: nn.Parameter) -> list[Tensor]:
+        """The sum of the gradient's squares, in parts."""
         gradient = parameter.grad
         if gradient is None:
-            return 0.0
+            return []
         if gradient.is_sparse:
             assert self._spec is not None
             if self._spec.type not in _TAKE_SPARSE_GRADIENTS:
@@ -140,7 +142,7 @@ class TrainingStep:
         flat = gradient.flatten()
         if flat.dtype is not torch.float32:
             flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
-        return torch.vdot(flat, flat).item().real
+        return [torch.vdot(piece, piece) for piece in flat.split(MOST_BLAS_ELEMENTS)]
 
     def _update(self, parameters: list[Tensor]) -> None:
         if not parameters:
@@ -159,3 +161,7 @@ class TrainingStep:
     def _drop_gradients(self) -> None:
         for parameter in self._parameters.values():
             parameter.grad = None
+
+
+def _total(parts: list[Tensor]) -> float:
+    return sum(part.item().real for part in parts)

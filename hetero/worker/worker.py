@@ -1,5 +1,6 @@
 """A worker: modules on one device, and the one thread that computes with them."""
 
+import gc
 import logging
 import time
 from collections.abc import Callable
@@ -9,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hetero.errors import HeteroError, ModuleError, summarize
+from hetero.errors import GpuMemoryError
 from hetero.storage.state_dicts import Piece, TensorInfo
 from hetero.transport.messages import Backward, Call, Failure, Forward, Release, Reply
 from hetero.transport.transport import CALLER_ADDRESS
 from hetero.transport.values import FlatValue, pack
 from hetero.worker.calls import find
 from hetero.worker.context import WorkerContext
+from hetero.worker.failures import error_for_caller
 from hetero.worker.optimizer_shard import OptimizerShards
 from hetero.worker.stage_runner import StageRunner
 
@@ -55,8 +57,9 @@ class Worker:
         """The compute thread: take in what has arrived, do one task, and again."""
         while self._serving:
             self._take_in(timeout=0 if self.stages and self.stages.has_tasks() else None)
-            if self._last_task_seconds > _BACKLOG_SECONDS:
-                while self._take_in(timeout=0):  # a run's release may lie behind its inputs
+            # A run's release may lie behind its inputs, and an upload can only start once read.
+            if self._last_task_seconds > _BACKLOG_SECONDS or self.context.direct_copies:
+                while self._take_in(timeout=0):
                     pass
             self._run_a_stage()
 
@@ -105,6 +108,7 @@ class Worker:
     def _answer(self, call: Call, arguments: FlatValue) -> None:
         self._busy_since = time.monotonic() + find(call.function).grace_seconds
         torch.set_grad_enabled(False)
+        self.context.upload([arguments])
         positional, named = arguments.unpack()
         result = self._invoke(call.function, *positional, **named)
         self.context.transport.send(CALLER_ADDRESS, Reply(call.id), pack(result))
@@ -115,13 +119,21 @@ class Worker:
 
     def _perform(self, id: int, task: Callable[[], object]) -> None:
         started = self._busy_since = time.monotonic()
-        try:
-            task()
-        except Exception as error:
-            logger.debug("a task of %s failed", self.context.transport.address, exc_info=True)
-            self._fail(self._failure(id, error))
+        if (failure := self._attempt(id, task)) is not None:
+            self._fail(failure)
         self._busy_since = None
         self._last_task_seconds = time.monotonic() - started
+
+    def _attempt(self, id: int, task: Callable[[], object]) -> Failure | None:
+        address = self.context.transport.address
+        try:
+            task()
+        except Exception as raised:
+            logger.debug("a task of %s failed", address, exc_info=True)
+            error = error_for_caller(raised, address)
+            spoilt = None if self._is_device_sound() else address
+            return Failure(id, error.code, str(error), error.field, spoilt)
+        return None
 
     def _release(self, handle: int) -> None:
         if self.stages:
@@ -130,14 +142,10 @@ class Worker:
 
     def _fail(self, failure: Failure) -> None:
         self._release(failure.id)
+        if failure.code == GpuMemoryError.code and failure.spoilt is None:
+            gc.collect()  # a traceback's frames may hold the task's tensors in a cycle
+            torch.cuda.empty_cache()  # other processes share the GPU
         self.context.transport.send(CALLER_ADDRESS, failure)
-
-    def _failure(self, id: int, error: Exception) -> Failure:
-        address = self.context.transport.address
-        if not isinstance(error, HeteroError):
-            error = ModuleError(f"worker '{address}' raised {summarize(error)}")
-        spoilt = None if self._is_device_sound() else address
-        return Failure(id, error.code, str(error), error.field, spoilt)
 
     def _is_device_sound(self) -> bool:
         """A device-side assert spoils the CUDA context for good; only a new process helps."""

@@ -15,9 +15,11 @@ from hetero.transport.meter import Meter
 from hetero.transport.shared_memory import SharedMemoryLink
 from hetero.transport.transport import CALLER_ADDRESS, Transport
 from hetero.transport.values import pack
+from hetero.worker import training_step
 from hetero.worker.calls import name_of
 from hetero.worker.context import WorkerContext
 from hetero.worker.setup import PipelineSetup
+from hetero.worker.weights import Weights
 from hetero.worker.worker import Worker
 from tests.transport.test_links import SECRET, take
 
@@ -115,3 +117,13 @@ def test_a_worker_has_counted_an_inference_before_its_answer_leaves(ends, monkey
     for run in (1, 2):
         infer(caller, run, torch.ones(2))
     assert counts == [(1, 1), (2, 2)]
+
+
+def test_a_gradient_is_measured_in_pieces_that_blas_can_count(monkeypatch):
+    lengths, vdot, linear = [], torch.vdot, torch.nn.Linear(5, 2, bias=False)
+    monkeypatch.setattr(training_step, "MOST_BLAS_ELEMENTS", 4)
+    monkeypatch.setattr(torch, "vdot", lambda a, b: lengths.append(len(a)) or vdot(a, b))
+    step = training_step.TrainingStep(Weights({"linear": linear}), None)
+    step.begin(0)
+    linear.weight.grad = torch.full((2, 5), 3.0)
+    assert step.measure(0) == 90 and lengths == [4, 4, 2]

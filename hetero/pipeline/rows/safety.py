@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from hetero.data.batches import Batch, count_rows, has_rows, join_rows, take_rows
-from hetero.errors import InputError, ModuleError
+from hetero.errors import GpuMemoryError, InputError, ModuleError
 from hetero.modules import Blueprint
 from hetero.modules.row_notes import note_on_cutting, note_on_joining, notes_from_spec
 from hetero.modules.rows import Finding, RowAnalysis
@@ -96,17 +96,23 @@ class RowSafety:
                 self._tell(note_on_joining([reference], mixing))
         return Verdict(wanted, False, analysis.of(wanted), self._version_for_joining)
 
-    def try_joining(self, verdict: Verdict, requests: Sequence[Batch]) -> None:
-        """Settle the verdict for batches like this one. Each request has been answered alone."""
+    def try_joining(self, verdict: Verdict, requests: Sequence[Batch], rows: int = 0) -> None:
+        """Settle the verdict for batches like this one. Each request has been answered alone.
+
+        The trial takes about this many `rows`; by default, all. One that runs out of GPU memory
+        settles nothing, and raises.
+        """
         batch, deadline = join_rows(requests), self._state_manager.deadline()
 
         def compare(first: Batch, second: Batch) -> str | None:
             parts = [first, take_rows(second, slice(1)), second]
             return self._trials.of_joining(parts, verdict.wanted, deadline)
 
-        trial = partial(self._try, verdict, batch, 1, count_rows(batch), compare, deadline)
+        trial = partial(self._try, verdict, batch, 1, rows or count_rows(batch), compare, deadline)
         try:
             self._driver.supervisor.in_turn(trial, deadline)
+        except GpuMemoryError:
+            raise
         except ModuleError as error:
             verdict.mixing = f"on other sets of the same rows, {error}"
         if verdict.mixing:
@@ -132,7 +138,7 @@ class RowSafety:
             if uneven is not None and not self._of_cutting(batch).mixing:
                 raise InputError(f"{uneven} ({error})", uneven.field) from error
             if note is not None:  # it may have needed more memory so
-                raise ModuleError(f"{error} ({note})", error.field) from error
+                raise type(error)(f"{error} ({note})", error.field) from error
             raise
         if note is not None:
             self._tell(note)

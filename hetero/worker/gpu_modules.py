@@ -1,0 +1,116 @@
+"""Makes modules on a GPU behave as they do on the CPU, where CUDA or cuDNN would not.
+
+An id or a class that is out of range trips an assert in the kernel, which ruins the process. So
+torch's layers that take them are checked first, wherever they lie within a module.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hetero.adapters.transforms import is_transformed
+from hetero.kernels import L1Cost, load_kernel
+
+
+def prepare_for_gpu(roots: Iterable[nn.Module], device: torch.device) -> None:
+    modules = {module: None for root in roots for module in root.modules()}
+    for module in modules:
+        if isinstance(module, nn.RNNBase) or type(module).forward in _CHECKS:
+            _guard_by_hooks(module)
+    flatten_recurrent_weights(modules)
+    if device.type == "cuda" and any(isinstance(module, L1Cost) for module in modules):
+        load_kernel(device)  # now, so that a failure shows at the start
+
+
+def flatten_recurrent_weights(modules: Iterable[nn.Module]) -> None:
+    """cuDNN wants them in one block of memory, or else copies them for each call, and warns."""
+    for module in modules:
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
+
+
+@contextlib.contextmanager
+def guarding(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+    """Around one call of a module's `forward`."""
+    # A subclass with a forward of its own may take anything, such as a mask for its positions.
+    if (check := _CHECKS.get(type(module).forward)) is not None:
+        with contextlib.suppress(TypeError, AttributeError):  # torch names a wrong argument better
+            check(module, *args, **kwargs)
+    has_cudnn = torch.backends.cudnn.enabled
+    if isinstance(module, nn.RNNBase) and torch.is_grad_enabled() and not module.training:
+        torch.backends.cudnn.enabled = False  # it has no backward for an RNN in eval mode
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = has_cudnn
+
+
+def _guard_by_hooks(module: nn.Module) -> None:
+    entered: list[contextlib.AbstractContextManager[None]] = []
+
+    def before(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not torch.compiler.is_compiling():
+            guard = guarding(module, args, kwargs)
+            guard.__enter__()
+            entered.append(guard)
+
+    def after(*_: object) -> None:
+        if entered:
+            entered.pop().__exit__(None, None, None)
+
+    module.register_forward_pre_hook(before, with_kwargs=True)
+    module.register_forward_hook(after, always_call=True)
+
+
+def _check_range(what: str, values: Tensor, least: int, most: int) -> None:
+    values = values.values() if values.is_nested else values
+    if values.numel() and not is_transformed(values):
+        for value in torch.stack(values.detach().aminmax()).tolist():
+            if not least <= value <= most:
+                raise IndexError(f"{what} {value} is out of range; give one from {least} to {most}")
+
+
+def _check_ids(table: nn.Embedding | nn.EmbeddingBag, input: Tensor) -> None:
+    _check_range("id", input, 0, len(table.weight) - 1)
+
+
+def _check_bags(
+    table: nn.EmbeddingBag,
+    input: Tensor,
+    offsets: Tensor | None = None,
+    per_sample_weights: Tensor | None = None,
+) -> None:
+    _check_ids(table, input)
+    if offsets is None or offsets.dim() != 1 or not len(offsets) or is_transformed(offsets):
+        return
+    _check_range("offset", offsets, 0, input.numel())
+    if (offsets[0] != 0) | (offsets.diff() < 0).any():
+        raise IndexError("the offsets are out of order; give ones that start at 0 and never fall")
+
+
+def _check_classes(loss: nn.Module, input: Tensor, target: Tensor) -> None:
+    if target.is_floating_point() or not input.dim():  # probabilities, or torch's to refuse
+        return
+    if (ignored := getattr(loss, "ignore_index", None)) is not None:
+        target = torch.where(target.long() == ignored, 0, target)
+    least = -1 if isinstance(loss, nn.MultiLabelMarginLoss) else 0  # -1 ends a row's labels
+    _check_range("class", target, least, input.shape[min(1, input.dim() - 1)] - 1)
+
+
+def _check_probabilities(loss: nn.BCELoss, input: Tensor, target: Tensor) -> None:
+    _check_range("probability", input, 0, 1)
+    _check_range("target", target, 0, 1)
+
+
+_CHECKS: dict[Callable[..., Any], Callable[..., None]] = {
+    nn.Embedding.forward: _check_ids,
+    nn.EmbeddingBag.forward: _check_bags,
+    nn.CrossEntropyLoss.forward: _check_classes,
+    nn.NLLLoss.forward: _check_classes,
+    nn.MultiMarginLoss.forward: _check_classes,
+    nn.MultiLabelMarginLoss.forward: _check_classes,
+    nn.BCELoss.forward: _check_probabilities,
+}

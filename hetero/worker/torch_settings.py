@@ -1,0 +1,84 @@
+"""torch's process-wide settings for precision and determinism, as the caller has them.
+
+They travel with each run and each call of a split model, so a worker computes as the caller would
+at that moment, even within `torch.backends.cudnn.flags(...)`.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from msgspec import msgpack
+from torch.backends import cuda, cudnn, mkldnn
+
+
+class _Setting(NamedTuple):
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+
+
+def _attribute(owner: object, name: str) -> _Setting:
+    return _Setting(partial(getattr, owner, name), partial(setattr, owner, name))
+
+
+def _precision(backend: str, operation: str) -> _Setting:
+    """`torch.backends.<backend>.<operation>.fp32_precision`."""
+    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    return _Setting(partial(read, backend, operation), partial(write, backend, operation))
+
+
+def _older(setting: _Setting) -> _Setting:
+    """torch refuses to read an older TF32 flag that the newer `fp32_precision` contradicts."""
+
+    def read() -> Any:
+        try:
+            return setting.read()
+        except RuntimeError:
+            return None
+
+    return _Setting(read, setting.write)
+
+
+# In the order of writing: a general setting overwrites the particular ones after it.
+_SETTINGS = (
+    _older(_Setting(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision)),
+    _older(_attribute(cudnn, "allow_tf32")),
+    _precision("generic", "all"),
+    *(
+        _precision(backend, operation)
+        for backend in ("cuda", "mkldnn")
+        for operation in ("all", "matmul", "conv", "rnn")
+    ),
+    _attribute(cuda.matmul, "allow_fp16_reduced_precision_reduction"),
+    _attribute(cuda.matmul, "allow_bf16_reduced_precision_reduction"),
+    _attribute(cuda.matmul, "allow_fp16_accumulation"),
+    _attribute(cudnn, "enabled"),
+    _attribute(cudnn, "benchmark"),
+    _attribute(cudnn, "deterministic"),
+    _attribute(mkldnn, "enabled"),
+    _Setting(cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
+    _Setting(cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
+    _Setting(cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
+    _Setting(cuda.math_sdp_enabled, cuda.enable_math_sdp),
+    _Setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+)
+_encode = msgpack.Encoder().encode
+
+
+def current_settings() -> bytes:
+    return _encode([read() for read, _ in _SETTINGS])
+
+
+class TorchSettings:
+    """A worker's side. What its modules set themselves stays until the caller's settings change."""
+
+    def __init__(self) -> None:
+        self._followed = current_settings()
+
+    def follow(self, settings: bytes) -> None:
+        if settings and settings != self._followed:
+            for (read, write), value in zip(_SETTINGS, msgpack.decode(settings), strict=True):
+                if value is not None and value != read():
+                    write(value)
+            self._followed = settings
