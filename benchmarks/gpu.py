@@ -8,9 +8,9 @@ Crossing: 64 MiB of float32 go to a module that returns one element. The crossin
 stage's own, by the worker's meter, from the link's buffer until the card has the tensor. The round
 trip adds the caller's copy into that buffer. The peer copies from pinned memory, and waits.
 
-Busy: a CPU worker scales batches of 16 MiB, and a GPU worker multiplies each by a matrix many times.
-Eight batches are kept under way. The GPU's share is the time that the same products take on a tensor
-that is already on the card, over the time that a batch takes. The peer does it all in one loop.
+Busy: a CPU worker scales batches of 16 MiB, and a GPU worker multiplies each by a matrix many
+times. Eight batches are kept under way. The GPU's share is the time that the same products take on
+a tensor that is already on the card, over the time that a batch takes. The peer uses one loop.
 
 Figures are medians of the rounds, after a warm-up. --rehearse runs small sizes on the CPU, to test
 this script; its figures mean nothing.

@@ -19,6 +19,7 @@ import ray
 from hetero.actors.allocator import tune_allocator
 from hetero.errors import HeteroError, PlacementError, SpecError, summarize
 from hetero.transport.meter import Meter, Reading
+from hetero.worker.cores import ThreadPlan, count_cores
 
 if TYPE_CHECKING:
     import torch
@@ -41,7 +42,7 @@ class ActorConfig:
     name: str  # of the worker
     address: str
     replica: int
-    threads: int
+    threads: ThreadPlan
     secret: bytes
     environment: dict[str, str]
     import_paths: list[str]
@@ -65,7 +66,9 @@ class CpuActor:
         self._totals_due = 0.0
         os.environ.update(config.environment)
         tune_allocator()
-        os.environ["OMP_NUM_THREADS"] = str(config.threads)
+        self._cores = count_cores()
+        os.environ["OMP_NUM_THREADS"] = str(config.threads.fixed(self._cores))
+        os.environ.setdefault("RAYON_NUM_THREADS", os.environ["OMP_NUM_THREADS"])  # tokenizers
         sys.path += [path for path in config.import_paths if path not in sys.path]
         sys.stdout = sys.stderr  # Ray copies both to the caller, whose stdout is for results
 
@@ -131,10 +134,11 @@ class CpuActor:
         from hetero.transport.direct_copies import DirectCopies
         from hetero.transport.transport import Transport
         from hetero.worker.context import WorkerContext
+        from hetero.worker.threads import following_the_work
         from hetero.worker.worker import Worker
 
         config = self._config
-        torch.set_num_threads(config.threads)
+        torch.set_num_threads(config.threads.fixed(self._cores))
         self._mailbox, self._read = Mailbox(), read
         self._transport = Transport(config.address, config.secret, self._meter)
         copies = None
@@ -142,6 +146,7 @@ class CpuActor:
             copies = DirectCopies(device)
             copies.check()
         context = WorkerContext(config.name, config.replica, self._transport, device, copies)
+        context.threads = following_the_work(config.threads, self._cores, context.is_on_gpu)
         self._worker = Worker(context)
         if (function := pickle.loads(set_up)) is not None:
             function(self._worker)

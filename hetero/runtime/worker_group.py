@@ -34,6 +34,7 @@ from hetero.transport.meter import Meter, Reading
 from hetero.transport.transport import CALLER_ADDRESS, Message, Transport
 from hetero.transport.values import NOTHING, pack
 from hetero.worker.calls import GRACE_SECONDS, name_of
+from hetero.worker.cores import ThreadPlan
 from hetero.worker.worker import Worker
 
 logger = logging.getLogger("hetero.actors.crew")  # its released name
@@ -192,11 +193,13 @@ class WorkerGroup:
 
     def _launch(self, worker: plan.Worker, replica: plan.Replica) -> WorkerHandle:
         assert self._reservation is not None
+        replicas = [each for worker in self._plan.workers for each in worker.replicas]
+        neighbours = sum(each.node == replica.node for each in replicas)
         config = ActorConfig(
             worker.name,
             replica.address,
             worker.replicas.index(replica),
-            replica.threads,
+            ThreadPlan(replica.threads, neighbours, replica.has_declared_cpus),
             self._secret,
             self._connection.worker_environment(),
             self._connection.import_paths(replica.node),

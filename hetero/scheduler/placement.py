@@ -124,6 +124,7 @@ def _replicas(
                 cpus=actor.cpus / WHOLE,
                 gpus=actor.gpus / WHOLE,
                 threads=max(int(node.cpus / actors_on[node.id] if cpus is None else cpus), 1),
+                has_declared_cpus=cpus is not None,
             )
     return replicas
 

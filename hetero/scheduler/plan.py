@@ -58,7 +58,8 @@ class Replica:
     bundle: int
     cpus: float
     gpus: float
-    threads: int
+    threads: int  # for training, and for all else if it `has_declared_cpus`
+    has_declared_cpus: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,42 +1,31 @@
 """Dynamic batching: merge the requests that arrive while an earlier batch runs."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from msgspec import Struct
-
 from hetero.data.batches import join_rows, split_rows
 from hetero.errors import DeadlineError, UnavailableError
 from hetero.runtime.runs import Deadline, Ending
+from hetero.service.batch_costs import Size, length_of
 from hetero.service.merging import MergeValidator
-from hetero.service.signatures import RequestSignature, Values
+from hetero.service.request_queue import Inference, RequestQueue
+from hetero.service.signatures import Values
 
 _TIMER_STEP_SECONDS = 0.001
 _LATENESS_SECONDS = 0.05  # by which a deadline may be overrun, to save a timer for each request
-_NOT_VALIDATED = RequestSignature((), 0, 0, None)
-
-
-class Inference(Struct, eq=False):
-    """One request. `on_end` is None once it has ended, or its caller has left."""
-
-    on_end: Ending | None
-    started: float  # by `time.monotonic()`
-    inputs: Any = None
-    signature: RequestSignature = _NOT_VALIDATED
-    batch: "_Batch | None" = None
-    validation: "asyncio.Task[None] | None" = None  # while inputs of a new shape are checked
+_IDLE_QUEUES = 64  # that are kept for what they have measured
 
 
 @dataclass(slots=True)
 class _Batch:
     requests: list[Inference]
-    due: float | None = None  # when it must start; None for a request that runs alone
+    queue: RequestQueue | None = None  # None for a request that runs alone
     rows: int = 0
-    result_bytes: int = 0
     stop: Callable[[], None] | None = None  # set while it runs
     times: list[float] = field(default_factory=list)  # when it started, was sent and came back
     timers: Sequence[asyncio.TimerHandle] = ()
@@ -52,9 +41,11 @@ End = Callable[[list[Inference], list[Any], BaseException | None], None]
 class Batcher:
     """Merges requests with the same `merge_key`, runs them as one, and splits the outputs.
 
-    A waiting batch starts when it is full, when its oldest request has waited `max_wait`, or when
-    nothing is running and a turn of the event loop brings no new request. If a merged run fails,
-    its requests run again one by one, so that only the one at fault gets the error.
+    A batch starts when it is full, when its oldest request has waited `max_wait`, or when nothing
+    is running and a turn of the event loop brings no new request. But once enough batches run to
+    keep every worker busy, only a full one does: the rest would only wait at the workers, while
+    here they can still find better companions. If a merged run fails, its requests run again one
+    by one, so that only the one at fault gets the error.
 
     It works by callbacks, since a task and a future for each request cost more than a small model.
     """
@@ -67,16 +58,21 @@ class Batcher:
         max_wait: float,
         max_bytes: int,
         deadline: float,
+        replicas: Sequence[int] = (1,),
     ) -> None:
+        """`replicas` has a number for each of the pipeline's workers."""
         self._execute = execute
         self._end = end
         self._max_rows = max_rows
         self._max_wait = max_wait
-        self._max_bytes = max_bytes
+        self._new_queue = partial(RequestQueue, max_rows, max_bytes, max(replicas))
+        self._enough_batches = sum(replicas) + 1
         self._deadline = deadline
-        self._waiting: dict[Hashable, _Batch] = {}
+        self._queues: dict[Hashable, RequestQueue] = {}
+        self._waiting: dict[RequestQueue, None] = {}  # those that hold requests
         self._running = 0
-        self._has_timer = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = math.inf
         self._is_watching_arrivals = False
         self._arrivals = 0
 
@@ -87,26 +83,25 @@ class Batcher:
         if key is None or (validator and validator.verdict.mixing):
             self._start_alone(request)
             return
-        batch = self._waiting.get(key)
-        if batch is not None and (
-            batch.rows + signature.rows > self._max_rows
-            or batch.result_bytes + signature.result_bytes > self._max_bytes
-        ):
-            self._start_waiting(key)
-            batch = None
-        if batch is None:
-            batch = self._waiting[key] = _Batch([], due=request.started + self._max_wait)
+        queue = self._queues.get(key) or self._add_queue(key)
+        request.length = length_of(request.inputs)
+        queue.add(request)
+        self._arrivals += 1
+        if queue not in self._waiting:
+            self._waiting[queue] = None
+            self._review_at(request.started + self._max_wait)
             if not self._running:
                 self._watch_arrivals()
-            if not self._has_timer:
-                self._start_those_due_in(self._max_wait)
-        self._arrivals += 1
-        request.batch = batch
-        batch.requests.append(request)
-        batch.rows += signature.rows
-        batch.result_bytes += signature.result_bytes
-        if batch.rows >= self._max_rows:
-            self._start_waiting(key)
+        if queue.is_full:
+            self._start_from(queue)
+
+    def withdraw(self, request: Inference, batch: _Batch | None) -> None:
+        """For a request that has ended early, and the batch that it ran in, if any."""
+        queue = self._queues.get(request.signature.merge_key)
+        if batch is not None:
+            self.stop_if_unwanted(batch)
+        elif queue is not None and request in queue.requests:
+            self._take(queue, [request])
 
     def stop_if_unwanted(self, batch: _Batch) -> None:
         """Cancel a running batch if the callers of all its requests have left."""
@@ -115,11 +110,18 @@ class Batcher:
             self._release(batch)
             _report(batch, False)
 
+    def _add_queue(self, key: Hashable) -> RequestQueue:
+        idle = [old for old, each in self._queues.items() if not (each.requests or each.running)]
+        for old in idle[:-_IDLE_QUEUES]:
+            del self._queues[old]
+        queue = self._queues[key] = self._new_queue()
+        return queue
+
     def _start_alone(
         self, request: Inference, on_done: Callable[[bool], None] | None = None
     ) -> None:
-        request.batch = _Batch([request], on_done=on_done)
-        self._start(request.batch)
+        if request.on_end:
+            self._start(_Batch([request], on_done=on_done))
 
     def _start_for_trial(self, requests: list[Inference], validator: MergeValidator) -> None:
         """Run the requests one by one, and then hand those that succeeded to the validator."""
@@ -136,12 +138,28 @@ class Batcher:
         for request in requests:
             self._start_alone(request, partial(on_done, request))
 
-    def _start_waiting(self, key: Hashable) -> None:
-        self._start(self._waiting.pop(key))
+    def _start_from(self, queue: RequestQueue, is_hurried: bool = False) -> None:
+        """Start the batches that need wait no longer. With `is_hurried`, none waits for more."""
+        while queue.requests:
+            waited = time.monotonic() - queue.requests[0].started + _TIMER_STEP_SECONDS
+            is_saturated = queue.running >= self._enough_batches
+            patience = self._deadline if is_saturated else 0 if is_hurried else self._max_wait
+            requests = queue.choose() if queue.is_full or waited > patience else []
+            rows = sum([each.signature.rows for each in requests])
+            if not requests or (is_saturated and rows < self._max_rows and waited <= patience):
+                self._review_at(queue.requests[0].started + patience)
+                return
+            self._take(queue, requests)
+            self._start(_Batch(requests, queue, rows))
 
-    def _start_all(self) -> None:
-        for key in list(self._waiting):
-            self._start_waiting(key)
+    def _take(self, queue: RequestQueue, requests: list[Inference]) -> None:
+        queue.remove(requests)
+        if not queue.requests:
+            del self._waiting[queue]
+
+    def _start_all(self, is_hurried: bool = True) -> None:
+        for queue in list(self._waiting):
+            self._start_from(queue, is_hurried)
 
     def _start_when_quiet(self, arrivals_before: int) -> None:
         """Start the waiting batches, unless the last turn of the loop brought a request."""
@@ -157,24 +175,23 @@ class Batcher:
             self._is_watching_arrivals = True
             asyncio.get_running_loop().call_soon(self._start_when_quiet, arrivals_before)
 
-    def _start_those_due_in(self, seconds: float) -> None:
-        """One timer serves all batches, since setting and cancelling one is costly."""
-        self._has_timer = True
-        asyncio.get_running_loop().call_later(seconds, self._start_those_due)
+    def _review_at(self, due: float) -> None:
+        """One timer serves all queues, since setting and cancelling one is costly."""
+        if due < self._timer_due:
+            if self._timer is not None:
+                self._timer.cancel()
+            seconds = max(due - time.monotonic(), _TIMER_STEP_SECONDS)
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._review)
+            self._timer_due = due
 
-    def _start_those_due(self) -> None:
-        self._has_timer = False
-        for key, batch in list(self._waiting.items()):  # the oldest comes first
-            assert batch.due is not None
-            if (left := batch.due - time.monotonic()) >= _TIMER_STEP_SECONDS:
-                self._start_those_due_in(left)
-                return
-            self._start_waiting(key)
+    def _review(self) -> None:
+        self._timer, self._timer_due = None, math.inf
+        self._start_all(is_hurried=False)
 
     def _start(self, batch: _Batch) -> None:
-        requests = batch.requests = [request for request in batch.requests if request.on_end]
-        if not requests:
-            return
+        requests = batch.requests
+        for request in requests:
+            request.batch = batch
         batch.times.append(time.monotonic())
         is_merged, validator = len(requests) > 1, requests[0].signature.validator
         try:
@@ -190,7 +207,9 @@ class Batcher:
             asyncio.get_running_loop().call_soon(self._distribute, requests, None, error)
         else:
             batch.times.append(time.monotonic())
-            self._running += batch.due is not None
+            if batch.queue is not None:
+                self._running += 1
+                batch.queue.running += 1
             if requests[-1].started - requests[0].started > _LATENESS_SECONDS:
                 self._set_deadline_timers(batch)
 
@@ -213,16 +232,21 @@ class Batcher:
         batch.stop = None
         for timer in batch.timers:
             timer.cancel()
-        if batch.due is None:
+        if batch.queue is None:
             return
         self._running -= 1
-        if sum([each.rows for each in self._waiting.values()]) >= batch.rows:
+        batch.queue.running -= 1
+        if sum([each.rows for each in self._waiting]) >= batch.rows:
             self._start_all()  # now, so that the workers compute while we answer
         elif self._waiting:
+            self._start_from(batch.queue)
             self._watch_arrivals()  # the clients being answered may send again at once, and join
 
     def _finish(self, batch: _Batch, outputs: Values | None, error: BaseException | None) -> None:
         batch.times.append(time.monotonic())
+        if batch.queue is not None and error is None:
+            size = Size(batch.rows, max([each.length for each in batch.requests]))
+            batch.queue.record_run(size, batch.times[0], batch.times[-1])
         self._release(batch)
         self._distribute(batch.requests, outputs, error)
         _report(batch, error is None)

@@ -12,7 +12,8 @@ from hetero.errors import DeadlineError, QueueFullError, UnavailableError, UserE
 from hetero.pipeline.pipeline import Pipeline
 from hetero.runtime.runs import Ending
 from hetero.runtime.statistics import Statistics
-from hetero.service.batching import Batcher, Inference
+from hetero.service.batching import Batcher
+from hetero.service.request_queue import Inference
 from hetero.service.settings import Settings
 from hetero.service.signatures import SignatureCache, Values
 from hetero.service.usage import Usage
@@ -48,9 +49,9 @@ class ServedPipeline:
             self._signatures = SignatureCache(pipeline, settings)
         rows = spec.batching.max_size if spec.batching else 1
         wait = spec.batching.max_wait_ms / 1000 if spec.batching else 0
-        self._batcher = Batcher(
-            self._execute, self._end, rows, wait, settings.max_result_bytes, settings.deadline
-        )
+        replicas = [len(each.replicas) for each in pipeline.plan.workers] if pipeline else [1]
+        limits = rows, wait, settings.max_result_bytes, settings.deadline
+        self._batcher = Batcher(self._execute, self._end, *limits, replicas)
 
     @property
     def state(self) -> str:
@@ -126,8 +127,7 @@ class ServedPipeline:
             self._count_ended(1, time.monotonic() - request.started, answered=False)
             if request.validation is not None:
                 request.validation.cancel()
-            if batch is not None:
-                self._batcher.stop_if_unwanted(batch)
+            self._batcher.withdraw(request, batch)
 
     async def infer(
         self, inputs: Values, outputs: Sequence[str] | None, timeout: float | None = None

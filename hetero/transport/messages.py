@@ -22,6 +22,10 @@ class RunMeta(Struct, array_like=True, gc=False):
     is_dry: bool = False  # it must change nothing, and in train mode leaves out the noise
     settings: bytes = b""  # the caller's, from `worker.torch_settings`
 
+    @property
+    def is_inference(self) -> bool:
+        return self.randomness is None and not (self.differentiable or self.is_dry)
+
 
 class Forward(Struct, tag=0, array_like=True, gc=False):
     """Carries the values of one edge, in the order of its references."""

@@ -11,6 +11,7 @@ from hetero.errors import ResourceError
 from hetero.transport.direct_copies import DirectCopies
 from hetero.transport.transport import Transport
 from hetero.transport.values import FlatValue
+from hetero.worker.threads import Threads
 from hetero.worker.torch_settings import TorchSettings
 from hetero.worker.weights import Weights
 
@@ -24,6 +25,7 @@ class WorkerContext:
     direct_copies: DirectCopies | None = None
     weights: Weights = field(default_factory=Weights)
     settings: TorchSettings = field(default_factory=TorchSettings)
+    threads: Threads | None = None
     held: dict[int, Any] = field(default_factory=dict)
     """Values kept for the caller, by handle, until it sends a `Release`.
 
@@ -33,6 +35,11 @@ class WorkerContext:
     def __post_init__(self) -> None:
         self.is_on_gpu = self.device.type != "cpu"
         self.transport.downloader = self.direct_copies
+
+    def choose_threads(self, is_inference: bool) -> None:
+        """Call it before a task computes. Only for inference does their number follow the load."""
+        if self.threads is not None:
+            self.threads.choose(is_inference)
 
     def upload(self, payloads: Iterable[FlatValue], upcoming: Iterable[FlatValue] = ()) -> None:
         """Call it before a task reads its payloads. The `upcoming` ones cross while it computes.

@@ -110,6 +110,7 @@ class OptimizerShards:
         self._shards: dict[int, OptimizerShard] = {}
 
     def perform(self, call: ShardCall) -> Any:
+        self._context.choose_threads(is_inference=False)
         for key in self._shards.keys() - call.keys_in_use:
             del self._shards[key]
         address, shard = self._context.transport.address, self._shards.get(call.key)

@@ -160,6 +160,7 @@ class StageRunner:
 
     def _prepare(self, meta: RunMeta, arrivals: dict[int, FlatValue]) -> None:
         self._context.settings.follow(meta.settings)
+        self._context.choose_threads(meta.is_inference)
         if self._context.direct_copies is not None:
             self._context.upload(arrivals.values(), self._upcoming())
 

@@ -114,15 +114,18 @@ class Worker:
         self.context.transport.send(CALLER_ADDRESS, Reply(call.id), pack(result))
 
     def _invoke(self, name: str, /, *positional: Any, **named: Any) -> Any:
-        owner, function, _ = find(name)
-        return function(self._parts[owner], *positional, **named)
+        target = find(name)
+        return target.function(self._parts[target.owner], *positional, **named)
 
     def _perform(self, id: int, task: Callable[[], object]) -> None:
         started = self._busy_since = time.monotonic()
         if (failure := self._attempt(id, task)) is not None:
             self._fail(failure)
         self._busy_since = None
-        self._last_task_seconds = time.monotonic() - started
+        ended = time.monotonic()
+        self._last_task_seconds = ended - started
+        if self.context.threads is not None:
+            self.context.threads.note_task(started, ended)
 
     def _attempt(self, id: int, task: Callable[[], object]) -> Failure | None:
         address = self.context.transport.address

@@ -9,8 +9,8 @@ JOBS = ("train", "infer", "differentiate", "share_a_forward")
     ("seed", "kills", "seconds", "link"),
     [
         (0, 2, 6, "auto"),
-        pytest.param(1, 10, 30, "auto", marks=pytest.mark.slow),
-        pytest.param(2, 5, 20, "ray", marks=pytest.mark.slow),
+        pytest.param(1, 10, 30, "auto", marks=[pytest.mark.slow, pytest.mark.long]),
+        pytest.param(2, 5, 20, "ray", marks=[pytest.mark.slow, pytest.mark.long]),
     ],
 )
 def test_every_answer_and_the_final_weights_are_plain_torchs(

@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -136,12 +137,15 @@ def test_runs_that_ended_count_against_the_window_until_a_worker_drops_them(pipe
 
 
 def test_work_whose_deadline_has_passed_does_not_start(pipeline):
+    def sent(statistics):
+        return {ends: replace(link, seconds=0) for ends, link in statistics.links.items()}
+
     before = pipeline.statistics()
     assert isinstance(tripled(pipeline, 1, timeout=0).exception(PATIENCE), DeadlineError)
     with pytest.raises(DeadlineError):
         pipeline.train_step({"x": torch.ones(1, 2)}, timeout=0)
     assert pipeline.state == "ready"
-    assert pipeline.statistics().links == before.links
+    assert sent(pipeline.statistics()) == sent(before)
 
 
 def test_a_request_that_kills_its_worker_fails_alone_and_the_figures_survive(pipeline):

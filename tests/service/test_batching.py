@@ -4,7 +4,8 @@ import time
 import pytest
 import torch
 
-from hetero.service.batching import Batcher, Inference
+from hetero.service.batching import Batcher
+from hetero.service.request_queue import Inference
 from hetero.service.signatures import RequestSignature, common_rows
 
 

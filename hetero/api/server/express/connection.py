@@ -21,7 +21,7 @@ from hetero.api.server.connection import BoundedConnection
 from hetero.api.server.express.heads import HEAD_END, MOST_HEAD_BYTES
 from hetero.api.server.express.router import ExpressRouter, RouteMatch
 from hetero.errors import HeteroError
-from hetero.service.batching import Inference
+from hetero.service.request_queue import Inference
 from hetero.service.served_pipeline import ServedPipeline
 from hetero.service.service import Service
 from hetero.service.settings import SMALL_BYTES

@@ -1,0 +1,90 @@
+"""Chooses how many threads torch computes a worker's next task with.
+
+An idle OpenMP thread spins before it sleeps, so more threads than cores cost far more than they
+bring. For inference, the workers on a machine divide its cores by the work that each has lately
+done. Training keeps to one number, since the last bits of a sum depend on it.
+"""
+
+import logging
+import math
+import sys
+import time
+from collections.abc import Sequence
+
+import torch
+
+from hetero.worker.cores import ThreadPlan
+from hetero.worker.load_table import Load, LoadTable
+
+logger = logging.getLogger(__name__)
+
+_MEMORY_SECONDS = 0.3  # over which the load is averaged
+_REVIEW_SECONDS = 0.02  # between measurements, and between looks at the other workers
+_IDLE_SECONDS = 1.0  # after which a worker's load no longer counts
+_ROUNDING = 0.25  # a share this close to a further whole core gets it
+_HYSTERESIS = 0.1  # changing the number empties torch's caches
+
+
+def fair_share(cores: int, busy: float, others: Sequence[Load]) -> float:
+    """The cores that workers with fixed threads leave, divided in proportion to load."""
+    free = cores - sum(other.busy * other.threads for other in others)
+    total = busy + sum(other.busy for other in others if not other.threads)
+    return free * busy / total if total else free
+
+
+class Threads:
+    """For the compute thread."""
+
+    def __init__(self, plan: ThreadPlan, cores: int, table: LoadTable, is_on_gpu: bool) -> None:
+        self._fixed = self._count = self._share = plan.fixed(cores)
+        self._cores = cores
+        self._table = table
+        self._is_on_gpu = is_on_gpu
+        self._is_always_fixed = self._is_fixed = plan.is_declared or is_on_gpu
+        self._busy = 0.0
+        self._task_seconds = 0.0
+        self._measured = math.inf  # until its first computation, since its start-up is no load
+        self._cpu_seconds = 0.0
+        self._next_review = 0.0
+
+    def choose(self, is_inference: bool) -> None:
+        """Call it before a task computes."""
+        self._is_fixed = self._is_always_fixed or not is_inference
+        if (now := time.monotonic()) >= self._next_review:
+            self._review(now)
+        count = self._fixed if self._is_fixed else self._share
+        if count != self._count:
+            self._count = count
+            torch.set_num_threads(count)
+
+    def note_task(self, started: float, ended: float) -> None:
+        if (elapsed := ended - self._measured) >= _REVIEW_SECONDS:
+            before, self._cpu_seconds = self._cpu_seconds, time.thread_time()
+            busy = min((self._cpu_seconds - before) / elapsed, 1.0)
+            self._busy += (busy - self._busy) * -math.expm1(-elapsed / _MEMORY_SECONDS)
+            self._measured, self._task_seconds = ended, ended - started
+            self._publish(ended)
+
+    def _review(self, now: float) -> None:
+        self._next_review = now + _REVIEW_SECONDS
+        if self._measured == math.inf:
+            self._measured, self._cpu_seconds = now, time.thread_time()
+        self._publish(now)
+        if self._busy and not self._is_fixed:
+            share = fair_share(self._cores, self._busy, self._table.others(now)) + _ROUNDING
+            if not self._share - _HYSTERESIS <= share < self._share + 1:
+                self._share = max(1, int(share))
+
+    def _publish(self, now: float) -> None:
+        """A GPU worker keeps one core busy, whatever its threads."""
+        threads = 1 if self._is_on_gpu else self._fixed * self._is_fixed
+        self._table.publish(Load(self._busy, threads, now + _IDLE_SECONDS + 2 * self._task_seconds))
+
+
+def following_the_work(plan: ThreadPlan, cores: int, is_on_gpu: bool) -> Threads | None:
+    """None if workers cannot see each other's load here, and so keep to their fixed threads."""
+    try:
+        return Threads(plan, cores, LoadTable(), is_on_gpu) if sys.platform == "linux" else None
+    except OSError as error:
+        logger.warning("this worker keeps to %d thread(s), since %s", plan.fixed(cores), error)
+        return None
