@@ -26,6 +26,8 @@ COMMON_SETTINGS = {
     # Ray reads this on import, which a peer does before hetero's start-up can set it.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
+ALL_CORES = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
+"""For real models, which every contender may compute on all the cores."""
 WORKER_CPUS = 0.25
 """What each worker or deployment asks of Ray: little enough that all fit on two cores."""
 
@@ -37,6 +39,7 @@ def contender_process(
     *,
     time_limit: float,
     settings: Mapping[str, str] | None = None,
+    python: str = sys.executable,
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Run `python -m module`. It is killed at the end, as some peers hang in their teardown."""
     inherited = {
@@ -48,7 +51,7 @@ def contender_process(
         log = Path(folder, "log")
         with log.open("wb") as output:
             process = subprocess.Popen(
-                [sys.executable, "-m", module, *map(str, arguments)],
+                [python, "-m", module, *map(str, arguments)],
                 env={**inherited, **COMMON_SETTINGS, "TMPDIR": folder, **(settings or {})},
                 cwd=folder,
                 stdin=subprocess.PIPE,
@@ -90,11 +93,19 @@ def hand_in(result_file: Path, result: object) -> None:
     wait_to_be_ended()
 
 
-def result_of(module: str, arguments: Sequence[object], *, time_limit: float) -> Any:
+def result_of(
+    module: str,
+    arguments: Sequence[object],
+    *,
+    time_limit: float,
+    settings: Mapping[str, str] | None = None,
+) -> Any:
     """Run a module that takes a file name first and calls `hand_in` with it."""
     with tempfile.TemporaryDirectory() as folder:
         result_file = Path(folder, "result.json")
-        with contender_process(module, [result_file, *arguments], time_limit=time_limit) as process:
+        with contender_process(
+            module, [result_file, *arguments], time_limit=time_limit, settings=settings
+        ) as process:
             wait_until(result_file.exists, process)
         return json.loads(result_file.read_text())
 

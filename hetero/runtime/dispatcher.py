@@ -27,6 +27,7 @@ class Dispatcher:
         self.answered = 0
         self.blamed = 0  # losses that a run or a call is known to have caused
         self.workers = workers
+        self.at_each_tick: list[Callable[[], None]] = []  # none of them may block
         self._addresses = Addresses(plan)
         self._replica_counts = [len(worker.replicas) for worker in plan.workers]
         self._is_replicated = max(self._replica_counts) > 1
@@ -109,10 +110,17 @@ class Dispatcher:
         """Free what one worker holds, or all do. It takes no lock, so a finalizer may call it."""
         self._to_release.append((handle, address))
 
-    def send_releases(self) -> None:
+    def send_releases(self, but_for: str | None = None) -> list[int]:
+        """Those `but_for` one worker alone are returned instead, to go with a call."""
+        left = []
         with contextlib.suppress(IndexError):  # another thread may take the last one
             while self._to_release:
-                self._release(*self._to_release.popleft())
+                handle, address = self._to_release.popleft()
+                if address is not None and address == but_for:
+                    left.append(handle)
+                else:
+                    self._release(handle, address)
+        return left
 
     def on_message(self, message: Message) -> None:
         header, payload = message
@@ -166,6 +174,8 @@ class Dispatcher:
         return bool(told)
 
     def on_tick(self) -> None:
+        for callback in self.at_each_tick:
+            callback()
         self.send_releases()
         with self._lock:
             late = [(run, "the workers computed") for run in self._running.values()]

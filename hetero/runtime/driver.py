@@ -76,10 +76,10 @@ class Driver:
         **kwargs: P.kwargs,
     ) -> Waiter[Result]:
         """Start a function on a worker, as `hetero.worker.calls` says. Calls keep their order."""
-        self.dispatcher.send_releases()
+        releases = self.dispatcher.send_releases(but_for=address)
         id = next(self.workers.ids)
         waiter = self._waiter(partial(self.workers.calls.discard, id))
-        self.workers.call(id, address, function, (args, kwargs), waiter.end)
+        self.workers.call(id, address, function, (args, kwargs), waiter.end, releases)
         return waiter
 
     def call_each(

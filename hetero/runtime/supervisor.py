@@ -102,6 +102,8 @@ class Supervisor(Listener):
                 self.untold_loss = error
             self._last_loss = error
             self._changed.notify_all()
+        if self.restore is None:
+            self._workers.announce_losses()
 
     def on_fault(self, error: UnavailableError) -> None:
         self._end("failed", f"{self._label} has failed: {error}")

@@ -1,5 +1,6 @@
 """A group of actors: reserved together, linked to each other, replaced and ended."""
 
+import contextlib
 import itertools
 import logging
 import secrets
@@ -29,7 +30,7 @@ from hetero.runtime.inbox import Inbox
 from hetero.runtime.runs import Ending
 from hetero.scheduler import plan
 from hetero.transport import direct_copies
-from hetero.transport.messages import Call, Failure, Forward
+from hetero.transport.messages import Call, Failure, Forward, PeerLost, Release
 from hetero.transport.meter import Meter, Reading
 from hetero.transport.transport import CALLER_ADDRESS, Message, Transport
 from hetero.transport.values import NOTHING, pack
@@ -138,6 +139,7 @@ class WorkerGroup:
         function: Callable[..., Any],
         arguments: tuple[tuple[Any, ...], dict[str, Any]],
         on_end: Ending,
+        releases: Sequence[int] = (),
     ) -> None:
         """`on_end` is called once, on any thread, unless this raises."""
         with self._lock:
@@ -146,10 +148,19 @@ class WorkerGroup:
                 raise self.lost[address].again()
             self.calls.add(id, address, on_end)
         try:
-            self.transport.send(address, Call(id, name_of(function)), pack(arguments))
+            self.transport.send(address, Call(id, name_of(function), releases), pack(arguments))
         except BaseException:
             self.calls.discard(id)
+            with contextlib.suppress(HeteroError):
+                for handle in releases:
+                    self.transport.send(address, Release(handle))
             raise
+
+    def announce_losses(self) -> None:
+        """Tell the other workers of those that are lost, and will not be replaced."""
+        for address, lost in itertools.product(self.handles.keys() - self.lost, list(self.lost)):
+            with contextlib.suppress(HeteroError):  # the heartbeat would then end its wait
+                self.transport.send(address, PeerLost(next(self.ids), lost))
 
     def check_none_is_lost(self) -> None:
         for error in list(self.lost.values()):

@@ -4,15 +4,16 @@
 leaves on its module for the parent to read. Each call carries the changes, in both directions.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
 
 from hetero.errors import ModuleError
-from hetero.split.changes import Contents, Snapshot, is_mutable, parts_of, version_of
+from hetero.split.changes import Contents, Fingerprint, Snapshot, is_mutable, parts_of, version_of
 from hetero.split.hugging_face import HOOKS_INSTALLED_FLAG
+from hetero.split.kept_tensors import KeptTensor
 from hetero.split.pickling import SharedObjects
 
 PROXY_ATTRIBUTE = "_hetero_place"
@@ -40,19 +41,38 @@ class _Watch:
         self.value = value
         parts = [part for part in parts_of(value, (nn.Module, np.ndarray)) if part not in shared]
         self._versions = [(part, version_of(part)) for part in parts if isinstance(part, Tensor)]
-        self._snapshot = Snapshot([part for part in parts if not isinstance(part, Tensor)])
+        self.objects = [part for part in parts if not isinstance(part, Tensor)]
+        self._snapshot = Snapshot(self.objects)
         self._has_parts = bool(parts)
 
     def was_changed_in_place(self) -> bool:
-        return self._has_parts and (
-            any(version_of(tensor) != version for tensor, version in self._versions)
-            or bool(self._snapshot.changes())
-        )
+        return self._has_parts and (self.has_changed_tensors() or bool(self._snapshot.changes()))
+
+    @property
+    def has_tensors(self) -> bool:
+        return bool(self._versions)
+
+    def has_changed_tensors(self) -> bool:
+        return any(version_of(tensor) != version for tensor, version in self._versions)
 
     def has_live_tensors(self) -> bool:
         """Part of a graph, or another worker's weight: an input of every call."""
         return self._has_parts and any(
-            tensor.requires_grad or type(tensor) is not Tensor for tensor, _ in self._versions
+            tensor.requires_grad or type(tensor) not in (Tensor, KeptTensor)
+            for tensor, _ in self._versions
+        )
+
+
+class _Unchanged(NamedTuple):
+    """Saves going through a module's attributes one by one, for as long as none changes."""
+
+    fingerprint: Fingerprint
+    with_tensors: list[_Watch]
+
+    def still_holds(self, with_live_tensors: bool) -> bool:
+        return self.fingerprint.is_current() and not any(
+            watch.has_changed_tensors() or (with_live_tensors and watch.has_live_tensors())
+            for watch in self.with_tensors
         )
 
 
@@ -60,14 +80,21 @@ class Attributes:
     def __init__(self, modules: Mapping[str, nn.Module], shared: SharedObjects) -> None:
         self._modules = modules
         self._shared = shared
+        self._unchanged: dict[str, _Unchanged] = {}  # by the first of the paths
         self._members = {path: _members_of(module) for path, module in modules.items()}
         self._watches = {
             path: {name: _Watch(value, shared) for name, value in plain_attributes(module).items()}
             for path, module in modules.items()
         }
 
-    def changes(self, paths: Iterable[str], with_live_tensors: bool = False) -> list[Change]:
-        """What the other side does not know yet. `note` them once they are on their way."""
+    def changes(self, paths: Sequence[str], with_live_tensors: bool = False) -> list[Change]:
+        """What the other side does not know yet. `note` them once they are on their way.
+
+        `paths` are a module's own, and then those of all its descendants.
+        """
+        unchanged = self._unchanged.get(paths[0])
+        if unchanged is not None and unchanged.still_holds(with_live_tensors):
+            return []
         found = []
         for path in paths:
             self._check_members(path)
@@ -81,10 +108,13 @@ class Attributes:
                     with_live_tensors and watch.has_live_tensors()
                 ):
                     found.append(Change(path, name, value, is_in_place=True))
+        if not found:
+            self._note_unchanged(paths)
         return found
 
     def note(self, changes: Iterable[Change]) -> None:
         for path, name, *_ in changes:
+            self._unchanged.clear()
             values = vars(self._modules[path])
             if name in values:
                 self._watches[path][name] = _Watch(values[name], self._shared)
@@ -94,6 +124,7 @@ class Attributes:
     def doubt(self, changes: Iterable[Change]) -> None:
         """These may never have arrived, so report them again."""
         for path, name, *_ in changes:
+            self._unchanged.clear()
             self._watches[path][name] = _Watch(object(), self._shared)
 
     def apply(self, changes: list[Change]) -> None:
@@ -119,6 +150,15 @@ class Attributes:
                     if id(watch.value) in refilled
                 ]
             )
+
+    def _note_unchanged(self, paths: Sequence[str]) -> None:
+        watches = [watch for path in paths for watch in self._watches[path].values()]
+        objects = list({id(each): each for watch in watches for each in watch.objects}.values())
+        if all(map(Fingerprint.covers, objects)):
+            for module in map(self._modules.__getitem__, paths):
+                objects += module, module._modules, module._parameters
+            with_tensors = [watch for watch in watches if watch.has_tensors]
+            self._unchanged[paths[0]] = _Unchanged(Fingerprint(objects), with_tensors)
 
     def _check_members(self, path: str) -> None:
         before, now = self._members[path], _members_of(self._modules[path])

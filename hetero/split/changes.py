@@ -4,6 +4,7 @@ import copyreg
 from collections import deque
 from collections.abc import Iterator, Sequence
 from enum import Enum
+from itertools import chain
 from operator import is_
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -62,6 +63,29 @@ class Contents(NamedTuple):
                 object.__setattr__(target, name, value)
             else:
                 vars(target)[name] = value
+
+
+class Fingerprint:
+    """Tells quickly whether any of some collections and plain objects has changed, but not how."""
+
+    def __init__(self, objects: Sequence[Any]) -> None:
+        self._owners = [each for each in objects if hasattr(each, "__dict__")]
+        self._attributes = list(map(vars, self._owners))
+        views = [*self._attributes, *[each for each in objects if isinstance(each, _COLLECTIONS)]]
+        self._views = [*views, *[dict.values(each) for each in views if isinstance(each, dict)]]
+        self._lengths = list(map(len, self._views))
+        self.items = list(chain.from_iterable(self._views))
+
+    def is_current(self) -> bool:
+        return (
+            all(map(is_, chain.from_iterable(self._views), self.items))
+            and list(map(len, self._views)) == self._lengths
+            and all(map(is_, map(vars, self._owners), self._attributes))
+        )
+
+    @staticmethod
+    def covers(value: Any) -> bool:
+        return not (isinstance(value, np.ndarray) or _slots(value))
 
 
 class Snapshot:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hetero.split.kept_tensors import Kept
 from hetero.split.modes import Modes
 from hetero.split.pickling import SharedObjects
 from hetero.storage.state_dicts import TensorInfo
@@ -29,10 +30,21 @@ class Call(NamedTuple):
     run: int
     path: str
     data: bytes
-    tensors: list[Tensor]
+    tensors: list[Tensor | Kept]
     modes: Modes
     dtype: torch.dtype | None
     trainable: list[bool]  # for each parameter of the module
+    keep_above: int | None  # results of more bytes stay on the worker
+    mirror: int | None  # the handle of the objects that `data` names by number
+
+
+class Mirrored(NamedTuple):
+    """The mirror that the worker holds after a call. The counts let the caller check its own."""
+
+    handle: int
+    roots: list[int]  # the places of the arguments, keywords last
+    objects: int
+    tensors: int
 
 
 class Held(NamedTuple):
@@ -55,7 +67,7 @@ class Answer(NamedTuple):
     """`data` holds the result, the changes made to arguments, and those made to attributes."""
 
     data: bytes
-    tensors: list[Tensor]
+    tensors: list[Tensor | Kept]
     overwritten: dict[int, Tensor]  # new values for the call's tensors, by place
     differentiable: list[int]  # the places of the call's tensors that gradients may reach
     buffers: dict[str, BufferState]  # those that are new, replaced or reshaped
@@ -66,16 +78,18 @@ class Answer(NamedTuple):
     thawed: list[int]  # those on which it called `requires_grad_`
     keeping: list[int]  # the places of the answer's tensors whose `.grad` a backward sets
     runs_user_code: bool  # in its backward: a hook, or a custom autograd function
+    mirrored: Mirrored | None
 
 
 class Backward(NamedTuple):
     run: int
     path: str
-    gradients: list[Tensor | None]
+    gradients: list[Tensor | Kept | None]
     reaches_weights: bool
     keeps_graph: bool
     checks_nan: bool
     settings: bytes
+    keep_above: int | None
 
 
 class ModuleState(NamedTuple):
@@ -88,7 +102,7 @@ class ModuleState(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    of_inputs: list[Tensor | None]
+    of_inputs: list[Tensor | Kept | None]
     of_results: list[Tensor | None]  # for the answer's `keeping`
     module_state: ModuleState | None
 

@@ -1,5 +1,6 @@
 """The caller's side of one worker: it sends calls, and joins their answers to the local graph."""
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from torch.nn.modules import module as torch_module
 from torch.nn.utils import parametrize
 
 from hetero.adapters import adapt
-from hetero.errors import ConversionError, ModuleError, summarize
+from hetero.errors import ConversionError, HeteroError, summarize
 from hetero.runtime.autograd import attach
 from hetero.runtime.waiting import Waiter
 from hetero.split.attributes import Attributes, Change, dotted, replaced
@@ -22,7 +23,9 @@ from hetero.split.autograd_limits import (
     separated,
 )
 from hetero.split.empty_tensors import no_data, plainly, set_data
+from hetero.split.held import HeldTensors
 from hetero.split.hugging_face import is_idle_recorder
+from hetero.split.kept_results import Claim, KeptResults
 from hetero.split.messages import (
     Answer,
     Backward,
@@ -32,6 +35,7 @@ from hetero.split.messages import (
     Inventory,
     ModuleState,
 )
+from hetero.split.mirror_slot import MirrorSlot
 from hetero.split.modes import Modes
 from hetero.split.module_host import ModuleHost
 from hetero.split.pickling import Pickled
@@ -49,6 +53,7 @@ class ModuleCaller:
     def __init__(
         self,
         weights: RemoteWeights,
+        results: KeptResults,
         inventory: Inventory,
         dtype: torch.dtype | None = None,
         outer_dtype: torch.dtype | None = None,
@@ -58,11 +63,13 @@ class ModuleCaller:
         That is the type of the first floating input, or else `outer_dtype`.
         """
         self.weights = weights
+        self.results = results
         self.inventory = inventory
         self.dtype = dtype
         self._outer_dtype = outer_dtype
         self._outer_device = _CPU
         self._attributes = Attributes(inventory.modules, inventory.shared)
+        self._mirror = MirrorSlot(results, weights.address)
         self._lock = threading.RLock()
 
     def follow(self, change: Callable[[Tensor], Tensor]) -> None:
@@ -88,26 +95,44 @@ class ModuleCaller:
     def call(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tape = _Tape(self, path)
         modes = Modes.current(with_autocast=self.dtype is None)
+        given = [*args, *kwargs.values()]
+        claims: list[Claim] = []  # so that no other thread's read frees what this call names
+        held = self._mirror.take(given, claims, modes)
+        mirrored = [*held.mirror.tensors, *held.mirror.objects] if held else []
         with self._lock:  # attributes must reach the worker in the order in which they changed
             self._check_buffers(path)
             changes = self._attributes.changes(self.inventory.paths_under(path), True)
-            sent = self._ship(path, (args, kwargs, changes))
+            sent = self._ship(path, (args, kwargs, changes), mirrored)
             refuse_transforms(sent.tensors, _label(path))
             inputs = [readable(tensor) for tensor in sent.tensors]
             with plainly():
                 trainable = [each.requires_grad for each in self.inventory.parameters_under(path)]
             if modes.has_grad and (any(trainable) or any(each.requires_grad for each in inputs)):
                 refuse_saved_tensor_hooks(_label(path))
-            call = Call(tape.run, path, sent.data, inputs, modes, self.dtype, trainable)
+            call = Call(
+                tape.run,
+                path,
+                sent.data,
+                [self.results.to_send(each, claims) for each in inputs],
+                modes,
+                self.dtype,
+                trainable,
+                self.results.keep_above,
+                held.claim.handle if held else None,
+            )
             pending = self.weights.send(ModuleHost.forward, call)
             self._attributes.note(changes)
-        answer = self._await(pending, changes)
-        return self._take_in(answer, tape, inputs, sent, path)
+        answer = self._await(pending, changes, tape.run)
+        known = sent.tensors + mirrored + sent.mutables
+        result, changed = self._take_in(answer, tape, inputs, known, path)
+        if answer.mirrored is not None:
+            self._mirror.put(answer.mirrored, held, given, changed, modes)
+        return result
 
     def backward(self, call: Backward, runs_user_code: bool) -> Gradients:
         """Only the user's own code can tell attributes and random numbers, so only it gets them."""
         if not runs_user_code:
-            return self.weights.call(ModuleHost.backward, call, None)
+            return self._await(self.weights.send(ModuleHost.backward, call, None), [], None)
         with self._lock:
             changes = self._attributes.changes(self.inventory.paths_under(call.path))
             sent = self._ship(call.path, changes)
@@ -115,7 +140,7 @@ class ModuleCaller:
             before = ModuleState(sent.data, tensors, torch.get_rng_state(), {})
             pending = self.weights.send(ModuleHost.backward, call, before)
             self._attributes.note(changes)
-        gradients = self._await(pending, changes)
+        gradients = self._await(pending, changes, None)
         after = gradients.module_state
         assert after is not None
         tensors = adapt([each.detach() for each in after.tensors], self._outer_device)
@@ -123,36 +148,46 @@ class ModuleCaller:
         self._catch_up(changes, after.buffers, after.random_state)
         return gradients
 
-    def _await(self, pending: Waiter[Result], changes: list[Change]) -> Result:
+    def _await(self, pending: Waiter[Result], changes: list[Change], run: int | None) -> Result:
         try:
             with self.weights.workers.explaining_absence():
                 return pending.wait()
         except BaseException:
             with self._lock:
                 self._attributes.doubt(changes)
+            if run is not None:
+                with contextlib.suppress(HeteroError):
+                    self.weights.workers.driver.call(
+                        self.weights.address, HeldTensors.drop_results, run
+                    )
             raise
 
     def _take_in(
-        self, answer: Answer, tape: "_Tape", inputs: list[Tensor], sent: Pickled, path: str
-    ) -> Any:
-        """Repeat here all that the call changed, and give its result."""
+        self, answer: Answer, tape: "_Tape", inputs: list[Tensor], known: list[Any], path: str
+    ) -> tuple[Any, list[Any]]:
+        """Repeat here all that the call changed. Gives its result, and the objects it changed.
+
+        `known` is what the answer may name by number, the call's tensors first.
+        """
+        device, dtype = self._surroundings(inputs)
+        tensors = [self.results.tensor(each, device) for each in answer.tensors]
         for place in answer.thawed:
             inputs[place].requires_grad_()
-        outputs = tape.join(answer, inputs)
+        outputs = tape.join(answer, inputs, [*tensors, *answer.overwritten.values()])
         results, overwritten = outputs[: len(answer.tensors)], outputs[len(answer.tensors) :]
         for place, value in zip(answer.overwritten, overwritten, strict=True):
-            _overwrite(sent.tensors[place], value, path)
+            _overwrite(known[place], value)
         for place in answer.retaining:
             inputs[place].retain_grad()
-        results = separated(self._brought_out(results, inputs), answer.sources, _label(path))
-        tape.keeping = [weakref.ref(results[place]) for place in answer.keeping]
-        (result, refills, changes), _ = self.inventory.shared.receive(
-            answer.data, results, sent.tensors + sent.mutables
+        results = separated(
+            [adapt(each, device, dtype) for each in results], answer.sources, _label(path)
         )
+        tape.keeping = [weakref.ref(results[place]) for place in answer.keeping]
+        (result, refills, changes), _ = self.inventory.shared.receive(answer.data, results, known)
         for target, contents in refills:
             contents.put_into(target)
         self._catch_up(changes, answer.buffers, answer.random_state)
-        return result
+        return result, [target for target, _ in refills]
 
     def _catch_up(
         self, changes: list[Change], buffers: dict[str, BufferState], random_state: Tensor | None
@@ -164,22 +199,22 @@ class ModuleCaller:
         if random_state is not None:
             torch.set_rng_state(random_state)
 
-    def _ship(self, path: str, value: Any) -> Pickled:
+    def _ship(self, path: str, value: Any, also: Sequence[Any] = ()) -> Pickled:
         try:
-            return self.inventory.shared.ship(value)
+            return self.inventory.shared.ship(value, also)
         except Exception as error:
             raise ConversionError(
                 f"an argument or attribute of {_label(path)} cannot cross to its worker "
                 f"({summarize(error)}); use tensors, plain data and objects that can be pickled"
             ) from error
 
-    def _brought_out(self, results: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
-        """The adapter rule's way out: to the device and the type around the module."""
+    def _surroundings(self, inputs: list[Tensor]) -> tuple[torch.device, torch.dtype | None]:
+        """The device and the type to which the adapter rule brings results."""
         floating = [each for each in inputs if each.is_floating_point()]
         device = (floating or inputs)[0].device if inputs else self._outer_device
         if self.dtype is None:
-            return adapt(results, device)
-        return adapt(results, device, floating[0].dtype if floating else self._outer_dtype)
+            return device, None
+        return device, floating[0].dtype if floating else self._outer_dtype
 
     def _check_buffers(self, path: str) -> None:
         for each in self.inventory.paths_under(path):
@@ -235,12 +270,11 @@ class _Tape:
             self, driver.dispatcher.release_later, self.run, caller.weights.address
         )
 
-    def join(self, answer: Answer, inputs: list[Tensor]) -> list[Tensor]:
+    def join(self, answer: Answer, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
         """The answer's tensors, then the overwritten ones, as part of this process's graph."""
-        outputs = [*answer.tensors, *answer.overwritten.values()]
         if not (torch.is_grad_enabled() and any(each.requires_grad for each in outputs)):
             self._release.detach()
-            return [each.detach() for each in outputs]
+            return [each.detach() if each.requires_grad else each for each in outputs]
         reached = [inputs[place] for place in answer.differentiable]
         self._input_devices = [each.device for each in reached]
         self._runs_user_code = answer.runs_user_code
@@ -258,35 +292,39 @@ class _Tape:
             return [None] * len(self._input_devices)
         refuse_transforms(gradients, _label(self._path))
         # The worker takes one backward at a time, so it alone can tell which of two came too late.
+        kept, claims = self._caller.results, list[Claim]()
         found = self._caller.backward(
             Backward(
                 self.run,
                 self._path,
-                [None if each is None else readable(each) for each in gradients],
+                [
+                    None if each is None else kept.to_send(readable(each), claims)
+                    for each in gradients
+                ],
                 reaches_weights,
                 keeps_graph,
                 torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled(),
                 current_settings(),
+                kept.keep_above,
             ),
             self._runs_user_code,
         )
         if not keeps_graph:
             self._release.detach()
-        for kept, gradient in zip(self.keeping, found.of_results, strict=True):
-            if (result := kept()) is not None and gradient is not None:
+        for watched, gradient in zip(self.keeping, found.of_results, strict=True):
+            if (result := watched()) is not None and gradient is not None:
                 result.grad = adapt(gradient, result.device, result.dtype)
-        results = [adapt(*pair) for pair in zip(found.of_inputs, self._input_devices, strict=True)]
+        results = [
+            None if gradient is None else adapt(kept.tensor(gradient, device), device)
+            for gradient, device in zip(found.of_inputs, self._input_devices, strict=True)
+        ]
         for place, use in self._sole_uses.items():
-            use.gradient = None if results[place] is None else results[place].clone()
+            gradient = results[place]
+            use.gradient = None if gradient is None else gradient.clone()
         return results
 
 
-def _overwrite(argument: Tensor, value: Tensor, path: str) -> None:
-    if argument.shape != value.shape:
-        raise ModuleError(
-            f"{_label(path)} changed the shape of an argument in place, which cannot be copied "
-            "back; return the reshaped tensor instead"
-        )
+def _overwrite(argument: Tensor, value: Tensor) -> None:
     # A leaf that needs a gradient can only have been changed outside autograd.
     is_leaf = argument.is_leaf and argument.requires_grad
     with torch.set_grad_enabled(torch.is_grad_enabled() and not is_leaf):

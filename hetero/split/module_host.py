@@ -1,7 +1,7 @@
 """The part of a worker that holds a split model's real modules, and runs one for each call."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -11,11 +11,13 @@ from torch.utils.hooks import RemovableHandle
 
 from hetero.adapters import adapt
 from hetero.errors import ConversionError, HeteroError, ModuleError, summarize
+from hetero.split.arguments import FROM_CALLER, Arguments, fetch_direct
 from hetero.split.attributes import Attributes, dotted
-from hetero.split.changes import Snapshot, parts_of, version_of
+from hetero.split.changes import Contents, Snapshot, parts_of
 from hetero.split.graphs import Graph
 from hetero.split.held import HeldTensors
 from hetero.split.hugging_face import prepare_recording
+from hetero.split.kept_tensors import Kept
 from hetero.split.messages import (
     Answer,
     Backward,
@@ -25,9 +27,11 @@ from hetero.split.messages import (
     Gradients,
     Held,
     Inventory,
+    Mirrored,
     ModuleState,
     info_of,
 )
+from hetero.split.mirror import Mirror
 from hetero.split.modes import random_state_after
 from hetero.split.pickling import Pickled, SharedObjects
 from hetero.storage.state_dicts import ChunkedStateDict, TensorInfo
@@ -35,8 +39,6 @@ from hetero.worker.calls import runs_modules
 from hetero.worker.context import WorkerContext
 from hetero.worker.gpu_modules import flatten_recurrent_weights, guarding, prepare_for_gpu
 from hetero.worker.worker import Worker
-
-_FROM_CALLER = "_hetero_from_caller"  # marks a leaf whose gradient belongs in the caller's graph
 
 
 class _Activations(NamedTuple):
@@ -46,30 +48,12 @@ class _Activations(NamedTuple):
     keeping: list[int]
     hooks_may_change: list[Any]  # the lists, dicts and other objects among the arguments
     reaches_other_calls: bool
-
-
-class _Argument:
-    """A tensor of a call. The module gets a copy, so that any change to it can be seen."""
-
-    def __init__(self, received: Tensor, device: torch.device, dtype: torch.dtype | None) -> None:
-        if received.requires_grad:
-            setattr(received, _FROM_CALLER, True)
-        self._before = adapt(received, device, dtype)
-        self.tensor = self._before.clone()
-        self._version = version_of(self.tensor)
-
-    def is_overwritten(self) -> bool:
-        if version_of(self.tensor) != self._version:
-            return True
-        # Writes through `.data` or NumPy, and batch norm's own, leave the version as it was.
-        return not self.tensor.is_sparse and not torch.equal(
-            _bytes_of(self.tensor), _bytes_of(self._before)
-        )
+    came_by_handle: list[bool]  # for each differentiable input; its gradient then stays here
 
 
 def install(worker: Worker, delivery: Delivery) -> None:
     """Take in the modules. The caller then writes their weights into the host's `state_dict`."""
-    held = HeldTensors(worker.context)
+    held = HeldTensors(worker)
     worker.add_part(held)
     worker.add_part(ModuleHost(worker.context, held, delivery))
 
@@ -127,13 +111,18 @@ class ModuleHost:
                 "pass retain_graph=True to that one, or add the outputs up and call backward once"
             )
         self._context.settings.follow(call.settings)
+        self._context.choose_threads(is_inference=False)
         held = self._activations[call.run] if call.keeps_graph else self._activations.pop(call.run)
         if before is not None:
             tensors = adapt([each.detach() for each in before.tensors], self._device)
             self._attributes.apply(self._inventory.shared.receive(before.data, tensors)[0])
             assert before.random_state is not None
             torch.set_rng_state(before.random_state)
-        of_inputs = self._differentiate(call, held)
+        found = self._differentiate(call, held)
+        of_inputs = [
+            self._held.keep([gradient], call.keep_above, call.run)[0] if stays else gradient
+            for gradient, stays in zip(found, held.came_by_handle, strict=True)
+        ]
         of_results = [held.outputs[place].grad for place in held.keeping]
         if before is None:
             return Gradients(of_inputs, of_results, None)
@@ -152,7 +141,8 @@ class ModuleHost:
     def _differentiate(self, call: Backward, held: _Activations) -> list[Tensor | None]:
         """The gradients of the call's differentiable inputs."""
         label = self._label(call.path)
-        pairs = zip(held.outputs, adapt(call.gradients, self._device), strict=True)
+        given = [self._held.fetch(g) if isinstance(g, Kept) else g for g in call.gradients]
+        pairs = zip(held.outputs, adapt(given, self._device), strict=True)
         outputs, seeds = zip(*[pair for pair in pairs if pair[1] is not None], strict=True)
         if held.reaches_other_calls and _reaches_other_calls(Graph(outputs), held.inputs):
             raise ModuleError(
@@ -220,7 +210,7 @@ class ModuleHost:
         buffer = self._tensors[name]
         if has_graph:
             source = buffer.detach().clone().requires_grad_()
-            setattr(source, _FROM_CALLER, True)
+            setattr(source, FROM_CALLER, True)
             with torch.enable_grad():
                 buffer.copy_(source)
         else:
@@ -241,9 +231,13 @@ class ModuleHost:
 
     def _forward(self, call: Call) -> Answer:
         inventory, paths = self._inventory, self._inventory.paths_under(call.path)
-        arguments = [_Argument(tensor, self._device, call.dtype) for tensor in call.tensors]
-        tensors = [argument.tensor for argument in arguments]
-        (args, kwargs, changes), mutables = inventory.shared.receive(call.data, tensors)
+        mirror: Mirror | None = None if call.mirror is None else self._context.held[call.mirror]
+        arguments = Arguments(call, mirror.tensors if mirror else (), self._held, self._device)
+        tensors = arguments.tensors[: len(call.tensors)]
+        mirrored = [*mirror.tensors, *mirror.objects] if mirror else []
+        (args, kwargs, changes), mutables = inventory.shared.receive(call.data, tensors, mirrored)
+        given = [*args, *kwargs.values()]
+        fetch_direct(given)
         self._attributes.apply(changes)
         flags = zip(inventory.parameters_under(call.path), call.trainable, strict=True)
         for parameter, is_trainable in flags:
@@ -251,25 +245,32 @@ class ModuleHost:
 
         before, hooks_before = Snapshot(mutables), RemovableHandle.next_id
         module = inventory.modules[call.path]  # its own hooks run in the caller
+        self._context.choose_threads(not (call.modes.has_grad or module.training))
         guard = guarding(module, args, kwargs) if self._context.is_on_gpu else nullcontext()
         with call.modes.in_force(self._device), guard:
             result = module.forward(*args, **kwargs)
         self._context.synchronize()
         self._has_hooks |= RemovableHandle.next_id != hooks_before
-        if any(each.grad is not None for each in call.tensors):
+        if any(each.grad is not None for each in arguments.received):
             raise ModuleError(
                 f"{self._label(call.path)} called backward() in its forward, which cannot reach "
                 "the caller's graph; detach its arguments first, or return the loss"
             )
 
+        if arguments.has_reshaped():
+            raise ModuleError(
+                f"{self._label(call.path)} changed the shape of an argument in place, which cannot "
+                "be copied back; return the reshaped tensor instead"
+            )
+
         changes = self._attributes.changes(paths)
-        pickled = self._ship(call.path, (result, before.changes(), changes), tensors + mutables)
+        changed = mirror.changed() if mirror else []
+        refills = [*before.changes(), *[(each, Contents.of(each)) for each in changed]]
+        pickled = self._ship(call.path, (result, refills, changes), tensors + mirrored + mutables)
         self._attributes.note(changes)
-        overwritten = {
-            place: each.tensor for place, each in enumerate(arguments) if each.is_overwritten()
-        }
+        overwritten = arguments.overwritten()
         outputs = [*pickled.tensors, *overwritten.values()]
-        inputs, thawed = list(call.tensors), []
+        inputs, thawed = arguments.received, []
         for place, each in enumerate(tensors):
             if each.requires_grad and each.is_leaf and not inputs[place].requires_grad:
                 inputs[place], each.grad = each, None
@@ -293,14 +294,20 @@ class ModuleHost:
                 keeping,
                 list(objects),
                 _reaches_other_calls(graph, inputs),
+                [isinstance(call.tensors[place], Kept) for place in differentiable],
             )
         unchanged = [pair for pair in enumerate(tensors) if pair[0] not in overwritten]
+        buffers = self._changed_buffers(paths)
+        results = self._held.keep(pickled.tensors, call.keep_above, call.run)
+        staying = arguments.staying() if arguments.may_stay else set()
+        pairs = zip(pickled.tensors, results, strict=True) if arguments.may_stay else ()
+        staying.update(id(tensor) for tensor, result in pairs if tensor is not result)
         return Answer(
             pickled.data,
-            pickled.tensors,
+            results,
             overwritten,
             differentiable,
-            self._changed_buffers(paths),
+            buffers,
             random_state_after(call.modes.random_state),
             graph.sources(len(pickled.tensors)),
             [place for place, each in unchanged if each._backward_hooks],
@@ -308,7 +315,30 @@ class ModuleHost:
             thawed,
             keeping,
             self._has_hooks or graph.has_custom_functions(),
+            self._mirror_after(call, mirror, changed, given, staying) if staying else None,
         )
+
+    def _mirror_after(
+        self,
+        call: Call,
+        mirror: Mirror | None,
+        changed: list[Any],
+        given: list[Any],
+        staying: set[int],
+    ) -> Mirrored | None:
+        """Hold on to those of the arguments that the next call may name by number."""
+
+        def stay(tensors: Sequence[Tensor]) -> bool:
+            return staying.issuperset(map(id, tensors))
+
+        handle = call.mirror
+        if not (mirror and mirror.follow(changed, stay) and stay(mirror.tensors)):
+            mirror = Mirror.around(given, stay)
+            handle = self._held.hold(mirror, call.run) if mirror else None
+        if mirror is None or handle is None:
+            return None
+        roots = [place for place, each in enumerate(given) if any(each is r for r in mirror.roots)]
+        return Mirrored(handle, roots, len(mirror.objects), len(mirror.tensors))
 
     def _ship(self, path: str, value: Any, received: list[Any]) -> Pickled:
         try:
@@ -353,8 +383,4 @@ class ModuleHost:
 
 def _reaches_other_calls(graph: Graph, inputs: list[Tensor]) -> bool:
     own = set(map(id, inputs))
-    return any(_FROM_CALLER in vars(leaf) and id(leaf) not in own for leaf in graph.leaves)
-
-
-def _bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.detach().reshape(-1).view(torch.uint8)
+    return any(FROM_CALLER in vars(leaf) and id(leaf) not in own for leaf in graph.leaves)

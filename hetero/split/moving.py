@@ -11,6 +11,7 @@ from torch import nn
 
 from hetero.errors import HeteroError, SpecError, summarize
 from hetero.split.device_map import Roots
+from hetero.split.kept_results import KeptResults
 from hetero.split.messages import Delivery, Inventory, info_of
 from hetero.split.module_caller import ModuleCaller
 from hetero.split.module_host import ModuleHost, install
@@ -58,10 +59,17 @@ class Split:
         views = views_in(model, [each.weights for each in inventories.values()])
         paths = {device: list(roots) for device, roots in assigned.items()}
         self.workers = SplitWorkers(paths, fallback, address, timeout)
+        self._results = KeptResults(self.workers)
         self._undo = contextlib.ExitStack()
         try:
             self._callers = [
-                ModuleCaller(RemoteWeights(self.workers, device), inventory, dtype, outer_dtype)
+                ModuleCaller(
+                    RemoteWeights(self.workers, device),
+                    self._results,
+                    inventory,
+                    dtype,
+                    outer_dtype,
+                )
                 for device, inventory in inventories.items()
             ]
             self._send(deliveries)
@@ -94,7 +102,7 @@ class Split:
         self.workers.close()
 
     def close(self) -> None:
-        """Views of weights that the program has kept stay readable, with their last values."""
+        """Results, and views of weights, that the program has kept stay readable."""
         try:
             with contextlib.suppress(HeteroError):  # if a worker is gone, their next use says so
                 self._bring_views_home(with_unread=False)
@@ -106,6 +114,7 @@ class Split:
 
     def _bring_views_home(self, with_unread: bool) -> None:
         """All are fetched before any is cut off, so that a failure leaves them as they were."""
+        self._results.read_all()
         unread = [torch.device("cpu")] if with_unread else []
         caches = [
             reference.cache(device)

@@ -1,5 +1,7 @@
 """The headers of the messages that workers and their caller exchange."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
 from hetero.errors import HeteroError, ResourceError
@@ -57,6 +59,8 @@ class Call(Struct, tag=3, array_like=True, gc=False):
 
     id: int
     function: str
+    releases: Sequence[int] = ()  # handles to free first, which saves a message for each
+    peer: str | None = None  # the worker that asks, if it is not the caller
 
 
 class Reply(Struct, tag=4, array_like=True, gc=False):
@@ -78,7 +82,14 @@ class Failure(Struct, tag=5, array_like=True, gc=False):
         return HeteroError.from_code(self.code, self.message, self.field)
 
 
-Header = Forward | Backward | Release | Call | Reply | Failure
+class PeerLost(Struct, tag=6, array_like=True, gc=False):
+    """Tells a worker that another is gone for good, so that it does not wait for its answer."""
+
+    id: int
+    address: str
+
+
+Header = Forward | Backward | Release | Call | Reply | Failure | PeerLost
 
 
 def id_of(header: Header) -> int:

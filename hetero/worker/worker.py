@@ -3,25 +3,29 @@
 import gc
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-from hetero.errors import GpuMemoryError
+from hetero.errors import GpuMemoryError, WorkerLostError
 from hetero.storage.state_dicts import Piece, TensorInfo
-from hetero.transport.messages import Backward, Call, Failure, Forward, Release, Reply
-from hetero.transport.transport import CALLER_ADDRESS
+from hetero.transport.messages import Backward, Call, Failure, Forward, PeerLost, Release, Reply
+from hetero.transport.transport import CALLER_ADDRESS, Message
 from hetero.transport.values import FlatValue, pack
-from hetero.worker.calls import find
+from hetero.worker.calls import find, name_of
 from hetero.worker.context import WorkerContext
 from hetero.worker.failures import error_for_caller
 from hetero.worker.optimizer_shard import OptimizerShards
 from hetero.worker.stage_runner import StageRunner
 
 logger = logging.getLogger("hetero.actors.worker")  # its released name
+
+P = ParamSpec("P")
+Result = TypeVar("Result")
 
 # After a task this long, many messages may wait, and it pays to read them all before the next.
 _BACKLOG_SECONDS = 0.002
@@ -40,6 +44,9 @@ class Worker:
         self._busy_since: float | None = None
         self._last_task_seconds = 0.0
         self._serving = True
+        self._task_id = -1
+        self._lost_peers: set[str] = set()
+        self._postponed: deque[Message] = deque()  # they came while a task waited for a peer
         self.add_part(context.weights)
         self.add_part(OptimizerShards(context))
 
@@ -67,6 +74,38 @@ class Worker:
         self._serving = False
         self.context.transport.wake()
 
+    def ask(
+        self,
+        address: str,
+        function: Callable[Concatenate[Any, P], Result],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Result:
+        """From within a task, call a function on another worker. It must only read.
+
+        Calls from other workers are answered meanwhile, so that two never wait for each other.
+        """
+        transport = self.context.transport
+        call = Call(self._task_id, name_of(function), peer=transport.address)
+        transport.send(address, call, pack((args, kwargs)))
+        answers: list[Message] = []
+        while not answers:
+            if address in self._lost_peers:
+                raise WorkerLostError(f"worker '{address}' was lost")
+            for header, payload in transport.receive(None):
+                if isinstance(header, Reply | Failure) and header.id == call.id:
+                    answers.append((header, payload))
+                elif isinstance(header, Call) and header.peer is not None:
+                    self._answer_peer(header.peer, header, payload)
+                elif isinstance(header, PeerLost):
+                    self._lost_peers.add(header.address)
+                else:
+                    self._postponed.append((header, payload))
+        if isinstance(answers[0][0], Failure):
+            raise answers[0][0].error()
+        return answers[0][1].unpack()
+
     def acknowledge(self) -> None:
         """Its answer tells the caller that all it sent before has been taken in."""
 
@@ -88,13 +127,20 @@ class Worker:
     # These two are methods of their own so that no local keeps a tensor while the thread sleeps.
 
     def _take_in(self, timeout: float | None) -> bool:
-        messages = self.context.transport.receive(timeout)
+        postponed, transport = self._postponed, self.context.transport
+        messages = [postponed.popleft()] if postponed else transport.receive(timeout)
         for header, payload in messages:
             if isinstance(header, Forward | Backward):
                 assert self.stages is not None
                 self.stages.accept(header, payload)
+            elif isinstance(header, Call) and header.peer is not None:
+                self._answer_peer(header.peer, header, payload)
             elif isinstance(header, Call):
+                for handle in header.releases:
+                    self._release(handle)
                 self._perform(header.id, partial(self._answer, header, payload))
+            elif isinstance(header, PeerLost):
+                self._lost_peers.add(header.address)
             elif isinstance(header, Release):
                 self._release(header.handle)
             elif isinstance(header, Failure):  # in the place of a message that was lost
@@ -113,12 +159,24 @@ class Worker:
         result = self._invoke(call.function, *positional, **named)
         self.context.transport.send(CALLER_ADDRESS, Reply(call.id), pack(result))
 
+    def _answer_peer(self, peer: str, call: Call, arguments: FlatValue) -> None:
+        """It may come in the middle of a task, so it leaves that task's state alone."""
+
+        def answer() -> None:
+            positional, named = arguments.unpack()
+            result = self._invoke(call.function, *positional, **named)
+            self.context.transport.send(peer, Reply(call.id), pack(result))
+
+        if (failure := self._attempt(call.id, answer)) is not None:
+            self.context.transport.send(peer, failure)
+
     def _invoke(self, name: str, /, *positional: Any, **named: Any) -> Any:
         target = find(name)
         return target.function(self._parts[target.owner], *positional, **named)
 
     def _perform(self, id: int, task: Callable[[], object]) -> None:
         started = self._busy_since = time.monotonic()
+        self._task_id = id
         if (failure := self._attempt(id, task)) is not None:
             self._fail(failure)
         self._busy_since = None

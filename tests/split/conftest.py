@@ -2,6 +2,7 @@ import httpx
 import pytest
 
 import hetero
+from hetero.split import kept_results
 from tests.split.models import ZOO_MAP, zoo
 
 
@@ -17,8 +18,15 @@ def plain():
     return zoo()
 
 
+@pytest.fixture(params=["sent", "kept"])
+def results(request, monkeypatch):
+    """The tests' tensors are so small that they would all come back at once."""
+    if request.param == "kept":
+        monkeypatch.setattr(kept_results, "SMALL_BYTES", 0)
+
+
 @pytest.fixture
-def split(split_zoo, plain):
+def split(split_zoo, plain, results):
     """One split model for all tests, put back to the state of `plain` for each."""
     state = {name: each for name, each in plain.state_dict().items() if "grows" not in name}
     split_zoo.load_state_dict(state, strict=False)

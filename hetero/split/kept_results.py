@@ -1,0 +1,101 @@
+"""The caller's account of the results that a split model's workers keep for it."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hetero.adapters import adapt
+from hetero.split.held import HeldTensors
+from hetero.split.kept_tensors import Kept, KeptTensor, Source
+from hetero.split.split_workers import SplitWorkers
+
+# A result up to this size comes back at once, since a handle would cost as much.
+SMALL_BYTES = 2048
+# A program that only collects its results must not fill a GPU with them.
+MOST_UNUSED_BYTES = 1 << 30
+
+
+class KeptResults:
+    def __init__(self, workers: SplitWorkers) -> None:
+        self.workers = workers
+        self.unused_bytes = 0  # of those that have been neither read nor passed on
+        self._sources: weakref.WeakSet[_OnWorker] = weakref.WeakSet()
+
+    @property
+    def keep_above(self) -> int | None:
+        """The size above which the next call's results stay, or None if none may."""
+        return SMALL_BYTES if self.unused_bytes < MOST_UNUSED_BYTES else None
+
+    def tensor(self, result: Tensor | Kept, device: torch.device) -> Tensor:
+        if not isinstance(result, Kept):
+            return result
+        source = _OnWorker(self, result, device)
+        self._sources.add(source)
+        return KeptTensor.of(source, result.requires_grad)
+
+    def to_send(self, tensor: Tensor, claims: "list[Claim]") -> Tensor | Kept:
+        """The tensor, or else its handle, which is valid for as long as `claims` lives."""
+        if type(tensor) is KeptTensor and self.claim([tensor], claims):
+            return tensor.source.kept._replace(requires_grad=tensor.requires_grad)
+        return tensor
+
+    def claim(self, tensors: Iterable[Any], claims: "list[Claim]") -> bool:
+        """Whether these workers still hold all of these. Their claims are added to `claims`."""
+        for tensor in tensors:
+            source = tensor.source if type(tensor) is KeptTensor else None
+            if type(source) is not _OnWorker or source.results is not self:
+                return False
+            if (claim := source.claim) is None:
+                return False
+            claims.append(claim)
+            source.note_use()
+        return True
+
+    def read_all(self) -> None:
+        for source in list(self._sources):
+            source.read()
+
+
+class Claim:
+    """The worker lets go of what it holds under the handle when this object dies."""
+
+    def __init__(self, workers: SplitWorkers, address: str, handle: int) -> None:
+        self.handle = handle
+        self._address = address
+        self._release = workers.driver.dispatcher.release_later
+
+    def __del__(self) -> None:
+        self._release(self.handle, self._address)
+
+
+class _OnWorker(Source):
+    def __init__(self, results: KeptResults, kept: Kept, device: torch.device) -> None:
+        super().__init__(kept, device)
+        self.results: KeptResults | None = results
+        self.claim: Claim | None = Claim(results.workers, kept.address, kept.handle)
+        self._unused_bytes = kept.memory
+        results.unused_bytes += kept.memory
+
+    def note_use(self) -> None:
+        if self._unused_bytes and (results := self.results) is not None:
+            results.unused_bytes -= self._unused_bytes
+            self._unused_bytes = 0
+
+    __del__ = note_use
+
+    def read(self) -> Tensor:
+        values = super().read()
+        self.note_use()
+        self.results = self.claim = None
+        return values
+
+    def _fetch(self) -> Tensor:
+        results, claim = self.results, self.claim
+        if results is None or claim is None:  # another thread has just read it
+            return super().read()
+        with results.workers.explaining_absence():
+            call = results.workers.driver.call(self.kept.address, HeldTensors.whole, claim.handle)
+            return adapt(call.wait().detach(), self.device)
