@@ -25,14 +25,13 @@ polled while hetero serves 64 MiB of JSON.
 
 import argparse
 import shutil
-import socket
 import statistics
 import sys
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import astuple, dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -42,7 +41,7 @@ import psutil
 from peers import calls
 from peers.load import Load, drive
 from peers.mlp import MAX_BATCH, write_spec
-from peers.process import contender_process, wait_until
+from peers.process import contender_process, free_port, suspended, wait_until
 from report import hardware, print_table, verdict
 
 FEW, MANY = 1, 32
@@ -137,9 +136,7 @@ PEERS = {
 @contextmanager
 def serving(setup: Setup) -> Iterator[Server]:
     """A server that answers, and has warmed up."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
 
     def answers() -> bool:
         try:
@@ -157,23 +154,8 @@ def serving(setup: Setup) -> Iterator[Server]:
         yield server
 
 
-@contextmanager
-def suspended(server: Server) -> Iterator[None]:
-    with ExitStack() as stack:
-        for process in [server.process, *server.process.children(recursive=True)]:
-            with suppress(psutil.NoSuchProcess):
-                process.suspend()
-                stack.callback(resume, process)
-        yield
-
-
-def resume(process: psutil.Process) -> None:
-    with suppress(psutil.NoSuchProcess):
-        process.resume()
-
-
 def take_turn(server: Server, path: str, other: Server, connections: int, seconds: int) -> Load:
-    with suspended(other):
+    with suspended(other.process):
         calls.check_concurrent_answers(server.port, path, MANY)
         time.sleep(SETTLING_SECONDS)
         load = drive(server.url(path), calls.ONE_ROW, connections, seconds)
@@ -183,7 +165,7 @@ def take_turn(server: Server, path: str, other: Server, connections: int, second
 
 def play(hetero: Server, setup: Setup, rounds: int, seconds: int) -> Iterator[Match]:
     with serving(setup) as peer:
-        with suspended(hetero):
+        with suspended(hetero.process):
             first_path = next(iter(setup.paths.values()))
             binary = calls.time_binary_request(peer.port, first_path, BINARY_BYTES, repeats=3)
         for title, path in setup.paths.items():

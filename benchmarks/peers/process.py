@@ -2,13 +2,14 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,6 @@ def contender_process(
     *,
     time_limit: float,
     settings: Mapping[str, str] | None = None,
-    python: str = sys.executable,
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Run `python -m module`. It is killed at the end, as some peers hang in their teardown."""
     inherited = {
@@ -51,7 +51,7 @@ def contender_process(
         log = Path(folder, "log")
         with log.open("wb") as output:
             process = subprocess.Popen(
-                [python, "-m", module, *map(str, arguments)],
+                [sys.executable, "-m", module, *map(str, arguments)],
                 env={**inherited, **COMMON_SETTINGS, "TMPDIR": folder, **(settings or {})},
                 cwd=folder,
                 stdin=subprocess.PIPE,
@@ -78,6 +78,28 @@ def _kill_family(process: subprocess.Popen[bytes]) -> None:
     for member in [parent, *parent.children(recursive=True)]:
         with suppress(psutil.NoSuchProcess):
             member.kill()
+
+
+@contextmanager
+def suspended(parent: psutil.Process) -> Iterator[None]:
+    """With all its descendants, so that they take no core from another contender."""
+    with ExitStack() as stack:
+        for process in [parent, *parent.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+                stack.callback(_resume, process)
+        yield
+
+
+def _resume(process: psutil.Process) -> None:
+    with suppress(psutil.NoSuchProcess):
+        process.resume()
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def wait_to_be_ended() -> None:

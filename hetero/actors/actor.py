@@ -29,6 +29,9 @@ if TYPE_CHECKING:
     from hetero.transport.transport import Endpoint
 
 POLL_SECONDS = 3.0  # a death shows at once; this only bounds how late a hang is noticed
+# An idle OpenMP thread then spins for about a millisecond: enough to bridge two operators. With the
+# default it would keep a core from the next worker for ten.
+_SPIN_COUNT = "40000"
 _TOTALS_SECONDS = 1.0  # between a meter's totals, where polls come far more often
 
 # Calls outside these groups run one at a time and in order, which `deliver` relies on.
@@ -69,6 +72,7 @@ class CpuActor:
         self._cores = count_cores()
         os.environ["OMP_NUM_THREADS"] = str(config.threads.fixed(self._cores))
         os.environ.setdefault("RAYON_NUM_THREADS", os.environ["OMP_NUM_THREADS"])  # tokenizers
+        os.environ.setdefault("GOMP_SPINCOUNT", _SPIN_COUNT)
         sys.path += [path for path in config.import_paths if path not in sys.path]
         sys.stdout = sys.stderr  # Ray copies both to the caller, whose stdout is for results
 

@@ -8,10 +8,11 @@ import numpy as np
 
 _PIECE = re.compile(r"[A-Za-z0-9]{1,12}|\S")
 _SAMPLE_CHARACTERS = 2048
-_TERMS = 5
+_TERMS = 6
 _NOISE_SECONDS = 0.001  # counted as a fixed cost of every batch, so that cheap ones always merge
 _TOLERANCE = 0.02  # a larger batch is preferred unless it is this much less efficient
 _MEMORY = 0.995  # the weight that earlier batches keep at each fit
+_EXPLORATION_PERIOD = 48  # batches
 _RIDGE = 0.001  # what the measurements leave open counts as fixed cost, so that merging is tried
 
 
@@ -40,6 +41,8 @@ class BatchCosts:
         self._unfitted: list[list[float]] = []
         self._unfitted_seconds = 0.0
         self._count = 0
+        self._mean_seconds = 0.0
+        self._next_exploration = 6
 
     def record(self, size: Size, seconds: float) -> None:
         """Errors count relative to `seconds`, so that one stalled batch has little effect."""
@@ -47,6 +50,7 @@ class BatchCosts:
         self._unfitted.append([term / seconds for term in _terms(*size)])
         self._unfitted_seconds += seconds
         self._count += 1
+        self._mean_seconds += (seconds - self._mean_seconds) / min(self._count, 16)
         if self._count <= 16 or self._unfitted_seconds > 0.5:
             self._fit()
 
@@ -62,21 +66,31 @@ class BatchCosts:
             rows, length, apart = rows + size.rows, max(length, size.length), apart + alone[size]
             gains.append(apart / self.seconds(rows, length))
         good_enough = max(gains) * (1 - _TOLERANCE)
-        return max(count for count, gain in enumerate(gains, 1) if gain >= good_enough)
+        best = max(count for count, gain in enumerate(gains, 1) if gain >= good_enough)
+        return max(best // 4, 1) if self._is_time_to_explore() else best
+
+    def _is_time_to_explore(self) -> bool:
+        """Under a steady load all batches are alike, and say nothing of what a smaller one costs."""
+        if self._count < self._next_exploration or self._mean_seconds < 5 * _NOISE_SECONDS:
+            return False
+        self._next_exploration = self._count + min(self._count, _EXPLORATION_PERIOD)
+        return True
 
     def _fit(self) -> None:
         samples, self._unfitted, self._unfitted_seconds = np.array(self._unfitted), [], 0.0
         self._products = _MEMORY * self._products + samples.T @ samples
         self._sums = _MEMORY * self._sums + samples.sum(0)
         scales = np.sqrt(self._products.diagonal())
-        products = self._products / np.outer(scales, scales) + np.diag([0] + [_RIDGE] * 4)
+        products = self._products / np.outer(scales, scales) + np.diag(
+            [0] + [_RIDGE] * (_TERMS - 1)
+        )
         self._factors = (_non_negative_solution(products, self._sums / scales) / scales).tolist()
 
 
 def _terms(rows: int, length: int) -> tuple[float, ...]:
     """The call; each row; each padded element; attention; and outgrowing the processor's caches."""
     padded = float(rows * length)
-    return 1.0, float(rows), padded, padded * length, padded * padded
+    return 1.0, float(rows), padded, padded * length, padded * padded, float(rows * rows)
 
 
 def _non_negative_solution(products: np.ndarray, sums: np.ndarray) -> np.ndarray:

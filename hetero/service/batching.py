@@ -117,16 +117,14 @@ class Batcher:
         queue = self._queues[key] = self._new_queue()
         return queue
 
-    def _start_alone(
-        self, request: Inference, on_done: Callable[[bool], None] | None = None
-    ) -> None:
+    def _start_alone(self, request: Inference) -> None:
         if request.on_end:
-            self._start(_Batch([request], on_done=on_done))
+            self._start(_Batch([request]))
 
-    def _start_for_trial(self, requests: list[Inference], validator: MergeValidator) -> None:
+    def _start_for_trial(self, batch: _Batch, validator: MergeValidator) -> None:
         """Run the requests one by one, and then hand those that succeeded to the validator."""
         answered: list[Values] = []
-        running = set(requests)
+        running = set(batch.requests)
 
         def on_done(request: Inference, is_answered: bool) -> None:
             running.remove(request)
@@ -135,8 +133,9 @@ class Batcher:
             if not running:
                 validator.start_trial(answered)
 
-        for request in requests:
-            self._start_alone(request, partial(on_done, request))
+        for request in batch.requests:
+            rows = request.signature.rows
+            self._start(_Batch([request], batch.queue, rows, on_done=partial(on_done, request)))
 
     def _start_from(self, queue: RequestQueue, is_hurried: bool = False) -> None:
         """Start the batches that need wait no longer. With `is_hurried`, none waits for more."""
@@ -199,7 +198,7 @@ class Batcher:
                 join_rows([each.inputs for each in requests]) if is_merged else requests[0].inputs
             )
             if is_merged and validator and not validator.allows(inputs, batch.rows):
-                self._start_for_trial(requests, validator)
+                self._start_for_trial(batch, validator)
                 return
             batch.stop = self._execute(inputs, requests[-1], partial(self._finish, batch))
         except Exception as error:  # later, since no request may end before `add` returns

@@ -1,5 +1,6 @@
 """A call's tensors on the worker: those that were sent, kept here, or kept on another worker."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from hetero.split.kept_tensors import Kept, KeptTensor, Source, is_unread
 from hetero.split.messages import Call
 
 FROM_CALLER = "_hetero_from_caller"  # marks a leaf whose gradient belongs in the caller's graph
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 class Arguments:
@@ -86,9 +89,7 @@ class _Copy:
         if version_of(self.tensor) != self._version:
             return True
         # Writes through `.data` or NumPy, and batch norm's own, leave the version as it was.
-        return not self.tensor.is_sparse and not torch.equal(
-            _bytes_of(self.tensor), _bytes_of(self._before)
-        )
+        return not self.tensor.is_sparse and not _have_same_bytes(self.tensor, self._before)
 
 
 class _OnPeer(Source):
@@ -117,5 +118,8 @@ def _detached(given: Tensor | Kept, held: HeldTensors) -> Tensor:
     return (tensor.clone() if tensor.is_inference() else tensor).requires_grad_(given.requires_grad)
 
 
-def _bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.detach().reshape(-1).view(torch.uint8)
+def _have_same_bytes(one: Tensor, other: Tensor) -> bool:
+    size = one.nbytes
+    if one.is_cpu and size == other.nbytes and one.is_contiguous() and other.is_contiguous():
+        return not _memcmp(one.data_ptr(), other.data_ptr(), size)
+    return torch.equal(*(each.detach().reshape(-1).view(torch.uint8) for each in (one, other)))

@@ -70,7 +70,7 @@ class _Unchanged(NamedTuple):
     with_tensors: list[_Watch]
 
     def still_holds(self, with_live_tensors: bool) -> bool:
-        return self.fingerprint.is_current() and not any(
+        return not self.fingerprint.suspects() and not any(
             watch.has_changed_tensors() or (with_live_tensors and watch.has_live_tensors())
             for watch in self.with_tensors
         )
@@ -154,11 +154,10 @@ class Attributes:
     def _note_unchanged(self, paths: Sequence[str]) -> None:
         watches = [watch for path in paths for watch in self._watches[path].values()]
         objects = list({id(each): each for watch in watches for each in watch.objects}.values())
-        if all(map(Fingerprint.covers, objects)):
-            for module in map(self._modules.__getitem__, paths):
-                objects += module, module._modules, module._parameters
-            with_tensors = [watch for watch in watches if watch.has_tensors]
-            self._unchanged[paths[0]] = _Unchanged(Fingerprint(objects), with_tensors)
+        for module in map(self._modules.__getitem__, paths):
+            objects += module, module._modules, module._parameters
+        with_tensors = [watch for watch in watches if watch.has_tensors]
+        self._unchanged[paths[0]] = _Unchanged(Fingerprint(objects), with_tensors)
 
     def _check_members(self, path: str) -> None:
         before, now = self._members[path], _members_of(self._modules[path])

@@ -1,11 +1,12 @@
 """Seeing that an object was changed in place, and making the same change to its copy elsewhere."""
 
 import copyreg
+import gc
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum
-from itertools import chain
-from operator import is_
+from itertools import chain, compress, starmap
+from operator import is_, is_not
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -66,26 +67,54 @@ class Contents(NamedTuple):
 
 
 class Fingerprint:
-    """Tells quickly whether any of some collections and plain objects has changed, but not how."""
+    """Tells in a few microseconds which of many objects may have changed. Arrays escape it.
+
+    The garbage collector lists all that they hold in one call. It leaves out keys that are strings.
+    """
+
+    _holders: list[Any]  # the objects, and their `__dict__`s
+    _ids: set[int]
+    _items: list[Any]
+    _owners: list[Any]  # the object that has each item
+    _last_outline: list[Any]
 
     def __init__(self, objects: Sequence[Any]) -> None:
-        self._owners = [each for each in objects if hasattr(each, "__dict__")]
-        self._attributes = list(map(vars, self._owners))
-        views = [*self._attributes, *[each for each in objects if isinstance(each, _COLLECTIONS)]]
-        self._views = [*views, *[dict.values(each) for each in views if isinstance(each, dict)]]
-        self._lengths = list(map(len, self._views))
-        self.items = list(chain.from_iterable(self._views))
+        self._objects = objects
+        self._start_afresh()
 
-    def is_current(self) -> bool:
-        return (
-            all(map(is_, chain.from_iterable(self._views), self.items))
-            and list(map(len, self._views)) == self._lengths
-            and all(map(is_, map(vars, self._owners), self._attributes))
-        )
+    def suspects(self) -> Sequence[Any]:
+        items = gc.get_referents(*self._holders)
+        if len(items) != len(self._items) or self._outline() != self._last_outline:
+            return self._objects
+        return list(compress(self._owners, map(is_not, items, self._items)))
 
-    @staticmethod
-    def covers(value: Any) -> bool:
-        return not (isinstance(value, np.ndarray) or _slots(value))
+    def update(self, changed: Iterable[Any]) -> None:
+        """Call it once the changes to these have been dealt with, and no others are made."""
+        items = gc.get_referents(*self._holders)
+        has_holders = all(id(vars(each)) in self._ids for each in changed if _has_dict(each))
+        if has_holders and len(items) == len(self._items) and self._outline() == self._last_outline:
+            self._items = items
+        else:
+            self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._holders, self._items, self._owners = [], [], []
+        for each in self._objects:
+            holders = [each, vars(each)] if _has_dict(each) else [each]
+            self._holders += holders
+            self._items += (items := gc.get_referents(*holders))
+            self._owners += [each] * len(items)
+        self._ids = set(map(id, self._holders))
+        self._collections = [each for each in self._holders if isinstance(each, _COLLECTIONS)]
+        dicts = (each for each in self._holders if isinstance(each, dict))
+        self._named = [each for each in dicts if {*map(type, each)} <= {str}]
+        self._slots = [(each, name) for each in self._objects for name in _slots(each)]
+        self._last_outline = self._outline()
+
+    def _outline(self) -> list[Any]:
+        """What the items alone do not show: where each collection ends, and the names."""
+        lengths, names = map(len, self._collections), chain.from_iterable(self._named)
+        return [*lengths, *names, *starmap(hasattr, self._slots)]
 
 
 class Snapshot:
@@ -136,6 +165,10 @@ def version_of(tensor: Tensor) -> int:
     """Rises with each change in place. Tensors made in inference mode do not count them."""
     with torch._C.DisableTorchFunctionSubclass():
         return 0 if tensor.is_inference() else tensor._version
+
+
+def _has_dict(value: Any) -> bool:
+    return hasattr(value, "__dict__")
 
 
 def _slots(value: Any) -> list[str]:

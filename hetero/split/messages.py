@@ -71,7 +71,7 @@ class Answer(NamedTuple):
     overwritten: dict[int, Tensor]  # new values for the call's tensors, by place
     differentiable: list[int]  # the places of the call's tensors that gradients may reach
     buffers: dict[str, BufferState]  # those that are new, replaced or reshaped
-    random_state: Tensor | None
+    random_state: bytes | None
     sources: dict[int, list[int]]  # for each of several results, those that it was computed from
     hooked: list[int]  # the places of the call's tensors on which the forward put a hook
     retaining: list[int]  # those on which it called `retain_grad`
@@ -97,7 +97,7 @@ class ModuleState(NamedTuple):
 
     data: bytes  # the attributes that have changed
     tensors: list[Tensor]
-    random_state: Tensor | None
+    random_state: bytes | None
     buffers: dict[str, BufferState]
 
 
@@ -126,6 +126,7 @@ class Inventory:
             path: (
                 [self.paths[id(each)] for each in module.modules()],
                 list(module.parameters()),
+                list(module.modules()),
             )
             for path, module in self.modules.items()
         }
@@ -133,6 +134,9 @@ class Inventory:
     def paths_under(self, path: str) -> list[str]:
         """The module's own path first, then those of its descendants."""
         return self._families[path][0]
+
+    def modules_under(self, path: str) -> list[nn.Module]:
+        return self._families[path][2]
 
     def parameters_under(self, path: str) -> list[nn.Parameter]:
         return self._families[path][1]

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hetero.split.changes import Fingerprint, are_identical
+from hetero.split.changes import Contents, Fingerprint, are_identical
 
 _CONSTANTS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
 
@@ -25,10 +25,10 @@ class _Part:
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        self.fingerprint = Fingerprint([value])
+        self.contents = Contents.of(value)
         self.tensors: list[Tensor] = []
         self.children: list[Any] = []
-        self._sort(self.fingerprint.items)
+        self._sort([*self.contents.items, *self.contents.attributes.values()])
 
     def _sort(self, items: Iterable[Any]) -> None:
         for item in items:
@@ -51,6 +51,7 @@ class Mirror:
         self.roots = roots
         self.objects = [part.value for part in parts.values()]
         self._parts = parts
+        self._fingerprint = Fingerprint(self.objects)
         self._list_tensors()
 
     @classmethod
@@ -69,15 +70,17 @@ class Mirror:
         return set(map(id, self.roots)) <= set(map(id, arguments))
 
     def changed(self) -> list[Any]:
-        return [part.value for part in self._parts.values() if not part.fingerprint.is_current()]
+        parts = {self._parts[id(each)]: None for each in self._fingerprint.suspects()}
+        return [each.value for each in parts if not each.contents.is_same(Contents.of(each.value))]
 
-    def follow(self, changed: Iterable[Any], stay: Stay) -> bool:
+    def follow(self, changed: Sequence[Any], stay: Stay) -> bool:
         """Take in the changes to these objects. False if it must be made anew."""
         for value in changed:
             if (old := self._parts.get(id(value))) is not None:
                 new = self._parts[id(value)] = _Part(value)
                 if not (are_identical(old.children, new.children) and stay(new.tensors)):
                     return False
+        self._fingerprint.update([each for each in changed if id(each) in self._parts])
         self._list_tensors()
         return True
 

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from hetero.split.kept_results import Claim, KeptResults
@@ -11,6 +12,7 @@ from hetero.split.mirror import Mirror
 from hetero.split.modes import Modes
 
 _IDLE_SECONDS = 0.05  # a mirror keeps the caller's objects alive, and so their tensors
+_claim_of = attrgetter("source.claim")  # None once the tensor has been read
 
 
 class HeldMirror(NamedTuple):
@@ -39,7 +41,8 @@ class MirrorSlot:
             return None
         if not held.mirror.is_for(arguments) or held.mirror.changed():
             return None
-        return held if self._results.claim(held.mirror.tensors, claims) else None
+        claims += (own := list(map(_claim_of, held.mirror.tensors)))
+        return held if all(own) else None
 
     def put(
         self,

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from hetero.worker.torch_settings import current_settings
 
@@ -16,7 +15,7 @@ class Modes(NamedTuple):
     is_inference: bool
     default_dtype: torch.dtype
     autocast: dict[str, torch.dtype]  # by the types of device for which it is on
-    random_state: Tensor
+    random_state: bytes
     settings: bytes
 
     @classmethod
@@ -31,18 +30,22 @@ class Modes(NamedTuple):
                 for kind in kinds
                 if torch.is_autocast_enabled(kind)
             },
-            torch.get_rng_state(),
+            random_state(),
             current_settings(),
         )
 
     @contextlib.contextmanager
     def in_force(self, device: torch.device) -> Iterator[None]:
-        """A caller with no GPU can only autocast "cpu", so either kind counts for any worker."""
+        """A caller with no GPU can only autocast "cpu", so either kind counts for any worker.
+
+        Gradients must already be on or off, as `has_grad` says.
+        """
         torch.set_default_dtype(self.default_dtype)
-        torch.set_rng_state(self.random_state)
+        set_random_state(self.random_state)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(self.is_inference))
-            stack.enter_context(torch.set_grad_enabled(self.has_grad))
+            if self.is_inference:
+                stack.enter_context(torch.inference_mode())
+                stack.enter_context(torch.set_grad_enabled(self.has_grad))
             if self.autocast:
                 dtype = self.autocast.get(device.type, next(iter(self.autocast.values())))
                 stack.enter_context(torch.autocast(device.type, dtype))
@@ -51,17 +54,26 @@ class Modes(NamedTuple):
             yield
 
 
-def random_state_after(before: Tensor | None) -> Tensor | None:
+def random_state() -> bytes:
+    """Of torch's CPU generator. Bytes cross and compare faster than its tensor does."""
+    return torch.get_rng_state().numpy().tobytes()
+
+
+def set_random_state(state: bytes) -> None:
+    torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+def random_state_after(before: bytes | None) -> bytes | None:
     """The state that the caller goes on from, if the call drew random numbers."""
-    state = torch.get_rng_state()
-    return None if before is not None and torch.equal(state, before) else state
+    state = random_state()
+    return None if state == before else state
 
 
 @contextlib.contextmanager
-def _gpu_generator_following(state: Tensor, device: torch.device) -> Iterator[None]:
+def _gpu_generator_following(state: bytes, device: torch.device) -> Iterator[None]:
     """Seed the GPU from the CPU's state, and move that on if the GPU drew anything."""
     generator = torch.cuda.default_generators[device.index or 0]
-    generator.manual_seed(zlib.crc32(state.numpy().tobytes()))
+    generator.manual_seed(zlib.crc32(state))
     yield
     if generator.get_offset():
         torch.rand((), device="cpu")

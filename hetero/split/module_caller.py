@@ -4,6 +4,8 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from itertools import chain
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -36,7 +38,7 @@ from hetero.split.messages import (
     ModuleState,
 )
 from hetero.split.mirror_slot import MirrorSlot
-from hetero.split.modes import Modes
+from hetero.split.modes import Modes, random_state, set_random_state
 from hetero.split.module_host import ModuleHost
 from hetero.split.pickling import Pickled
 from hetero.split.remote_tensors import Location, RemoteTensor, make_remote_tensor, readable
@@ -47,6 +49,8 @@ Result = TypeVar("Result")
 
 _CPU = torch.device("cpu")
 _CALL_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_hooks = attrgetter(*_CALL_HOOKS)
+_global_hooks = attrgetter(*[f"_global{table}" for table in _CALL_HOOKS])
 
 
 class ModuleCaller:
@@ -78,13 +82,11 @@ class ModuleCaller:
         self._outer_dtype, self._outer_device = probe.dtype, probe.device
 
     def has_hooks_below(self, path: str) -> bool:
-        below = [self.inventory.modules[each] for each in self.inventory.paths_under(path)[1:]]
-        if below and any(getattr(torch_module, f"_global{table}") for table in _CALL_HOOKS):
+        below = self.inventory.modules_under(path)[1:]
+        if below and any(_global_hooks(torch_module)):
             return True
-        hooks = (
-            hook for each in below for name in _CALL_HOOKS for hook in vars(each)[name].values()
-        )
-        return not all(map(is_idle_recorder, hooks))
+        tables = filter(None, chain.from_iterable(map(_hooks, below)))
+        return not all(is_idle_recorder(hook) for table in tables for hook in table.values())
 
     def caches_parametrizations(self, path: str) -> bool:
         """Under `parametrize.cached()` a weight is computed once, and the cache is the caller's."""
@@ -120,6 +122,7 @@ class ModuleCaller:
                 self.results.keep_above,
                 held.claim.handle if held else None,
             )
+            self.weights.workers.make_room(self.weights.address)
             pending = self.weights.send(ModuleHost.forward, call)
             self._attributes.note(changes)
         answer = self._await(pending, changes, tape.run)
@@ -131,13 +134,14 @@ class ModuleCaller:
 
     def backward(self, call: Backward, runs_user_code: bool) -> Gradients:
         """Only the user's own code can tell attributes and random numbers, so only it gets them."""
+        self.weights.workers.make_room(self.weights.address)
         if not runs_user_code:
             return self._await(self.weights.send(ModuleHost.backward, call, None), [], None)
         with self._lock:
             changes = self._attributes.changes(self.inventory.paths_under(call.path))
             sent = self._ship(call.path, changes)
             tensors = [readable(each) for each in sent.tensors]
-            before = ModuleState(sent.data, tensors, torch.get_rng_state(), {})
+            before = ModuleState(sent.data, tensors, random_state(), {})
             pending = self.weights.send(ModuleHost.backward, call, before)
             self._attributes.note(changes)
         gradients = self._await(pending, changes, None)
@@ -190,14 +194,14 @@ class ModuleCaller:
         return result, [target for target, _ in refills]
 
     def _catch_up(
-        self, changes: list[Change], buffers: dict[str, BufferState], random_state: Tensor | None
+        self, changes: list[Change], buffers: dict[str, BufferState], drawn_to: bytes | None
     ) -> None:
         with self._lock:
             self._attributes.apply(changes)
             for name, state in buffers.items():
                 self._update_buffer(name, state)
-        if random_state is not None:
-            torch.set_rng_state(random_state)
+        if drawn_to is not None:
+            set_random_state(drawn_to)
 
     def _ship(self, path: str, value: Any, also: Sequence[Any] = ()) -> Pickled:
         try:

@@ -32,7 +32,7 @@ from hetero.split.messages import (
     info_of,
 )
 from hetero.split.mirror import Mirror
-from hetero.split.modes import random_state_after
+from hetero.split.modes import random_state_after, set_random_state
 from hetero.split.pickling import Pickled, SharedObjects
 from hetero.storage.state_dicts import ChunkedStateDict, TensorInfo
 from hetero.worker.calls import runs_modules
@@ -117,7 +117,7 @@ class ModuleHost:
             tensors = adapt([each.detach() for each in before.tensors], self._device)
             self._attributes.apply(self._inventory.shared.receive(before.data, tensors)[0])
             assert before.random_state is not None
-            torch.set_rng_state(before.random_state)
+            set_random_state(before.random_state)
         found = self._differentiate(call, held)
         of_inputs = [
             self._held.keep([gradient], call.keep_above, call.run)[0] if stays else gradient

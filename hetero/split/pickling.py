@@ -7,15 +7,19 @@ returns must come back as the caller's own object, and a module's weight as that
 import io
 import pickle
 from collections.abc import Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from hetero.split.changes import is_mutable
 from hetero.transport.values import ValuePickler
 
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes, tuple})
+_ATOMS = frozenset(
+    {type(None), bool, int, float, str, bytes, tuple, type, torch.dtype, torch.device}
+)
 
 
 class Pickled(NamedTuple):
@@ -38,8 +42,7 @@ class SharedObjects:
 
     def ship(self, value: Any, also: Sequence[Any] = ()) -> Pickled:
         """`also` are further shared objects, for this value alone."""
-        first = len(self._objects)
-        further = {id(each): number for number, each in enumerate(also, first)}
+        further = dict(zip(map(id, also), count(len(self._objects)), strict=False))
         file = io.BytesIO()
         pickler = _Pickler(file, self._numbers, further)
         pickler.dump(value)
@@ -51,7 +54,7 @@ class SharedObjects:
         self, data: bytes, tensors: Sequence[Tensor], also: Sequence[Any] = ()
     ) -> tuple[Any, list[Any]]:
         """The value, and its mutables."""
-        unpickler = _Unpickler(io.BytesIO(data), [*self._objects, *also], tensors)
+        unpickler = _Unpickler(io.BytesIO(data), self._objects, also, tensors)
         return unpickler.load(), unpickler.load()
 
 
@@ -86,10 +89,20 @@ class _Pickler(ValuePickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, shared: Sequence[Any], tensors: Sequence[Tensor]) -> None:
+    def __init__(
+        self,
+        file: io.BytesIO,
+        shared: Sequence[Any],
+        also: Sequence[Any],
+        tensors: Sequence[Tensor],
+    ) -> None:
         super().__init__(file)
         self._shared = shared
+        self._also = also
         self._tensors = tensors
 
     def persistent_load(self, number: int) -> Any:
-        return self._shared[number] if number >= 0 else self._tensors[~number]
+        if number < 0:
+            return self._tensors[~number]
+        further = number - len(self._shared)
+        return self._shared[number] if further < 0 else self._also[further]

@@ -13,6 +13,7 @@ from hetero.runtime.placement import Deployment
 from hetero.runtime.worker_group import GroupOptions
 from hetero.scheduler import Plan, Resources, WorkerRequest, fallback_notes, place
 from hetero.worker.optimizer_shard import OptimizerShards, ShardCall
+from hetero.worker.threads import stop_idle_threads
 
 logger = logging.getLogger("hetero.split.team")  # its released name
 
@@ -40,11 +41,21 @@ class SplitWorkers:
             self.driver = Driver(deployment, address, options)
             stack.callback(self.driver.close)
             self._closer = Closer(self, stack.pop_all())
+        self._on_our_cores = (
+            {each.name for each in self.driver.plan.workers if each.device == "cpu"}
+            if self.driver.workers.is_near
+            else set()
+        )
         for note in fallback_notes(self.driver.plan.workers):
             logger.warning(note)
 
     def close(self) -> None:
         self._closer.close()
+
+    def make_room(self, address: str) -> None:
+        """Before a worker computes, on cores where this process's idle threads may be spinning."""
+        if address in self._on_our_cores:
+            stop_idle_threads()
 
     def note_change(self) -> None:
         self.epoch = next(self._epochs)

@@ -26,7 +26,7 @@ class RunMeta(Struct, array_like=True, gc=False):
 
     @property
     def is_inference(self) -> bool:
-        return self.randomness is None and not (self.differentiable or self.is_dry)
+        return self.randomness is None and not self.differentiable
 
 
 class Forward(Struct, tag=0, array_like=True, gc=False):

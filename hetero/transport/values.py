@@ -3,6 +3,7 @@
 Autograd and the links deal in the flat list alone. A tensor that appears twice is listed once.
 """
 
+import copyreg
 import io
 import pickle
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from hetero.errors import ConversionError, summarize
 # In a skeleton a bare integer is a tensor's place in the list; all else is [kind, *contents].
 # A skeleton of None, the usual one, stands for a list of one tensor.
 _LIST, _TUPLE, _DICT, _PLAIN, _OBJECT, _LIST_OF_TEXTS = range(6)
+_CLOUDPICKLE_TABLE = dict(cloudpickle.Pickler.dispatch_table.maps[0])
 _PLAIN_TYPES = frozenset({type(None), bool, float, bytes})
 
 
@@ -96,7 +98,16 @@ def _pickle(value: Any, found: dict[int, tuple[int, Tensor]]) -> bytes:
 class ValuePickler(cloudpickle.Pickler):
     """Keeps a PackedSequence's `batch_sizes` out of the tensors, which may all go to a GPU."""
 
+    def __init__(self, file: io.BytesIO) -> None:
+        # cloudpickle's own is a ChainMap, whose misses take longer than the pickling does.
+        self.dispatch_table = copyreg.dispatch_table | _CLOUDPICKLE_TABLE
+        super().__init__(file)
+
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is type and (
+            value.__module__ == "torch" or value.__module__.startswith("hetero.")
+        ):
+            return NotImplemented  # by name, without cloudpickle's search
         if isinstance(value, PackedSequence):
             data, batch_sizes, *indices = value
             return _packed_sequence, (type(value), data, batch_sizes.tolist(), *indices)
@@ -112,8 +123,15 @@ class _Pickler(ValuePickler):
         super().__init__(file)
         self._found = found
 
-    def persistent_id(self, value: Any) -> int | None:
-        return _place_of(value, self._found) if isinstance(value, Tensor) else None
+    def reducer_override(self, value: Any) -> Any:
+        """Unlike `persistent_id`, this is not called for every number and string."""
+        if isinstance(value, Tensor):
+            return _TensorAt, (_place_of(value, self._found),)
+        return super().reducer_override(value)
+
+
+class _TensorAt:
+    """Only a name in the pickle, for the function that finds a tensor by its place."""
 
 
 class _Unpickler(pickle.Unpickler):
@@ -121,8 +139,9 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(data))
         self._tensors = tensors
 
-    def persistent_load(self, place: int) -> Any:
-        return self._tensors[place]
+    def find_class(self, module: str, name: str) -> Any:
+        is_tensor = name == _TensorAt.__name__ and module == __name__
+        return self._tensors.__getitem__ if is_tensor else super().find_class(module, name)
 
 
 NOTHING = pack(None)

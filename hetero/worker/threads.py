@@ -5,6 +5,7 @@ bring. For inference, the workers on a machine divide its cores by the work that
 done. Training keeps to one number, since the last bits of a sum depend on it.
 """
 
+import ctypes
 import logging
 import math
 import sys
@@ -23,6 +24,15 @@ _REVIEW_SECONDS = 0.02  # between measurements, and between looks at the other w
 _IDLE_SECONDS = 1.0  # after which a worker's load no longer counts
 _ROUNDING = 0.25  # a share this close to a further whole core gets it
 _HYSTERESIS = 0.1  # changing the number empties torch's caches
+
+_pause_openmp = getattr(ctypes.PyDLL(None), "omp_pause_resource_all", None)  # torch has loaded it
+_PAUSE_SOFTLY = 1
+
+
+def stop_idle_threads() -> None:
+    """End the spinning of this thread's OpenMP helpers. Its next parallel operator starts them."""
+    if _pause_openmp is not None:
+        _pause_openmp(_PAUSE_SOFTLY)
 
 
 def fair_share(cores: int, busy: float, others: Sequence[Load]) -> float:

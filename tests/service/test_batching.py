@@ -12,9 +12,9 @@ from hetero.service.signatures import RequestSignature, common_rows
 class Bench:
     """A batcher whose executions the test finishes by hand. A first request keeps it busy."""
 
-    def __init__(self, max_rows=4, max_wait=60.0):
+    def __init__(self, max_rows=4, max_wait=60.0, deadline=60):
         self.batcher = Batcher(
-            self.execute, self.end, max_rows, max_wait, max_bytes=100, deadline=60
+            self.execute, self.end, max_rows, max_wait, max_bytes=100, deadline=deadline
         )
         self.batches, self.finishers, self.stopped, self.answers = [], [], [], []
 
@@ -134,3 +134,39 @@ def test_inputs_that_disagree_on_rows_have_none_in_common():
     assert common_rows({"a": torch.ones(2, 3), "b": ["x", "y"]}) == 2
     assert common_rows({"a": torch.ones(2, 3), "b": torch.ones(3)}) is None
     assert common_rows({"a": torch.ones(2, 3), "b": torch.tensor(1.0)}) is None
+
+
+def test_a_saturated_pipelines_requests_wait_here_for_better_companions():
+    async def scenario():
+        bench = Bench(max_wait=0)
+        for text in "abcd":
+            await bench.send([text])
+            await asyncio.sleep(0.005)
+        assert bench.batches == [["a"], ["b"]]
+        bench.finishers[0]({}, None)
+        assert bench.batches[2:] == [["c", "d"]]
+
+    asyncio.run(scenario())
+
+
+def test_a_request_that_waits_behind_others_still_meets_its_deadline():
+    async def scenario():
+        bench = Bench(max_wait=0, deadline=0.1)
+        for text in "abc":
+            await bench.send([text])
+            await asyncio.sleep(0.005)
+        await asyncio.sleep(0.15)
+        assert bench.batches[2:] == [["c"]]  # where the dispatcher fails it
+
+    asyncio.run(scenario())
+
+
+def test_a_request_whose_caller_has_left_is_dropped_from_its_queue():
+    async def scenario():
+        bench = Bench()
+        _, gone, _ = await bench.send(["a"], ["b"], ["c"])
+        bench.batcher.withdraw(gone, None)
+        bench.finishers[0]({}, None)
+        assert bench.batches[1:] == [["c"]]
+
+    asyncio.run(scenario())
