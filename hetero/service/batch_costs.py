@@ -70,7 +70,7 @@ class BatchCosts:
         return max(best // 4, 1) if self._is_time_to_explore() else best
 
     def _is_time_to_explore(self) -> bool:
-        """Under a steady load all batches are alike, and say nothing of what a smaller one costs."""
+        """Under a steady load all batches are alike, and do not show what a smaller one costs."""
         if self._count < self._next_exploration or self._mean_seconds < 5 * _NOISE_SECONDS:
             return False
         self._next_exploration = self._count + min(self._count, _EXPLORATION_PERIOD)

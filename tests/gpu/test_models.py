@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import hetero
 from hetero.errors import ModuleError
+from hetero.split.kept_tensors import is_unread
 from tests.gpu import models
 from tests.gpu.models import CLASSES, WORDS
 from tests.server import Server
@@ -136,6 +137,19 @@ def test_a_split_model_gives_the_same_logits_and_gradients(llama, device):
 def test_a_split_model_generates_with_its_cache(llama, device):
     (model, plain), ids = llama, torch.randint(WORDS, (2, 8))
     options = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+    theirs = plain.generate(ids.to(device), **options)
+    assert_close(model.generate(ids, **options).logits, theirs.logits, **CLOSE)
+
+
+@pytest.mark.skipif(not models.HAS_TRANSFORMERS, reason="needs transformers")
+def test_a_long_cache_stays_on_its_worker_and_beam_search_reads_it(llama, device):
+    (model, plain), ids = llama, torch.randint(WORDS, (2, 48))
+    options = {"max_new_tokens": 4, "return_dict_in_generate": True}
+    ours = model.generate(ids, **options).past_key_values.layers[0].keys
+    assert is_unread(ours)
+    theirs = plain.generate(ids.to(device), **options).past_key_values.layers[0].keys
+    assert_close(ours, theirs, **CLOSE)
+    options |= {"num_beams": 3, "output_logits": True}
     theirs = plain.generate(ids.to(device), **options)
     assert_close(model.generate(ids, **options).logits, theirs.logits, **CLOSE)
 

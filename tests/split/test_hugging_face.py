@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import hetero
 from hetero.errors import SpecError
+from hetero.split.kept_tensors import is_unread
 from tests.split.oracle import gradients
 
 transformers = pytest.importorskip("transformers")
@@ -127,6 +128,19 @@ def test_generation_gives_the_same_tokens(split, plain, prompt, name, options):
         torch.manual_seed(0)
         tokens.append(model.generate(**prompt, max_new_tokens=8, **options).tolist())
     assert tokens[0] == tokens[1]
+
+
+def test_a_cache_stays_on_its_workers_until_it_is_cropped(split, plain, prompt):
+    logits, ids = [], prompt.input_ids
+    for model in (split.gpt, plain.gpt):
+        cache = transformers.DynamicCache(config=model.config)
+        with torch.no_grad():
+            for _ in range(3):
+                model(ids, past_key_values=cache)
+            assert all(is_unread(layer.keys) == (model is split.gpt) for layer in cache.layers)
+            cache.crop(-4)
+            logits.append(model(ids, past_key_values=cache).logits)
+    assert_close(*logits, rtol=1e-4, atol=1e-3)
 
 
 def test_device_and_dtype_are_known_with_every_weight_remote(split):
