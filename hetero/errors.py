@@ -1,10 +1,11 @@
 """Every error that hetero raises. A message is one sentence: the place, the cause, the fix."""
 
 import errno
+import importlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
-from typing import ClassVar
+from typing import Any, ClassVar
 
 
 class HeteroError(Exception):
@@ -200,6 +201,15 @@ def explaining_os_errors(action: str) -> Iterator[None]:
         raise
     except OSError as error:
         raise storage_error(action, error) from error
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """A module that only one of hetero's extras brings."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        package = module.partition(".")[0]
+        raise SpecError(f"{purpose} needs {package}; install hetero[{extra}]") from None
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

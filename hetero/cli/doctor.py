@@ -20,7 +20,11 @@ if TYPE_CHECKING:
     from hetero.scheduler.plan import Node
 
 _REQUIRED = ("torch", "ray", "pydantic", "fastapi")
-_OPTIONAL = {"cuda-bindings": "cuda", "transformers": "hf"}  # with their extra
+_OPTIONAL = {
+    "cuda-bindings": "cuda",
+    "transformers": "hf",
+    "pyarrow": "parquet",
+}  # with their extra
 _COLORS = {"ok": "green", "note": "yellow", "FAIL": "red"}
 
 

@@ -9,7 +9,11 @@ from typer import Argument, Option
 
 Spec = Annotated[Path, Argument(help="The pipeline spec, in YAML or JSON.", show_default=False)]
 Data = Annotated[
-    Path, Option(help="CSV, JSON, JSON Lines, .npy, .npz or safetensors.", show_default=False)
+    Path,
+    Option(
+        help="CSV, JSON Lines, JSON, Parquet or arrays; a folder; or a glob in quotes.",
+        show_default=False,
+    ),
 ]
 Address = Annotated[
     str | None,

@@ -2,7 +2,10 @@
 
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stdout
+from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,11 +14,26 @@ from typer import Option, echo
 from hetero.cli import options
 from hetero.cli.loading import open_spec
 from hetero.cli.ray_job import check_outlives_job
-from hetero.cli.signals import exit_on_signal
+from hetero.cli.signals import STOP_SIGNALS, exit_on_signal
 from hetero.errors import SpecError
 
 if TYPE_CHECKING:
+    from hetero.data import TableOptions
+    from hetero.jobs.run_job import JobOptions
+    from hetero.pipeline.pipeline import Pipeline
     from hetero.spec import PipelineSpec
+
+
+DEFAULT_BATCH_SIZE = 32
+
+
+class OnError(StrEnum):
+    FAIL = "fail"
+    SKIP = "skip"
+
+
+def _job_option(*names: str, help: str) -> Any:
+    return Option(*names, help=help, rich_help_panel="A job")
 
 
 @options.with_table_flags
@@ -23,45 +41,142 @@ def run(
     spec: options.Spec,
     data: options.Data,
     output: Annotated[
-        Path | None, Option(help="Write a .json, .npz or .safetensors file, and print nothing.")
+        Path | None,
+        Option(
+            help="A .parquet, .jsonl or .csv file makes it a job, which streams and resumes. "
+            "A .json, .npz or .safetensors file takes what would be printed."
+        ),
     ] = None,
     address: options.Address = None,
     fallback: options.Fallback = None,
     weights: options.Weights = None,
     trace: options.Trace = None,
     wait_for_nodes: options.WaitForNodes = 0.0,
+    batch_size: Annotated[
+        int | None,
+        Option(min=1, help=f"Rows at a time. Default: all, or {DEFAULT_BATCH_SIZE} in a job."),
+    ] = None,
+    timeout: Annotated[float, Option(min=0.001, help="Seconds that a batch may take.")] = 300.0,
+    keep: Annotated[str, _job_option(help="Columns to copy to the output, such as id,title.")] = "",
+    on_error: Annotated[
+        OnError, _job_option(help="'skip' lists bad rows in OUTPUT.errors.jsonl, and goes on.")
+    ] = OnError.FAIL,
+    restart: Annotated[
+        bool, _job_option("--restart", help="Discard the rows of an earlier, unfinished run.")
+    ] = False,
     **table_flags: Any,
 ) -> None:
-    """Run a pipeline once on a data file, and print its outputs as JSON."""
-    signal.signal(signal.SIGTERM, exit_on_signal)
+    """Run a pipeline on some data: at once, printing its outputs as JSON, or as a job."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, exit_on_signal)
     loaded = open_spec(spec, fallback=fallback, weights=weights)
     check_outlives_job("--output", output)
     check_outlives_job("--trace", trace)
 
-    from hetero.data import TableOptions, read_data
+    from hetero.data import TableOptions, dump_json
+    from hetero.data.row_writing import is_row_format
     from hetero.data.writing import check_writable, encode_json, write_outputs
 
     if trace is not None:
         check_writable(trace, in_place=True)
+    table = TableOptions(**table_flags)
+    start = partial(
+        _started,
+        loaded,
+        address=address,
+        timeout=timeout,
+        wait_for_nodes=wait_for_nodes,
+        trace=trace,
+    )
+    if output is not None and is_row_format(output):
+        from hetero.jobs.run_job import JobOptions
+
+        _check_job_output(output, trace)
+        columns = list(dict.fromkeys(filter(None, map(str.strip, keep.split(",")))))
+        size, skips = batch_size or DEFAULT_BATCH_SIZE, on_error is OnError.SKIP
+        with redirect_stdout(sys.stderr):  # nothing that a module prints may get into the JSON
+            summary = _run_job(
+                loaded, JobOptions(data, output, size, columns, skips, table, restart), start
+            )
+        echo(dump_json(summary))
+        return
+    if keep or restart or on_error is OnError.SKIP:
+        raise SpecError(
+            "--keep, --on-error and --restart are for a job; give an --output that ends in "
+            ".parquet, .jsonl or .csv"
+        )
     if output is not None:
         _check_output(output, trace, loaded)
-    inputs = read_data(data, loaded, loaded.needed(loaded.outputs), TableOptions(**table_flags))
-
-    from hetero.pipeline.pipeline import Pipeline
-    from hetero.scheduler import fallback_notes
-
-    # Whatever a module or Ray prints must not end up inside the JSON.
-    with (
-        redirect_stdout(sys.stderr),
-        Pipeline(loaded, address=address, wait_for_nodes=wait_for_nodes, trace=trace) as pipeline,
-    ):
-        for note in fallback_notes(pipeline.plan.workers):
-            echo(f"note: {note}", err=True)
-        outputs = pipeline.submit(inputs).result()
+    with redirect_stdout(sys.stderr):
+        outputs = _run_at_once(loaded, data, table, batch_size, start)
     if output is None:
         echo(encode_json(outputs), nl=False)
     else:
         write_outputs(output, outputs)
+
+
+def _started(spec: "PipelineSpec", **keywords: Any) -> "Pipeline":
+    from hetero.pipeline.pipeline import Pipeline
+    from hetero.scheduler import fallback_notes
+
+    pipeline = Pipeline(spec, **keywords)
+    for note in fallback_notes(pipeline.plan.workers):
+        echo(f"note: {note}", err=True)
+    return pipeline
+
+
+def _run_at_once(
+    spec: "PipelineSpec",
+    data: Path,
+    table: "TableOptions",
+    batch_size: int | None,
+    start: "Callable[[], Pipeline]",
+) -> dict[str, Any]:
+    if batch_size is None:
+        from hetero.data import read_data
+
+        inputs = read_data(data, spec, spec.needed(spec.outputs), table)
+        with start() as pipeline:
+            return pipeline.submit(inputs).result()
+
+    from hetero.jobs.run_source import compute_all, open_dataset
+
+    dataset = open_dataset(spec, data, batch_size, table)
+    next(dataset.pieces(), None)  # which finds a missing file or column before any worker starts
+    with start() as pipeline:
+        return compute_all(pipeline, dataset, batch_size)
+
+
+def _run_job(
+    spec: "PipelineSpec", job_options: "JobOptions", start: "Callable[[], Pipeline]"
+) -> dict[str, int]:
+    from hetero.cli.job_progress import showing_rows
+    from hetero.jobs.run_job import RunJob
+
+    job = RunJob(spec, job_options)
+    with job.opened():
+        if job.resumed_from:
+            echo(f"resuming: {job.resumed_from:,} of {job.total:,} rows are done", err=True)
+        try:
+            with start() as pipeline, showing_rows(job, pipeline) as show:
+                job.compute(pipeline, show)
+            job.publish()
+        except SystemExit:
+            echo(f"stopped after {job.done:,} rows; run the same command to go on", err=True)
+            raise
+    if job.skipped:
+        echo(f"{job.skipped:,} row(s) were skipped, and are listed in {job.errors_file}", err=True)
+    return job.summary()
+
+
+def _check_job_output(output: Path, trace: Path | None) -> None:
+    from hetero.data.writing import check_writable
+
+    check_writable(output, in_place=False)
+    if output.exists() and not output.is_file():
+        raise SpecError(f"{output}: a job writes its output whole, so it needs a regular file")
+    if trace is not None and trace.resolve() == output.resolve():
+        raise SpecError(f"{output}: both --output and --trace name this file; give each its own")
 
 
 def _check_output(output: Path, trace: Path | None, spec: "PipelineSpec") -> None:

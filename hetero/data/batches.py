@@ -1,17 +1,21 @@
-"""Counting, joining and splitting the rows of a batch: tensors and lists of texts, by name."""
+"""Counting, joining and splitting the rows of a batch: tensors, and lists of texts or files."""
 
+import re
 from collections.abc import Mapping, Sequence
-from functools import partial
-from itertools import chain
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hetero.adapters import map_tensors, tensors_in
+from hetero.adapters import tensors_in
 from hetero.errors import InputError
 
 Batch = dict[str, Any]
+
+_PIECE = re.compile(r"[A-Za-z0-9]{1,12}|\S")
+_SAMPLE_CHARACTERS = 2048
+_BYTES_FOR_A_TOKEN = 1024
 
 
 def has_rows(value: Any) -> bool:
@@ -33,6 +37,23 @@ def count_rows(batch: Mapping[str, Any]) -> int:
         if count == 0:
             raise InputError(f"input '{name}' has no rows to train on", field=f"inputs.{name}")
     return 1 if first is None else rows[first]
+
+
+def length_of_item(item: str | bytes) -> int:
+    """A guess at its tokens: a text's words and marks, which tell twice as well as characters."""
+    if isinstance(item, bytes) or not item:
+        return len(item) // _BYTES_FOR_A_TOKEN
+    sample = item[:_SAMPLE_CHARACTERS]
+    return len(_PIECE.findall(sample)) * len(item) // len(sample)
+
+
+def size_in_bytes(value: Any) -> int:
+    """Of the tensors, texts and files in a batch or a result."""
+    if isinstance(value, Tensor):
+        return value.numel() * value.itemsize
+    if isinstance(value, dict | list | tuple):
+        return sum(map(size_in_bytes, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 8)
 
 
 def take_rows(batch: Mapping[str, Any], rows: slice | Tensor) -> Batch:
@@ -59,26 +80,53 @@ def join_rows(parts: Sequence[Batch]) -> Batch:
 
 def split_rows(outputs: Batch, sizes: list[int]) -> list[Batch] | None:
     """Each part's rows of every output, or None if some output does not have those rows."""
-    if not _is_all_rows(outputs, sum(sizes)):
+    try:
+        return _split(outputs, sizes, sum(sizes))
+    except _HasNoRows:
         return None
-    is_flat = {*map(type, outputs.values())} == {Tensor}
-    tensors = outputs.values() if is_flat else tensors_in(outputs)
-    shares = zip(*[tensor.split_with_sizes(sizes) for tensor in tensors], strict=True)
-    if is_flat:
-        return [dict(zip(outputs, share, strict=True)) for share in shares]
-    return [map_tensors(partial(_next_piece, iter(share)), outputs) for share in shares]
 
 
-def _next_piece(pieces: Any, whole: Tensor) -> Tensor:
-    return next(pieces)
+def is_list_of_rows(value: Any) -> bool:
+    """As texts are. A list that holds tensors is a structure, like a tuple."""
+    return type(value) is list and not any(True for _ in tensors_in(value))
 
 
-def _is_all_rows(value: Any, count: int) -> bool:
-    """Anything but a tensor, such as a number, might tell one caller about another's rows."""
+def join_results(parts: Sequence[Any]) -> Any:
+    """The inverse of `split_rows`. Raises `ValueError` if they differ in more than their rows."""
+    first = parts[0]
+    if isinstance(first, Tensor):
+        if len({part.shape[1:] for part in parts}) > 1:
+            raise ValueError("their rows have different shapes")
+        return torch.cat(list(parts))
+    if is_list_of_rows(first):
+        return [*chain(*parts)]
+    if isinstance(first, dict):
+        return {key: join_results([part[key] for part in parts]) for key in first}
+    if isinstance(first, list | tuple):
+        return _like(first, [join_results(each) for each in zip(*parts, strict=True)])
+    return first
+
+
+class _HasNoRows(Exception):
+    pass
+
+
+def _split(value: Any, sizes: list[int], count: int) -> Any:
+    """A value with no rows, such as a number, might tell one caller about another's."""
     if isinstance(value, Tensor):
-        return value.shape[:1] == (count,) and value.layout == torch.strided
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return bool(value) and all(_is_all_rows(each, count) for each in value)
-    return False
+        if value.shape[:1] == (count,) and value.layout == torch.strided:
+            return value.split_with_sizes(sizes)
+    elif isinstance(value, dict) and value:
+        shares = zip(*[_split(each, sizes, count) for each in value.values()], strict=True)
+        return [dict(zip(value, share, strict=True)) for share in shares]
+    elif is_list_of_rows(value):
+        if len(value) == count:
+            return [value[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
+    elif isinstance(value, list | tuple) and value:
+        shares = zip(*[_split(each, sizes, count) for each in value], strict=True)
+        return [_like(value, share) for share in shares]
+    raise _HasNoRows
+
+
+def _like(original: Any, items: Sequence[Any]) -> Any:
+    return original._make(items) if hasattr(original, "_make") else type(original)(items)

@@ -13,7 +13,7 @@ from hetero.data.nested import flatten, from_nested
 from hetero.errors import InputError, did_you_mean
 from hetero.spec import InputSpec, PipelineSpec
 
-Value = Tensor | list[str]
+Value = Tensor | list[str] | list[bytes]
 
 
 def conform_inputs(
@@ -55,6 +55,8 @@ def conform(name: str, declared: InputSpec, value: Any) -> Value:
     """A tensor, an array or nested lists as the declared input. A tensor keeps its autograd."""
     if declared.dtype == "string":
         return _texts(name, declared, value)
+    if declared.dtype == "bytes":
+        return _files(name, declared, value)
     dtype = getattr(torch, declared.dtype)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         value = _from_array(value)
@@ -91,6 +93,25 @@ def _texts(name: str, declared: InputSpec, value: Any) -> list[str]:
     if declared.shape:
         _check_shape(name, declared, [len(texts), *declared.shape[1:]])
     return list(texts)
+
+
+def _files(name: str, declared: InputSpec, value: Any) -> list[bytes]:
+    """A Hugging Face dataset that does not decode a file gives it as a dict."""
+    if isinstance(value, Tensor) and value.shape[:1] != (0,):
+        raise input_error(name, "is a tensor of numbers; pass a list of files' contents, as bytes")
+    if isinstance(value, bytes | bytearray | memoryview):
+        value = [bytes(value)]
+    shape, items, _ = flatten(name, value)
+    files: list[Any] = [item.get("bytes") if isinstance(item, Mapping) else item for item in items]
+    for index, file in enumerate(files):
+        if not isinstance(file, bytes | bytearray):
+            reason = "is not bytes; pass a list of files' contents"
+            raise element_error(name, shape, index, items[index], reason)
+    if shape[1:] not in ([], [1]):
+        raise input_error(name, f"has shape {shape}; pass a flat list of files")
+    if declared.shape:
+        _check_shape(name, declared, [len(files), *declared.shape[1:]])
+    return list(map(bytes, files))
 
 
 def _check_shape(name: str, declared: InputSpec, shape: Sequence[int]) -> None:

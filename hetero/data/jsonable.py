@@ -1,5 +1,6 @@
 """Results as JSON: a tensor is nested lists, and a value that is not finite is a string."""
 
+import base64
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
@@ -57,6 +58,8 @@ def _convert(value: Any, finite_array: Callable[[np.ndarray], Any]) -> Any:
         return value if math.isfinite(value) else _spell(value)
     if value is None or isinstance(value, str | int):
         return value
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
     if isinstance(value, complex):
         value = [value.real, value.imag]
     elif dataclasses.is_dataclass(value) and not isinstance(value, Mapping):

@@ -4,6 +4,7 @@ An answer's keys are references (`code`, `pieces.0`) and `gradients.<input>`, wh
 another client needs. Its metadata holds the nesting and whatever is not a tensor.
 """
 
+import base64
 import json
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
@@ -17,7 +18,7 @@ from hetero.errors import TooLargeError, UnreadableError, summarize
 SAFETENSORS = "application/x-safetensors"
 MAX_HEADER_BYTES = 4 * 2**20
 
-_TENSOR = "$tensor"
+_TENSOR, _BYTES = "$tensor", "$bytes"
 
 
 def pack_tensors(
@@ -65,6 +66,8 @@ def pack_answer(answer: Mapping[str, Mapping[str, Any]]) -> bytes:
             key = ".".join(path).removeprefix("outputs.")
             tensors[key] = value
             return {_TENSOR: key}
+        if isinstance(value, bytes):
+            return bytes_as_json(value)
         if is_dataclass(value) and not isinstance(value, Mapping):
             value = {field.name: getattr(value, field.name) for field in fields(value)}
         if isinstance(value, Mapping):
@@ -82,8 +85,20 @@ def unpack_answer(body: bytes) -> dict[str, dict[str, Any]]:
     header = json.loads(body[8 : 8 + header_length(body)])
     return json.loads(
         header["__metadata__"]["structure"],
-        object_hook=lambda entry: tensors[entry[_TENSOR]] if _TENSOR in entry else entry,
+        object_hook=lambda entry: (
+            tensors[entry[_TENSOR]] if _TENSOR in entry else bytes_from_json(entry)
+        ),
     )
+
+
+def bytes_as_json(value: bytes) -> dict[str, str]:
+    """For JSON that hetero reads back itself, where it must not pass for a text."""
+    return {_BYTES: base64.b64encode(value).decode()}
+
+
+def bytes_from_json(entry: dict[str, Any]) -> Any:
+    """An `object_hook`."""
+    return base64.b64decode(entry[_BYTES]) if entry.keys() == {_BYTES} else entry
 
 
 def header_length(body: bytes | bytearray) -> int:

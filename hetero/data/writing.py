@@ -1,5 +1,6 @@
 """A pipeline's outputs as a file: JSON, .npz or safetensors."""
 
+import contextlib
 import errno
 import io
 import os
@@ -7,7 +8,7 @@ import uuid
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors.torch
@@ -83,9 +84,10 @@ def holds_only_tensors(path: Path) -> bool:
 def check_holds(path: Path, dtypes: Mapping[str, str]) -> None:
     """Raise unless this file of tensors can hold outputs of these types."""
     for name, dtype in dtypes.items():
-        if dtype == "string":
+        if dtype in ("string", "bytes"):
+            what = "text" if dtype == "string" else dtype
             raise ConversionError(
-                f"{path}: output '{name}' is text, and this format holds only tensors; "
+                f"{path}: output '{name}' is {what}, and this format holds only tensors; "
                 "write a .json file",
                 "outputs",
             )
@@ -124,12 +126,29 @@ def check_writable(path: Path, in_place: bool) -> None:
 
 def _encoder(path: Path) -> Callable[[Mapping[str, Any]], bytes]:
     if path.suffix.lower() not in _ENCODERS:
-        raise SpecError(f"{path}: outputs are written as .json, .npz or .safetensors; use one")
+        raise SpecError(
+            f"{path}: outputs are written as .json, .npz or .safetensors, or row by row as "
+            ".parquet, .jsonl or .csv; use one"
+        )
     return _ENCODERS[path.suffix.lower()]
 
 
 def write_outputs(path: Path, outputs: Mapping[str, Any]) -> None:
     write_atomically(path, _encoder(path)(outputs))
+
+
+@contextlib.contextmanager
+def replacing(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole. `draft` must be on the same disk."""
+    draft = draft or _partial_beside(path)
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -138,7 +157,8 @@ def write_atomically(path: Path, data: bytes) -> None:
         if path.exists() and not path.is_file():
             path.write_bytes(data)
         else:
-            _replace(path.resolve(), data)
+            with replacing(path.resolve()) as file:
+                file.write(data)
     except OSError as error:
         raise StorageError(_cannot_write(path, error)) from None
 
@@ -149,15 +169,3 @@ def _cannot_write(path: Path, error: OSError) -> str:
 
 def _partial_beside(path: Path) -> Path:
     return path.with_name(f".{uuid.uuid4().hex}.partial")
-
-
-def _replace(path: Path, data: bytes) -> None:
-    partial = _partial_beside(path)
-    try:
-        with partial.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

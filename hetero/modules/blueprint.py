@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from hetero.errors import SpecError
 from hetero.modules.building import check_module_arguments, construct
 from hetero.modules.catalogue import is_foreign, is_pretrained, resolve
-from hetero.modules.checks import check_weights_stay_on_one_worker, check_wiring, text_values
+from hetero.modules.checks import check_weights_stay_on_one_worker, check_wiring, list_values
 from hetero.modules.optimizers import check_optimizer
 from hetero.modules.probing import Probes, Shape
 from hetero.modules.tracing import Trace, is_beyond_measure, tensors_in
@@ -47,13 +47,13 @@ class Blueprint:
     def outputs(self) -> dict[str, tuple[str | None, Shape | None]]:
         """Each output's type, and its shape with -1 for any size, or None where not known."""
         described: dict[str, tuple[str | None, Shape | None]] = {}
-        texts = text_values(self.spec)
+        lists = list_values(self.spec)
         for reference in self.spec.outputs:
             if declared := self.spec.inputs.get(reference):
                 shape = None if declared.shape is None else tuple(declared.shape)
                 described[reference] = declared.dtype, shape
-            elif reference in texts:
-                described[reference] = "string", (-1,)
+            elif reference in lists:
+                described[reference] = lists[reference], (-1,)
             elif (shape := self._probes.shape(reference)) is not None:
                 dtype = self._probes.small.value(reference).dtype
                 described[reference] = str(dtype).removeprefix("torch."), shape

@@ -10,7 +10,7 @@ from hetero.errors import HeteroError, SpecError, summarize
 from hetero.modules.arguments import check_arguments, prepare_arguments
 from hetero.modules.casting import cast_module
 from hetero.modules.catalogue import Factory, is_foreign
-from hetero.modules.hf import Model
+from hetero.modules.hf import Generate, Model
 from hetero.spec import ModuleSpec
 
 # Initializers draw from torch's one global generator, so only one build may run at a time.
@@ -43,7 +43,7 @@ def construct(module: ModuleSpec, factory: Factory, dtype: str) -> nn.Module:
     """As `build`, but with whatever random state and default device are in force."""
     field = f"modules.{module.name}.args"
     own_dtype = getattr(torch, module.dtype or dtype)
-    loads_in_type = {"dtype": own_dtype} if factory is Model else {}
+    loads_in_type = {"dtype": own_dtype} if factory in (Model, Generate) else {}
     try:
         built = factory(**prepare_arguments(factory, module.args), **loads_in_type)
     except Exception as error:

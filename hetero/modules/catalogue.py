@@ -12,6 +12,7 @@ from hetero.spec import ModuleSpec
 
 Factory = Callable[..., nn.Module]
 
+_HUGGING_FACE = ("Tokenizer", "Processor", "Model", "Generate", "Pool", "Decode", "Labels")
 _BUILT_IN_HOMES = {
     **dict.fromkeys(["L1Cost", "L1Penalty"], "hetero.kernels"),
     **dict.fromkeys(
@@ -21,7 +22,7 @@ _BUILT_IN_HOMES = {
         ],
         "hetero.modules.builtin",
     ),
-    **dict.fromkeys(["hf.Tokenizer", "hf.Model"], "hetero.modules.hf"),
+    **dict.fromkeys([f"hf.{name}" for name in _HUGGING_FACE], "hetero.modules.hf"),
 }
 _TORCH_TYPES = {
     name: value
@@ -41,7 +42,7 @@ def is_foreign(type_name: str) -> bool:
 
 def is_pretrained(type_name: str) -> bool:
     """Whether building this type reads a model from a folder or the Hugging Face hub."""
-    return type_name.startswith("hf.")
+    return type_name.startswith("hf.") and type_name != "hf.Pool"
 
 
 def resolve(module: ModuleSpec) -> Factory:

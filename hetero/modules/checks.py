@@ -18,15 +18,18 @@ _TAKE_THEIR_WEIGHTS_TYPE = (nn.Linear, nn.modules.conv._ConvNd, nn.RNNBase, nn.R
 
 def check_wiring(spec: PipelineSpec, modules: Mapping[str, nn.Module], probes: Probes) -> None:
     """Raises for the first fault in running order, since later ones may only follow from it."""
-    texts = text_values(spec)
+    lists = list_values(spec)
     for module in spec.modules:
         field = f"modules.{module.name}.inputs"
         for reference in module.references:
             _check_pick(reference, field, modules, probes)
-            if reference in texts and not _may_take_text(module):
-                fix = "put an hf.Tokenizer in between"
+            if reference in lists and not _may_take_text(module):
+                is_text = lists[reference] == "string"
+                what, reader = ("text", "Tokenizer") if is_text else ("files", "Processor")
                 raise _fault(
-                    field, f"{module.type} cannot take '{reference}', which is text; {fix}"
+                    field,
+                    f"{module.type} cannot take '{reference}', which is {what}; "
+                    f"put an hf.{reader} in between",
                 )
         if module.name in modules:
             _check_call_fits(module, modules[module.name])
@@ -39,13 +42,15 @@ def check_wiring(spec: PipelineSpec, modules: Mapping[str, nn.Module], probes: P
         _check_scalar(reference, probes)
 
 
-def text_values(spec: PipelineSpec) -> set[str]:
-    """The string inputs, and the modules that only pass one on."""
-    texts = {name for name, declared in spec.inputs.items() if declared.dtype == "string"}
+def list_values(spec: PipelineSpec) -> dict[str, str]:
+    """The values that are known to be lists, each with its dtype: "string" or "bytes"."""
+    lists = {name: declared.dtype for name, declared in spec.inputs.items() if declared.is_list}
     for module in spec.modules:
-        if module.type == "Identity" and not texts.isdisjoint(module.references):
-            texts.add(module.name)
-    return texts
+        if module.type == "hf.Decode":
+            lists[module.name] = "string"
+        elif module.type == "Identity" and not lists.keys().isdisjoint(module.references[:1]):
+            lists[module.name] = lists[module.references[0]]
+    return lists
 
 
 def check_weights_stay_on_one_worker(spec: PipelineSpec, modules: Mapping[str, nn.Module]) -> None:

@@ -40,7 +40,7 @@ class Trace:
         self.values: dict[str, Any] = {}
         self.failures: dict[str, Exception] = {}
         for name, declared in spec.inputs.items():
-            if name in input_shapes and declared.dtype != "string":
+            if name in input_shapes and not declared.is_list:
                 dtype = getattr(torch, declared.dtype)
                 self._record(name, partial(_empty, input_shapes[name], dtype))
         for module in spec.modules:

@@ -5,10 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
-
-from hetero.adapters import map_tensors, tensors_in
-from hetero.data.batches import Batch, count_rows, take_rows
+from hetero.data.batches import Batch, count_rows, join_results, take_rows
 from hetero.errors import GpuMemoryError, HeteroError, InputError
 from hetero.pipeline.requests import Requests
 from hetero.pipeline.rows import RowSafety
@@ -109,8 +106,7 @@ def _with_rows(error: HeteroError, rows: int) -> GpuMemoryError:
 
 def _joined(answers: Sequence[Batch]) -> Batch | None:
     """None if the parts differ in more than their number of rows."""
-    tensors = [tensors_in(answer) for answer in answers]
-    if len({tuple(each.shape[1:] for each in part) for part in tensors}) > 1:
+    try:
+        return join_results(answers)
+    except ValueError:
         return None
-    wholes = map(torch.cat, zip(*tensors, strict=True))
-    return map_tensors(lambda _: next(wholes), answers[0], strict=False)

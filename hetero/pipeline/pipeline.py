@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ from hetero.pipeline.planning import SpecSource, deployment_of
 from hetero.pipeline.requests import Requests
 from hetero.pipeline.rows import RowSafety, Trials
 from hetero.pipeline.state_manager import StateManager
+from hetero.pipeline.streaming import Stream, copied, inputs_in
 from hetero.pipeline.training import Trainer, randomness
 from hetero.runtime.closing import Closer
 from hetero.runtime.dispatcher import being_replaced
@@ -38,6 +40,7 @@ from hetero.storage.state_dicts import ChunkedStateDict, fetch
 from hetero.storage.tensor_file import TensorFile, write_tensor_file, writing
 from hetero.transport.messages import RunMeta
 from hetero.worker.setup import PipelineSetup
+from hetero.worker.weights import Weights
 
 
 class Pipeline(nn.Module):
@@ -190,6 +193,35 @@ class Pipeline(nn.Module):
         self._smaller.allow_for(run, values)
         return self._driver.submit(run)
 
+    def map(
+        self,
+        batches: Iterable[Any],
+        *,
+        outputs: Sequence[str] | None = None,
+        return_exceptions: bool = False,
+    ) -> Iterator[Any]:
+        """The outputs for each batch, in order, as `submit` gives them, with all workers busy.
+
+        A batch is a dict by input name, whose other keys are ignored, or the inputs by position.
+        With `return_exceptions`, a batch that fails gives its error in the place of its outputs.
+        """
+        wanted = self.requests.wanted(outputs)
+        needed = [name for name in self.spec.inputs if name in self.spec.needed(wanted)]
+        most_running = 2 * sum(map(len, self._driver.replicas)) + 2
+
+        def submit(item: Any) -> Future[dict[str, Any]]:
+            # Its time starts now, and it may have to wait for all the others.
+            timeout = most_running * self._timeout
+            return self.submit(copied(item), outputs=wanted, timeout=timeout)
+
+        def prepare(item: Any) -> dict[str, Any]:
+            return self.requests.inputs_for(wanted, inputs_in(item, self.spec, needed))
+
+        stream = Stream(prepare, submit, most_running)
+        with contextlib.closing(stream.results(batches)) as results:
+            for future in results:
+                yield (future.exception() if return_exceptions else None) or future.result()
+
     def submit_on_loop(
         self, inputs: dict[str, Any], outputs: tuple[str, ...], since: float, on_end: Ending
     ) -> Callable[[], None]:
@@ -270,6 +302,13 @@ class Pipeline(nn.Module):
                 draft.replace(path)
 
         self._state_manager.in_turn(save)
+
+    def digest_of_weights(self) -> str:
+        """It changes if any weight does. No weight leaves its worker for it."""
+        workers = [replicas[0] for replicas in self._driver.replicas]
+        sums = self._state_manager.in_turn(partial(self._driver.call_each, workers, Weights.digest))
+        items = sorted(item for each in sums for item in each.items())
+        return hashlib.sha256(repr(items).encode()).hexdigest()
 
     def load_weights(self, path: Path | str) -> None:
         self._state_manager.load_weights(TensorFile(Path(path)), str(path))

@@ -37,8 +37,10 @@ class Casts:
         return module.dtype or self._pipeline_dtype
 
     def _made_by(self, module: ModuleSpec) -> str:
-        if module.type == "hf.Tokenizer":
+        if module.type in ("hf.Tokenizer", "hf.Generate"):
             return "int64"
+        if module.type == "hf.Decode":
+            return "string"
         if module.type == "Cast":
             return canonical_dtype(str(next(iter(module.args.values()), "")))
         dtype = self._own_dtype(module)

@@ -1,13 +1,12 @@
 """Learns what a batch costs from those that have run, and says which requests pay to merge."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-_PIECE = re.compile(r"[A-Za-z0-9]{1,12}|\S")
-_SAMPLE_CHARACTERS = 2048
+from hetero.data.batches import length_of_item
+
 _TERMS = 6
 _NOISE_SECONDS = 0.001  # counted as a fixed cost of every batch, so that cheap ones always merge
 _TOLERANCE = 0.02  # a larger batch is preferred unless it is this much less efficient
@@ -22,12 +21,11 @@ class Size(NamedTuple):
 
 
 def length_of(inputs: Mapping[str, Any]) -> int:
-    """About how many tokens the longest row has: its words and marks. Without texts it is 1."""
+    """About how many tokens the longest row has. With tensors alone it is 1."""
     length = 1
     for value in inputs.values():
-        if type(value) is list and (text := max(value, key=len)):
-            sample = text[:_SAMPLE_CHARACTERS]
-            length += len(_PIECE.findall(sample)) * len(text) // len(sample)
+        if type(value) is list:
+            length += length_of_item(max(value, key=len))
     return length
 
 

@@ -77,16 +77,26 @@ class UnknownField(ValueError):
 class InputSpec(Section):
     """One input of the pipeline."""
 
-    dtype: InputDtype = Field("", description="A torch type, or string. Default: the pipeline's.")
+    dtype: InputDtype = Field(
+        "", description="A torch type, string or bytes. Default: the pipeline's."
+    )
     shape: list[Annotated[Integer, Field(ge=-1, lt=2**63)]] | None = Field(
         None, max_length=64, description="-1 is any size."
     )
     columns: Columns | None = Field(None, description="CSV columns: a list, or 'first:last'.")
 
+    @property
+    def is_list(self) -> bool:
+        """Whether a module gets a list, of texts or of files, rather than a tensor."""
+        return self.dtype in ("string", "bytes")
+
     @model_validator(mode="after")
     def _check_texts_are_a_flat_batch(self) -> "InputSpec":
-        if self.dtype == "string" and self.shape is not None and self.shape[1:] not in ([], [1]):
-            raise ValueError(f"a string input holds one text a row, not {self.shape}; use [-1]")
+        if self.is_list and self.shape is not None and self.shape[1:] not in ([], [1]):
+            item = "text" if self.dtype == "string" else "file"
+            raise ValueError(
+                f"a {self.dtype} input holds one {item} a row, not {self.shape}; use [-1]"
+            )
         return self
 
 

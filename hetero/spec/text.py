@@ -11,8 +11,12 @@ def read_bytes(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise UnreadableError(f"{path}: cannot be read ({cause}); check the path") from None
+        raise unreadable(path, error) from None
+
+
+def unreadable(path: Path, error: Exception) -> UnreadableError:
+    cause = getattr(error, "strerror", None) or error
+    return UnreadableError(f"{path}: cannot be read ({cause}); check the path")
 
 
 def decode(data: bytes, place: str) -> str:
@@ -20,10 +24,14 @@ def decode(data: bytes, place: str) -> str:
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UnreadableError(
-            f"{place}, line {line}: this is not UTF-8 or UTF-16 text; save the file as UTF-8"
-        ) from None
+        raise not_text(place, error) from None
+
+
+def not_text(place: str, error: UnicodeDecodeError, lines_before: int = 0) -> UnreadableError:
+    line = lines_before + error.object.count(b"\n", 0, error.start) + 1
+    return UnreadableError(
+        f"{place}, line {line}: this is not UTF-8 or UTF-16 text; save the file as UTF-8"
+    )
 
 
 class RepeatedKey(Exception):

@@ -64,7 +64,7 @@ def _skeleton(value: Any, found: dict[int, tuple[int, Tensor]]) -> Any:
     if isinstance(value, Tensor):
         return _place_of(value, found)
     kind = type(value)
-    if kind is list and {*map(type, value)} == {str}:  # a batch of texts, which may be long
+    if kind is list and {*map(type, value)} in ({str}, {bytes}):  # a batch, which may be long
         return [_LIST_OF_TEXTS, *value]
     if kind is list or kind is tuple:
         return [_LIST if kind is list else _TUPLE, *[_skeleton(item, found) for item in value]]

@@ -1,12 +1,15 @@
 """The weights that a worker holds, under the names that they have in the whole model."""
 
+import zlib
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hetero.storage.state_dicts import ChunkedStateDict, TensorInfo
+from hetero.storage.state_dicts import ChunkedStateDict, TensorInfo, chunks
+from hetero.storage.tensor_file import bytes_of
 
 
 class Weights:
@@ -26,6 +29,14 @@ class Weights:
         return ChunkedStateDict(
             {name: each for name, each in state.items() if isinstance(each, Tensor)}
         )
+
+    def digest(self) -> dict[str, int]:
+        """A checksum of each weight, taken in pieces."""
+        state, sums = self.state_dict(), defaultdict[str, int](int)
+        for chunk in chunks(state.describe()):
+            for piece, tensor in zip(chunk, state.read(chunk), strict=True):
+                sums[piece[0]] = zlib.crc32(bytes_of(tensor.cpu()), sums[piece[0]])
+        return dict(sums)
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """Each once, under the first of its names."""

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import ray
@@ -27,6 +28,7 @@ from hetero.errors import (
     UnavailableError,
     WorkerLostError,
 )
+from hetero.modules import build
 from hetero.spec import load_spec
 from tests.actors.support import DIGITS, own_environment
 from tests.server import PATIENCE, wait_until
@@ -107,6 +109,37 @@ def nothing_is_reserved():
 
 def has_logged(words):
     return any(words in record.getMessage() for record in log.buffer)
+
+
+class Scorer:
+    def __init__(self, spec):
+        self.pipeline = hetero.Pipeline(spec)
+
+    def __call__(self, batch):
+        scores = self.pipeline.submit({"x": batch["x"]}).result()["y"]
+        node = self.pipeline.workers()[0]["node"]
+        return {"id": batch["id"], "y": scores.numpy(), "node": [node] * len(scores)}
+
+
+def run_inside_ray_data():
+    """As docs/jobs.md has it."""
+    spec = one_worker(labels={"pool": "workers"}, cpus=0.6)  # so that the two cannot share a node
+    rows = [{"id": number, "x": np.array([number, 1], np.float32)} for number in range(400)]
+    scored = ray.data.from_items(rows, override_num_blocks=8).map_batches(
+        Scorer,
+        fn_constructor_args=[spec],
+        compute=ray.data.ActorPoolStrategy(size=2),
+        num_cpus=0.1,
+        batch_size=25,
+    )
+    found = sorted(scored.take_all(), key=lambda row: row["id"])
+    module = load_spec(spec).modules[0]
+    plain = build(module, nn.Linear, seed=load_spec(spec).seed, dtype="float32")
+    expected = plain(torch.tensor(np.stack([row["x"] for row in rows])))
+    torch.testing.assert_close(torch.tensor(np.stack([row["y"] for row in found])), expected)
+    assert {node_of(row["node"]).node_labels["pool"] for row in found} == {"workers"}
+    del scored
+    wait_until(nothing_is_reserved)
 
 
 def compute_across_nodes():

@@ -26,6 +26,11 @@ def test_outputs_and_gradients_across_nodes_equal_plain_torch(on_cluster):
     on_cluster(scenarios.compute_across_nodes)
 
 
+@pytest.mark.slow
+def test_each_of_ray_datas_actors_runs_a_pipeline_of_its_own(on_cluster):
+    on_cluster(scenarios.run_inside_ray_data)
+
+
 def test_neighbours_share_a_node_and_labels_choose_it(on_cluster):
     on_cluster(scenarios.plan_neighbours_together)
 

@@ -24,17 +24,18 @@ def history_of(folder):
 class Training:
     """It leads a process group, as a command in a shell does."""
 
-    def __init__(self, *arguments, stderr=None, env=None):
+    def __init__(self, *arguments, stderr=None, env=None, command="train", preexec_fn=None):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "hetero", "train", *map(str, arguments)],
+            [sys.executable, "-m", "hetero", command, *map(str, arguments)],
             cwd=ROOT,
             env=inherited | (env or {}),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=stderr or self._log,
             start_new_session=True,
+            preexec_fn=preexec_fn,
         )
 
     def __enter__(self):

@@ -179,3 +179,12 @@ def test_a_write_that_finds_no_room_changes_nothing(tmp_path):
         assert (len(list(history.entries())), history.receipt("key")) == (1, None)
         history.append(entry)
         assert len(list(history.entries())) == 2
+
+
+def test_a_batch_of_files_comes_back_as_bytes(tmp_path):
+    batch = {"file": [b"\xff\0", b""], "text": ["$bytes", ""]}
+    with opened(tmp_path) as folder:
+        (record,) = folder.records([spec_of()])
+        history = start(folder, record)
+        history.append(Entry(1, batch, 1))
+        assert [entry.batch for entry in history.entries()] == [batch]

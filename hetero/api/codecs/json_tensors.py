@@ -16,25 +16,29 @@ import msgspec
 import torch
 
 from hetero.api.codecs.json_bodies import PIECE_BYTES, decode_json
-from hetero.api.codecs.json_texts import AdmitTexts, admit_any, texts_from_json
+from hetero.api.codecs.json_texts import AdmitTexts, admit_any, files_from_base64, texts_from_json
 from hetero.data import conform, dump_json
+from hetero.data.conforming import Value
 from hetero.data.input_errors import ElementError, element_error, input_error
 from hetero.errors import InputError, TooLargeError
 from hetero.spec import InputSpec
 
 PIECE_ELEMENTS = 8192
 
+_TEXTS = InputSpec(dtype="string")
 _ALL_BUT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))
 
 
 def tensor_from_json(
     name: str, declared: InputSpec, raw: msgspec.Raw, max_depth: int, admit: AdmitTexts = admit_any
-) -> torch.Tensor | list[str]:
+) -> Value:
     """Nested JSON lists as the declared input. `raw` is known to be valid JSON."""
-    if declared.dtype == "string":
+    if declared.is_list:
         # An object may be short only because `decode_body` has taken out its lists.
         is_short = len(raw) <= PIECE_BYTES and memoryview(raw)[:1] != b"{"
         texts = decode_json(raw, _ANY) if is_short else texts_from_json(name, raw, admit)
+        if declared.dtype == "bytes":
+            texts = files_from_base64(name, conform(name, _TEXTS, texts))
         return conform(name, declared, texts)
     if len(raw) <= PIECE_BYTES:
         text = bytes(raw)
@@ -82,7 +86,7 @@ def result_bytes(value: Any) -> int:
         return _cells(value) * value.element_size()
     if isinstance(value, list | tuple):
         return sum(map(result_bytes, value))
-    if isinstance(value, str):
+    if isinstance(value, str | bytes):
         return len(value) or 1
     if is_dataclass(value):
         return sum(result_bytes(getattr(value, field.name)) for field in fields(value))

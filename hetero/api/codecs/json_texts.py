@@ -3,9 +3,11 @@
 Parsed as it comes, a wrong value such as `[[], [], …]` would take twenty-five times its size.
 """
 
+import base64
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import pairwise
+from typing import Any
 
 import msgspec
 
@@ -41,6 +43,21 @@ def texts_from_json(name: str, raw: msgspec.Raw, admit: AdmitTexts) -> list[str]
         rows = decode_json(b"[%b]" % bytes(text[start:end]).rstrip().removesuffix(b","), _RUN)
         texts += [row if isinstance(row, str) else row[0] for row in rows]
     return texts
+
+
+def files_from_base64(name: str, texts: Iterable[Any]) -> list[bytes]:
+    """A text is never taken for a path or a URL. The `base64` program breaks its lines."""
+    files = []
+    for index, text in enumerate(texts):
+        try:
+            files.append(base64.b64decode(text.replace("\n", "").replace("\r", ""), validate=True))
+        except ValueError:
+            raise input_error(
+                name,
+                f"has {text!r:.60} at [{index}], which is not base64; send the file's contents in "
+                "base64, or upload it, since the server opens no path or URL",
+            ) from None
+    return files
 
 
 def _find_runs(name: str, text: memoryview) -> tuple[list[int], int]:

@@ -25,7 +25,7 @@ def admit_texts(request: Request, spec: PipelineSpec, name: str, count: int) -> 
     if size <= _UNCOUNTED_TEXT_BYTES:
         return
     declared = declared_input(spec, name)
-    if declared.dtype != "string":
+    if not declared.is_list:
         raise input_error(name, f"is {declared.dtype}, but it was sent as texts; send numbers")
     if declared.shape and declared.shape[0] not in (-1, count):
         raise input_error(

@@ -1,5 +1,6 @@
-"""Decodes the bodies of `run` and `train`, and encodes their answers: JSON or safetensors."""
+"""Decodes the bodies of `run` and `train`, which may be uploads too, and encodes answers."""
 
+import re
 from typing import Generic
 
 import msgspec
@@ -10,6 +11,7 @@ from hetero.api.codecs.json_bodies import decode_body
 from hetero.api.codecs.json_tensors import encode_json, tensor_from_json
 from hetero.api.codecs.json_texts import AdmitTexts, admit_any
 from hetero.api.codecs.replies import Reply
+from hetero.api.codecs.uploads import MULTIPART, inputs_from_form
 from hetero.api.routing import JSON
 from hetero.api.v1.messages import B, RunBody, TrainBody, merge_query, options_from_query
 from hetero.data import conform, dump_json
@@ -27,6 +29,7 @@ from hetero.service.signatures import Values
 from hetero.spec import PipelineSpec
 
 _JSON, _SAFETENSORS = JSON.encode(), SAFETENSORS.encode()
+_REQUEST = re.compile(rb'\s*+\{\s*+"(inputs|outputs|gradients)"')
 _MOST_HEADER_ITEMS = 50_000
 
 
@@ -38,7 +41,8 @@ class Codec(Generic[B]):
 
     def __init__(self, header: GetHeader, max_depth: int) -> None:
         self._max_depth = max_depth
-        self._reads_safetensors = _is_safetensors(header(b"content-type"))
+        self._content_type = header(b"content-type") or ""
+        self._is_declared_json = self._content_type == JSON
         self._writes_safetensors = _is_safetensors(header(b"accept"))
 
     def decode(
@@ -49,10 +53,9 @@ class Codec(Generic[B]):
         admit: AdmitTexts = admit_any,
     ) -> tuple[B, Values]:
         """The request's options, and its inputs in the dtypes that the spec declares."""
-        if self._reads_safetensors:
+        if not self._is_declared_json and (inputs := self._unless_json(body, spec)) is not None:
             body_type = self._body_type
-            options = options_from_query(body_type, query) if query else body_type(inputs={})
-            return options, _read_safetensors(body, spec)
+            return options_from_query(body_type, query) if query else body_type(inputs={}), inputs
         options, inputs = decode_body(body, self._decoder), {}
         for name, raw in options.inputs.items():
             declared = declared_input(spec, name)
@@ -60,6 +63,22 @@ class Codec(Generic[B]):
         if query:
             merge_query(options, query)
         return options, inputs
+
+    def _unless_json(self, body: bytes | bytearray, spec: PipelineSpec) -> Values | None:
+        """curl labels any body as a form unless told otherwise, so JSON is known by its start."""
+        media_type = self._content_type.lower()
+        if SAFETENSORS in media_type:
+            return _read_safetensors(body, spec)
+        if media_type.startswith(MULTIPART):
+            return inputs_from_form(body, self._content_type, spec, self._max_depth)
+        files = [name for name, declared in spec.inputs.items() if declared.dtype == "bytes"]
+        if not files or "json" in media_type:
+            return None
+        name, needed = files[0], spec.needed(spec.outputs)
+        if [each for each in spec.inputs if each in needed] != [name]:
+            return None
+        is_unlabelled = not media_type or "x-www-form-urlencoded" in media_type
+        return None if is_unlabelled and _REQUEST.match(body) else {name: [bytes(body)]}
 
 
 class TrainCodec(Codec[TrainBody]):

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from hetero.api.codecs.bodies import off_loop, read_body
 from hetero.api.codecs.limits import admit_texts, size_of_answer
 from hetero.api.codecs.replies import ReplyResponse
+from hetero.api.codecs.uploads import MULTIPART
 from hetero.api.middleware.budgets import reserve_answer
 from hetero.api.openapi import (
     BINARY,
@@ -37,6 +38,10 @@ _TENSORS = {
     "description": 'Nested lists by name. "NaN", "Infinity" and "-Infinity" count as numbers.',
 }
 _SAFETENSORS = {SAFETENSORS: BINARY}
+_UPLOADS = {
+    MULTIPART: {"schema": {"type": "object", "description": "A field for each input and row."}},
+    "application/octet-stream": BINARY,
+}
 _IN_QUERY = "In place of the JSON key, as for a safetensors body: "
 
 _RUN = operation(
@@ -51,7 +56,8 @@ _RUN = operation(
         outputs={"inputs": EXAMPLE_INPUTS},
         gradients={"inputs": EXAMPLE_INPUTS, "gradients": {"of": "cost", "wrt": ["x"]}},
     )
-    | _SAFETENSORS,
+    | _SAFETENSORS
+    | _UPLOADS,
     parameters=(
         NAME,
         parameter("outputs", "query", _IN_QUERY + "the outputs wanted.", _NAMES),

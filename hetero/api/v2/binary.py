@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -33,22 +34,24 @@ def tensor_to_bytes(tensor: torch.Tensor) -> memoryview:
     return flat.view(torch.uint8).numpy().data
 
 
-def texts_from_bytes(name: str, data: memoryview, count: int, admit: AdmitTexts) -> list[str]:
+def texts_from_bytes(
+    name: str, data: memoryview, count: int, admit: AdmitTexts, as_files: bool = False
+) -> list[Any]:
     if SMALL_BYTES < len(data) < count * _SHORT_TEXT_BYTES:
-        for _ in _texts_in(name, data, count):  # find any fault before keeping a single one
+        for _ in _texts_in(name, data, count, as_files):  # find any fault before keeping one
             pass
     admit(name, min(count, len(data)))
-    return list(_texts_in(name, data, count))
+    return list(_texts_in(name, data, count, as_files))
 
 
-def _texts_in(name: str, data: memoryview, count: int) -> Iterator[str]:
+def _texts_in(name: str, data: memoryview, count: int, as_files: bool) -> Iterator[str | bytes]:
     found = position = 0
     while found < count and position + _TEXT_LENGTH.size <= len(data):
         (length,) = _TEXT_LENGTH.unpack_from(data, position)
         start = position + _TEXT_LENGTH.size
         position = start + length
         try:
-            yield str(data[start:position], "utf-8")
+            yield bytes(data[start:position]) if as_files else str(data[start:position], "utf-8")
         except UnicodeDecodeError:
             raise InputError(
                 f"element {found} of input '{name}' is not UTF-8; send text in UTF-8", name
@@ -62,9 +65,9 @@ def _texts_in(name: str, data: memoryview, count: int) -> Iterator[str]:
         )
 
 
-def texts_to_bytes(texts: Sequence[str]) -> memoryview:
+def texts_to_bytes(texts: Sequence[str | bytes]) -> memoryview:
     data = bytearray()
     for text in texts:
-        encoded = text.encode(errors="replace")
+        encoded = text if isinstance(text, bytes) else text.encode(errors="replace")
         data += _TEXT_LENGTH.pack(len(encoded)) + encoded
     return memoryview(data)

@@ -34,14 +34,15 @@ class InferCodec:
         self.padding = -(self._header_length or 0) % _ALIGNMENT
 
     def decode(
-        self, padded_body: bytearray, admit: AdmitTexts = admit_any
+        self, padded_body: bytearray, spec: PipelineSpec, admit: AdmitTexts = admit_any
     ) -> tuple[RequestHeader, Values]:
         """The request's JSON and its inputs. Binary tensors are views of `padded_body`."""
         body = memoryview(padded_body)[self.padding :]
-        return decode_request(body, self._header_length, self._max_depth, admit)
+        files = [name for name, declared in spec.inputs.items() if declared.dtype == "bytes"]
+        return decode_request(body, self._header_length, self._max_depth, admit, files)
 
     def decode_plain(self, body: bytes, spec: PipelineSpec) -> PlainInference | None:
-        asked, inputs = self.decode(bytearray(self.padding) + body)
+        asked, inputs = self.decode(bytearray(self.padding) + body, spec)
         if asked.parameters.timeout:
             return None
         wanted = outputs_to_compute(asked, spec.outputs)

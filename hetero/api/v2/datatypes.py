@@ -24,6 +24,7 @@ SPEC_NAME_BY_DATATYPE = {BYTES: "string"} | {
     datatype: str(dtype).removeprefix("torch.") for datatype, dtype in DTYPE_BY_DATATYPE.items()
 }
 _DATATYPE_BY_SPEC_NAME = {name: datatype for datatype, name in SPEC_NAME_BY_DATATYPE.items()}
+_DATATYPE_BY_SPEC_NAME["bytes"] = BYTES
 
 
 def datatype_of(dtype: object) -> str | None:

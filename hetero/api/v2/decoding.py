@@ -1,6 +1,7 @@
 """From the body of an inference request to tensors and texts."""
 
 import math
+from collections.abc import Container
 from functools import cache
 
 import msgspec
@@ -8,7 +9,7 @@ import torch
 
 from hetero.api.codecs.json_bodies import decode_json
 from hetero.api.codecs.json_tensors import tensor_from_json
-from hetero.api.codecs.json_texts import AdmitTexts, admit_any, texts_from_json
+from hetero.api.codecs.json_texts import AdmitTexts, admit_any, files_from_base64, texts_from_json
 from hetero.api.v2.binary import tensor_from_bytes, texts_from_bytes
 from hetero.api.v2.datatypes import (
     BINARY_ONLY,
@@ -17,11 +18,12 @@ from hetero.api.v2.datatypes import (
     SPEC_NAME_BY_DATATYPE,
 )
 from hetero.api.v2.messages import Input, RequestHeader, decode_header
+from hetero.data.conforming import Value
 from hetero.errors import InputError, TooLargeError, UnreadableError, did_you_mean
 from hetero.service.settings import SMALL_BYTES
 from hetero.spec import InputSpec
 
-Inputs = dict[str, torch.Tensor | list[str]]
+Inputs = dict[str, Value]
 
 # An empty tensor needs no data whatever its other sizes are, and those must not overflow.
 _MOST_CELLS = 2**40
@@ -29,9 +31,16 @@ _TEXTS_DECODER = msgspec.json.Decoder(list[str | tuple[str]])
 
 
 def decode_request(
-    body: memoryview, header_length: int | None, max_depth: int, admit: AdmitTexts = admit_any
+    body: memoryview,
+    header_length: int | None,
+    max_depth: int,
+    admit: AdmitTexts = admit_any,
+    files: Container[str] = (),
 ) -> tuple[RequestHeader, Inputs]:
-    """Binary tensors come back as views of `body`, which must be writable."""
+    """Binary tensors come back as views of `body`, which must be writable.
+
+    The BYTES inputs named in `files` are bytes, and any others are texts.
+    """
     header, rest = _split_body(body, header_length)
     _refuse_unsupported(header)
     inputs: Inputs = {}
@@ -40,10 +49,12 @@ def decode_request(
         if entry.name in inputs:
             raise InputError(f"input '{entry.name}' is given twice; give it once", entry.name)
         size = entry.parameters.binary_data_size
+        as_files = entry.datatype == BYTES and entry.name in files
         if size is None:
-            inputs[entry.name] = _from_json(entry, max_depth, admit)
+            value = _from_json(entry, max_depth, admit)
+            inputs[entry.name] = files_from_base64(entry.name, value) if as_files else value
         else:
-            inputs[entry.name] = _from_binary(entry, rest[:size], admit)
+            inputs[entry.name] = _from_binary(entry, rest[:size], admit, as_files)
             rest = rest[size:]
     return header, inputs
 
@@ -135,10 +146,10 @@ def _check_description(entry: Input, max_depth: int) -> None:
         )
 
 
-def _from_binary(entry: Input, data: memoryview, admit: AdmitTexts) -> torch.Tensor | list[str]:
+def _from_binary(entry: Input, data: memoryview, admit: AdmitTexts, as_files: bool) -> Value:
     count = math.prod(entry.shape)
     if entry.datatype == BYTES:
-        return texts_from_bytes(entry.name, data, count, admit)
+        return texts_from_bytes(entry.name, data, count, admit, as_files)
     dtype = DTYPE_BY_DATATYPE[entry.datatype]
     if len(data) != count * dtype.itemsize:
         raise _shape_disagrees(

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+import numpy as np
 import orjson
 import torch
 
@@ -14,7 +15,7 @@ from hetero.api.v2.messages import RequestHeader
 from hetero.api.v2.metadata import VERSION
 from hetero.errors import InputError, did_you_mean
 
-Leaf = torch.Tensor | Sequence[str]
+Leaf = torch.Tensor | np.ndarray  # the latter of texts or files, as objects
 
 
 def outputs_to_compute(header: RequestHeader, declared: Sequence[str]) -> list[str] | None:
@@ -31,15 +32,13 @@ def encode_response(
     entries, binary_parts = [], []
     for name, (value, binary) in _select(header, outputs).items():
         entry: dict[str, Any] = {"name": name, "datatype": _datatype(name, value, binary)}
-        entry["shape"] = list(value.shape) if isinstance(value, torch.Tensor) else [len(value)]
+        entry["shape"] = list(value.shape)
+        flat = value.reshape(-1) if isinstance(value, torch.Tensor) else value.ravel().tolist()
         if binary:
-            data = (
-                tensor_to_bytes(value) if isinstance(value, torch.Tensor) else texts_to_bytes(value)
-            )
+            data = tensor_to_bytes(flat) if isinstance(flat, torch.Tensor) else texts_to_bytes(flat)
             entry["parameters"] = {"binary_data_size": len(data)}
             binary_parts.append(data)
         else:
-            flat = value.reshape(-1) if isinstance(value, torch.Tensor) else value
             entry["data"] = orjson.Fragment(encode_json(flat))
         entries.append(entry)
     answer = {"model_name": model, "model_version": VERSION, "outputs": entries}
@@ -78,12 +77,12 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Leaf]]:
     """The protocol has no nesting, so a tuple or dict becomes `name.0` or `name.key`."""
     if isinstance(value, torch.Tensor):
         yield name, value.to_dense()
-    elif isinstance(value, str):
-        yield name, [value]
+    elif isinstance(value, str | bytes):
+        yield name, np.array([value], object)
     elif isinstance(value, bool | int | float):
         yield name, torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
-    elif isinstance(value, list) and all(isinstance(entry, str) for entry in value):
-        yield name, value
+    elif isinstance(value, list) and _is_table_of_texts(value):
+        yield name, np.array(value, object)
     elif isinstance(value, Mapping | list | tuple):
         for key, entry in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _leaves(f"{name}.{key}", entry)
@@ -93,6 +92,13 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Leaf]]:
         )
     elif value is not None:
         raise _has_no_datatype(name, type(value).__name__)
+
+
+def _is_table_of_texts(value: list[Any]) -> bool:
+    """One for each row, or as many for each."""
+    if {*map(type, value)} == {list} and len({*map(len, value)}) == 1:
+        value = [entry for row in value for entry in row]
+    return all(isinstance(entry, str | bytes) for entry in value)
 
 
 def _datatype(name: str, value: Leaf, binary: bool) -> str:

@@ -48,7 +48,7 @@ async def infer(request: Request) -> Response:
     codec = InferCodec(partial(header, request), service.settings.max_depth)
     body = await read_body(request, padding=codec.padding)
     admit = partial(admit_texts, request, served.spec)
-    asked, inputs = await off_loop(len(body), codec.decode, body, admit)
+    asked, inputs = await off_loop(len(body), codec.decode, body, served.spec, admit)
     wanted = outputs_to_compute(asked, served.spec.outputs)
     timeout = asked.parameters.timeout / 1e6 or None
     served = service.get(served.name)  # it may have been replaced while the body was read

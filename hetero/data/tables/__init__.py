@@ -1,4 +1,4 @@
-"""CSV and TSV files as people save them. `reader.read_csv` is the entry.
+"""CSV and TSV files as people save them. `reader.CsvFile` is the entry.
 
 It splits the text into `rows`, finds the `layout` (the delimiter, the header and the first row of
 data), picks each input's `columns` from the `data_rows`, and parses their `numbers`. Where a file

@@ -58,6 +58,12 @@ class Header:
             )
         return [position for position in range(first, last + 1) if self.names[position]]
 
+    def position_to_keep(self, column: str) -> int:
+        if not self.has(column):
+            hint = did_you_mean(column, self.names) or f"; it has {', '.join(self.names)!r:.200}"
+            raise InputError(f"{self._place}: there is no column '{column}' for --keep{hint}")
+        return self._position(column, column)
+
     def _is_range(self, declared: InputSpec) -> bool:
         columns = declared.columns
         return isinstance(columns, str) and ":" in columns and not self.has(columns)
@@ -86,9 +92,7 @@ class Header:
 def shape_of_table(name: str, declared: InputSpec, rows: int, width: int, place: str) -> list[int]:
     """A row's cells fill the declared dimensions after the first, so 64 can become 8 × 8."""
     if declared.shape is None:
-        is_flat = width == 1 and (
-            declared.dtype == "string" or not isinstance(declared.columns, list)
-        )
+        is_flat = width == 1 and (declared.is_list or not isinstance(declared.columns, list))
         return [rows] if is_flat else [rows, width]
     shape = [rows, *_filled(declared.shape[1:], width)]
     if math.prod(shape) == rows * width and fits_shape(shape, declared.shape):

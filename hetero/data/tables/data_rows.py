@@ -1,4 +1,4 @@
-"""A table's rows of data: each has the table's width, and none that may be data is left out."""
+"""A table's rows of data: none that may be data is left out."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -48,15 +48,12 @@ class DataRows:
             has_begun = True
             if header and first_name in cells[0] and self._is_header_again(row, header):
                 continue
-            if len(cells) != width:
-                self._check_width(row)
             yield row
         yield from self._data_in(gap, is_inside=False, is_last=True)
 
     def _ends_the_line_before(self, row: Row) -> bool:
         """Python's csv module, in a file opened as text on Windows, ends lines with CR CR LF."""
-        lines = self._table.lines
-        return row.start > 0 and lines[row.start] == "\r\n" and lines[row.start - 1][-1] == "\r"
+        return row.follows_bare_cr and row.lines[0] == "\r\n"
 
     def _data_in(self, gap: list[Row], is_inside: bool, is_last: bool) -> list[Row]:
         """Those of a run of blank rows that are data with empty cells, rather than spacing."""
@@ -70,9 +67,6 @@ class DataRows:
         if keeps is None and options.header is False:
             keeps = True
         if keeps is not None:
-            for row in rows if keeps else ():
-                if len(row.cells) != self._width:
-                    self._check_width(row)
             return rows if keeps else []
         # No program writes an empty line as a row of several cells, so a gap with one is spacing.
         if len(rows) == len(gap) > 0 and (is_inside or not self._numeric):
@@ -110,12 +104,12 @@ class DataRows:
         seen = heuristics.number_columns(self._layout.first_rows, self._width)
         return (seen - set(self._texts)) | set(self._numbers)
 
-    def _check_width(self, row: Row) -> None:
+    def fault_in_width(self, row: Row) -> InputError | None:
         header = self._layout.header_row
         # A line of one text has no delimiter at its end to ignore, unless its header has one.
         is_exact = self._width == 1 and self._texts and not (header and header.cells[1:])
-        if has_width(row.cells, self._width) and not is_exact:
-            return
+        if len(row.cells) == self._width or (has_width(row.cells, self._width) and not is_exact):
+            return None
         delimiter, count = self._layout.dialect.delimiter, len(row.cells)
         if count < self._width:
             column = f"'{self._layout.header.names[count]:.60}'"
@@ -132,7 +126,7 @@ class DataRows:
             fault += ", or pass --delimiter none if each line is one value"
         elif self._layout.header_row is None:
             fault += ", or pass --skip-lines if the file starts with a title"
-        raise InputError(f"{self._table.place}, row {row.number}, column {column}: {fault}")
+        return InputError(f"{self._table.place}, row {row.number}, column {column}: {fault}")
 
 
 def _stripped(cell: str) -> str:

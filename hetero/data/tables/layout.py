@@ -57,7 +57,7 @@ class _Candidate:
         return names[1:] if is_marked and names[1:] else names
 
 
-def find_layout(table: TableText, inputs: Mapping[str, InputSpec]) -> Layout:
+def find_layout(table: TableText, inputs: Mapping[str, InputSpec], keeps_cells: bool) -> Layout:
     layout = _LayoutSearch(table, inputs).layout()
     if table.options.delimiter is not None:
         return layout
@@ -65,7 +65,7 @@ def find_layout(table: TableText, inputs: Mapping[str, InputSpec]) -> Layout:
     delimiter = layout.dialect.delimiter
     header_text = table.text_of(layout.header_row) if layout.header_row else ""
     is_padded = layout.width > 1 and header_text.count(f"{delimiter} ") >= layout.width - 1
-    has_texts = any(declared.dtype == "string" for declared in inputs.values())
+    has_texts = keeps_cells or any(declared.dtype == "string" for declared in inputs.values())
     skips_spaces = is_padded or (layout.dialect.skips_spaces and not has_texts)
     return replace(layout, dialect=replace(layout.dialect, skips_spaces=skips_spaces))
 

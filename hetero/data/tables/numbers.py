@@ -12,6 +12,7 @@ from hetero.data.tables.options import TableOptions, delimiter_flag
 _FLAGS = {"true": "1", "false": "0"}
 _SPACED_THOUSANDS = re.compile(r"[-+]?\d{1,3}([^\S\t\r\n]\d{3}|['\u2019]\d{3})+([.,]\d*)?")
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_TWO_POINTS = re.compile(r"\.\d+\.")
 # By decimal mark: a number whose thousands are grouped with the other mark.
 GROUPED = {
     ".": re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
@@ -132,6 +133,21 @@ class NumberParser:
         texts = map(_tidy, set(chain.from_iterable(self._all_cells)))
         marks = {_decimal_mark(text) for text in texts if not _EITHER_WAY.fullmatch(text)} - {None}
         return marks.pop() if len(marks) == 1 else None
+
+
+def examples_of_marks(cells: Sequence[str], found: dict[tuple[str | None, bool], str]) -> None:
+    """Add to `found` a cell of each kind that tells a `NumberParser` something about its file.
+
+    With these, a part of a file is read as the whole would be.
+    """
+    joined = "".join(cells)
+    if "," in joined or (
+        "." in joined and ((".", False) not in found or _TWO_POINTS.search("|".join(cells)))
+    ):
+        for cell in set(cells):
+            text = _tidy(cell)
+            mark = None if _EITHER_WAY.fullmatch(text) else _decimal_mark(text)
+            found.setdefault((mark, "," in cell), cell)
 
 
 def is_number(cell: str) -> bool:

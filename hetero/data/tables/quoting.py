@@ -67,7 +67,7 @@ class _QuotingEvidence:
             )
 
     def _note_lines(self, row: Row) -> None:
-        lines = [line.rstrip("\r\n") for line in self._table.lines[row.start : row.stop]]
+        lines = [line.rstrip("\r\n") for line in row.lines]
         first, *between, last = [self._is_whole_row(line) for line in lines if line]
         if first and last and self._numeric and any(between):
             raise self._ambiguous_line_break(row)
@@ -86,7 +86,7 @@ class _QuotingEvidence:
     def _note_cells(self, row: Row) -> None:
         if len(row.cells) < self._width:
             return
-        written = self._table.lines[row.start].rstrip("\r\n").split(self._delimiter)
+        written = row.lines[0].rstrip("\r\n").split(self._delimiter)
         if len(written) != len(row.cells):
             self._needs_quotes = True
             return

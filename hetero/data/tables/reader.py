@@ -1,73 +1,159 @@
 """Reads a table into a pipeline's inputs. Every error names its file, row and column."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 import torch
 
+from hetero.data.batches import Batch
 from hetero.data.conforming import Value, conform
 from hetero.data.input_errors import ElementError
+from hetero.data.pieces import WHOLE, Limits, Piece
+from hetero.data.streams import DataFile
 from hetero.data.tables.columns import shape_of_table
 from hetero.data.tables.data_rows import DataRows
 from hetero.data.tables.layout import Layout, find_layout
-from hetero.data.tables.numbers import BadCell, NotANumber, NumberParser
+from hetero.data.tables.numbers import BadCell, NotANumber, NumberParser, examples_of_marks
 from hetero.data.tables.options import TableOptions
 from hetero.data.tables.rows import TableText
-from hetero.errors import InputError
+from hetero.errors import InputError, UserError
 from hetero.spec import InputSpec
 
 
 @dataclass
 class _Selection:
-    """The cells of one input, row after row."""
+    """The cells of one input or kept column, row after row."""
 
     name: str
     declared: InputSpec
     positions: list[int]
     cells: list[str] = field(default_factory=list)
 
+    def of_rows(self, start: int, stop: int) -> "_Selection":
+        width = len(self.positions)
+        return replace(self, cells=self.cells[start * width : stop * width])
 
-def read_csv(
-    text: str, inputs: Mapping[str, InputSpec], place: str, options: TableOptions
-) -> dict[str, Value]:
-    table = TableText(text, place, options)
-    layout = find_layout(table, inputs)
-    selections = [_Selection(*item, _positions(table, layout, *item)) for item in inputs.items()]
-    texts = [each for each in selections if each.declared.dtype == "string"]
-    numeric = [each for each in selections if each.declared.dtype != "string"]
-    row_numbers = []
-    for row in DataRows(table, layout, _columns_of(texts), _columns_of(numeric)):
-        row_numbers.append(row.number)
-        for selection in selections:
-            selection.cells += map(row.cells.__getitem__, selection.positions)
-    if not row_numbers:
-        raise InputError(
-            f"{place}: there are no rows below the header; "
-            "add the data, or pass --no-header if the only row is data"
-        )
 
-    numbers = NumberParser(
-        [each.cells for each in numeric],
-        layout.dialect.delimiter,
-        options,
-        is_one_column=layout.width == 1,
-        has_header=layout.header_row is not None,
-    )
-    values = {}
-    for selection in selections:
-        try:
-            values[selection.name] = _convert(selection, len(row_numbers), numbers, place)
-        except BadCell as bad:
-            row_index, column_index = divmod(bad.index, len(selection.positions))
-            column = layout.header.names[selection.positions[column_index]]
-            may_be_name = isinstance(bad, NotANumber) and not (row_index or layout.header_row)
-            advice = ", or pass --header if that row names the columns" if may_be_name else ""
+@dataclass
+class _Rows:
+    inputs: list[_Selection]
+    kept: list[_Selection]
+    numbers: list[int] = field(default_factory=list)
+    faults: dict[int, UserError] = field(default_factory=dict)
+
+
+_TEXT = InputSpec(dtype="string")
+_SEARCH_LIMITS = Limits(4096, 1 << 20)
+
+
+class CsvFile:
+    def __init__(
+        self,
+        file: DataFile,
+        inputs: Mapping[str, InputSpec],
+        keep: Sequence[str],
+        options: TableOptions,
+    ) -> None:
+        self._folder = file.path.parent
+        self._file_inputs = [name for name, each in inputs.items() if each.dtype == "bytes"]
+        paths = {
+            name: inputs[name].model_copy(update={"dtype": "string"}) for name in self._file_inputs
+        }
+        inputs = {**inputs, **paths}
+        table = self._table = TableText(file.lines, str(file.path), options)
+        layout = self._layout = find_layout(table, inputs, keeps_cells=bool(keep))
+        self._kept = [
+            _Selection(each, _TEXT, [layout.header.position_to_keep(each)]) for each in keep
+        ]
+        self._inputs = [
+            _Selection(*item, _positions(table, layout, *item)) for item in inputs.items()
+        ]
+        if layout.takes_all:
+            self._leave_out_kept(self._inputs[0])
+
+    def pieces(self, limits: Limits) -> Iterator[Piece]:
+        for rows in self._cut(limits):
+            yield Piece(
+                len(rows.numbers),
+                partial(self._place, rows),
+                partial(self._convert, rows, limits == WHOLE),
+                {each.name: each.cells for each in rows.kept},
+                {each.name: each.cells for each in rows.inputs if each.name in self._file_inputs},
+                self._folder,
+                rows.faults,
+            )
+
+    def _leave_out_kept(self, only: _Selection) -> None:
+        """An input that takes every column does not take an id, unless its shape needs them all."""
+        shape = only.declared.shape
+        if not shape or math.prod(shape[1:]) != len(only.positions):
+            only.positions = sorted(set(only.positions) - _columns_of(self._kept))
+
+    def _cut(self, limits: Limits) -> Iterator[_Rows]:
+        texts = [each for each in self._inputs if each.declared.dtype == "string"]
+        numeric = _columns_of([each for each in self._inputs if each.declared.dtype != "string"])
+        data_rows = DataRows(self._table, self._layout, _columns_of(texts), numeric)
+        width, rows, size = self._layout.width, None, 0
+        for row in data_rows:
+            if rows is None or len(rows.numbers) >= limits.rows or size >= limits.bytes:
+                if rows is not None:
+                    yield rows
+                rows, size = _Rows(_emptied(self._inputs), _emptied(self._kept)), 0
+                selections = [*rows.inputs, *rows.kept]
+            cells = row.cells
+            if len(cells) != width and (fault := data_rows.fault_in_width(row)):
+                if limits == WHOLE:
+                    raise fault
+                rows.faults[len(rows.numbers)], cells = fault, [""] * width
+            rows.numbers.append(row.number)
+            size += sum(map(len, row.lines))
+            for selection in selections:
+                selection.cells += map(cells.__getitem__, selection.positions)
+        if rows is None:
             raise InputError(
-                f"{place}, row {row_numbers[row_index]}, column '{column:.60}': "
-                f"{bad.fault}{advice}",
-                f"inputs.{selection.name}",
-            ) from None
-    return values
+                f"{self._table.place}: there are no rows below the header; "
+                "add the data, or pass --no-header if the only row is data"
+            )
+        yield rows
+
+    def _place(self, rows: _Rows, row: int) -> str:
+        return f"{self._table.place}, row {rows.numbers[row]}"
+
+    @cached_property
+    def _examples_of_marks(self) -> list[str]:
+        found: dict[tuple[str | None, bool], str] = {}
+        for rows in self._cut(_SEARCH_LIMITS):
+            for each in (each for each in rows.inputs if each.declared.dtype != "string"):
+                examples_of_marks(each.cells, found)
+        return list(found.values())
+
+    def _convert(self, rows: _Rows, is_whole: bool, start: int, stop: int) -> Batch:
+        layout, values = self._layout, {}
+        numeric = [each.cells for each in rows.inputs if each.declared.dtype != "string"]
+        numbers = NumberParser(
+            numeric if is_whole or not numeric else [self._examples_of_marks],
+            layout.dialect.delimiter,
+            self._table.options,
+            is_one_column=layout.width == 1,
+            has_header=layout.header_row is not None,
+        )
+        for selection in rows.inputs:
+            try:
+                part = selection.of_rows(start, stop)
+                values[selection.name] = _convert(part, stop - start, numbers, self._table.place)
+            except BadCell as bad:
+                row, column_index = divmod(bad.index, len(selection.positions))
+                column = layout.header.names[selection.positions[column_index]]
+                is_first = layout.first_rows[0].number == rows.numbers[start + row]
+                may_be_name = isinstance(bad, NotANumber) and is_first and not layout.header_row
+                advice = ", or pass --header if that row names the columns" if may_be_name else ""
+                raise InputError(
+                    f"{self._place(rows, start + row)}, column '{column:.60}': {bad.fault}{advice}",
+                    f"inputs.{selection.name}",
+                ) from None
+        return values
 
 
 def _positions(table: TableText, layout: Layout, name: str, declared: InputSpec) -> list[int]:
@@ -92,6 +178,10 @@ def _check_is_empty(table: TableText, layout: Layout, position: int) -> None:
                 f"column {position + 1} holds a value but has no name, so it would be left out; "
                 "name it, or list the input's `columns`",
             )
+
+
+def _emptied(selections: list[_Selection]) -> list[_Selection]:
+    return [replace(each, cells=[]) for each in selections]
 
 
 def _columns_of(selections: list[_Selection]) -> set[int]:

@@ -1,11 +1,12 @@
 """A table's text, cut into rows of cells."""
 
 import csv
-import io
 import re
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -20,6 +21,10 @@ _EXCELS_DELIMITER_LINE = re.compile(r"sep=([\t;|,])[;|,\t]*\s*")
 _CELL_WITH_DOUBLED_QUOTES = re.compile(r'(?:^|\t)"[^"\t]*(?:""[^"\t]*)+"(?=[\t\r\n]|$)')
 
 
+class _BadQuotes(UnreadableError):
+    pass
+
+
 @dataclass(frozen=True)
 class Dialect:
     delimiter: str
@@ -29,12 +34,14 @@ class Dialect:
 
 @dataclass(slots=True)
 class Row:
-    """`number` counts from 1, as a spreadsheet does. The row's text is `lines[start:stop]`."""
+    """`number` counts from 1, as a spreadsheet does. `lines` are the file's, `start` to `stop`."""
 
     number: int
     cells: list[str]
     start: int
     stop: int
+    lines: list[str]
+    follows_bare_cr: bool
 
     @property
     def width(self) -> int:
@@ -51,23 +58,38 @@ class Sample:
 
 
 class TableText:
-    def __init__(self, text: str, place: str, options: TableOptions) -> None:
+    def __init__(
+        self, lines: Callable[[], Iterator[str]], place: str, options: TableOptions
+    ) -> None:
+        """`lines` reads the file from its start, with the ends of its lines as they are."""
         self.place = place
-        self.suffix = Path(place).suffix.lower()
+        self.suffix = Path(place.lower().removesuffix(".gz")).suffix
         self.options = options
-        self.lines = io.StringIO(text, newline="").readlines()
-        self.has_quotes = '"' in text
+        self._lines = lines
         self.first_line = options.skip_lines
         self.given_delimiter = options.delimiter_character
-        if self.lines and (said := _EXCELS_DELIMITER_LINE.fullmatch(self.lines[0])):
+        self._first_lines = list(islice(lines(), _ROWS_SEARCHED))
+        if said := _EXCELS_DELIMITER_LINE.fullmatch("".join(self._first_lines[:1])):
             self.first_line = max(self.first_line, 1)
             self.given_delimiter = self.given_delimiter or said[1]
 
+    @cached_property
+    def has_quotes(self) -> bool:
+        return any('"' in line for line in self._lines())
+
     def rows(self, dialect: Dialect, after: Row | None = None) -> Iterator[Row]:
         number, first = (after.number, after.stop) if after else (self.first_line,) * 2
+        lines, taken = self._lines(), list[str]()
+        before = "".join(deque(islice(lines, first), maxlen=1))
+
+        def taking() -> Iterator[str]:
+            for line in lines:
+                taken.append(line)
+                yield line
+
         csv.field_size_limit(_LONGEST_CELL)
         reader = csv.reader(
-            islice(self.lines, first, None),
+            taking(),
             delimiter=dialect.delimiter,
             quoting=csv.QUOTE_MINIMAL if dialect.quotes else csv.QUOTE_NONE,
             skipinitialspace=dialect.skips_spaces,
@@ -77,10 +99,11 @@ class TableText:
         try:
             for cells in reader:
                 number, stop = number + 1, first + reader.line_num
-                yield Row(number, cells, start, stop)
-                start = stop
+                yield Row(number, cells, start, stop, taken.copy(), before.endswith("\r"))
+                start, before = stop, taken[-1]
+                taken.clear()
         except csv.Error:
-            raise UnreadableError(
+            raise _BadQuotes(
                 f"{self.place}, row {number + 1}: not valid CSV, as a quote opens a cell but none "
                 "ends it; correct the quotes, or pass --no-quotes if they are plain text"
             ) from None
@@ -97,20 +120,19 @@ class TableText:
 
     def sample(self, dialect: Dialect) -> Sample:
         rows: list[Row] = []
-        with suppress(UnreadableError):  # Quotes that suit the true delimiter may not suit this.
+        with suppress(_BadQuotes):  # Quotes that suit the true delimiter may not suit this.
             for row in islice((row for row in self.rows(dialect) if row.width), _ROWS_SEARCHED):
                 rows.append(row)
         return Sample(dialect, rows)
 
     def text_of(self, row: Row) -> str:
-        return "".join(self.lines[row.start : row.stop]).rstrip("\r\n")
+        return "".join(row.lines).rstrip("\r\n")
 
     def quotes_are_customary(self, delimiter: str) -> bool:
         """They are in CSV. Many programs write tabs, or a text a line, and quote nothing."""
         if delimiter not in ("\t", NO_DELIMITER):
             return True
-        first_lines = self.lines[:_ROWS_SEARCHED]
-        return self.suffix == ".csv" and not any(delimiter in line for line in first_lines)
+        return self.suffix == ".csv" and not any(delimiter in line for line in self._first_lines)
 
     def error(self, row: Row, fault: str) -> InputError:
         return InputError(f"{self.place}, row {row.number}: {fault}")
@@ -128,8 +150,8 @@ class TableText:
         try:
             for _ in self.rows(Dialect(delimiter, True, False)) if self.has_quotes else ():
                 pass
-        except UnreadableError:
-            doubling = (line for line in self.lines if '""' in line)
+        except _BadQuotes:
+            doubling = (line for line in self._lines() if '""' in line)
             return not any(map(_CELL_WITH_DOUBLED_QUOTES.search, doubling))
         return False
 

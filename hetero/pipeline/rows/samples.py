@@ -63,12 +63,12 @@ def two_parts(
 
 
 def altered(part: Batch) -> Batch:
-    """Like rows, with other numbers and texts of other lengths. Ids cannot safely be made up."""
+    """Like rows, with other numbers and texts of other lengths. Ids and files cannot be made up."""
     generator = torch.Generator().manual_seed(0)
 
     def alter(value: Any) -> Any:
         if isinstance(value, list):
-            return list(map(_of_another_length, value))
+            return [_of_another_length(each) if type(each) is str else each for each in value]
         if not (has_rows(value) and _is_floating(value) and value.layout is torch.strided):
             return value
         noise = torch.rand(value.shape, generator=generator, device="cpu").to(value.dtype)

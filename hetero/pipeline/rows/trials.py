@@ -1,10 +1,11 @@
 """Trials: a few dry runs of the same rows, joined and apart, whose results must agree."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -148,8 +149,8 @@ class Trials:
         return True
 
     def _agree(self, one: Any, other: Any, reference: str) -> bool:
-        """To rounding, which depends on a batch's size. It sees only tensors."""
-        ones, others = list(tensors_in(one)), list(tensors_in(other))
+        """To rounding, which depends on a batch's size."""
+        ones, others = list(_leaves(one)), list(_leaves(other))
         tolerance = self._tolerance([reference])
         return len(ones) == len(others) and all(
             _are_close(*pair, tolerance) for pair in zip(ones, others, strict=True)
@@ -176,7 +177,21 @@ def _concatenated(pieces: list[Tensor], axis: int) -> Tensor | None:
     return torch.cat(pieces, axis) if len(around) == 1 and axis < pieces[0].ndim else None
 
 
-def _are_close(one: Tensor, other: Tensor, tolerance: float) -> bool:
+def _leaves(value: Any) -> Iterator[Any]:
+    """Numbers become tensors, and texts and files stay as they are."""
+    if isinstance(value, dict | list | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(part)
+    elif isinstance(value, float | np.ndarray | np.floating):
+        array = np.asarray(value)
+        yield torch.tensor(array) if array.dtype.kind in "biufc" else array.tolist()
+    else:
+        yield value
+
+
+def _are_close(one: Any, other: Any, tolerance: float) -> bool:
+    if not (isinstance(one, Tensor) and isinstance(other, Tensor)):
+        return type(one) is type(other) and one == other
     if one.shape != other.shape or one.dtype != other.dtype:
         return False
     one, other = one.to_dense(), other.to_dense()

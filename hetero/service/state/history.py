@@ -8,7 +8,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from hetero.data.safetensors_bytes import pack_tensors, unpack_tensors
+from hetero.data.safetensors_bytes import (
+    bytes_as_json,
+    bytes_from_json,
+    pack_tensors,
+    unpack_tensors,
+)
 from hetero.errors import CheckpointError, explaining_os_errors
 from hetero.service.state.database import Database
 from hetero.storage.checkpoint import flush_folder
@@ -42,7 +47,11 @@ class StoredHistory(History):
                     f"step {step} of the journal in {self._snapshots.parent} is damaged; "
                     "restore the folder from a copy"
                 )
-            yield Entry(step, json.loads(texts) | unpack_tensors(tensors), micro_batches)
+            yield Entry(
+                step,
+                json.loads(texts, object_hook=bytes_from_json) | unpack_tensors(tensors),
+                micro_batches,
+            )
 
     def receipt(self, key: str) -> Receipt | None:
         query = "SELECT digest, result FROM receipts WHERE pipeline = ? AND key = ?"
@@ -56,7 +65,7 @@ class StoredHistory(History):
     def append(self, entry: Entry) -> None:
         batch = entry.batch
         lists = {name: value for name, value in batch.items() if isinstance(value, list)}
-        texts = json.dumps(lists)
+        texts = json.dumps(lists, default=bytes_as_json)
         tensors = pack_tensors({name: batch[name] for name in batch if name not in lists})
         row = self._id, entry.step, entry.micro_batches, texts, _checksum(texts, tensors), tensors
         with self._database.transaction() as database:

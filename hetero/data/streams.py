@@ -1,0 +1,99 @@
+"""A data file's bytes and lines, as they are read. A name that ends in .gz is inflated."""
+
+import contextlib
+import gzip
+import hashlib
+import io
+import json
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from hetero.errors import TooLargeError, UnreadableError
+from hetero.spec.text import not_text, read_bytes, unreadable
+
+# Past this size, a gzip stream may be at most so many times as large as what it came from.
+FREELY_INFLATED_BYTES = 64 << 20
+MOST_INFLATION = 300
+_BUFFER_BYTES = 1 << 16
+
+
+def format_of(path: Path) -> str:
+    """Its suffix, or the one before `.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+class DataFile:
+    """It can be read several times. A pipe cannot, so its contents are kept."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._contents = read_bytes(path) if not path.is_file() else None
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[io.BufferedReader]:
+        try:
+            raw: Any = (
+                self.path.open("rb", 0) if self._contents is None else io.BytesIO(self._contents)
+            )
+            is_gzip = self.path.suffix.lower() == ".gz"
+            with (
+                raw,
+                io.BufferedReader(
+                    _Inflated(raw, self.path) if is_gzip else raw, _BUFFER_BYTES
+                ) as file,
+            ):
+                yield file
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise UnreadableError(
+                f"{self.path}: not a whole gzip file ({error}); compress or download it again"
+            ) from None
+        except OSError as error:
+            raise unreadable(self.path, error) from None
+
+    def read(self) -> bytes:
+        with self.open() as file:
+            return file.read()
+
+    def digest(self) -> bytes:
+        try:
+            with (
+                self.path.open("rb")
+                if self._contents is None
+                else io.BytesIO(self._contents) as file
+            ):
+                return hashlib.file_digest(file, "sha256").digest()
+        except OSError as error:
+            raise unreadable(self.path, error) from None
+
+    def lines(self) -> Iterator[str]:
+        """With their ends as they are."""
+        with self.open() as file:
+            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), newline="")
+            number = 0
+            try:
+                for number, line in enumerate(text, 1):  # noqa: B007
+                    yield line
+            except UnicodeDecodeError as error:
+                raise not_text(str(self.path), error, lines_before=number) from None
+
+
+class _Inflated(io.RawIOBase):
+    def __init__(self, compressed: IO[bytes], path: Path) -> None:
+        self._compressed = compressed
+        self._inflating = gzip.GzipFile(fileobj=compressed)
+        self._path = path
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._inflating.readinto(memoryview(buffer)[:_BUFFER_BYTES])
+        most = max(FREELY_INFLATED_BYTES, MOST_INFLATION * self._compressed.tell())
+        if self._inflating.tell() > most:
+            raise TooLargeError(
+                f"{self._path}: it expands to over {MOST_INFLATION} times its size, which is the "
+                f"limit beyond {FREELY_INFLATED_BYTES >> 20} MiB; if you trust it, unpack it first"
+            )
+        return count

@@ -1,0 +1,209 @@
+"""Takes a dataset's rows through a pipeline, in batches of like size, and isolates bad ones."""
+
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+
+from hetero.data.batches import Batch, join_rows, length_of_item, split_rows, take_rows
+from hetero.data.dataset import Dataset
+from hetero.data.pieces import Limits, Piece
+from hetero.errors import InputError, ModuleError, SpecError, UserError
+from hetero.pipeline.pipeline import Pipeline
+from hetero.pipeline.rows import Verdict
+
+_WINDOW_ROWS = 4096
+_WINDOW_BYTES = 16 << 20
+_TRIAL_ROWS = 4  # at least; a trial vouches for four times its own
+
+
+def window_for(batch_size: int) -> Limits:
+    """The rows that are read at once, and among which like ones are put together."""
+    return Limits(-(-_WINDOW_ROWS // batch_size) * batch_size, _WINDOW_BYTES)
+
+
+class Computed(NamedTuple):
+    """Rows by their numbers in the whole data, from 0, and the outputs for them."""
+
+    numbers: list[int]
+    outputs: Batch
+
+
+class BadRow(NamedTuple):
+    number: int
+    error: UserError
+
+
+class _Rows(NamedTuple):
+    numbers: list[int]
+    places: list[str]
+    inputs: Batch
+
+    def take(self, rows: Sequence[int]) -> "_Rows":
+        return _Rows(
+            [self.numbers[row] for row in rows],
+            [self.places[row] for row in rows],
+            take_rows(self.inputs, torch.tensor(rows)),
+        )
+
+    def halves(self) -> list["_Rows"]:
+        count = len(self.numbers)
+        return [self.take(range(count // 2)), self.take(range(count // 2, count))]
+
+
+AlreadyDone = Callable[[range], Collection[int]]
+"""Which of these rows need not be computed."""
+
+
+class BatchRunner:
+    def __init__(self, pipeline: Pipeline, batch_size: int) -> None:
+        self._pipeline = pipeline
+        self._batch_size = batch_size
+        self._wanted = tuple(pipeline.spec.outputs)
+        self._verdicts: dict[Hashable, Verdict] = {}
+
+    def run(self, dataset: Dataset, done: AlreadyDone) -> Iterator[Computed | BadRow]:
+        """Each row once, in no particular order. A row's outputs are those it would get alone."""
+        sent: deque[_Rows] = deque()
+        unreadable: deque[BadRow] = deque()
+
+        def batches() -> Iterator[Batch]:
+            for window in self._windows(dataset, done, unreadable.append):
+                for rows in self._batches_of(window):
+                    sent.append(rows)
+                    yield rows.inputs
+
+        for result in self._pipeline.map(batches(), return_exceptions=True):
+            while unreadable:
+                yield unreadable.popleft()
+            yield from self._settled(sent.popleft(), result)
+        yield from unreadable
+
+    def _windows(
+        self, dataset: Dataset, done: AlreadyDone, report: Callable[[BadRow], None]
+    ) -> Iterator[_Rows]:
+        first = 0
+        for piece in dataset.pieces():
+            skipped = done(range(first, first + piece.count))
+            for start, stop in self._ranges_of(piece, first, skipped):
+                found = list(_readable(piece, start, stop, first, report))
+                for parts in _by_shape(found):
+                    window = _joined(parts)
+                    wanted = [at for at, each in enumerate(window.numbers) if each not in skipped]
+                    if wanted:
+                        yield window.take(wanted) if skipped else window
+            first += piece.count
+
+    def _ranges_of(
+        self, piece: Piece, first: int, skipped: Collection[int]
+    ) -> Iterator[tuple[int, int]]:
+        """So that the files which rows name fit a window too. Finished ranges are not read."""
+        bounds, size = [0], 0
+        for row in range(piece.count) if piece.files else ():
+            if size >= _WINDOW_BYTES and (row - bounds[-1]) % self._batch_size == 0:
+                bounds, size = [*bounds, row], 0
+            size += sum(size for size, _ in piece.file_stamps(row))
+        for start, stop in pairwise([*bounds, piece.count]):
+            if not all(first + row in skipped for row in range(start, stop)):
+                yield start, stop
+
+    def _batches_of(self, window: _Rows) -> Iterator[_Rows]:
+        """The shortest first, so that a trial is quick."""
+        lists = [each for each in window.inputs.values() if isinstance(each, list)]
+        order = list(range(len(window.numbers)))
+        if lists:
+            lengths = [sum(map(length_of_item, items)) for items in zip(*lists, strict=True)]
+            order.sort(key=lengths.__getitem__)
+        for start in range(0, len(order), self._batch_size):
+            rows = window.take(order[start : start + self._batch_size])
+            if len(rows.numbers) == 1 or self._may_join(rows):
+                yield rows
+            else:
+                yield from (rows.take([row]) for row in range(len(rows.numbers)))
+
+    def _may_join(self, rows: _Rows) -> bool:
+        key, safety, count = _shape_of(rows), self._pipeline.rows, len(rows.numbers)
+        if key not in self._verdicts:
+            self._verdicts[key] = safety.of_joining(self._wanted, rows.inputs)
+        verdict = self._verdicts[key]
+        if not verdict.mixing and verdict.needs_trial(rows.inputs, count):
+            good = self._good_parts(rows)  # a bad row would spoil the trial
+            if sum(len(each.numbers) for each in good) < 2:
+                return False
+            size = max(-(-self._batch_size // 4), _TRIAL_ROWS)
+            safety.try_joining(verdict, [each.inputs for each in good], min(size, count))
+            return not (verdict.mixing or verdict.needs_trial(join_rows([e.inputs for e in good])))
+        return not verdict.mixing
+
+    def _good_parts(self, rows: _Rows) -> list[_Rows]:
+        if not isinstance(self._compute(rows), ModuleError | InputError):
+            return [rows]
+        halves = rows.halves() if len(rows.numbers) > 1 else []
+        return [part for half in halves for part in self._good_parts(half)]
+
+    def _compute(self, rows: _Rows) -> Batch | Exception:
+        return next(self._pipeline.map([rows.inputs], return_exceptions=True))
+
+    def _settled(self, rows: _Rows, result: Batch | Exception) -> Iterator[Computed | BadRow]:
+        """A batch that failed is halved, until the row at fault stands alone."""
+        count = len(rows.numbers)
+        if isinstance(result, Exception) and not isinstance(result, ModuleError | InputError):
+            raise result
+        if not isinstance(result, Exception) and split_rows(result, [count]) is not None:
+            yield Computed(rows.numbers, result)
+        elif count > 1:
+            for half in rows.halves():
+                yield from self._settled(half, self._compute(half))
+        elif isinstance(result, Exception):
+            yield BadRow(rows.numbers[0], type(result)(f"{rows.places[0]}: {result}", result.field))
+        else:
+            raise has_no_rows(next(k for k in result if not split_rows({k: result[k]}, [1])))
+
+
+def has_no_rows(reference: str) -> SpecError:
+    return SpecError(
+        f"output '{reference}' does not have a row for each row of the data, so it cannot be "
+        "computed in batches; take it out of `outputs`, or run without --batch-size into a "
+        ".json file",
+        "outputs",
+    )
+
+
+def _readable(
+    piece: Piece, start: int, stop: int, first: int, report: Callable[[BadRow], None]
+) -> Iterator[_Rows]:
+    """A range that cannot be converted is halved, down to rows that are bad or of another shape."""
+    try:
+        inputs = piece.inputs(start, stop)
+    except UserError as error:
+        if stop - start == 1:
+            report(BadRow(first + start, error.with_traceback(None)))
+            return
+    else:
+        rows = range(start, stop)
+        yield _Rows([first + row for row in rows], list(map(piece.place, rows)), inputs)
+        return
+    middle = (start + stop) // 2
+    yield from _readable(piece, start, middle, first, report)
+    yield from _readable(piece, middle, stop, first, report)
+
+
+def _shape_of(rows: _Rows) -> Hashable:
+    return tuple(tuple(getattr(each, "shape", ()))[1:] for each in rows.inputs.values())
+
+
+def _by_shape(parts: list[_Rows]) -> Iterator[list[_Rows]]:
+    groups: dict[Hashable, list[_Rows]] = {}
+    for part in parts:
+        groups.setdefault(_shape_of(part), []).append(part)
+    return iter(groups.values())
+
+
+def _joined(parts: list[_Rows]) -> _Rows:
+    if len(parts) == 1:
+        return parts[0]
+    numbers = [number for part in parts for number in part.numbers]
+    places = [place for part in parts for place in part.places]
+    return _Rows(numbers, places, join_rows([part.inputs for part in parts]))

@@ -1,0 +1,183 @@
+"""`hetero run` as a job: one row out for each row in, resumable, and whole or not at all.
+
+Finished rows go into a hidden folder beside the output, in any order. Once all are there, they are
+written out in order, with the kept columns from a further reading of the data.
+"""
+
+import contextlib
+import hashlib
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hetero.data import TableOptions, dump_json
+from hetero.data.dataset import PATH_COLUMN
+from hetero.data.pieces import Piece
+from hetero.data.row_writing import Chunk, KeptCheck, write_rows
+from hetero.data.writing import replacing
+from hetero.errors import CheckpointError, InputError, SpecError, explaining_os_errors
+from hetero.jobs.row_store import RowStore, open_row_store
+from hetero.jobs.run_batches import BadRow, BatchRunner
+from hetero.jobs.run_source import open_dataset
+from hetero.pipeline.pipeline import Pipeline
+from hetero.spec import PipelineSpec
+from hetero.storage.folder_lock import locked_folder
+
+_CHUNK_BYTES = 8 << 20
+_DOING = {"data": "from other data", "spec": "by another spec", "weights": "with other weights"}
+_FAILED = "stopped at a bad row"
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    data: Path
+    output: Path
+    batch_size: int
+    keep: Sequence[str]
+    skips_bad_rows: bool
+    table: TableOptions
+    restarts: bool = False
+
+
+class RunJob:
+    """Making one reads the data once, to check its form, count its rows and take its digest."""
+
+    def __init__(self, spec: PipelineSpec, options: JobOptions) -> None:
+        self._spec = spec
+        self._options = options
+        self._output = options.output.resolve()
+        self.errors_file = Path(f"{options.output}.errors.jsonl")
+        self._folder = self._output.with_name(f".{self._output.name}.job")
+        own_files = [options.output, self.errors_file]
+        self._dataset = open_dataset(
+            spec, options.data, options.batch_size, options.table, options.keep, own_files
+        )
+        for name in set(options.keep or [PATH_COLUMN] * self._dataset.has_row_files):
+            if name in spec.outputs:
+                raise SpecError(f"'{name}' is both a kept column and an output; rename the module")
+        if any(table.path.resolve() == self._output for table in self._dataset.tables):
+            raise SpecError(f"{options.output}: this is the data itself; name another --output")
+        self.total, self._data_digest = self._survey()
+        self.resumed_from = self.done = self.skipped = 0
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Holds the job's folder, and removes it at the end unless it has rows to go on from."""
+        with locked_folder(self._folder, "job"):
+            is_spent = False
+            try:
+                with open_row_store(self._folder / "rows.sqlite") as self._store:
+                    self._take_up(self._store)
+                    try:
+                        yield
+                        is_spent = True
+                    finally:
+                        is_spent = is_spent or not self.done
+            finally:
+                if is_spent:
+                    shutil.rmtree(self._folder, ignore_errors=True)
+
+    def compute(self, pipeline: Pipeline, after_batch: Callable[[], None]) -> None:
+        store = self._store
+        self._check({"weights": pipeline.digest_of_weights()})
+        for result in BatchRunner(pipeline, self._options.batch_size).run(
+            self._dataset, store.done_among
+        ):
+            if not isinstance(result, BadRow):
+                store.add(*result)
+                self.done += len(result.numbers)
+            elif self._options.skips_bad_rows:
+                store.add_error(result.number, str(result.error))
+                self.skipped += 1
+            else:
+                store.note({_FAILED: "yes"})
+                raise type(result.error)(
+                    f"{result.error}, or pass --on-error skip", result.error.field
+                )
+            after_batch()
+        store.commit()
+
+    def publish(self) -> None:
+        """The output comes last, so that its presence means that all is there."""
+        if self._survey() != (self.total, self._data_digest):
+            raise InputError(
+                f"{self._options.data}: the data changed while the job ran; pass --restart"
+            )
+        draft = self._folder / "draft"
+        with explaining_os_errors(f"write {self._options.output}"):
+            if self.skipped:
+                with replacing(self.errors_file.resolve()) as file:
+                    for number, message in self._store.errors():
+                        file.write(dump_json({"row": number, "error": message}) + b"\n")
+            else:
+                self.errors_file.unlink(missing_ok=True)
+            with replacing(self._output, draft) as file:
+                write_rows(self._options.output, file, self._chunks)
+
+    def summary(self) -> dict[str, int]:
+        return {"rows": self.done, "skipped": self.skipped, "resumed_from": self.resumed_from}
+
+    def _survey(self) -> tuple[int, str]:
+        """A table counts by its contents, and a file that a row names by its size and its time."""
+        digest = hashlib.sha256(repr(self._options.table).encode())
+        count, check = 0, KeptCheck(self._options.output)
+        for piece in self._dataset.pieces():
+            count += piece.count
+            check.add(piece.kept)
+            for row in range(piece.count) if piece.files else ():
+                name = piece.kept[PATH_COLUMN][row] if self._dataset.has_row_files else ""
+                digest.update(repr((name, piece.file_stamps(row))).encode())
+        for table in self._dataset.tables:
+            digest.update(table.digest())
+        if not count:
+            raise InputError(f"{self._options.data}: there are no rows; add the data")
+        return count, digest.hexdigest()
+
+    def _take_up(self, store: RowStore) -> None:
+        """Rows that were skipped are tried again. Data that was mended starts a new job."""
+        facts = store.facts
+        was_mended = facts.get(_FAILED) == "yes" and facts.get("data") != self._data_digest
+        store.clear(with_rows=self._options.restarts or was_mended or not store.count())
+        self.resumed_from = self.done = store.count()
+        # Where a module runs may change, and the weights are checked once they are loaded.
+        fields = self._spec.model_dump_json(exclude={"workers", "fallback", "weights", "batching"})
+        self._check(
+            {"data": self._data_digest, "spec": hashlib.sha256(fields.encode()).hexdigest()}
+        )
+        store.note({_FAILED: "no"})
+
+    def _check(self, facts: dict[str, str]) -> None:
+        earlier = self._store.facts
+        for key in (key for key in facts if earlier.get(key, facts[key]) != facts[key]):
+            raise CheckpointError(
+                f"{self._options.output}: the {key} changed: {self.resumed_from:,} rows in "
+                f"{self._folder} were computed {_DOING[key]}; undo the change to go on, or pass "
+                "--restart to start again"
+            )
+        self._store.note(facts)
+
+    def _chunks(self) -> Iterator[Chunk]:
+        first = 0
+        for piece in self._dataset.pieces():
+            rows: list[tuple[int, dict[str, Any]]] = []
+            size = 0
+            for number, outputs, own_size in self._store.rows(range(first, first + piece.count)):
+                rows.append((number - first, outputs))
+                if (size := size + own_size) >= _CHUNK_BYTES:
+                    yield self._chunk(piece, rows)
+                    rows, size = [], 0
+            if rows or not (self.done or first):
+                yield self._chunk(piece, rows)
+            first += piece.count
+
+    def _chunk(self, piece: Piece, rows: list[tuple[int, dict[str, Any]]]) -> Chunk:
+        places = [place for place, _ in rows]
+        kept = {
+            name: column.take(places)
+            if places and hasattr(column, "take")
+            else [column[at] for at in places]
+            for name, column in piece.kept.items()
+        }
+        return Chunk(kept, {name: [row[name] for _, row in rows] for name in self._spec.outputs})

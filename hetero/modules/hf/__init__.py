@@ -1,0 +1,13 @@
+"""The `hf.*` types: pretrained parts from the Hugging Face hub or from a folder.
+
+Specs may come from strangers. So the arguments are a closed list in which only `name` reaches a
+file, weights are read from safetensors alone, and code that comes with a model is never run.
+transformers is imported in the constructors, which run on workers: a caller only reads signatures.
+"""
+
+from hetero.modules.hf.generation import Generate
+from hetero.modules.hf.model import Model
+from hetero.modules.hf.postprocessing import Decode, Labels, Pool
+from hetero.modules.hf.preprocessing import Processor, Tokenizer
+
+__all__ = ["Decode", "Generate", "Labels", "Model", "Pool", "Processor", "Tokenizer"]
