@@ -5,7 +5,8 @@
 Method. The contenders run one after another, each in a fresh process with a time limit. Every
 process, callers included, has one compute thread and hetero's allocator settings. At each size the
 caller warms up, makes one call at a time without autograd for --seconds (7 calls at least), checks
-every result against plain PyTorch outside the timed span, and reports the median.
+every result against plain PyTorch outside the timed span, and reports the median. In
+`hetero-misinformed`, Ray is told of four times the cores, and the workers choose their own threads.
 
 `soak` runs hetero alone. Of every ten calls one fails in the last module, two keep activations and
 are dropped, one runs backward and six run without autograd. Resident memory is read after each
@@ -23,6 +24,7 @@ MIB = 1 << 20
 SIZES = {"4KiB": 4 << 10, "1MiB": MIB, "64MiB": 64 * MIB}
 TITLES = {
     "hetero": "hetero",
+    "hetero-misinformed": "hetero, Ray told of 4× the cores",
     "hetero-ray-link": "hetero, Ray link",
     "ray-actors": "Ray actors",
     "compiled-graph": "Ray Compiled Graph",
@@ -31,6 +33,7 @@ TITLES = {
 # (ours, theirs): how many times as fast ours must be, by size.
 TARGETS = {
     ("hetero", "ray-actors"): {"4KiB": 7, "1MiB": 7, "64MiB": 5},
+    ("hetero-misinformed", "ray-actors"): {"4KiB": 7, "1MiB": 7, "64MiB": 5},
     ("hetero", "compiled-graph"): dict.fromkeys(SIZES, 1),
     ("hetero", "torch-rpc"): dict.fromkeys(SIZES, 1),
     ("hetero-ray-link", "ray-actors"): dict.fromkeys(SIZES, 1),

@@ -1,5 +1,7 @@
-"""Three worker processes in a chain, each computing x + 1, built five ways."""
+"""Three worker processes in a chain, each computing x + 1, built in several ways."""
 
+import json
+import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -39,6 +41,16 @@ def chain_spec(last_type: str = "peers.chains:AddOne") -> dict[str, Any]:
 @contextmanager
 def hetero_chain(link: str) -> Iterator[Chain]:
     with hetero.Pipeline(chain_spec(), link=link) as pipeline:
+        yield lambda x: pipeline(x=x)["third"]
+
+
+@contextmanager
+def misinformed_chain() -> Iterator[Chain]:
+    """Ray is told of four times the cores that there are, and the workers choose their threads."""
+    cpus = 4 * len(os.sched_getaffinity(0))
+    os.environ["RAY_OVERRIDE_RESOURCES"] = json.dumps({"CPU": cpus})
+    with hetero.Pipeline(chain_spec() | {"workers": {}}) as pipeline:
+        assert pipeline.plan.workers[0].replicas[0].threads == cpus // len(WORKERS)
         yield lambda x: pipeline(x=x)["third"]
 
 
@@ -116,6 +128,7 @@ def torch_rpc_chain() -> Iterator[Chain]:
 
 CHAINS: dict[str, Callable[[], AbstractContextManager[Chain]]] = {
     "hetero": partial(hetero_chain, "auto"),
+    "hetero-misinformed": misinformed_chain,
     "hetero-ray-link": partial(hetero_chain, "ray"),
     "ray-actors": ray_actor_chain,
     "compiled-graph": compiled_graph_chain,

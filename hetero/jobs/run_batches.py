@@ -1,7 +1,7 @@
 """Takes a dataset's rows through a pipeline, in batches of like size, and isolates bad ones."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -75,7 +75,7 @@ class BatchRunner:
                     sent.append(rows)
                     yield rows.inputs
 
-        for result in self._pipeline.map(batches(), return_exceptions=True):
+        for result in self._map(batches()):
             while unreadable:
                 yield unreadable.popleft()
             yield from self._settled(sent.popleft(), result)
@@ -144,7 +144,10 @@ class BatchRunner:
         return [part for half in halves for part in self._good_parts(half)]
 
     def _compute(self, rows: _Rows) -> Batch | Exception:
-        return next(self._pipeline.map([rows.inputs], return_exceptions=True))
+        return next(self._map([rows.inputs]))
+
+    def _map(self, batches: Iterable[Batch]) -> Iterator[Batch | Exception]:
+        return self._pipeline.map(batches, outputs=self._wanted, return_exceptions=True)
 
     def _settled(self, rows: _Rows, result: Batch | Exception) -> Iterator[Computed | BadRow]:
         """A batch that failed is halved, until the row at fault stands alone."""

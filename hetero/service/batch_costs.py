@@ -12,6 +12,7 @@ _NOISE_SECONDS = 0.001  # counted as a fixed cost of every batch, so that cheap 
 _TOLERANCE = 0.02  # a larger batch is preferred unless it is this much less efficient
 _MEMORY = 0.995  # the weight that earlier batches keep at each fit
 _EXPLORATION_PERIOD = 48  # batches
+_ALIKE_BATCHES = 4
 _RIDGE = 0.001  # what the measurements leave open counts as fixed cost, so that merging is tried
 
 
@@ -40,7 +41,10 @@ class BatchCosts:
         self._unfitted_seconds = 0.0
         self._count = 0
         self._mean_seconds = 0.0
-        self._next_exploration = 6
+        self._next_exploration = 0
+        self._explores_upwards = False
+        self._last_choice = 0
+        self._alike = 0  # times in a row that it was made, among several requests
 
     def record(self, size: Size, seconds: float) -> None:
         """Errors count relative to `seconds`, so that one stalled batch has little effect."""
@@ -65,11 +69,17 @@ class BatchCosts:
             gains.append(apart / self.seconds(rows, length))
         good_enough = max(gains) * (1 - _TOLERANCE)
         best = max(count for count, gain in enumerate(gains, 1) if gain >= good_enough)
-        return max(best // 4, 1) if self._is_time_to_explore() else best
+        is_alike = best == self._last_choice and len(sizes) > 1
+        self._last_choice, self._alike = best, (self._alike + 1) * is_alike
+        if not self._is_time_to_explore():
+            return best
+        self._explores_upwards = best == 1 or (best < len(sizes) and not self._explores_upwards)
+        return min(2 * best, len(sizes)) if self._explores_upwards else max(best // 4, 1)
 
     def _is_time_to_explore(self) -> bool:
-        """Under a steady load all batches are alike, and do not show what a smaller one costs."""
-        if self._count < self._next_exploration or self._mean_seconds < 5 * _NOISE_SECONDS:
+        """Batches that are all of one size do not show what another would cost."""
+        is_due = self._count >= self._next_exploration and self._alike >= _ALIKE_BATCHES
+        if not is_due or self._mean_seconds < 5 * _NOISE_SECONDS:
             return False
         self._next_exploration = self._count + min(self._count, _EXPLORATION_PERIOD)
         return True

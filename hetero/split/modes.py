@@ -56,7 +56,8 @@ class Modes(NamedTuple):
 
 def random_state() -> bytes:
     """Of torch's CPU generator. Bytes cross and compare faster than its tensor does."""
-    return torch.get_rng_state().numpy().tobytes()
+    with torch._C._DisableFuncTorch():
+        return torch.get_rng_state().numpy().tobytes()
 
 
 def set_random_state(state: bytes) -> None:

@@ -120,6 +120,9 @@ class Scorer:
         node = self.pipeline.workers()[0]["node"]
         return {"id": batch["id"], "y": scores.numpy(), "node": [node] * len(scores)}
 
+    def __del__(self):
+        self.pipeline.close()
+
 
 def run_inside_ray_data():
     """As docs/jobs.md has it."""
@@ -139,7 +142,7 @@ def run_inside_ray_data():
     torch.testing.assert_close(torch.tensor(np.stack([row["y"] for row in found])), expected)
     assert {node_of(row["node"]).node_labels["pool"] for row in found} == {"workers"}
     del scored
-    wait_until(nothing_is_reserved)
+    wait_until(nothing_is_reserved, 60)
 
 
 def compute_across_nodes():

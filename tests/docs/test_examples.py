@@ -16,6 +16,7 @@ import torch
 from PIL import Image
 
 import hetero
+from hetero.spec import load_spec
 from tests.jobs.rows import run_job
 from tests.server import ROOT, Server
 
@@ -119,7 +120,7 @@ def server():
 
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_an_example_answers_as_transformers_does(example, ray_cluster, server, tmp_path):
-    spec, (make_data, load) = hetero.load_spec(ROOT / f"examples/{example}.yaml"), EXAMPLES[example]
+    spec, (make_data, load) = load_spec(ROOT / f"examples/{example}.yaml"), EXAMPLES[example]
     (tmp_path / "data").mkdir()
     data, rows = make_data(tmp_path / "data")
     try:

@@ -16,6 +16,7 @@ from hetero.errors import ModuleError
 from hetero.split.kept_tensors import is_unread
 from tests.gpu import models
 from tests.gpu.models import CLASSES, WORDS
+from tests.jobs.rows import run_job
 from tests.server import Server
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4, "check_device": False}
@@ -86,6 +87,21 @@ def test_merged_requests_match_and_a_bad_id_fails_alone_without_a_restart(
         else:
             assert isinstance(answer, ModuleError) and "out of range" in str(answer)
     assert pids() == before
+
+
+def test_a_job_gives_each_row_its_answer_and_skips_a_bad_id(bert, ray_cluster, device, tmp_path):
+    ids = torch.randint(WORDS, (200, 24))
+    rows = [{"number": number, "ids": row} for number, row in enumerate(ids.tolist())]
+    rows[70]["ids"][3] = WORDS
+    data, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with hetero.Pipeline(bert.spec) as pipeline:
+        assert run_job(pipeline, data, output, ["number"], skip=True, size=32)["skipped"] == 1
+    found = [json.loads(line) for line in output.read_text().splitlines()]
+    numbers = [each["number"] for each in found]
+    assert numbers == [*range(70), *range(71, 200)]
+    expected = bert.plain(ids[numbers].to(device))["logits"].detach()
+    assert_close(torch.tensor([each["model.logits"] for each in found]), expected, **CLOSE)
 
 
 def test_training_matches_and_a_bad_class_changes_nothing(bert, client, device):

@@ -25,9 +25,11 @@ def test_a_job_goes_on_after_ctrl_c_a_full_disk_and_a_kill(tmp_path):
     store = tmp_path / ".out.jsonl.job/rows.sqlite"
 
     def stored():
-        with contextlib.suppress(sqlite3.Error):
-            with contextlib.closing(sqlite3.connect(f"file:{store}?mode=ro", uri=True)) as database:
-                return database.execute("SELECT count(*) FROM rows").fetchone()[0]
+        with (
+            contextlib.suppress(sqlite3.Error),
+            contextlib.closing(sqlite3.connect(f"file:{store}?mode=ro", uri=True)) as database,
+        ):
+            return database.execute("SELECT count(*) FROM rows").fetchone()[0]
         return 0
 
     @contextlib.contextmanager

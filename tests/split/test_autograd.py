@@ -211,6 +211,7 @@ def test_what_does_not_cross_is_refused(split, plain, run, message):
     assert_alike(split, plain, lambda model, x: model.does.linear(x))
 
 
+@pytest.mark.parametrize("results", ["kept"], indirect=True)  # once, as it leaves state behind
 def test_a_backward_that_failed_leaves_nothing_for_the_next(split, plain):
     def forward(self, x):
         def fail_once(_):

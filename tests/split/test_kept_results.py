@@ -259,7 +259,8 @@ def test_results_that_pile_up_unused_stop_staying(split, x, monkeypatch):
 
 def test_an_interrupted_call_leaves_nothing_behind(split, x):
     wait_until(lambda: held(split) == 0)
-    threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+    signal.signal(signal.SIGUSR1, signal.default_int_handler)  # a background job ignores SIGINT
+    threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1]).start()
     with pytest.raises(KeyboardInterrupt), torch.no_grad():
         split.near({0: x}, "dawdle", 0)
     assert held(split) == 0

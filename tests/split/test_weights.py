@@ -83,6 +83,7 @@ def test_a_weight_can_be_read_in_the_usual_ways(split, plain):
     assert_close(torch.load(io.BytesIO(file.getvalue())), [expected, expected])
 
 
+@pytest.mark.parametrize("results", ["kept"], indirect=True)  # once, as it leaves state behind
 def test_buffers_that_a_forward_replaces_or_creates_are_seen(split, plain):
     for x in torch.randn(2, 3, 4):
         assert_close(split.grows(x), plain.grows(x))

@@ -146,7 +146,9 @@ class CsvFile:
             except BadCell as bad:
                 row, column_index = divmod(bad.index, len(selection.positions))
                 column = layout.header.names[selection.positions[column_index]]
-                is_first = layout.first_rows[0].number == rows.numbers[start + row]
+                is_first = [each.number for each in layout.first_rows[:1]] == [
+                    rows.numbers[start + row]
+                ]
                 may_be_name = isinstance(bad, NotANumber) and is_first and not layout.header_row
                 advice = ", or pass --header if that row names the columns" if may_be_name else ""
                 raise InputError(
