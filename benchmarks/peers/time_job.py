@@ -121,6 +121,8 @@ def ray_data(read: Callable[[Any], Any], *stages: tuple[Callable[[], Any], str, 
     from hetero.actors.cluster import connect
 
     os.environ["RAY_OVERRIDE_RESOURCES"] = f'{{"CPU": {4 * CORES}}}'
+    # The embedded Ray gives its processes a home folder of their own.
+    os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
     with connect():
         ray.data.DataContext.get_current().wait_for_min_actors_s = 300
         dataset = read(ray.data)
