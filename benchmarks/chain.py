@@ -2,7 +2,7 @@
 
     python benchmarks/chain.py [--only hetero ray-actors ...] [--sizes 4KiB ...]
 
-Method. The contenders run one after another, each in a fresh process with a time limit. Every
+Method. The contenders take turns for --rounds, each in a fresh process with a time limit. Every
 process, callers included, has one compute thread and hetero's allocator settings. At each size the
 caller warms up, makes one call at a time without autograd for --seconds (7 calls at least), checks
 every result against plain PyTorch outside the timed span, and reports the median. In
@@ -15,6 +15,7 @@ one large tensor (4 MiB for the small calls). Then the workers' CPU time is read
 """
 
 import argparse
+import statistics
 import sys
 
 from peers.process import result_of
@@ -42,13 +43,17 @@ IDLE_PERCENT_TARGET = 2
 IDLE_SECONDS = 5
 
 
-def compare(contenders: list[str], sizes: list[str], seconds: float) -> None:
-    medians: dict[str, dict[str, float]] = {}
-    for contender in contenders:
+def compare(contenders: list[str], sizes: list[str], seconds: float, rounds: int) -> None:
+    results: dict[str, list[list[float]]] = {contender: [] for contender in contenders}
+    for contender in contenders * rounds:
         print(f"timing {TITLES[contender]}", file=sys.stderr)
         arguments = [contender, seconds, *(SIZES[size] for size in sizes)]
-        result = result_of("peers.time_chain", arguments, time_limit=120 + 5 * seconds)
-        medians[contender] = dict(zip(sizes, result, strict=True))
+        limit = 120 + 5 * seconds
+        results[contender].append(result_of("peers.time_chain", arguments, time_limit=limit))
+    medians = {
+        contender: dict(zip(sizes, map(statistics.median, zip(*each, strict=True)), strict=True))
+        for contender, each in results.items()
+    }
 
     def against_target(ours: str, theirs: str, size: str) -> str:
         ratio, target = medians[theirs][size] / medians[ours][size], TARGETS[ours, theirs][size]
@@ -108,13 +113,14 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--seconds", type=float, default=3, help="of timed calls at each size")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--small-calls", type=int, default=10_000, help="in the soak")
     parser.add_argument("--large-calls", type=int, default=200, help="in the soak")
     options = parser.parse_args()
 
     print(hardware("torch", "ray"))
     if contenders := [name for name in options.only if name != "soak"]:
-        compare(contenders, options.sizes, options.seconds)
+        compare(contenders, options.sizes, options.seconds, options.rounds)
     if "soak" in options.only:
         soak(options.small_calls, options.large_calls)
 

@@ -128,9 +128,9 @@ class Client:
     def _compute(
         self, path: str, inputs: Values, options: Values, headers: Values | None = None
     ) -> httpx.Response:
-        """Tensors travel as safetensors; texts and plain lists need JSON."""
+        """Tensors travel as safetensors; texts, plain lists and jagged tensors need JSON."""
         inputs = {name: _tensor_if_array(value) for name, value in inputs.items()}
-        if all(isinstance(value, torch.Tensor) for value in inputs.values()):
+        if all(isinstance(each, torch.Tensor) and not each.is_nested for each in inputs.values()):
             media_type, content = SAFETENSORS, pack_tensors(inputs)
             query = dict(options)
             query |= query.pop("gradients", {})

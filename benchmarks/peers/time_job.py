@@ -105,6 +105,7 @@ def hetero_job(spec: Any, data: Path) -> Result:
     from hetero.data import TableOptions
     from hetero.jobs.run_job import JobOptions, RunJob
 
+    pyarrow.array([0])  # its first array sets off a second's imports, which are start-up too
     with hetero.Pipeline(spec) as pipeline:
         started, output = time.perf_counter(), Path("out.parquet")
         job = RunJob(pipeline.spec, JobOptions(data, output, BATCH, (), False, TableOptions()))

@@ -1,10 +1,13 @@
-"""How a command opens the spec that it is given."""
+"""How a command opens the spec that it is given, and starts it."""
 
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from typer import echo
+
 if TYPE_CHECKING:
+    from hetero.pipeline.pipeline import Pipeline
     from hetero.spec import PipelineSpec
 
 
@@ -18,3 +21,13 @@ def open_spec(path: Path, **overrides: Any) -> "PipelineSpec":
         if str(folder) not in sys.path:
             sys.path.append(str(folder))
     return spec
+
+
+def start_pipeline(spec: "PipelineSpec", **keywords: Any) -> "Pipeline":
+    from hetero.pipeline.pipeline import Pipeline
+    from hetero.scheduler import fallback_notes
+
+    pipeline = Pipeline(spec, **keywords)
+    for note in fallback_notes(pipeline.plan.workers):
+        echo(f"note: {note}", err=True)
+    return pipeline

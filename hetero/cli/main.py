@@ -8,6 +8,7 @@ from typer import Exit, Option, Typer, echo
 
 from hetero import __version__
 from hetero.cli.doctor import doctor
+from hetero.cli.evaluate import evaluate
 from hetero.cli.plan import plan
 from hetero.cli.run import run
 from hetero.cli.serve import serve
@@ -20,7 +21,7 @@ app = Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (plan, run, train, serve, doctor):
+for command in (plan, run, train, evaluate, serve, doctor):
     app.command()(command)
 
 

@@ -26,7 +26,10 @@ def showing_progress(loop: TrainLoop) -> Iterator[Callable[[], None]]:
     with Progress("{task.description}", *columns, "{task.fields[loss]}", console=console) as bar:
         task = bar.add_task("starting", total=_total(loop), completed=_done(loop), loss="")
         yield lambda: bar.update(
-            task, completed=_done(loop), description=_epoch(loop), loss=_loss(loop)
+            task,
+            completed=_done(loop),
+            description=_epoch(loop),
+            loss="  ".join([_loss(loop), *_validation(loop)]),
         )
 
 
@@ -50,6 +53,8 @@ class _Lines:
         parts = [_epoch(loop), f"step {loop.step}", _loss(loop)]
         if len(terms) > 1:
             parts.append(f"({', '.join(f'{term} {mean:.4g}' for term, mean in terms.items())})")
+        if not loop.position.batch:
+            parts += _validation(loop)
         if self._timed_steps:
             pace = (now - self._first_step_ended) / self._timed_steps
             left = round(pace * (_total(loop) - _done(loop)))
@@ -67,6 +72,12 @@ def _total(loop: TrainLoop) -> int:
 
 def _epoch(loop: TrainLoop) -> str:
     return f"epoch {loop.current_epoch}/{loop.epochs}"
+
+
+def _validation(loop: TrainLoop) -> list[str]:
+    results = (loop.validation and loop.validation.latest) or {}
+    numbers = [f"{name} {each:.4g}" for name, each in results.items() if isinstance(each, float)]
+    return [f"validation: {', '.join(numbers)}"] if numbers else []
 
 
 def _loss(loop: TrainLoop) -> str:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option, echo
 
 from hetero.cli import options
-from hetero.cli.loading import open_spec
+from hetero.cli.loading import open_spec, start_pipeline
 from hetero.cli.ray_job import check_outlives_job
 from hetero.cli.signals import STOP_SIGNALS, exit_on_signal
 from hetero.errors import SpecError
@@ -81,7 +81,7 @@ def run(
         check_writable(trace, in_place=True)
     table = TableOptions(**table_flags)
     start = partial(
-        _started,
+        start_pipeline,
         loaded,
         address=address,
         timeout=timeout,
@@ -113,16 +113,6 @@ def run(
         echo(encode_json(outputs), nl=False)
     else:
         write_outputs(output, outputs)
-
-
-def _started(spec: "PipelineSpec", **keywords: Any) -> "Pipeline":
-    from hetero.pipeline.pipeline import Pipeline
-    from hetero.scheduler import fallback_notes
-
-    pipeline = Pipeline(spec, **keywords)
-    for note in fallback_notes(pipeline.plan.workers):
-        echo(f"note: {note}", err=True)
-    return pipeline
 
 
 def _run_at_once(

@@ -3,13 +3,14 @@
 import signal
 import sys
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Exit, Option, echo
 
 from hetero.cli import options
-from hetero.cli.loading import open_spec
+from hetero.cli.loading import open_spec, start_pipeline
 from hetero.cli.ray_job import check_outlives_job
 from hetero.cli.signals import STOP_SIGNALS, StopRequest, exit_on_signal
 from hetero.errors import SpecError
@@ -35,6 +36,12 @@ def train(
     drop_last: Annotated[
         bool, Option("--drop-last", help="Leave out an epoch's last batch if it is short.")
     ] = False,
+    validation: Annotated[
+        Path | None, Option(help="Data to evaluate after each epoch. The best weights are kept.")
+    ] = None,
+    data_memory: Annotated[
+        int, Option(min=1, metavar="MIB", help="Data that takes more memory is streamed.")
+    ] = 256,
     timeout: Annotated[
         float, Option(min=0.001, help="Seconds that a step may take, a recovery included.")
     ] = 300.0,
@@ -57,36 +64,43 @@ def train(
     check_outlives_job("--trace", trace)
 
     from hetero.cli.progress import showing_progress
-    from hetero.data import TableOptions, dump_json, read_data
+    from hetero.data import TableOptions, dump_json
     from hetero.data.writing import check_writable
-    from hetero.jobs.epochs import Epochs
+    from hetero.jobs.epochs import open_epochs
     from hetero.jobs.train_loop import TrainLoop
-    from hetero.pipeline.pipeline import Pipeline
-    from hetero.scheduler import fallback_notes
+    from hetero.jobs.training_data import TrainingData
+    from hetero.pipeline.evaluation import check_can_evaluate
+    from hetero.storage.checkpoint import saved_position
     from hetero.storage.folder_lock import locked_folder
 
     if trace is not None:
         check_writable(trace, in_place=True)
-    inputs = read_data(data, loaded, loaded.needed(loaded.loss), TableOptions(**table_flags))
-    batches = Epochs(inputs, batch_size, drop_last, loaded.seed)
+    table, most_bytes, held_out = TableOptions(**table_flags), data_memory << 20, None
+    if validation is not None:
+        check_can_evaluate(loaded)
+        held_out = TrainingData(loaded, loaded.evaluated, validation, table, most_bytes // 4)
+    read = partial(TrainingData, loaded, loaded.loss, data, table)
+    batches = open_epochs(
+        read, most_bytes, saved_position(folder), batch_size, drop_last, loaded.seed
+    )
+    if window := batches.order.window:
+        _tell(f"note: the data is streamed, and shuffled {window:,} rows at a time (--data-memory)")
     # Whatever a module or Ray prints must not end up inside the JSON.
     with locked_folder(folder, "training run"), redirect_stdout(sys.stderr):
-        loop = TrainLoop(loaded, batches, epochs, folder)
+        loop = TrainLoop(loaded, batches, epochs, folder, held_out)
         if loop.is_finished:
             done = loop.position.epoch
             _tell(f"nothing to do: {folder} has reached epoch {done}; raise --epochs to go on")
         else:
             if loop.is_resumed:
                 _tell(f"resuming from step {loop.step}, saved in {folder}")
-            with Pipeline(
+            with start_pipeline(
                 loop.spec,
                 address=address,
                 timeout=timeout,
                 wait_for_nodes=wait_for_nodes,
                 trace=trace,
             ) as pipeline:
-                for note in fallback_notes(pipeline.plan.workers):
-                    _tell(f"note: {note}")
                 stop = StopRequest()
                 with showing_progress(loop) as show:
                     loop.train(pipeline, micro_batches, checkpoint_every, show, stop.is_set)

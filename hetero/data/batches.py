@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hetero.adapters import tensors_in
+from hetero.adapters import ragged, tensors_in
 from hetero.errors import InputError
 
 Batch = dict[str, Any]
@@ -39,8 +39,16 @@ def count_rows(batch: Mapping[str, Any]) -> int:
     return 1 if first is None else rows[first]
 
 
-def length_of_item(item: str | bytes) -> int:
+def shape_of(value: Any) -> tuple[int, ...]:
+    """As far as all rows share it. A list's or a jagged tensor's is just its number of rows."""
+    is_dense = isinstance(value, Tensor) and not value.is_nested
+    return tuple(value.shape) if is_dense else (len(value),)
+
+
+def length_of_item(item: str | bytes | list[str]) -> int:
     """A guess at its tokens: a text's words and marks, which tell twice as well as characters."""
+    if isinstance(item, list):
+        return 0  # a ragged row, which nothing pads
     if isinstance(item, bytes) or not item:
         return len(item) // _BYTES_FOR_A_TOKEN
     sample = item[:_SAMPLE_CHARACTERS]
@@ -60,6 +68,8 @@ def take_rows(batch: Mapping[str, Any], rows: slice | Tensor) -> Batch:
     """`rows` is a range of rows, or their numbers."""
 
     def take(value: Any) -> Any:
+        if ragged.is_jagged(value):
+            return ragged.take(value, rows)
         if isinstance(rows, slice):
             return value[rows]
         if isinstance(value, Tensor):
@@ -74,8 +84,12 @@ def join_rows(parts: Sequence[Batch]) -> Batch:
     for name, first in joined.items():
         if has_rows(first):
             values = [part[name] for part in parts]
-            joined[name] = [*chain(*values)] if isinstance(first, list) else torch.cat(values)
+            joined[name] = [*chain(*values)] if isinstance(first, list) else _joined(values)
     return joined
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    return ragged.join(tensors) if tensors[0].is_nested else torch.cat(list(tensors))
 
 
 def split_rows(outputs: Batch, sizes: list[int]) -> list[Batch] | None:
@@ -95,9 +109,9 @@ def join_results(parts: Sequence[Any]) -> Any:
     """The inverse of `split_rows`. Raises `ValueError` if they differ in more than their rows."""
     first = parts[0]
     if isinstance(first, Tensor):
-        if len({part.shape[1:] for part in parts}) > 1:
+        if len({shape_of(part)[1:] for part in parts}) > 1:
             raise ValueError("their rows have different shapes")
-        return torch.cat(list(parts))
+        return _joined(parts)
     if is_list_of_rows(first):
         return [*chain(*parts)]
     if isinstance(first, dict):
@@ -114,7 +128,11 @@ class _HasNoRows(Exception):
 def _split(value: Any, sizes: list[int], count: int) -> Any:
     """A value with no rows, such as a number, might tell one caller about another's."""
     if isinstance(value, Tensor):
-        if value.shape[:1] == (count,) and value.layout == torch.strided:
+        if value.is_nested:
+            if value.size(0) == count:
+                bounds = pairwise(accumulate(sizes, initial=0))
+                return [ragged.take(value, slice(*each)) for each in bounds]
+        elif value.shape[:1] == (count,) and value.layout == torch.strided:
             return value.split_with_sizes(sizes)
     elif isinstance(value, dict) and value:
         shares = zip(*[_split(each, sizes, count) for each in value.values()], strict=True)

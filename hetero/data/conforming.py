@@ -1,19 +1,24 @@
 """Brings what a caller passes to the type and shape that the spec declares."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hetero.data.input_errors import element_error, input_error
+from hetero.adapters import ragged
+from hetero.data.input_errors import ElementError, element_error, error_at, input_error
+from hetero.data.labels import positions_of
 from hetero.data.narrowing import narrow
 from hetero.data.nested import flatten, from_nested
 from hetero.errors import InputError, did_you_mean
 from hetero.spec import InputSpec, PipelineSpec
 
-Value = Tensor | list[str] | list[bytes]
+Value = Tensor | list[Any]
+"""A list holds a text, a file or a list of texts for each row."""
 
 
 def conform_inputs(
@@ -53,17 +58,26 @@ def _unknown_input(spec: PipelineSpec, key: object) -> InputError:
 
 def conform(name: str, declared: InputSpec, value: Any) -> Value:
     """A tensor, an array or nested lists as the declared input. A tensor keeps its autograd."""
+    if declared.ragged:
+        return _ragged_rows(name, declared, value)
+    if ragged.is_jagged(value):
+        raise input_error(name, "is a nested tensor; declare it with `ragged: true`, or pad it")
     if declared.dtype == "string":
-        return _texts(name, declared, value)
+        return as_texts(name, declared, value)
     if declared.dtype == "bytes":
         return _files(name, declared, value)
     dtype = getattr(torch, declared.dtype)
+    if declared.classes is not None:
+        is_labels = not isinstance(value, Tensor)
+        value = positions_of(name, declared, value, dtype)
+        if is_labels and value.dim() == 1 and (declared.shape or [])[1:] == [1]:
+            value = value[:, None]
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         value = _from_array(value)
     if isinstance(value, Tensor):
         _check_shape(name, declared, value.shape)
         return value if value.dtype is dtype else narrow(name, value, dtype)
-    tensor = from_nested(name, value, dtype)
+    tensor = from_nested(name, value, dtype, declared.missing)
     shape = [*tensor.shape]
     if 0 in shape and declared.shape:  # `[]` cannot say how wide its missing rows are
         shape += [max(size, 0) for size in declared.shape[len(shape) :]]
@@ -80,11 +94,53 @@ def _from_array(array: np.ndarray) -> Tensor:
     return torch.from_numpy(np.require(array, native, ["C", "W", "A"]).view(native))
 
 
-def _texts(name: str, declared: InputSpec, value: Any) -> list[str]:
+def _ragged_rows(name: str, declared: InputSpec, value: Any) -> Value:
+    """Its items are conformed as one flat input, and then divided into their rows again."""
+    item_shape = [-1, *declared.shape[2:]] if declared.shape else None
+    flat = declared.model_copy(update={"ragged": False, "shape": item_shape})
+    items, offsets = _items_and_offsets(name, value)
+    try:
+        items = conform(name, flat, items)
+    except ElementError as error:
+        row = int((offsets <= error.position[0]).sum()) - 1
+        position = row, error.position[0] - int(offsets[row]), *error.position[1:]
+        raise error_at(name, position, error.fault) from None
+    if isinstance(items, Tensor):
+        return ragged.jagged(items, offsets)
+    return [items[start:stop] for start, stop in pairwise(offsets.tolist())]
+
+
+def _items_and_offsets(name: str, value: Any) -> tuple[Any, Tensor]:
+    if ragged.is_jagged(value):
+        return ragged.parts_of(value)
+    if isinstance(value, Tensor) and value.dim() > 1:
+        return value.flatten(0, 1), torch.arange(len(value) + 1, device=value.device) * value.size(
+            1
+        )
+    fix = "pass a list of items for each row"
+    rows = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(rows, list | tuple):
+        raise input_error(name, f"is declared ragged, but is a {type(value).__name__}; {fix}")
+    are_tensors = all(isinstance(row, Tensor) and row.dim() for row in rows)
+    if are_tensors and len({(row.shape[1:], row.dtype, row.device) for row in rows}) == 1:
+        return torch.cat(rows), torch.tensor([0, *accumulate(map(len, rows))])  # with their graph
+    rows = [() if e is None else e.tolist() if hasattr(e, "tolist") else e for e in rows]
+    for index, row in enumerate(rows):
+        if not isinstance(row, list | tuple):
+            raise element_error(name, [len(rows)], index, row, f"is not a list; {fix}")
+    return list(chain.from_iterable(rows)), torch.tensor([0, *accumulate(map(len, rows))])
+
+
+def as_texts(name: str, declared: InputSpec, value: Any) -> list[str]:
+    """Of a `string` input, or of the texts that stand for a `bytes` input's files."""
     if isinstance(value, Tensor) and value.shape[:1] != (0,):  # as lists it could take any memory
         raise input_error(name, "is a tensor of numbers, which is not text; pass a list of strings")
     shape, texts, types = flatten(name, [value] if isinstance(value, str) else value)
+    if declared.missing:
+        texts = [declared.missing if type(text) is str and not text else text for text in texts]
     if not types <= {str}:
+        if declared.dtype == "string":
+            texts = [declared.missing or "" if _is_null(text) else text for text in texts]
         for index, text in enumerate(texts):
             if not isinstance(text, str):
                 raise element_error(name, shape, index, text, "is not text; pass a list of strings")
@@ -93,6 +149,11 @@ def _texts(name: str, declared: InputSpec, value: Any) -> list[str]:
     if declared.shape:
         _check_shape(name, declared, [len(texts), *declared.shape[1:]])
     return list(texts)
+
+
+def _is_null(item: Any) -> bool:
+    """Among texts, pandas has NaN for one."""
+    return item is None or (isinstance(item, float) and math.isnan(item))
 
 
 def _files(name: str, declared: InputSpec, value: Any) -> list[bytes]:
@@ -134,4 +195,6 @@ def fits_shape(shape: Sequence[int], declared: Sequence[int]) -> bool:
 
 
 def _describe(declared: InputSpec) -> str:
+    if declared.ragged:
+        return f"a list of {declared.dtype} items for each row"
     return declared.dtype + ("" if declared.shape is None else f" of shape {declared.shape}")

@@ -29,6 +29,9 @@ def element_error(
     name: str, shape: Sequence[int], flat_index: int, element: Any, reason: str
 ) -> ElementError:
     position = tuple(int(index) for index in np.unravel_index(flat_index, tuple(shape)))
-    fault = f"{reprlib.repr(element)} {reason}"
+    return error_at(name, position, f"{reprlib.repr(element)} {reason}")
+
+
+def error_at(name: str, position: tuple[int, ...], fault: str) -> ElementError:
     place = "".join(f"[{index}]" for index in position)
     return ElementError(f"input '{name}'{place}: {fault}", f"inputs.{name}", position, fault)

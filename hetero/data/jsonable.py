@@ -11,6 +11,7 @@ import orjson
 import torch
 from torch import Tensor
 
+from hetero.adapters import ragged
 from hetero.errors import ConversionError
 
 _SMALL = 256
@@ -48,7 +49,7 @@ def _for_orjson(array: np.ndarray) -> Any:
 
 def _convert(value: Any, finite_array: Callable[[np.ndarray], Any]) -> Any:
     if isinstance(value, Tensor):
-        value = to_array(value)
+        value = list(ragged.rows_of(value)) if value.is_nested else to_array(value)
     if isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value)
         if array.dtype.kind in "biu" or (array.dtype.kind == "f" and np.isfinite(array).all()):

@@ -48,9 +48,11 @@ def flatten(name: str, value: Any) -> tuple[list[int], list[Any], set[type]]:
         level = level[0] if len(level) == 1 else list(chain.from_iterable(level))
 
 
-def from_nested(name: str, value: Any, dtype: torch.dtype) -> Tensor:
+def from_nested(name: str, value: Any, dtype: torch.dtype, missing: Any = None) -> Tensor:
+    """`missing` takes the place of each None."""
     shape, elements, types = flatten(name, value)
     if not types <= _NUMBERS:
+        elements = [missing if item is None else item for item in elements]
         elements = [_number(name, shape, index, item, dtype) for index, item in enumerate(elements)]
         types = set(map(type, elements))
     if dtype.is_floating_point or dtype.is_complex:
@@ -98,6 +100,8 @@ def _number(name: str, shape: list[int], index: int, item: Any, dtype: torch.dty
     if isinstance(item, str) and item in NON_FINITE:
         return NON_FINITE[item]
     reason = 'is not a number; use numbers, "NaN", "Infinity" or "-Infinity"'
+    if item is None:
+        reason = "is not a number; fill it in, or give the input a `missing` value"
     raise element_error(name, shape, index, item, reason)
 
 

@@ -28,10 +28,9 @@ def parquet_pieces(
             reader = RecordReader(path, "row", example, str(path), inputs, keep)
             used = list(dict.fromkeys(key for keys in reader.keys_of.values() for key in keys))
             columns = list(dict.fromkeys([*used, *reader.kept_keys.values()]))
-            texts = {reader.keys_of[n][0] for n, each in inputs.items() if each.dtype == "string"}
             done, size = 0, _rows_at_a_time(file.metadata, limits)
             for batch in file.iter_batches(size, columns=columns, use_threads=False):
-                records = _records(batch, used, texts)
+                records = batch.select(used).to_pylist()
                 piece = reader.piece(records, range(done + 1, done + 1 + len(records)), {})
                 yield replace(piece, kept={n: batch[key] for n, key in reader.kept_keys.items()})
                 done += len(records)
@@ -45,12 +44,3 @@ def _rows_at_a_time(metadata: Any, limits: Limits) -> int:
     size = sum(metadata.row_group(each).total_byte_size for each in range(metadata.num_row_groups))
     fitting = limits.bytes * metadata.num_rows // max(size, 1)
     return max(1, min(limits.rows, fitting, metadata.num_rows))
-
-
-def _records(batch: Any, keys: Sequence[str], texts: set[str]) -> list[dict[str, Any]]:
-    """A null text is empty, as a CSV file's empty cell is."""
-    records = batch.select(keys).to_pylist()
-    for key in (each for each in texts if batch[each].null_count):
-        for record in records:
-            record[key] = "" if record[key] is None else record[key]
-    return records

@@ -1,10 +1,10 @@
 """All of some data at once, as the pipeline's inputs."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from hetero.data.batches import join_rows
+from hetero.data.batches import Batch, join_rows
 from hetero.data.conforming import Value, conform
 from hetero.data.dataset import Dataset
 from hetero.data.formats import Reading
@@ -28,11 +28,16 @@ def read_data(
     parts = [piece.inputs(0, piece.count) for piece in dataset.pieces()]
     if not parts:
         raise InputError(f"{path}: there are no rows; add the data")
+    values = joined(parts, Path(path))
     try:
-        values = join_rows(parts) if len(parts) > 1 else parts[0]
         return {name: conform(name, inputs[name], values[name]) for name in inputs}
     except InputError as error:
         raise InputError(f"{path}: {error}", error.field) from None
+
+
+def joined(parts: Sequence[Batch], path: Path) -> Batch:
+    try:
+        return join_rows(parts) if len(parts) > 1 else parts[0]
     except RuntimeError as error:
         raise InputError(
             f"{path}: its files' rows have different shapes ({summarize(error)}); make them agree"

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hetero.data.batches import Batch
+from hetero.data.cells import conform_cells
 from hetero.data.conforming import conform
 from hetero.data.input_errors import ElementError
 from hetero.data.pieces import Piece
@@ -43,7 +44,7 @@ class RecordReader:
         }
         self.kept_keys = {column: keys[header.position_to_keep(column)] for column in keep}
         for name, declared in inputs.items():
-            if declared.dtype == "bytes":
+            if declared.dtype == "bytes" or declared.ragged:
                 shape_of_table(name, InputSpec(shape=[-1]), 1, len(self.keys_of[name]), place)
 
     def piece(
@@ -67,10 +68,12 @@ class RecordReader:
         return f"{self._path}, {self._unit} {number}"
 
     def _convert(self, records: Sequence[Any], numbers: Sequence[int]) -> Batch:
-        def field_of(record: Any, number: int, key: str) -> Any:
+        def field_of(record: Any, number: int, key: str, may_lack: bool) -> Any:
             try:
                 return record[key]
             except (KeyError, TypeError):
+                if may_lack and isinstance(record, dict):
+                    return None
                 raise InputError(f"{self._place(number)}: '{key}' is missing; add it") from None
 
         values: Batch = {}
@@ -78,12 +81,16 @@ class RecordReader:
         for name, declared in self._inputs.items():
             if declared.dtype == "bytes":
                 continue
-            chosen, by_name = self.keys_of[name], self._by_name[name]
+            chosen, by_name = self.keys_of[name], self._by_name[name] or declared.ragged
+            may_lack = declared.missing is not None
             pairs = zip(records, numbers, strict=True)
-            rows = [[field_of(*pair, key) for key in chosen] for pair in pairs]
+            rows = [[field_of(*pair, key, may_lack) for key in chosen] for pair in pairs]
             try:
                 table = [row[0] for row in rows] if by_name else rows
-                value = conform(name, InputSpec(dtype=declared.dtype), table)
+                if declared.ragged:
+                    values[name] = conform_cells(name, declared, table)
+                    continue
+                value = conform(name, declared.model_copy(update={"shape": None}), table)
             except ElementError as error:
                 key = chosen[0 if by_name else min(error.position[1], len(chosen) - 1)]
                 row_place = self._place(numbers[error.position[0]])

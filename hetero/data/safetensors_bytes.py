@@ -13,12 +13,13 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from hetero.adapters import ragged
 from hetero.errors import TooLargeError, UnreadableError, summarize
 
 SAFETENSORS = "application/x-safetensors"
 MAX_HEADER_BYTES = 4 * 2**20
 
-_TENSOR, _BYTES = "$tensor", "$bytes"
+_TENSOR, _BYTES, _JAGGED = "$tensor", "$bytes", "$jagged"
 
 
 def pack_tensors(
@@ -62,6 +63,9 @@ def pack_answer(answer: Mapping[str, Mapping[str, Any]]) -> bytes:
     tensors: dict[str, torch.Tensor] = {}
 
     def set_aside(value: Any, path: tuple[str, ...]) -> Any:
+        if ragged.is_jagged(value):
+            values, offsets = ragged.parts_of(value)
+            return {_JAGGED: set_aside({"values": values, "offsets": offsets}, path)}
         if isinstance(value, torch.Tensor):
             key = ".".join(path).removeprefix("outputs.")
             tensors[key] = value
@@ -83,12 +87,13 @@ def pack_answer(answer: Mapping[str, Mapping[str, Any]]) -> bytes:
 def unpack_answer(body: bytes) -> dict[str, dict[str, Any]]:
     tensors = unpack_tensors(body)
     header = json.loads(body[8 : 8 + header_length(body)])
-    return json.loads(
-        header["__metadata__"]["structure"],
-        object_hook=lambda entry: (
-            tensors[entry[_TENSOR]] if _TENSOR in entry else bytes_from_json(entry)
-        ),
-    )
+
+    def put_back(entry: dict[str, Any]) -> Any:
+        if _JAGGED in entry:
+            return ragged.jagged(**entry[_JAGGED])
+        return tensors[entry[_TENSOR]] if _TENSOR in entry else bytes_from_json(entry)
+
+    return json.loads(header["__metadata__"]["structure"], object_hook=put_back)
 
 
 def bytes_as_json(value: bytes) -> dict[str, str]:

@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from hetero.adapters import ragged
 from hetero.data.jsonable import dump_json, to_array
 from hetero.data.narrowing import dtype_name
 from hetero.errors import ConversionError, SpecError, StorageError, fix_for
@@ -57,7 +58,10 @@ def _named_tensors(parts: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple
     """The parts of a tuple or a dict are named as references to them are: `lstm.1.0`."""
     for key, value in parts.items():
         name = f"{prefix}{key}"
-        if isinstance(value, Tensor | int | float):
+        if ragged.is_jagged(value):
+            values, offsets = ragged.parts_of(value)
+            yield from _named_tensors({"values": values, "offsets": offsets}, f"{name}.")
+        elif isinstance(value, Tensor | int | float):
             yield name, torch.as_tensor(value).detach()
         elif isinstance(value, Mapping):
             yield from _named_tensors(value, f"{name}.")

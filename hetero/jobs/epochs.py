@@ -1,7 +1,8 @@
 """Passes over a data set. Which rows a step sees depends on the seed and its position alone."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,16 @@ import msgspec
 import torch
 from torch import Tensor
 
+from hetero.adapters import ragged
 from hetero.data.batches import count_rows, take_rows
 from hetero.errors import CheckpointError, InputError
+from hetero.jobs.read_ahead import read_ahead
+from hetero.jobs.training_data import TrainingData
 from hetero.pipeline.training import randomness
 from hetero.storage.tensor_file import bytes_of
 
 
-class Order(msgspec.Struct, frozen=True):
+class Order(msgspec.Struct, frozen=True, omit_defaults=True):
     """All that decides the rows of each batch. A position means nothing under another order."""
 
     rows: int
@@ -23,6 +27,7 @@ class Order(msgspec.Struct, frozen=True):
     batch_size: int
     drop_last: bool
     seed: int
+    window: int = 0  # the rows that are shuffled together, if not all
 
 
 class Position(msgspec.Struct, frozen=True):
@@ -33,18 +38,28 @@ class Position(msgspec.Struct, frozen=True):
     batch: int = 0
 
 
+_Window = tuple[Mapping[str, Any], int, Position]
+"""Rows, the seed that shuffles them, and the position of their first batch."""
+_WINDOWS_IN_MEMORY = 4  # one in use, the next in pieces and joined, and room to spare
+
+
 class Epochs:
+    """Over data that is held in memory, which each epoch shuffles whole."""
+
     def __init__(
         self, data: Mapping[str, Any], batch_size: int, drop_last: bool, seed: int
     ) -> None:
-        rows = count_rows(data)
         self._data = data
-        self.order = Order(rows, _digest_of(data), batch_size, drop_last, seed)
-        self.batches_per_epoch = rows // batch_size + bool(rows % batch_size and not drop_last)
+        self._follow(Order(count_rows(data), _digest_of(data), batch_size, drop_last, seed))
+
+    def _follow(self, order: Order) -> None:
+        self.order = order
+        full, rest = divmod(order.rows, order.batch_size)
+        self.batches_per_epoch = full + bool(rest and not order.drop_last)
         if self.batches_per_epoch == 0:
             raise InputError(
-                f"the data has {rows} rows, so --drop-last leaves no batch of {batch_size}; "
-                "use a smaller --batch-size"
+                f"the data has {order.rows} rows, so --drop-last leaves no batch of "
+                f"{order.batch_size}; use a smaller --batch-size"
             )
 
     def resume(self, saved: Mapping[str, Any], folder: Path) -> Position:
@@ -71,23 +86,68 @@ class Epochs:
     def batches(self, start: Position, epochs: int) -> Iterator[tuple[dict[str, Any], Position]]:
         """Each batch from `start` to the end of epoch `epochs`, with the position after it."""
         size = self.order.batch_size
+        for data, seed, first in self._windows(start, epochs):
+            count = count_rows(data)
+            shuffled = torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+            for index, rows in enumerate(shuffled.split(min(size, count))):
+                epoch, number = first.epoch, first.batch + index
+                is_done = (epoch, number) < (start.epoch, start.batch)
+                if number < self.batches_per_epoch and not is_done:
+                    ended, done = divmod(number + 1, self.batches_per_epoch)
+                    yield take_rows(data, rows), Position(self.order, epoch + ended, done)
+
+    def _windows(self, start: Position, epochs: int) -> Iterator[_Window]:
         for epoch in range(start.epoch, epochs):
-            generator = torch.Generator().manual_seed(randomness(self.order.seed, epoch))
-            shuffled = torch.randperm(self.order.rows, generator=generator)
-            for number in range(start.batch if epoch == start.epoch else 0, self.batches_per_epoch):
-                rows = shuffled[number * size : (number + 1) * size]
-                ended, done = divmod(number + 1, self.batches_per_epoch)
-                yield take_rows(self._data, rows), Position(self.order, epoch + ended, done)
+            yield self._data, randomness(self.order.seed, epoch), Position(self.order, epoch)
+
+
+class StreamedEpochs(Epochs):
+    """Over data that is read again for each epoch, and shuffled a window at a time."""
+
+    def __init__(self, data: TrainingData, order: Order) -> None:
+        self._source = data
+        self._follow(order)
+
+    def _windows(self, start: Position, epochs: int) -> Iterator[_Window]:
+        return read_ahead(self._read(start, epochs))
+
+    def _read(self, start: Position, epochs: int) -> Iterator[_Window]:
+        order = self.order
+        batches = order.window // order.batch_size
+        for epoch in range(start.epoch, epochs):
+            first = start.batch // batches if epoch == start.epoch else 0
+            windows = self._source.runs_of(order.window, first * order.window)
+            for number, rows in enumerate(windows, first):
+                position = Position(order, epoch, number * batches)
+                yield rows, randomness(order.seed, epoch, number), position
+
+
+def open_epochs(
+    read: Callable[[float], TrainingData],
+    most_bytes: int,
+    saved: Mapping[str, Any],
+    batch_size: int,
+    drop_last: bool,
+    seed: int,
+) -> Epochs:
+    """`read` takes the memory that the data may have. A `saved` position keeps its own window."""
+    order = saved.get("order")
+    window = order.get("window", 0) if isinstance(order, dict) else None
+    data = read(most_bytes if window is None else 0 if window else math.inf)
+    if data.whole is not None:
+        return Epochs(data.whole, batch_size, drop_last, seed)
+    if not window or window % batch_size:
+        count = math.ceil(data.bytes * _WINDOWS_IN_MEMORY / most_bytes)
+        window = math.ceil(data.rows / count / batch_size) * batch_size
+    return StreamedEpochs(data, Order(data.rows, data.digest, batch_size, drop_last, seed, window))
 
 
 def _digest_of(data: Mapping[str, Any]) -> str:
     """Of the values and not of their file, which may be saved again in another format."""
     digest = hashlib.sha256()
     for _, value in sorted(data.items()):
-        if isinstance(value, Tensor):
-            digest.update(bytes_of(value))
-        else:
-            digest.update(msgspec.json.encode(value))
+        for part in ragged.parts_of(value) if ragged.is_jagged(value) else [value]:
+            digest.update(bytes_of(part) if isinstance(part, Tensor) else msgspec.json.encode(part))
     return digest.hexdigest()
 
 

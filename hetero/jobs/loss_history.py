@@ -10,6 +10,7 @@ from typing import Any
 
 from hetero.data.writing import write_atomically
 from hetero.errors import CheckpointError, explaining_os_errors
+from hetero.jobs.curves import Smoothed
 
 LOSS_HISTORY = "history.csv"
 _TERM_PREFIX = "loss."  # a module may be named `step`, but no name has a dot
@@ -22,6 +23,7 @@ class LossHistory:
         self.path = folder / LOSS_HISTORY
         self._losses = ["loss", *(_TERM_PREFIX + term for term in terms)]
         self._columns = ["step", "epoch", "rows", *self._losses, "grad_norm"]
+        self.curve = Smoothed()
         self._epoch = 0
         self._rows = 0
         self._sums = dict.fromkeys(self._losses, 0.0)
@@ -71,6 +73,7 @@ class LossHistory:
         epoch, rows = int(row["epoch"]), int(row["rows"])
         if epoch != self._epoch:
             self._epoch, self._rows, self._sums = epoch, 0, dict.fromkeys(self._losses, 0.0)
+        self.curve.add(int(row["step"]), float(row["loss"]))
         self._rows += rows
         for name in self._losses:
             self._sums[name] += rows * float(row.get(name) or 0)

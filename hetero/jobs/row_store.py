@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from torch import Tensor
 
+from hetero.adapters import ragged
 from hetero.data.batches import Batch, is_list_of_rows
 from hetero.data.jsonable import to_array
 from hetero.errors import CheckpointError, ConversionError, StorageError
@@ -121,7 +122,7 @@ def open_row_store(path: Path) -> Iterator[RowStore]:
 
 def _rows_of(value: Any) -> Sequence[Any]:
     if isinstance(value, Tensor):
-        return list(to_array(value))
+        return list(map(to_array, ragged.rows_of(value)) if value.is_nested else to_array(value))
     if is_list_of_rows(value):
         return value
     if isinstance(value, dict):

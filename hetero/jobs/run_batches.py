@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import torch
 
-from hetero.data.batches import Batch, join_rows, length_of_item, split_rows, take_rows
+from hetero.data.batches import Batch, join_rows, shape_of, split_rows, take_rows
 from hetero.data.dataset import Dataset
 from hetero.data.pieces import Limits, Piece
 from hetero.errors import InputError, ModuleError, SpecError, UserError
+from hetero.jobs.lengths import shortest_first
 from hetero.pipeline.pipeline import Pipeline
 from hetero.pipeline.rows import Verdict
 
@@ -111,11 +112,7 @@ class BatchRunner:
 
     def _batches_of(self, window: _Rows) -> Iterator[_Rows]:
         """The shortest first, so that a trial is quick."""
-        lists = [each for each in window.inputs.values() if isinstance(each, list)]
-        order = list(range(len(window.numbers)))
-        if lists:
-            lengths = [sum(map(length_of_item, items)) for items in zip(*lists, strict=True)]
-            order.sort(key=lengths.__getitem__)
+        order = shortest_first(self._pipeline, window.inputs, len(window.numbers))
         for start in range(0, len(order), self._batch_size):
             rows = window.take(order[start : start + self._batch_size])
             if len(rows.numbers) == 1 or self._may_join(rows):
@@ -194,7 +191,7 @@ def _readable(
 
 
 def _shape_of(rows: _Rows) -> Hashable:
-    return tuple(tuple(getattr(each, "shape", ()))[1:] for each in rows.inputs.values())
+    return tuple(shape_of(each)[1:] for each in rows.inputs.values())
 
 
 def _by_shape(parts: list[_Rows]) -> Iterator[list[_Rows]]:

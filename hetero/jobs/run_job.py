@@ -27,6 +27,7 @@ from hetero.storage.folder_lock import locked_folder
 
 _CHUNK_BYTES = 8 << 20
 _DOING = {"data": "from other data", "spec": "by another spec", "weights": "with other weights"}
+_PLACEMENT_AND_WEIGHTS = {"workers", "fallback", "batching", "weights"}
 _FAILED = "stopped at a bad row"
 
 
@@ -142,7 +143,7 @@ class RunJob:
         store.clear(with_rows=self._options.restarts or was_mended or not store.count())
         self.resumed_from = self.done = store.count()
         # Where a module runs may change, and the weights are checked once they are loaded.
-        fields = self._spec.model_dump_json(exclude={"workers", "fallback", "weights", "batching"})
+        fields = self._spec.model_dump_json(exclude=_PLACEMENT_AND_WEIGHTS, exclude_defaults=True)
         self._check(
             {"data": self._data_digest, "spec": hashlib.sha256(fields.encode()).hexdigest()}
         )

@@ -8,9 +8,13 @@ from typing import Any
 import msgspec
 
 from hetero.data.batches import count_rows
-from hetero.errors import HeteroError
+from hetero.data.writing import write_atomically
+from hetero.errors import HeteroError, UserError
+from hetero.jobs.curves import CURVES, draw_curves
 from hetero.jobs.epochs import Epochs
 from hetero.jobs.loss_history import LossHistory
+from hetero.jobs.training_data import TrainingData
+from hetero.jobs.validation import Validation
 from hetero.modules import Blueprint
 from hetero.pipeline.pipeline import Pipeline
 from hetero.spec import PipelineSpec, source_of
@@ -27,7 +31,14 @@ _SECONDS_PER_SAVING_SECOND = 20
 class TrainLoop:
     """Reads and checks what the folder holds, and starts no actor. The caller locks the folder."""
 
-    def __init__(self, spec: PipelineSpec, data: Epochs, epochs: int, folder: Path) -> None:
+    def __init__(
+        self,
+        spec: PipelineSpec,
+        data: Epochs,
+        epochs: int,
+        folder: Path,
+        held_out: TrainingData | None = None,
+    ) -> None:
         checkpoint = open_checkpoint(folder)
         self.data = data
         self.epochs = epochs
@@ -40,6 +51,8 @@ class TrainLoop:
         if checkpoint and self.is_finished:
             _check_is_same_model(spec, checkpoint)  # no pipeline will load it, and so find out
         self.history = LossHistory(folder, spec.loss, self.step)
+        size = data.order.batch_size
+        self.validation = Validation(held_out, size, folder, self.step) if held_out else None
         self._first_step = self.step
         self._saved_at = time.monotonic()
         self._saving_seconds = 0.0
@@ -67,9 +80,10 @@ class TrainLoop:
             for batch, after in self.data.batches(self.position, self.epochs):
                 self._train_on(pipeline, batch, micro_batches)
                 self.position = after
+                is_best = not after.batch and self._validate(pipeline)
                 after_step()
                 is_last = self.is_finished or should_stop()
-                if is_last or self._is_save_due(save_every):
+                if is_last or is_best or self._is_save_due(save_every):
                     self._save(pipeline)
                 if is_last:
                     return
@@ -86,6 +100,7 @@ class TrainLoop:
             "terms": terms,
             "weights": str(self.folder / WEIGHTS),
             "history": str(self.history.path),
+            **(self.validation.summary() if self.validation else {}),
         }
 
     def _train_on(self, pipeline: Pipeline, batch: dict[str, Any], micro_batches: int) -> None:
@@ -98,10 +113,23 @@ class TrainLoop:
         self.step = result["step"]
         self.history.append(epoch, count_rows(batch), result)
 
+    def _validate(self, pipeline: Pipeline) -> bool:
+        """True if it kept these weights as the best. A failure costs no training."""
+        try:
+            return self.validation is not None and self.validation.run(
+                pipeline, self.position.epoch
+            )
+        except UserError:
+            self._save(pipeline)
+            raise
+
     def _save(self, pipeline: Pipeline) -> None:
         started = time.monotonic()
         self.history.flush_to_disk()
         pipeline.save_checkpoint(self.folder, msgspec.to_builtins(self.position))
+        curves = self.validation.curves() if self.validation else {}
+        drawing = draw_curves(self.spec.name, self.history.curve.points(), curves)
+        write_atomically(self.folder / CURVES, drawing.encode())
         self._saved_at = time.monotonic()
         self._saving_seconds = self._saved_at - started
 

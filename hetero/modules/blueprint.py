@@ -12,8 +12,13 @@ from torch.overrides import TorchFunctionMode
 from hetero.errors import SpecError
 from hetero.modules.building import check_module_arguments, construct
 from hetero.modules.catalogue import is_foreign, is_pretrained, resolve
-from hetero.modules.checks import check_weights_stay_on_one_worker, check_wiring, list_values
-from hetero.modules.optimizers import check_optimizer
+from hetero.modules.checks import (
+    check_shards,
+    check_weights_stay_on_one_worker,
+    check_wiring,
+    list_values,
+)
+from hetero.modules.optimizers import check_optimizers
 from hetero.modules.probing import Probes, Shape
 from hetero.modules.tracing import Trace, is_beyond_measure, tensors_in
 from hetero.spec import ModuleSpec, PipelineSpec
@@ -39,8 +44,8 @@ class Blueprint:
 
     def check(self) -> None:
         """Raise a `SpecError` for whatever is sure to fail once the actors have started."""
-        if self.spec.optimizer:
-            check_optimizer(self.spec.optimizer)
+        check_optimizers(self.spec)
+        check_shards(self.spec)
         check_weights_stay_on_one_worker(self.spec, self.modules)
         check_wiring(self.spec, self.modules, self._probes)
 
@@ -50,7 +55,7 @@ class Blueprint:
         lists = list_values(self.spec)
         for reference in self.spec.outputs:
             if declared := self.spec.inputs.get(reference):
-                shape = None if declared.shape is None else tuple(declared.shape)
+                shape = None if declared.shape is None or declared.ragged else tuple(declared.shape)
                 described[reference] = declared.dtype, shape
             elif reference in lists:
                 described[reference] = lists[reference], (-1,)

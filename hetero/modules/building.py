@@ -1,7 +1,9 @@
 """Builds a module with weights that depend on the seed and its name alone."""
 
+import contextlib
 import hashlib
 import threading
+from collections.abc import Iterator
 
 import torch
 from torch import nn
@@ -20,10 +22,16 @@ _generator_lock = threading.RLock()
 def build(module: ModuleSpec, factory: Factory, *, seed: int, dtype: str) -> nn.Module:
     """The module, in its own type or else `dtype`, and in eval mode."""
     check_module_arguments(module, factory)
-    digest = hashlib.sha256(f"{seed}/{module.name}".encode()).digest()
+    with seeded(seed, module.name):
+        return construct(module, factory, dtype)
+
+
+@contextlib.contextmanager
+def seeded(seed: int, name: str) -> Iterator[None]:
+    digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
     with _generator_lock, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int.from_bytes(digest[:8], "little"))
-        return construct(module, factory, dtype)
+        yield
 
 
 def check_module_arguments(module: ModuleSpec, factory: Factory) -> None:

@@ -22,6 +22,7 @@ _BUILT_IN_HOMES = {
         ],
         "hetero.modules.builtin",
     ),
+    "Hash": "hetero.modules.hashing",
     **dict.fromkeys([f"hf.{name}" for name in _HUGGING_FACE], "hetero.modules.hf"),
 }
 _TORCH_TYPES = {

@@ -29,7 +29,7 @@ def check_wiring(spec: PipelineSpec, modules: Mapping[str, nn.Module], probes: P
                 raise _fault(
                     field,
                     f"{module.type} cannot take '{reference}', which is {what}; "
-                    f"put an hf.{reader} in between",
+                    f"put an hf.{reader} in between{', or a Hash for ids' * is_text}",
                 )
         if module.name in modules:
             _check_call_fits(module, modules[module.name])
@@ -67,8 +67,19 @@ def check_weights_stay_on_one_worker(spec: PipelineSpec, modules: Mapping[str, n
                 )
 
 
+def check_shards(spec: PipelineSpec) -> None:
+    for table in (module for module in spec.modules if module.shards > 1):
+        field, rows = f"modules.{table.name}.shards", table.args["num_embeddings"]
+        if table.shards > rows:
+            raise _fault(field, f"{rows} rows cannot fill {table.shards} shards; ask for fewer")
+        if "_weight" in table.args:
+            raise _fault(field, "shards take no `_weight`; give the spec a `weights` file")
+
+
 def _may_take_text(module: ModuleSpec) -> bool:
-    return module.type == "Identity" or is_foreign(module.type) or is_pretrained(module.type)
+    return (
+        module.type in ("Identity", "Hash") or is_foreign(module.type) or is_pretrained(module.type)
+    )
 
 
 def _check_pick(

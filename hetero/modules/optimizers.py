@@ -1,14 +1,14 @@
-"""Finds and checks the spec's optimizer."""
+"""Finds and checks the spec's optimizers and their schedule."""
 
 import inspect
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
+from torch.optim import Optimizer, lr_scheduler
 
 from hetero.errors import SpecError, did_you_mean, summarize
 from hetero.modules.arguments import check_arguments
-from hetero.spec import OptimizerSpec
+from hetero.spec import ModuleOptimizerSpec, ModuleSpec, PipelineSpec, ScheduleSpec
 
 _OPTIMIZERS = {
     name: value
@@ -17,12 +17,44 @@ _OPTIMIZERS = {
 }
 
 
-def _resolve(spec: OptimizerSpec) -> type[Optimizer]:
-    name = spec.type
-    field = "optimizer.type"
+_SCHEDULERS = {
+    name: value
+    for name, value in vars(lr_scheduler).items()
+    if isinstance(value, type) and issubclass(value, lr_scheduler.LRScheduler)
+    if not name.endswith("LRScheduler")
+}
+# They would treat each shard as a matrix of its own.
+_LOOKING_ACROSS_ROWS = ("Adafactor", "Muon")
+
+
+def check_optimizers(spec: PipelineSpec) -> None:
+    """Let their own constructors judge the args, on a dummy weight."""
+    fields = {f"modules.{module.name}.optimizer": module.optimizer for module in spec.modules}
+    for field, optimizer in {"optimizer": spec.optimizer, **fields}.items():
+        if optimizer is not None:
+            trial = _trial_of(optimizer, field)
+            if spec.optimizer and spec.optimizer.schedule:
+                _check_schedule(spec.optimizer.schedule, trial)
+    for module in spec.modules:
+        optimizer = module.optimizer or spec.optimizer
+        if module.shards > 1 and optimizer is not None and not module.frozen:
+            _check_takes_shards(module, optimizer)
+
+
+def describe_optimizers(spec: PipelineSpec) -> str | None:
+    """Their classes, which a checkpoint's state must have come from."""
+    if spec.optimizer is None:
+        return None
+    usual = spec.optimizer.type
+    own = {each.name: each.optimizer.type for each in spec.modules if each.optimizer}
+    others = [f"{kind} for '{name}'" for name, kind in sorted(own.items()) if kind != usual]
+    return " and ".join([usual, *others])
+
+
+def _resolve(name: str, field: str) -> type[Optimizer]:
     if name not in _OPTIMIZERS:
         hint = did_you_mean(name, _OPTIMIZERS) or f"; use one of {', '.join(_OPTIMIZERS)}"
-        raise SpecError(f"{field}: {spec.type!r} is not a torch.optim class{hint}", field)
+        raise SpecError(f"{field}: {name!r} is not a torch.optim class{hint}", field)
     closure = inspect.signature(_OPTIMIZERS[name].step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         raise SpecError(
@@ -33,10 +65,8 @@ def _resolve(spec: OptimizerSpec) -> type[Optimizer]:
     return _OPTIMIZERS[name]
 
 
-def check_optimizer(spec: OptimizerSpec) -> None:
-    """Let the optimizer's own constructor judge the args, on a dummy weight."""
-    optimizer = _resolve(spec)
-    field = "optimizer.args"
+def _trial_of(spec: ModuleOptimizerSpec, place: str) -> Optimizer:
+    optimizer, field = _resolve(spec.type, f"{place}.type"), f"{place}.args"
     check_arguments(optimizer, spec.args, field, given=["params"])
 
     # torch's own add_param_group imports its compiler, which takes longer than all the planning.
@@ -45,8 +75,45 @@ def check_optimizer(spec: OptimizerSpec) -> None:
 
     trial = type(optimizer.__name__, (optimizer,), {"add_param_group": add_param_group})
     try:
-        trial([torch.zeros(2, 2, requires_grad=True)], **spec.args)
+        return trial([torch.zeros(2, 2, requires_grad=True)], **spec.args)
     except Exception as error:
+        raise _refusal(field, spec.type, error) from error
+
+
+def _check_schedule(spec: ScheduleSpec, optimizer: Optimizer) -> None:
+    field = "optimizer.schedule.type"
+    if spec.type is None:
+        if spec.args:
+            raise SpecError(f"{field}: the schedule has args but no type; add one", field)
+        return
+    if spec.type not in _SCHEDULERS:
+        hint = did_you_mean(spec.type, _SCHEDULERS) or f"; use one of {', '.join(_SCHEDULERS)}"
+        raise SpecError(f"{field}: {spec.type!r} is not a torch.optim.lr_scheduler{hint}", field)
+    if spec.type == "ReduceLROnPlateau":
         raise SpecError(
-            f"{field}: {spec.type} refuses these args ({summarize(error):.300})", field
-        ) from error
+            f"{field}: {spec.type} follows a metric; use one that follows the step, such as "
+            "CosineAnnealingLR",
+            field,
+        )
+    field = "optimizer.schedule.args"
+    check_arguments(_SCHEDULERS[spec.type], spec.args, field, given=["optimizer", "last_epoch"])
+    try:
+        _SCHEDULERS[spec.type](optimizer, **spec.args)
+    except Exception as error:
+        raise _refusal(field, spec.type, error) from error
+
+
+def _check_takes_shards(table: ModuleSpec, optimizer: ModuleOptimizerSpec) -> None:
+    field = f"modules.{table.name}.optimizer"
+    has_sparse_state = optimizer.args.get("momentum") and table.args.get("sparse")
+    if optimizer.type in _LOOKING_ACROSS_ROWS or has_sparse_state:
+        what = f"{optimizer.type} with momentum" if has_sparse_state else optimizer.type
+        raise SpecError(
+            f"{field}: the state of {what} cannot be divided among shards; give the table an "
+            "optimizer of its own, such as Adagrad",
+            field,
+        )
+
+
+def _refusal(field: str, kind: str, error: Exception) -> SpecError:
+    return SpecError(f"{field}: {kind} refuses these args ({summarize(error):.300})", field)

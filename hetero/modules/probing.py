@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from hetero.kernels import L1Cost
 from hetero.modules import builtin
 from hetero.modules.shortcuts import BROADCASTING_LOSSES, ELEMENTWISE, is_reducing
-from hetero.modules.tracing import Trace, tensors_in
+from hetero.modules.tracing import Trace, declared_shapes, tensors_in
 from hetero.spec import ModuleSpec, PipelineSpec
 
 # Sizes with many divisors, so that most views and strides go through.
@@ -112,12 +112,8 @@ class Probes:
 
 def _input_shapes(spec: PipelineSpec, rows: int, other: int) -> dict[str, list[int]]:
     return {
-        name: [
-            (other if dim else rows) if size == -1 else size
-            for dim, size in enumerate(declared.shape)
-        ]
-        for name, declared in spec.inputs.items()
-        if declared.shape is not None
+        name: [(other if dim else rows) if size == -1 else size for dim, size in enumerate(shape)]
+        for name, shape in declared_shapes(spec).items()
     }
 
 

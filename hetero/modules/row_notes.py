@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from hetero.modules.blueprint import Blueprint
 from hetero.modules.rows import RowAnalysis
+from hetero.modules.tracing import declared_shapes
 
 _ANY_SIZE = 96  # in the place of a declared -1
 
@@ -12,9 +13,8 @@ def notes_from_spec(blueprint: Blueprint) -> tuple[str, ...]:
     """What the declared shapes show, for a spec that batches or trains."""
     spec, notes = blueprint.spec, []
     shapes = {
-        name: [_ANY_SIZE if size == -1 else size for size in declared.shape]
-        for name, declared in spec.inputs.items()
-        if declared.shape is not None
+        name: [_ANY_SIZE if size == -1 else size for size in shape]
+        for name, shape in declared_shapes(spec).items()
     }
     if spec.batching:
         analysis = RowAnalysis(spec, blueprint.modules, shapes, is_training=False)

@@ -10,6 +10,7 @@ from torch import nn
 
 from hetero.kernels import L1Cost
 from hetero.modules import builtin
+from hetero.modules.hashing import Hash
 from hetero.modules.shortcuts import BROADCASTING_LOSSES, ELEMENTWISE
 
 BROADCASTING = (
@@ -28,7 +29,7 @@ ATTENTION = (
 _ALONG_NO_AXIS = (
     *ELEMENTWISE,
     *(nn.CELU, nn.Hardshrink, nn.Hardsigmoid, nn.PReLU, nn.RReLU, nn.Softshrink, nn.Tanhshrink),
-    *(nn.Threshold, nn.modules.dropout._DropoutNd, nn.Identity, nn.Embedding),
+    *(nn.Threshold, nn.modules.dropout._DropoutNd, nn.Identity, nn.Embedding, Hash),
     *(builtin.Cast, builtin.Permute, builtin.Expand, L1Cost, nn.GaussianNLLLoss),
     *RESHAPING,
     *BROADCASTING,

@@ -24,7 +24,7 @@ from hetero.modules.row_rules import (
     use_of_whole_batch,
 )
 from hetero.modules.shortcuts import is_reducing
-from hetero.modules.tracing import Trace, tensors_in
+from hetero.modules.tracing import Rows, Trace, tensors_in
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
 
 LINEAR_IN_LOSSES = ("Add", "Scale", "Identity")
@@ -101,6 +101,8 @@ class RowAnalysis:
 
     def _of_output(self, reference: str) -> Finding:
         finding, layouts = self._findings[source_of(reference)], self._layouts(reference)
+        if isinstance(self._traces[0].value(reference), Rows):
+            return finding
         if finding.mixing or layouts is None:
             return _worst([finding, _DOUBTFUL])
         if all(each.axes == [0] and each.shape[0] == _ROW_COUNTS[0] for each in layouts):
@@ -137,6 +139,8 @@ class RowAnalysis:
 
     def _by_rule(self, spec: ModuleSpec, module: nn.Module) -> Finding:
         first = _first_input(spec, module)
+        if isinstance(self._traces[0].value(first), Rows):
+            return _DOUBTFUL if self._traces[0].value(spec.name) is None else _APART
         if source_of(first) in self._shapeless:
             if all(0 in (axes_combined(module, rank) or ()) for rank in _RANKS):
                 return _along(spec, module, 0)

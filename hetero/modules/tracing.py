@@ -2,16 +2,19 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hetero.adapters import adapt
 from hetero.errors import ModuleError
 from hetero.modules import builtin
 from hetero.modules.calling import Invocation, pick
 from hetero.modules.catalogue import is_foreign
+from hetero.modules.hashing import Hash
 from hetero.modules.shortcuts import is_reducing, reduced, shortcut
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
 
@@ -21,6 +24,14 @@ _MOST_PIECES = 10_000
 
 class _TooManyPieces(NotImplementedError):
     pass
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Stands for a list or a jagged tensor, of which only the number of rows is known."""
+
+    count: int
+    is_ragged: bool
 
 
 class Trace:
@@ -40,7 +51,9 @@ class Trace:
         self.values: dict[str, Any] = {}
         self.failures: dict[str, Exception] = {}
         for name, declared in spec.inputs.items():
-            if name in input_shapes and not declared.is_list:
+            if input_shapes.get(name) and (declared.is_list or declared.ragged):
+                self.values[name] = Rows(input_shapes[name][0], declared.ragged)
+            elif name in input_shapes and not declared.is_list:
                 dtype = getattr(torch, declared.dtype)
                 self._record(name, partial(_empty, input_shapes[name], dtype))
         for module in spec.modules:
@@ -66,12 +79,21 @@ class Trace:
 
     def _result(self, spec: ModuleSpec, module: nn.Module) -> Any:
         values = [self.value(reference) for reference in spec.references]
+        if any(isinstance(value, Rows) for value in values):
+            result = _of_rows(module, values[0])
+            return adapt(result, None, self._dtype, strict=False) if spec.casts_out else result
         if all(value is not None for value in values):
             return self.call(spec, module, values)
         if is_reducing(module) and spec.cast_in:
             scalar = reduced(module, getattr(torch, spec.dtype) if spec.dtype else self._dtype)
             return scalar.to(self._dtype) if spec.casts_out else scalar
         return None
+
+
+def declared_shapes(spec: PipelineSpec) -> dict[str, list[int]]:
+    """Of the inputs that have one. Any number of rows is all that lists and ragged inputs say."""
+    shapes = {name: [-1] for name, each in spec.inputs.items() if each.is_list or each.ragged}
+    return shapes | {n: each.shape for n, each in spec.inputs.items() if each.shape is not None}
 
 
 def is_beyond_measure(failure: Exception) -> bool:
@@ -85,6 +107,14 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, tuple | list):
         for part in value:
             yield from tensors_in(part)
+
+
+def _of_rows(module: nn.Module, first: Any) -> Any:
+    if isinstance(first, Rows) and isinstance(module, Hash):
+        return first if first.is_ragged else _empty([first.count], torch.int64)
+    if isinstance(first, Rows) and first.is_ragged and isinstance(module, nn.EmbeddingBag):
+        return _empty([first.count, module.embedding_dim], module.weight.dtype)
+    return None
 
 
 def _empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from hetero.errors import InputError, SpecError, summarize
 from hetero.pipeline.custom_loop import CustomLoop
 from hetero.pipeline.pipeline import Pipeline
+from hetero.scheduler.shards import whole_name
+from hetero.spec import source_of
 from hetero.split.empty_tensors import no_data
 from hetero.split.plain_optimizers import excuse
 from hetero.split.remote_tensors import RemoteTensor
@@ -252,7 +254,7 @@ def _weights_of(pipeline: Pipeline) -> Iterator[Tensor]:
     pipeline.custom_loop.has_optimizer = True
     described = pipeline.custom_loop.trainable_weights()
     order = {module.name: number for number, module in enumerate(pipeline.spec.modules)}
-    for name in sorted(described, key=lambda name: order[name.partition(".")[0]]):
+    for name in sorted(described, key=lambda name: order[whole_name(source_of(name))]):
         weight = _PipelineWeight(no_data(*described[name], torch.device("cpu")))
         weight.pipeline, weight.weight_name = pipeline, name
         yield weight

@@ -72,7 +72,7 @@ class CustomLoop:
 
         gradients = self._state_manager.in_turn(collect)
         self._check_gradients_are_whole()
-        return gradients
+        return self._state_manager.layout.whole_gradients(gradients)
 
     def zero_grad(self) -> None:
         self._call_in_turn(self._trainable, Weights.set_gradients, {})

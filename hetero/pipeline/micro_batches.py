@@ -15,7 +15,7 @@ from hetero.data.batches import Batch, count_rows, take_rows
 from hetero.errors import SpecError
 from hetero.modules import Blueprint
 from hetero.modules.rows import AVERAGE_OVER_TARGETS, LINEAR_IN_LOSSES, origin_of_targets
-from hetero.spec import ModuleSpec, PipelineSpec, source_of
+from hetero.spec import PipelineSpec, source_of
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class MicroBatch:
     share: float  # of the rows
     # For each term of the spec's loss, the scalars that it is made of, with their factors.
     terms: dict[str, dict[str, float]]
+    first_row: int = 0
 
     def seeds(self, loss: Mapping[str, float]) -> dict[str, float]:
         """The gradient of the whole batch's loss with respect to each of the scalars."""
@@ -61,15 +62,18 @@ class BatchSplitter:
     def weigh(self, parts: Sequence[Batch]) -> list[MicroBatch]:
         sizes = list(map(count_rows, parts))
         rows = sum(sizes)
-        cut = [MicroBatch(part, size / rows, {}) for part, size in zip(parts, sizes, strict=True)]
+        cut = [
+            MicroBatch(part, size / rows, {}, end - size)
+            for part, size, end in zip(parts, sizes, accumulate(sizes), strict=True)
+        ]
         for term in self._spec.loss:
-            for reference, factor in self._summands(term, 1.0):
+            for reference, factor in self.summands(term):
                 for each, share in zip(cut, self._shares(reference, cut), strict=True):
                     factors = each.terms.setdefault(term, {})
                     factors[reference] = factors.get(reference, 0.0) + factor * share
         return cut
 
-    def _summands(self, reference: str, factor: float) -> Iterator[tuple[str, float]]:
+    def summands(self, reference: str, factor: float = 1.0) -> Iterator[tuple[str, float]]:
         """Look through Add and Scale, which may mix a mean with a sum."""
         module = self._modules.get(reference)
         if module is None or module.reduction or module.type not in LINEAR_IN_LOSSES:
@@ -77,32 +81,34 @@ class BatchSplitter:
             return
         scale = getattr(self._built[module.name], "factor", 1.0)
         for summand in module.references:
-            yield from self._summands(summand, factor * scale)
+            yield from self.summands(summand, factor * scale)
+
+    def reduction_of(self, reference: str) -> str | None:
+        module = self._modules.get(source_of(reference))
+        own = getattr(self._built.get(source_of(reference)), "reduction", None)
+        reduction = module and (module.reduction or own)
+        return {"sum": "sum", "mean": "mean", "batchmean": "mean"}.get(reduction or "")
+
+    def divisor_of(self, reference: str, batch: Batch) -> float:
+        """What a mean divides by: the rows, or the weight of the targets that are not ignored."""
+        loss = self._modules[source_of(reference)]
+        if loss.type in AVERAGE_OVER_TARGETS:
+            targets = batch.get(origin_of_targets(self._spec, loss)[0])
+            if targets is not None and not targets.is_floating_point():
+                return _weigh(targets, loss.args.get("ignore_index", -100), loss.args.get("weight"))
+        return count_rows(batch)
 
     def _shares(self, reference: str, cut: list[MicroBatch]) -> list[float]:
-        module = self._modules.get(source_of(reference))
-        reduction = module and (
-            module.reduction or getattr(self._built.get(module.name), "reduction", None)
-        )
+        reduction = self.reduction_of(reference)
         if reduction == "sum":
             return [1.0] * len(cut)
-        if module is None or reduction not in ("mean", "batchmean"):
+        if reduction is None:
             raise SpecError(
                 f"micro-batches need to know how the loss '{reference}' reduces over rows; give "
                 "that module `reduction: mean` or `reduction: sum`, or use one micro-batch",
                 field=f"modules.{source_of(reference)}.reduction",
             )
-        if module.type in AVERAGE_OVER_TARGETS:
-            return self._target_shares(module, cut)
-        return [each.share for each in cut]
-
-    def _target_shares(self, loss: ModuleSpec, cut: list[MicroBatch]) -> list[float]:
-        """These means divide by the weight of the targets that are not ignored, not by rows."""
-        target, _ = origin_of_targets(self._spec, loss)
-        if target not in cut[0].inputs or cut[0].inputs[target].is_floating_point():
-            return [each.share for each in cut]
-        ignored, class_weights = loss.args.get("ignore_index", -100), loss.args.get("weight")
-        counts = [_weigh(each.inputs[target], ignored, class_weights) for each in cut]
+        counts = [self.divisor_of(reference, each.inputs) for each in cut]
         total = sum(counts)
         return [count / total for count in counts] if total else [each.share for each in cut]
 

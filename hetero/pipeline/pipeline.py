@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -13,11 +13,13 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
+from hetero.data.batches import Batch
 from hetero.data.writing import check_writable
 from hetero.errors import InputError, SpecError
 from hetero.modules import Blueprint, resolve
 from hetero.pipeline.autograd import RecordedRun, run_with_autograd
 from hetero.pipeline.custom_loop import CustomLoop
+from hetero.pipeline.evaluation import Evaluation
 from hetero.pipeline.load_warnings import warn_of_untrained_weights
 from hetero.pipeline.out_of_memory import SmallerBatches
 from hetero.pipeline.planning import SpecSource, deployment_of
@@ -34,7 +36,7 @@ from hetero.runtime.statistics import MeterReader, Statistics
 from hetero.runtime.supervisor import State
 from hetero.runtime.worker_group import GroupOptions
 from hetero.scheduler import Plan
-from hetero.spec import load_spec
+from hetero.spec import load_spec, source_of
 from hetero.storage.history import History
 from hetero.storage.state_dicts import ChunkedStateDict, fetch
 from hetero.storage.tensor_file import TensorFile, write_tensor_file, writing
@@ -99,8 +101,10 @@ class Pipeline(nn.Module):
             stack.callback(driver.close)
             self.requests = Requests(self.spec, driver.plan)
             trainer = Trainer(driver, self.blueprint, self.requests.caller)
+            self._splitter = trainer.splitter
             state = StateManager(driver, setup, trainer, history, self.blueprint.weight_bytes)
             self._state_manager = state
+            stack.callback(state.close)
             state.open()
             warn_of_untrained_weights(self.spec, driver, state)
             self.rows = RowSafety(self.blueprint, driver, state, Trials(driver, trainer))
@@ -188,10 +192,7 @@ class Pipeline(nn.Module):
         Leave the inputs unchanged until the future is done. Cancelling it frees the work.
         """
         wanted = self.requests.wanted(outputs)
-        values = self.requests.inputs_for(wanted, inputs)
-        run = self.requests.inference(values, wanted, self._deadline(timeout))
-        self._smaller.allow_for(run, values)
-        return self._driver.submit(run)
+        return self._submit(self.requests.inputs_for(wanted, inputs), wanted, timeout)
 
     def map(
         self,
@@ -205,22 +206,23 @@ class Pipeline(nn.Module):
         A batch is a dict by input name, whose other keys are ignored, or the inputs by position.
         With `return_exceptions`, a batch that fails gives its error in the place of its outputs.
         """
-        wanted = self.requests.wanted(outputs)
+        with contextlib.closing(self.stream(batches, self.requests.wanted(outputs))) as results:
+            for _, future in results:
+                yield (future.exception() if return_exceptions else None) or future.result()
+
+    def stream(
+        self, batches: Iterable[Any], wanted: tuple[str, ...]
+    ) -> Generator[tuple[Batch, Future[Batch]], None, None]:
+        """`map` for any references, with no check of them. Gives each batch with its future."""
         needed = [name for name in self.spec.inputs if name in self.spec.needed(wanted)]
         most_running = 2 * sum(map(len, self._driver.replicas)) + 2
+        timeout = most_running * self._timeout  # a batch may have to wait for all the others
 
-        def submit(item: Any) -> Future[dict[str, Any]]:
-            # Its time starts now, and it may have to wait for all the others.
-            timeout = most_running * self._timeout
-            return self.submit(copied(item), outputs=wanted, timeout=timeout)
+        def prepare(item: Any) -> Batch:
+            return copied(self.requests.inputs_for(wanted, inputs_in(item, self.spec, needed)))
 
-        def prepare(item: Any) -> dict[str, Any]:
-            return self.requests.inputs_for(wanted, inputs_in(item, self.spec, needed))
-
-        stream = Stream(prepare, submit, most_running)
-        with contextlib.closing(stream.results(batches)) as results:
-            for future in results:
-                yield (future.exception() if return_exceptions else None) or future.result()
+        submit = partial(self._submit, wanted=wanted, timeout=timeout)
+        return Stream(prepare, submit, most_running).results(batches)
 
     def submit_on_loop(
         self, inputs: dict[str, Any], outputs: tuple[str, ...], since: float, on_end: Ending
@@ -264,6 +266,14 @@ class Pipeline(nn.Module):
         deadline = self._deadline(timeout)
         step = partial(self._state_manager.train_step, batch, micro_batches, key, deadline)
         return self._smaller.train(batch, micro_batches, step, deadline)
+
+    def evaluate(self, batches: Iterable[Any]) -> dict[str, Any]:
+        """The spec's `loss` and `metrics` over all these batches, as `map` takes them."""
+        evaluation = Evaluation(self.spec, self._splitter)
+        with contextlib.closing(self.stream(batches, evaluation.wanted)) as results:
+            for batch, outputs in results:
+                evaluation.add(batch, outputs.result())
+        return evaluation.results()
 
     def train(self, mode: bool = True) -> Self:
         if self.training and not mode:
@@ -335,7 +345,7 @@ class Pipeline(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         weights = self._state_manager.in_turn(lambda: fetch(self._state_manager.weights()))
         order = {module.name: number for number, module in enumerate(self.spec.modules)}
-        for name in sorted(weights, key=lambda name: order[name.partition(".")[0]]):
+        for name in sorted(weights, key=lambda name: order[source_of(name)]):
             destination[prefix + name] = weights[name]
 
     def _load_from_state_dict(
@@ -352,6 +362,13 @@ class Pipeline(nn.Module):
         result = self.load_state_dict(own, strict=False)
         missing += [prefix + name for name in result.missing_keys]
         unexpected += [prefix + name for name in result.unexpected_keys]
+
+    def _submit(
+        self, values: Batch, wanted: tuple[str, ...], timeout: float | None
+    ) -> Future[dict[str, Any]]:
+        run = self.requests.inference(values, wanted, self._deadline(timeout))
+        self._smaller.allow_for(run, values)
+        return self._driver.submit(run)
 
     def _deadline(self, timeout: float | None = None) -> Deadline:
         return Deadline(self._timeout if timeout is None else timeout)

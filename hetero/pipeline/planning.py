@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from hetero.actors.cluster import current_resources
 from hetero.modules import Blueprint
+from hetero.modules.metrics import resolve_metric
 from hetero.modules.row_notes import notes_from_spec
 from hetero.runtime.placement import Deployment
 from hetero.scheduler import Plan, schedule, worker_requests
@@ -22,6 +24,8 @@ def plan(spec: SpecSource, *, address: str | None = None) -> Plan:
     planned = schedule(spec, current_resources(address))
     blueprint = Blueprint(spec)
     blueprint.check()
+    for name, metric in spec.metrics.items() if find_spec("torchmetrics") else ():
+        resolve_metric(name, metric)
     return replace(planned, notes=notes_from_spec(blueprint))
 
 

@@ -71,6 +71,11 @@ class Requests:
         for name in wrt:
             self._check_among(name, list(self._spec.inputs), "an input", "gradients.wrt")
             value = values.get(name)
+            if self._spec.inputs[name].ragged:
+                raise InputError(
+                    f"input '{name}' is ragged; take its gradient with backward() in Python",
+                    field="gradients.wrt",
+                )
             if isinstance(value, Tensor) and value.is_floating_point():
                 value.requires_grad_()
             elif value is not None:

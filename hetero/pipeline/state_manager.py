@@ -8,35 +8,30 @@ import contextlib
 import hashlib
 import time
 from collections.abc import Callable, Collection, Iterator
-from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import Tensor
 
+from hetero.adapters import ragged
 from hetero.errors import CheckpointError, ConflictError, UnavailableError, UserError
+from hetero.modules.optimizers import describe_optimizers
+from hetero.pipeline.snapshots import Snapshots
 from hetero.pipeline.training import Gather, StepGradients, Trainer
+from hetero.pipeline.worker_state import WorkerState
 from hetero.runtime.driver import Driver
-from hetero.runtime.remote_state import RemoteStateDict
 from hetero.runtime.runs import Deadline, size_of
 from hetero.storage.checkpoint import Checkpoint, Manifest, open_checkpoint, write_checkpoint
-from hetero.storage.history import JOURNAL_BYTES, Entry, History, Receipt
-from hetero.storage.optimizer_state import parameter_of
+from hetero.storage.history import Entry, History, Receipt
+from hetero.storage.row_changes import SavedChanges, read_changes
+from hetero.storage.sharded import WholeStateDict
 from hetero.storage.state_dicts import Source, check_fit, copy
 from hetero.storage.tensor_file import TensorFile, bytes_of
 from hetero.transport.values import pack
 from hetero.worker.setup import PipelineSetup, set_up_again
 from hetero.worker.torch_settings import current_settings
-from hetero.worker.training_step import TrainingStep
-from hetero.worker.weights import Weights
 
 Result = TypeVar("Result")
-
-# A snapshot is also due when the journal would take this long to replay...
-_JOURNAL_SECONDS = 3.0
-# ...unless that would spend more than a twentieth of the time on snapshots.
-_SECONDS_PER_SNAPSHOT_SECOND = 20
-_GUESSED_SNAPSHOT_RATE = 200e6  # bytes a second, until one has been timed
 
 
 class StateManager:
@@ -56,10 +51,11 @@ class StateManager:
         self._trainer = trainer
         self._history = history
         self._unrecorded: set[str] = set()  # addresses whose state the history does not lead to
-        self._journal_bytes = 0
-        self._journal_seconds = 0.0
+        self._workers = WorkerState(driver, self._spec)
+        self._snapshots = Snapshots(driver, self._workers, history, weight_bytes)
+        self._has_base = False  # a whole snapshot, so the seed's weights will not do
+        self.layout = self._workers.layout
         self._journal_settings = current_settings()  # torch's, under which all its steps ran
-        self._snapshot_seconds = weight_bytes / _GUESSED_SNAPSHOT_RATE
         driver.supervisor.restore = self._restore
 
     def open(self) -> None:
@@ -80,8 +76,11 @@ class StateManager:
     ) -> Result:
         return self._driver.supervisor.in_turn(action, deadline or self.deadline(), may_repeat)
 
-    def weights(self, among: Collection[str] | None = None) -> RemoteStateDict:
-        return RemoteStateDict(self._driver, Weights.state_dict, self._groups(among))
+    def close(self) -> None:
+        self._snapshots.cancel()
+
+    def weights(self) -> WholeStateDict:
+        return self._workers.weights()
 
     def train_step(
         self,
@@ -100,9 +99,10 @@ class StateManager:
         def step() -> dict[str, Any]:
             if key is not None and (receipt := self._history.receipt(key)) is not None:
                 return _result_of(receipt, digest)
-            would_replay_wrong = self._journal_seconds and settings != self._journal_settings
-            if self._unrecorded or self._is_snapshot_due() or would_replay_wrong:
-                self._take_snapshot()
+            has_journal = self._snapshots.journal.seconds > 0
+            if self._unrecorded or (has_journal and settings != self._journal_settings):
+                self._take_snapshot()  # or a replay would go wrong
+            self._snapshots.take_if_due(self.step, self._take_snapshot)
             self._journal_settings = settings
             started = time.monotonic()
             with self._driver.dispatcher.paused(deadline):
@@ -143,7 +143,7 @@ class StateManager:
         checkpoint = open_checkpoint(folder)
         if checkpoint is None:
             return None
-        saved, wanted = checkpoint.manifest.optimizer, self._optimizer_name()
+        saved, wanted = checkpoint.manifest.optimizer, describe_optimizers(self._spec)
         if saved and wanted and saved != wanted:
             raise CheckpointError(
                 f"the checkpoint in {folder} was trained with {saved}, but the spec says {wanted}; "
@@ -154,22 +154,20 @@ class StateManager:
             origin = str(checkpoint.weights.path)
             check_fit(checkpoint.weights.describe(), self.weights().describe(), origin, True)
             with self._replacing_state():
-                self._load(checkpoint, None)
+                self._workers.load(checkpoint, None, None)
+                self.step = checkpoint.manifest.step
 
         self.in_turn(load)
         return checkpoint.manifest.position
 
     def write_checkpoint(self, folder: Path, position: dict[str, Any]) -> None:
         """For the holder of a turn."""
-        manifest = Manifest(self._spec.name, self.step, self._optimizer_name(), position)
-        optimizer_state = RemoteStateDict(
-            self._driver, TrainingStep.optimizer_state, self._groups(None)
-        )
-        write_checkpoint(folder, manifest, self.weights(), optimizer_state)
+        manifest = Manifest(self._spec.name, self.step, describe_optimizers(self._spec), position)
+        write_checkpoint(folder, manifest, self.weights(), self._workers.optimizer_state())
 
     def expect_unrecorded_change(self, addresses: Collection[str]) -> None:
         """For the holder of a turn. From now to the next snapshot, these cannot be replaced."""
-        if self._journal_seconds:
+        if self._snapshots.journal.seconds > 0:
             self._take_snapshot()  # so that replacing another worker needs no replay
         self._unrecorded.update(addresses)
 
@@ -191,8 +189,7 @@ class StateManager:
 
     def _count_step(self, batch: dict[str, Any], started: float) -> None:
         self.step += 1
-        self._journal_bytes += size_of(pack(batch))
-        self._journal_seconds += time.monotonic() - started
+        self._snapshots.count_step(size_of(pack(batch)), time.monotonic() - started)
 
     @contextlib.contextmanager
     def _undoing(self) -> Iterator[None]:
@@ -207,26 +204,22 @@ class StateManager:
         """Around a change that no journal entry can describe."""
         if self._unrecorded:
             self._take_snapshot()
+        self._snapshots.cancel()
         with self._driver.dispatcher.paused(self.deadline()), self._undoing():
             self.loads += 1
             yield
             self._take_snapshot()
 
-    def _is_snapshot_due(self) -> bool:
-        allowed = max(_JOURNAL_SECONDS, self._snapshot_seconds * _SECONDS_PER_SNAPSHOT_SECOND)
-        return self._journal_bytes > JOURNAL_BYTES or self._journal_seconds > allowed
-
     def _take_snapshot(self) -> None:
-        started = time.monotonic()
         if self._unrecorded:
             self._trainer.share_buffers()
-        self._history.replace_snapshot(lambda folder: self.write_checkpoint(folder, {}))
-        self._snapshot_seconds = time.monotonic() - started
-        self._journal_bytes, self._journal_seconds = 0, 0.0
+        self._snapshots.take_whole(lambda folder: self.write_checkpoint(folder, {}))
+        self._has_base = True
         self._unrecorded.clear()
 
     def _restore(self, replaced: Collection[str], everything: bool) -> None:
         """`replaced` are newly built. With no journal to replay, the others stay as they are."""
+        self._snapshots.cancel()
         everything |= any(True for _ in self._history.entries())
         addresses = list(self._driver.workers.handles if everything else replaced)
         for address in self._unrecorded.intersection(addresses):
@@ -234,48 +227,32 @@ class StateManager:
                 f"worker '{address}' was lost with weights that were changed outside train_step, "
                 "and so are in no snapshot; start again from saved weights"
             )
-        folder = self._history.snapshot()
-        checkpoint = None if folder is None else open_checkpoint(folder)
-        if checkpoint is not None:
-            self._load(checkpoint, addresses)
-        elif folder is not None:
-            raise CheckpointError(f"the snapshot in {folder} is gone")
-        else:
+        base, changes = self._open_snapshot()
+        if base is None:
             survivors = set(addresses) - set(replaced)
             self._driver.call_each(survivors, set_up_again, self._setup, self._driver.plan)
-            self.step = 0
-        self._journal_bytes, self._journal_seconds = 0, 0.0
-        for entry in self._history.entries():
+        if base or changes:
+            self._workers.load(base, changes, addresses)
+        self.step = changes.changes.step if changes else base.manifest.step if base else 0
+        self._snapshots.start_afresh()
+        for entry in (each for each in self._history.entries() if each.step > self.step):
             started = time.monotonic()
             cut = self._trainer.splitter.cut(entry.batch, entry.micro_batches)
             gather = self._trainer.start(cut, self.step, self._journal_settings, self.deadline())
             self._trainer.commit(gather())
             self._count_step(entry.batch, started)
 
-    def _load(self, checkpoint: Checkpoint, among: Collection[str] | None) -> None:
-        groups = self._groups(among)
-        copy(checkpoint.weights, self.weights(among))
-        state = checkpoint.optimizer_state.describe()
-        for group in groups:
-            own = self.weights(group).describe()
-            infos = {name: info for name, info in state.items() if parameter_of(name) in own}
-            self._driver.call_each(group, TrainingStep.make_room_for_state, infos)
-        copy(
-            checkpoint.optimizer_state,
-            RemoteStateDict(self._driver, TrainingStep.staged_state, groups),
-        )
-        self._driver.call_each(chain(*groups), TrainingStep.install_state)
-        self.step = checkpoint.manifest.step
-
-    def _groups(self, among: Collection[str] | None) -> list[list[str]]:
-        groups = [
-            [address for address in replicas if among is None or address in among]
-            for replicas in self._driver.replicas
-        ]
-        return [group for group in groups if group]
-
-    def _optimizer_name(self) -> str | None:
-        return self._spec.optimizer.type if self._spec.optimizer else None
+    def _open_snapshot(self) -> tuple[Checkpoint | None, SavedChanges | None]:
+        folder = self._history.snapshot()
+        if folder is None:
+            return None, None
+        base, changes = open_checkpoint(folder), read_changes(folder)
+        lacks_base = base is None and (self._has_base or self._history.is_durable)
+        saved = changes.step if changes else base.manifest.step if base else 0
+        first = next((entry.step for entry in self._history.entries()), 0)
+        if lacks_base or max(first - 1, self._snapshots.forgotten_steps) > saved:
+            raise CheckpointError(f"the snapshot in {folder} is gone")
+        return base, SavedChanges(folder, changes) if changes else None
 
     def deadline(self) -> Deadline:
         """For housekeeping, which must be able to outwait a recovery."""
@@ -285,7 +262,10 @@ class StateManager:
 def _digest_of(batch: dict[str, Any], micro_batches: int) -> str:
     digest = hashlib.sha256(str(micro_batches).encode())
     for name, value in sorted(batch.items()):
-        if isinstance(value, Tensor):
+        if ragged.is_jagged(value):
+            for part in ragged.parts_of(value):
+                digest.update(bytes_of(part))
+        elif isinstance(value, Tensor):
             digest.update(repr((name, value.dtype, tuple(value.shape))).encode())
             digest.update(bytes_of(value))
         else:

@@ -17,6 +17,7 @@ _END = object()
 
 
 class _Entry(NamedTuple):
+    batch: Batch
     future: Future[Batch]
     input_bytes: int
 
@@ -36,8 +37,8 @@ class Stream:
         self._entries: deque[_Entry] = deque()
         self._result_bytes: int | None = None  # the most of late; unknown until the first
 
-    def results(self, batches: Iterable[Any]) -> Generator[Future[Batch], None, None]:
-        """Each is done. If the source raises, so does this, after the results before that."""
+    def results(self, batches: Iterable[Any]) -> Generator[tuple[Batch, Future[Batch]], None, None]:
+        """Each batch with its future, which is done. A source's error comes in its own turn."""
         source: Iterator[Any] | None = iter(batches)
         failure: Exception | None = None
         try:
@@ -72,8 +73,8 @@ class Stream:
         except InputError as error:
             failed: Future[Batch] = Future()
             failed.set_exception(error)
-            return _Entry(failed, 0)
-        return _Entry(self._submit(batch), size_in_bytes(batch))
+            return _Entry({}, failed, 0)
+        return _Entry(batch, self._submit(batch), size_in_bytes(batch))
 
     def _running(self) -> list[Future[Batch]]:
         return [entry.future for entry in self._entries if not entry.future.done()]
@@ -103,10 +104,10 @@ class Stream:
             earlier = (self._result_bytes or 0) * 15 // 16
             self._result_bytes = max(size_in_bytes(future.result()), earlier)
 
-    def _take(self) -> Future[Batch]:
-        future = self._entries.popleft().future
+    def _take(self) -> tuple[Batch, Future[Batch]]:
+        batch, future, _ = self._entries.popleft()
         self._note(future)
-        return future
+        return batch, future
 
 
 def inputs_in(item: Any, spec: PipelineSpec, needed: list[str]) -> Mapping[str, Any]:

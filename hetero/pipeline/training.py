@@ -114,9 +114,9 @@ class Trainer:
         self, cut: list[MicroBatch], step: int, settings: bytes, deadline: Deadline
     ) -> Gather:
         run = self._run_for(cut, step, settings, deadline)
-        return partial(self._gather, run, self._driver.start(run, is_exclusive=True))
+        return partial(self._gather, run, step, self._driver.start(run, is_exclusive=True))
 
-    def _gather(self, run: StepRun, waiter: Waiter[dict[str, float]]) -> StepGradients:
+    def _gather(self, run: StepRun, step: int, waiter: Waiter[dict[str, float]]) -> StepGradients:
         started = time.perf_counter()
         terms = waiter.wait()
         loss = sum(weight * terms[term] for term, weight in self.spec.loss.items())
@@ -129,10 +129,10 @@ class Trainer:
             )
         for group in self.trainable:
             if len(group) > 1:  # some replicas may have had no rows
-                self._driver.call_each(group, TrainingStep.begin, run.id)
+                self._driver.call_each(group, TrainingStep.begin, run.id, step)
         self.sum_gradients()
         firsts = [group[0] for group in self.trainable]
-        squares = self._driver.call_each(firsts, TrainingStep.measure, run.id)
+        squares = self._driver.call_each(firsts, TrainingStep.measure, run.id, step)
         for address, square in zip(firsts, squares, strict=True):
             if not math.isfinite(square):
                 raise ModuleError(
@@ -187,6 +187,8 @@ class Trainer:
                 micro_batches=len(cut),
                 share=cut[number].share,
                 settings=settings,
+                steps_before=step,
+                first_row=cut[number].first_row,
             )
 
         caller = self.caller_for(wanted)

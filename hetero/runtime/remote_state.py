@@ -25,12 +25,12 @@ class RemoteStateDict:
         self._driver = driver
         self._state = name_of(state)
         self._infos: dict[str, TensorInfo] = {}
-        self._holders: dict[str, tuple[str, ...]] = {}
+        self.holders: dict[str, tuple[str, ...]] = {}
         firsts = [replicas[0] for replicas in workers]
         described = driver.call_each(firsts, Worker.describe_state, self._state)
         for replicas, infos in zip(workers, described, strict=True):
             self._infos |= infos
-            self._holders |= dict.fromkeys(infos, tuple(replicas))
+            self.holders |= dict.fromkeys(infos, tuple(replicas))
 
     def describe(self) -> dict[str, TensorInfo]:
         return self._infos
@@ -56,5 +56,5 @@ class RemoteStateDict:
     def _by_holders(self, pieces: list[Piece]) -> dict[tuple[str, ...], list[Piece]]:
         shares = defaultdict(list)
         for piece in pieces:
-            shares[self._holders[piece[0]]].append(piece)
+            shares[self.holders[piece[0]]].append(piece)
         return shares

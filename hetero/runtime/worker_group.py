@@ -206,11 +206,12 @@ class WorkerGroup:
         assert self._reservation is not None
         replicas = [each for worker in self._plan.workers for each in worker.replicas]
         neighbours = sum(each.node == replica.node for each in replicas)
+        cpus = sum(node.cpus for node in self._resources.nodes if node.id == replica.node)
         config = ActorConfig(
             worker.name,
             replica.address,
             worker.replicas.index(replica),
-            ThreadPlan(replica.threads, neighbours, replica.has_declared_cpus),
+            ThreadPlan(replica.threads, neighbours, replica.has_declared_cpus, int(cpus)),
             self._secret,
             self._connection.worker_environment(),
             self._connection.import_paths(replica.node),

@@ -30,6 +30,7 @@ class WorkerRequest:
     replicas: int = 1
     accelerator: str | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
+    spread: str | None = None  # workers with the same one go to different nodes, as far as may be
 
     @property
     def selector(self) -> dict[str, str]:
@@ -59,6 +60,10 @@ class BundleRequest:
     cpus: int
     gpus: int
     selector: Mapping[str, str]
+
+    @property
+    def spread(self) -> str | None:
+        return self.actors[0].worker.spread
 
 
 def to_units(amount: float) -> int:

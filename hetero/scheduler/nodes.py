@@ -55,6 +55,12 @@ class _Rooms:
                 self._by_label[pair].append(room)
         self._first_candidate: dict[Hashable, int] = {}
 
+    def least_used(self, bundle: BundleRequest, used: Counter[_Room]) -> _Room:
+        fitting = [room for room in self._all if room.fits(bundle)]
+        if not fitting:
+            raise NoRoom(bundle)
+        return min(fitting, key=used.__getitem__)
+
     def first_fit(self, bundle: BundleRequest) -> _Room:
         """Room only shrinks, so a search goes on from where the last one like it ended."""
         pairs = tuple(bundle.selector.items())
@@ -72,12 +78,14 @@ def choose_nodes(
 ) -> list[Node]:
     """All on one node if they fit; else beside their neighbours; else wherever they fit.
 
+    A table's shards are there to use several nodes' memory, so they spread out instead.
     `neighbours` lists, for each bundle, those that it exchanges tensors with.
     """
     # The caller's node comes first. GPU nodes come last, to keep their cores for GPU workers.
     nodes = sorted(resources.nodes, key=lambda node: (node.id != resources.caller_node, node.gpus))
     hardest_first = sorted(range(len(bundles)), key=lambda index: _ease(bundles[index]))
-    if node := _node_for_all([bundles[index] for index in hardest_first], nodes):
+    spreads = len(nodes) > 1 and any(bundle.spread for bundle in bundles)
+    if not spreads and (node := _node_for_all([bundles[index] for index in hardest_first], nodes)):
         return [node] * len(bundles)
     try:
         return _assign(bundles, list(_outwards(bundles, neighbours)), neighbours, nodes)
@@ -133,10 +141,15 @@ def _assign(
 ) -> list[Node]:
     rooms = _Rooms(nodes)
     chosen: dict[int, _Room] = {}
+    used: defaultdict[str, Counter[_Room]] = defaultdict(Counter)
     for index in order:
         bundle = bundles[index]
         nearby = Counter(chosen[other] for other in neighbours[index] if other in chosen)
         beside = (room for room, _ in nearby.most_common() if room.fits(bundle))
-        chosen[index] = next(beside, None) or rooms.first_fit(bundle)
+        if bundle.spread is None:
+            chosen[index] = next(beside, None) or rooms.first_fit(bundle)
+        else:
+            chosen[index] = rooms.least_used(bundle, used[bundle.spread])
+            used[bundle.spread][chosen[index]] += 1
         chosen[index].take(bundle)
     return [chosen[index].node for index in range(len(bundles))]

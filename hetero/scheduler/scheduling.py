@@ -7,6 +7,7 @@ from hetero.scheduler.bundles import WorkerRequest
 from hetero.scheduler.casts import Casts
 from hetero.scheduler.placement import place
 from hetero.scheduler.plan import CALLER, Crossing, LinkKind, Plan, Resources, Stage, Worker
+from hetero.scheduler.shards import whole_name, with_shards_as_modules
 from hetero.spec import ModuleSpec, PipelineSpec, WorkerSpec, source_of
 
 # A value, with the stage that sends it and the stage that receives it.
@@ -15,6 +16,7 @@ Edge = tuple[str, int, int]
 
 def schedule(spec: PipelineSpec, resources: Resources) -> Plan:
     """The plan for this spec on this cluster, or a `PlacementError`."""
+    spec = with_shards_as_modules(spec)
     stages = _fuse(spec)
     edges = _edges(spec, stages)
     neighbours = [
@@ -44,15 +46,17 @@ def schedule(spec: PipelineSpec, resources: Resources) -> Plan:
 def worker_requests(spec: PipelineSpec) -> list[WorkerRequest]:
     """What each worker asks for, in the order in which modules first name them."""
     modules_of = defaultdict(list)
-    for module in spec.modules:
+    for module in with_shards_as_modules(spec).modules:
         modules_of[module.worker].append(module)
     default = WorkerSpec()
+    sharded = {module.worker for module in spec.modules if module.shards > 1}
     return [
         WorkerRequest(
             name,
             modules[0].device,
-            tuple(module.name for module in modules),
-            **dict(spec.workers.get(name, default)),
+            tuple(dict.fromkeys(whole_name(module.name) for module in modules)),
+            **dict(spec.workers.get(whole_name(name), default)),
+            spread=whole_name(name) if whole_name(name) in sharded else None,
         )
         for name, modules in modules_of.items()
     ]

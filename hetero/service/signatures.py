@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from hetero.data.batches import shape_of
 from hetero.errors import TooLargeError
 from hetero.pipeline.pipeline import Pipeline
 from hetero.pipeline.rows import Verdict
@@ -63,10 +64,7 @@ class SignatureCache:
 
     async def check_size(self, inputs: Values) -> int:
         """The bytes of the largest value that these inputs make. Raises if over the limit."""
-        shapes = {
-            name: (len(value),) if isinstance(value, list) else tuple(value.shape)
-            for name, value in inputs.items()
-        }
+        shapes = {name: shape_of(value) for name, value in inputs.items()}
         size = self._sizes.get(tuple(shapes.items()))
         if size is None:
             size = await self._measure(shapes)
@@ -82,7 +80,7 @@ class SignatureCache:
         self, signature: RequestSignature, inputs: Values
     ) -> RequestSignature:
         """Requests may merge if they want the same outputs and their rows have equal shapes."""
-        row_shapes = [tuple(getattr(each, "shape", ()))[1:] for each in inputs.values()]
+        row_shapes = [shape_of(each)[1:] for each in inputs.values()]
         key = (signature.outputs, *row_shapes)
         if key not in self._merging:
             async with self._measuring:
@@ -117,7 +115,8 @@ def common_rows(inputs: Values) -> int | None:
 def _key(inputs: Values, outputs: Sequence[str] | None) -> Hashable:
     key: list[Hashable] = []
     for name, value in inputs.items():
-        key.append((name, len(value)) if type(value) is list else (name, value.dtype, value.shape))
+        is_dense = type(value) is not list and not value.is_nested
+        key.append((name, value.dtype, value.shape) if is_dense else (name, len(value)))
     return frozenset(key), tuple(dict.fromkeys(outputs)) if outputs else None
 
 

@@ -7,6 +7,7 @@ import inspect
 import math
 import os
 import re
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,9 @@ def enforce_policy(spec: PipelineSpec, settings: Settings) -> PipelineSpec:
         module.worker: spec.workers[module.worker].replicas if module.worker in spec.workers else 1
         for module in spec.modules
     }
-    _check_limit(settings, "max_workers", sum(replicas.values()), "actors", "workers")
+    shards = {each.worker: each.shards for each in sorted(spec.modules, key=attrgetter("shards"))}
+    actors = sum(count * shards[worker] for worker, count in replicas.items())
+    _check_limit(settings, "max_workers", actors, "actors", "workers")
     _check_limit(settings, "max_layers", sum(map(_layers, spec.modules)), "layers", "modules")
 
     weights = spec.weights

@@ -2,15 +2,27 @@
 
 from hetero.spec.fields import path_of, source_of
 from hetero.spec.loading import load_spec, parse_spec
-from hetero.spec.parts import BatchingSpec, InputSpec, ModuleSpec, OptimizerSpec, WorkerSpec
+from hetero.spec.parts import (
+    BatchingSpec,
+    InputSpec,
+    MetricSpec,
+    ModuleOptimizerSpec,
+    ModuleSpec,
+    OptimizerSpec,
+    ScheduleSpec,
+    WorkerSpec,
+)
 from hetero.spec.pipeline import PipelineSpec
 
 __all__ = [
     "BatchingSpec",
     "InputSpec",
+    "MetricSpec",
+    "ModuleOptimizerSpec",
     "ModuleSpec",
     "OptimizerSpec",
     "PipelineSpec",
+    "ScheduleSpec",
     "WorkerSpec",
     "load_spec",
     "parse_spec",

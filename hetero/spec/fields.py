@@ -86,7 +86,8 @@ def _worker_name(text: str) -> str:
 
 def _type_name(text: str) -> str:
     """`torch.nn.Linear` is `Linear`, and `torch.optim.Adam` is `Adam`."""
-    return re.sub(r"^(torch\.)?(nn|optim)\.(?=\w+$)", "", text.strip())
+    homes = r"(torch\.)?(nn|optim|(optim\.)?lr_scheduler)|torchmetrics(\.\w+)?"
+    return re.sub(rf"^({homes})\.(?=\w+$)", "", text.strip())
 
 
 def _reference(text: str) -> str:
@@ -120,6 +121,17 @@ def listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def typed(value: Any) -> Any:
+    """A lone name stands for a type with no args."""
+    return {"type": value} if isinstance(value, str) else value
+
+
+def _scalar(value: Any) -> Any:
+    if not isinstance(value, int | float | str):
+        raise ValueError(f"expected one number or text, not {value!r:.60}")
+    return value
+
+
 def lowered(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
@@ -132,6 +144,7 @@ _TorchName = Annotated[str, BeforeValidator(_spell_torch_object)]
 Device = Annotated[_TorchName, AfterValidator(_device)]
 FloatingDtype = Annotated[_TorchName, _dtype_among(FLOATING_DTYPES, "a floating type")]
 InputDtype = Annotated[_TorchName, _dtype_among(INPUT_DTYPES, "a type of input")]
+Missing = Annotated[bool | int | float | str, BeforeValidator(_scalar)]
 Integer = Annotated[int, BeforeValidator(_not_a_flag)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_flag)]
 Quantity = Annotated[

@@ -107,6 +107,21 @@ def _cycle_error(modules: Sequence[ModuleSpec], waits_for: Sequence[set[int]]) -
     )
 
 
+def _check_shards(module: ModuleSpec) -> None:
+    field = f"modules.{module.name}.shards"
+    if module.shards > 1 and not module.is_table:
+        raise SpecError(
+            f"{field}: only an Embedding or an EmbeddingBag has rows to divide; drop it",
+            field,
+        )
+    if module.shards > 1 and module.device != "cpu":
+        raise SpecError(
+            f"{field}: shards lie in CPU workers, but the module is on {module.device}; "
+            "give it device: cpu",
+            field,
+        )
+
+
 def _assign_workers(ordered: Sequence[ModuleSpec]) -> None:
     # A device that is written anywhere holds for the whole worker, even for its earlier modules.
     device_of_worker = {
@@ -116,7 +131,8 @@ def _assign_workers(ordered: Sequence[ModuleSpec]) -> None:
     for module in ordered:
         first = placed.get(source_of(module.references[0])) if module.references else None
         if not module.worker:
-            module.worker = module.device or (first.worker if first else "cpu")
+            follows = first is not None and (module.shards == 1 or first.device == "cpu")
+            module.worker = module.device or (first.worker if first and follows else "cpu")
         if canonical_device(module.worker) == module.worker:
             device_of_worker[module.worker] = module.worker
         device = device_of_worker.setdefault(module.worker, first.device if first else "cpu")
@@ -128,4 +144,5 @@ def _assign_workers(ordered: Sequence[ModuleSpec]) -> None:
                 field,
             )
         module.device = device
+        _check_shards(module)
         placed[module.name] = module

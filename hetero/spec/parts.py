@@ -1,5 +1,6 @@
 """The sections of a spec. Each checks its own fields; `PipelineSpec` checks how they connect."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -20,6 +21,7 @@ from hetero.spec.fields import (
     FloatingDtype,
     InputDtype,
     Integer,
+    Missing,
     Name,
     Number,
     Quantity,
@@ -28,9 +30,11 @@ from hetero.spec.fields import (
     WorkerName,
     listed,
     lowered,
+    typed,
 )
 
 MAX_REPLICAS = 10_000
+MAX_SHARDS = 1024
 
 # The tags keep pydantic from reporting one fault once for each member of a union.
 LIST_TAG, OTHER_TAG = "<list>", "<other>"
@@ -84,20 +88,52 @@ class InputSpec(Section):
         None, max_length=64, description="-1 is any size."
     )
     columns: Columns | None = Field(None, description="CSV columns: a list, or 'first:last'.")
+    ragged: bool = Field(False, description="Each row is a list of its own length.")
+    separator: str | None = Field(None, min_length=1, description="Between a cell's items.")
+    missing: Missing | None = Field(None, description="The value of an empty cell or a null.")
+    classes: list[str] | None = Field(
+        None, min_length=1, description="Labels, each of which is read as its position."
+    )
 
     @property
     def is_list(self) -> bool:
         """Whether a module gets a list, of texts or of files, rather than a tensor."""
         return self.dtype in ("string", "bytes")
 
+    @property
+    def is_written_as_text(self) -> bool:
+        """Whether a table's cell is a text: a string, a path, a label or a row's items."""
+        return self.is_list or self.ragged or self.classes is not None
+
     @model_validator(mode="after")
     def _check_texts_are_a_flat_batch(self) -> "InputSpec":
-        if self.is_list and self.shape is not None and self.shape[1:] not in ([], [1]):
+        is_flat = self.is_list and not self.ragged and self.classes is None
+        if is_flat and self.shape is not None and self.shape[1:] not in ([], [1]):
             item = "text" if self.dtype == "string" else "file"
             raise ValueError(
                 f"a {self.dtype} input holds one {item} a row, not {self.shape}; use [-1]"
             )
         return self
+
+    @model_validator(mode="after")
+    def _check_features(self) -> "InputSpec":
+        if self.dtype == "bytes" and (self.ragged or self.classes or self.missing is not None):
+            raise ValueError("a bytes input holds one file a row; drop ragged, classes and missing")
+        if self.separator is not None and not self.ragged:
+            raise ValueError("a separator divides a row's items; add `ragged: true`, or drop it")
+        if self.ragged and self.shape is not None and set(self.shape[:2]) != {-1}:
+            raise ValueError(f"a ragged input has rows of any length, not {self.shape}; use [-1]")
+        for label, count in Counter(self.classes or ()).most_common(1):
+            if count > 1:
+                raise ValueError(f"the class {label!r:.60} is repeated; list it once")
+        return self
+
+
+class ModuleOptimizerSpec(Section):
+    """A torch.optim class and its keywords."""
+
+    type: TypeName
+    args: dict[str, Any] = Field(default_factory=dict)
 
 
 class ModuleSpec(Section):
@@ -118,10 +154,20 @@ class ModuleSpec(Section):
     reduction: Annotated[Literal["mean", "sum"] | None, BeforeValidator(lowered)] = Field(
         None, description="How a loss reduces over rows, where the module does not say."
     )
+    optimizer: Annotated[ModuleOptimizerSpec | None, BeforeValidator(typed)] = Field(
+        None, description="For this module's weights, in place of the pipeline's."
+    )
+    shards: Integer = Field(
+        1, ge=1, le=MAX_SHARDS, description="The CPU workers that share a table's rows."
+    )
 
     @property
     def references(self) -> tuple[str, ...]:
         return tuple(self.inputs.values() if isinstance(self.inputs, dict) else self.inputs)
+
+    @property
+    def is_table(self) -> bool:
+        return self.type in ("Embedding", "EmbeddingBag")
 
     @property
     def casts_out(self) -> bool:
@@ -152,11 +198,18 @@ class WorkerSpec(Section):
         }
 
 
-class OptimizerSpec(Section):
-    """A torch.optim class and its keywords."""
+class ScheduleSpec(Section):
+    """A torch.optim.lr_scheduler class and its keywords. Without one the rate stays constant."""
 
-    type: TypeName
+    type: TypeName | None = None
     args: dict[str, Any] = Field(default_factory=dict)
+    warmup_steps: Integer = Field(0, ge=0, description="The rate rises linearly over these first.")
+
+
+class OptimizerSpec(ModuleOptimizerSpec):
+    """A torch.optim class and its keywords, and how all optimizers step."""
+
+    schedule: Annotated[ScheduleSpec | None, BeforeValidator(typed)] = None
     clip_norm: Number | None = Field(None, gt=0)
     update_during_backward: bool = False
     allow_inexact_micro_batches: bool = Field(
@@ -171,6 +224,18 @@ class OptimizerSpec(Section):
                 "keep; drop one of the two"
             )
         return self
+
+
+class MetricSpec(Section):
+    """A torchmetrics class, its keywords, and the values that it takes."""
+
+    type: TypeName
+    args: dict[str, Any] = Field(default_factory=dict)
+    inputs: Connections
+
+    @property
+    def references(self) -> tuple[str, ...]:
+        return tuple(self.inputs.values() if isinstance(self.inputs, dict) else self.inputs)
 
 
 class BatchingSpec(Section):

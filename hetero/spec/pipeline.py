@@ -18,11 +18,14 @@ from hetero.spec.fields import (
     listed,
     lowered,
     source_of,
+    typed,
 )
 from hetero.spec.graph import check_reference, resolve_modules
+from hetero.spec.inputs import resolve_input
 from hetero.spec.parts import (
     BatchingSpec,
     InputSpec,
+    MetricSpec,
     ModuleSpec,
     OptimizerSpec,
     Section,
@@ -47,7 +50,8 @@ class PipelineSpec(Section):
     loss: dict[Reference, Number] = Field(
         default_factory=dict, description="The weight of each scalar in the training loss."
     )
-    optimizer: OptimizerSpec | None = None
+    optimizer: Annotated[OptimizerSpec | None, BeforeValidator(typed)] = None
+    metrics: dict[Name, MetricSpec] = Field(default_factory=dict)
     workers: dict[WorkerName, WorkerSpec] = Field(default_factory=dict)
     weights: str | None = Field(None, description="A safetensors file, relative to the spec.")
     batching: BatchingSpec | None = None
@@ -60,6 +64,12 @@ class PipelineSpec(Section):
                 names.update(map(source_of, module.references))
         return names
 
+    @property
+    def evaluated(self) -> list[str]:
+        """The references that the loss and the metrics take."""
+        of_metrics = [each for metric in self.metrics.values() for each in metric.references]
+        return list(dict.fromkeys([*self.loss, *of_metrics]))
+
     @field_validator("loss", mode="before")
     @classmethod
     def _weigh_bare_terms(cls, loss: Any) -> Any:
@@ -68,11 +78,6 @@ class PipelineSpec(Section):
             return dict.fromkeys(terms, 1.0)
         return loss
 
-    @field_validator("optimizer", mode="before")
-    @classmethod
-    def _take_bare_type(cls, optimizer: Any) -> Any:
-        return {"type": optimizer} if isinstance(optimizer, str) else optimizer
-
     @field_validator("weights", mode="before")
     @classmethod
     def _take_path(cls, weights: Any) -> Any:
@@ -80,12 +85,12 @@ class PipelineSpec(Section):
 
     @model_validator(mode="after")
     def _resolve(self) -> "PipelineSpec":
-        self.inputs = {
-            name: declared.model_copy(update={"dtype": declared.dtype or self.dtype})
-            for name, declared in self.inputs.items()
-        }
         self.outputs = self.outputs or [self.modules[-1].name]
         self.modules = resolve_modules(self.modules, self.inputs)
+        self.inputs = {
+            name: resolve_input(name, declared, self.modules, self.dtype)
+            for name, declared in self.inputs.items()
+        }
         self._check_results()
         self._resolve_workers()
         self._check_replicas_can_sum_gradients()
@@ -103,6 +108,12 @@ class PipelineSpec(Section):
             check_reference(reference, self.inputs, names, "loss")
             if reference in self.inputs:
                 raise SpecError(f"loss: '{reference}' is an input; name a scalar module", "loss")
+        for name, metric in self.metrics.items():
+            field = f"metrics.{name}"
+            if name in ("loss", "step", "epoch"):
+                raise SpecError(f"{field}: '{name}' is reported beside it; rename it", field)
+            for reference in metric.references:
+                check_reference(reference, self.inputs, names, f"{field}.inputs")
 
     def _resolve_workers(self) -> None:
         devices = {module.worker: module.device for module in self.modules}

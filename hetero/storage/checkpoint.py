@@ -9,7 +9,7 @@ import os
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -29,8 +29,10 @@ MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 
+Sealed = TypeVar("Sealed", bound=msgspec.Struct)
 
-class _File(msgspec.Struct):
+
+class FileSum(msgspec.Struct):
     bytes: int
     crc32: int
 
@@ -40,7 +42,7 @@ class Manifest(msgspec.Struct):
     step: int
     optimizer: str | None
     position: dict[str, Any]
-    files: dict[str, _File] = {}
+    files: dict[str, FileSum] = {}
 
 
 @dataclass(frozen=True)
@@ -58,10 +60,9 @@ def write_checkpoint(
         folder.mkdir(parents=True, exist_ok=True)
         _finish_save(folder)
         for name, source in {WEIGHTS: weights, OPTIMIZER: optimizer_state}.items():
-            manifest.files[name] = _File(*write_tensor_file(_next(folder, name), source))
-        fields = {"format": FORMAT, "version": VERSION, **msgspec.to_builtins(manifest)}
+            manifest.files[name] = FileSum(*write_tensor_file(_next(folder, name), source))
         with draft.open("w") as file:
-            json.dump(fields | {"crc32": _checksum_of(fields)}, file, indent=2)
+            json.dump(sealed(FORMAT, VERSION, manifest), file, indent=2)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(_next(folder, MANIFEST))
@@ -76,11 +77,18 @@ def open_checkpoint(folder: Path) -> Checkpoint | None:
         _finish_save(folder)
     if not any((folder / name).exists() for name in (MANIFEST, WEIGHTS, OPTIMIZER)):
         return None
-    manifest = _read_manifest(folder / MANIFEST)
+    manifest = read_sealed(folder / MANIFEST, FORMAT, VERSION, Manifest)
     for name in (WEIGHTS, OPTIMIZER):
-        if _measure(folder / name) != manifest.files.get(name):
-            raise _damaged(folder / name, "does not match the size and checksum in the manifest")
+        check_file(folder / name, manifest.files.get(name))
     return Checkpoint(manifest, TensorFile(folder / WEIGHTS), TensorFile(folder / OPTIMIZER))
+
+
+def saved_position(folder: Path) -> dict[str, Any]:
+    """A look at the manifest alone, which changes nothing. Empty if there is none."""
+    for path in (_next(folder, MANIFEST), folder / MANIFEST):
+        if os.path.exists(path):
+            return read_sealed(path, FORMAT, VERSION, Manifest).position
+    return {}
 
 
 def _next(folder: Path, name: str) -> Path:
@@ -105,17 +113,28 @@ def flush_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def _read_manifest(path: Path) -> Manifest:
+def check_file(path: Path, expected: FileSum | None) -> None:
+    if _measure(path) != expected:
+        raise _damaged(path, "does not match the size and checksum in the manifest")
+
+
+def sealed(format: str, version: int, manifest: msgspec.Struct) -> dict[str, Any]:
+    """A manifest's fields, with what `read_sealed` checks."""
+    fields = {"format": format, "version": version, **msgspec.to_builtins(manifest)}
+    return fields | {"crc32": _checksum_of(fields)}
+
+
+def read_sealed(path: Path, format: str, version: int, kind: type[Sealed]) -> Sealed:
     try:
         fields = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
-        if fields.get("format") == FORMAT and fields.get("version") != VERSION:
+        if fields.get("format") == format and fields.get("version") != version:
             raise CheckpointError(
                 f"{path} has format version {fields.get('version')}, but this hetero reads "
-                f"{VERSION}; upgrade hetero"
+                f"{version}; upgrade hetero"
             )
         if fields.pop("crc32", None) != _checksum_of(fields):
             raise _damaged(path, "fails its checksum")
-        return msgspec.convert(fields, Manifest)
+        return msgspec.convert(fields, kind)
     except OSError as error:
         raise _unreadable(path, error) from error
     except (msgspec.MsgspecError, UnicodeError) as error:
@@ -126,13 +145,13 @@ def _checksum_of(fields: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
 
 
-def _measure(path: Path) -> _File:
+def _measure(path: Path) -> FileSum:
     checksum = 0
     try:
         with path.open("rb") as file:
             while block := file.read(1 << 20):
                 checksum = zlib.crc32(block, checksum)
-            return _File(file.tell(), checksum)
+            return FileSum(file.tell(), checksum)
     except OSError as error:
         raise _unreadable(path, error) from error
 

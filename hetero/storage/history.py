@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from hetero.adapters import ragged
 from hetero.scratch import scratch_folder
 
 REMEMBERED_KEYS = 100_000
@@ -51,9 +52,29 @@ class History:
         self._entries: list[Entry] = []
         self._receipts: dict[str, Receipt] = {}
 
+    @property
+    def takes_increments(self) -> bool:
+        """A subclass says so if it has its own `snapshot_folder` and `forget_steps`."""
+        return type(self) is History
+
     def snapshot(self) -> Path | None:
-        """A checkpoint folder."""
+        """A checkpoint folder, which may hold increments, or only those."""
         return self._snapshot
+
+    def snapshot_folder(self) -> Path:
+        """Where increments go. Without a snapshot, it is a new and empty one."""
+        if self._snapshot is None:
+            self._snapshot = self._folder.enter_context(scratch_folder("hetero-snapshot-"))
+        return self._snapshot
+
+    def forget_steps(self, last: int) -> None:
+        """An increment holds their result."""
+        later = [each for each in self._entries if each.step > last]
+        batches = [_copied(each.batch) for each in later]
+        self._arena.clear()
+        self._entries = [
+            replace(e, batch=self.keep(b)) for e, b in zip(later, batches, strict=True)
+        ]
 
     def entries(self) -> Iterable[Entry]:
         """The steps since the snapshot, in order."""
@@ -89,6 +110,10 @@ class History:
         self._folder.close()
 
 
+def _copied(batch: dict[str, Any]) -> dict[str, Any]:
+    return {k: v.clone() if isinstance(v, torch.Tensor) else v for k, v in batch.items()}
+
+
 class _Arena:
     """Memory that each journal uses again, since faulting in fresh pages costs more than a copy."""
 
@@ -96,9 +121,11 @@ class _Arena:
         self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._used = 0
 
-    def copy_of(self, value: torch.Tensor | list[str]) -> torch.Tensor | list[str]:
+    def copy_of(self, value: torch.Tensor | list[Any]) -> torch.Tensor | list[Any]:
         if not isinstance(value, torch.Tensor):
-            return list(value)
+            return [row.copy() if isinstance(row, list) else row for row in value]
+        if value.is_nested:
+            return ragged.jagged(*[part.clone() for part in ragged.parts_of(value)])
         start = self._used + -self._used % 64
         if value.layout is not torch.strided or start + value.nbytes > JOURNAL_BYTES:
             return value.clone()

@@ -1,6 +1,6 @@
 """Named tensors, wherever they lie, copied in pieces so that the caller never holds a large one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from math import prod
 from typing import Protocol
 
@@ -56,6 +56,22 @@ class ChunkedStateDict:
         return cls(
             {name: torch.empty(shape, dtype=dtype) for name, (dtype, shape) in infos.items()}
         )
+
+
+class Without:
+    """A source, less some of its tensors."""
+
+    def __init__(self, source: Source, left_out: Container[str]) -> None:
+        self._source = source
+        self._infos = {
+            name: each for name, each in source.describe().items() if name not in left_out
+        }
+
+    def describe(self) -> dict[str, TensorInfo]:
+        return self._infos
+
+    def read(self, pieces: list[Piece]) -> list[Tensor]:
+        return self._source.read(pieces)
 
 
 def chunks(infos: Mapping[str, TensorInfo]) -> Iterator[list[Piece]]:

@@ -93,7 +93,7 @@ class TensorFile:
                 contents.append(elements)
             if _identity_of(file) != self._identity:
                 raise UnreadableError(
-                    f"{self.path} changed while it was being read; chunk it once it is written"
+                    f"{self.path} changed while it was being read; load it once it is written"
                 )
         return contents
 
@@ -113,21 +113,25 @@ def _identity_of(file: BinaryIO) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def write_tensor_file(path: Path, source: Source) -> tuple[int, int]:
-    """Write and flush to the disk. Returns the file's size and CRC-32."""
-    # The widest types come first, so that every tensor is aligned.
-    infos = dict(sorted(source.describe().items(), key=lambda item: -item[1][0].itemsize))
-    header = _header(infos)
-    checksum = zlib.crc32(header)
+def write_tensor_file(path: Path, source: Source, flushes: bool = True) -> tuple[int, int]:
+    """Write, and flush to the disk. Returns the file's size and CRC-32."""
+    checksum = 0
     with writing(path), path.open("wb") as file:
-        file.write(header)
-        for chunk in chunks(infos):
-            for data in map(bytes_of, source.read(chunk)):
-                checksum = zlib.crc32(data, checksum)
-                file.write(data)
+        for data in encoded(source):
+            checksum = zlib.crc32(data, checksum)
+            file.write(data)
         file.flush()
-        os.fsync(file.fileno())
+        if flushes:
+            os.fsync(file.fileno())
         return file.tell(), checksum
+
+
+def encoded(source: Source) -> Iterator[bytes | memoryview]:
+    """The parts of a safetensors file. The widest types come first, so that all are aligned."""
+    infos = dict(sorted(source.describe().items(), key=lambda item: -item[1][0].itemsize))
+    yield _header(infos)
+    for chunk in chunks(infos):
+        yield from map(bytes_of, source.read(chunk))
 
 
 @contextlib.contextmanager

@@ -23,6 +23,8 @@ class RunMeta(Struct, array_like=True, gc=False):
     share: float = 1.0  # this micro-batch's share of the rows
     is_dry: bool = False  # it must change nothing, and in train mode leaves out the noise
     settings: bytes = b""  # the caller's, from `worker.torch_settings`
+    steps_before: int = 0  # of training
+    first_row: int = 0  # of this micro-batch, in the whole batch
 
     @property
     def is_inference(self) -> bool:

@@ -7,6 +7,7 @@ import copyreg
 import io
 import pickle
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import cloudpickle
@@ -15,11 +16,12 @@ from msgspec import Struct
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from hetero.adapters import ragged
 from hetero.errors import ConversionError, summarize
 
 # In a skeleton a bare integer is a tensor's place in the list; all else is [kind, *contents].
 # A skeleton of None, the usual one, stands for a list of one tensor.
-_LIST, _TUPLE, _DICT, _PLAIN, _OBJECT, _LIST_OF_TEXTS = range(6)
+_LIST, _TUPLE, _DICT, _PLAIN, _OBJECT, _LIST_OF_TEXTS, _JAGGED = range(7)
 _CLOUDPICKLE_TABLE = dict(cloudpickle.Pickler.dispatch_table.maps[0])
 _PLAIN_TYPES = frozenset({type(None), bool, float, bytes})
 
@@ -55,6 +57,8 @@ def unpack(skeleton: Any, tensors: Sequence[Any]) -> Any:
     if kind == _OBJECT:
         return _Unpickler(contents[0], tensors).load()
     items = [unpack(item, tensors) for item in contents]
+    if kind == _JAGGED:
+        return ragged.jagged(*items)
     if kind == _DICT:
         return dict(zip(items[::2], items[1::2], strict=True))
     return tuple(items) if kind == _TUPLE else items
@@ -62,9 +66,11 @@ def unpack(skeleton: Any, tensors: Sequence[Any]) -> Any:
 
 def _skeleton(value: Any, found: dict[int, tuple[int, Tensor]]) -> Any:
     if isinstance(value, Tensor):
+        if value.layout is torch.jagged:
+            return [_JAGGED, *[_place_of(part, found) for part in ragged.parts_of(value)]]
         return _place_of(value, found)
     kind = type(value)
-    if kind is list and {*map(type, value)} in ({str}, {bytes}):  # a batch, which may be long
+    if kind is list and _is_texts(value):  # a batch, which may be long
         return [_LIST_OF_TEXTS, *value]
     if kind is list or kind is tuple:
         return [_LIST if kind is list else _TUPLE, *[_skeleton(item, found) for item in value]]
@@ -73,6 +79,14 @@ def _skeleton(value: Any, found: dict[int, tuple[int, Tensor]]) -> Any:
     if kind in _PLAIN_TYPES or kind is str or (kind is int and abs(value) < 2**63):
         return [_PLAIN, value]
     return [_OBJECT, _pickle(value, found)]
+
+
+def _is_texts(rows: list[Any]) -> bool:
+    """A text, a file or a list of texts for each row."""
+    kinds = {*map(type, rows)}
+    if kinds == {list}:
+        return {*map(type, chain.from_iterable(rows))} <= {str}
+    return kinds in ({str}, {bytes})
 
 
 def _place_of(tensor: Any, found: dict[int, tuple[int, Tensor]]) -> int:

@@ -36,10 +36,10 @@ class WorkerContext:
         self.is_on_gpu = self.device.type != "cpu"
         self.transport.downloader = self.direct_copies
 
-    def choose_threads(self, is_inference: bool) -> None:
-        """Call it before a task computes. Only for inference does their number follow the load."""
+    def choose_threads(self, is_inference: bool, at_once: int = 0) -> None:
+        """Call it before a task computes, with the arguments of `Threads.choose`."""
         if self.threads is not None:
-            self.threads.choose(is_inference)
+            self.threads.choose(is_inference, at_once)
 
     def upload(self, payloads: Iterable[FlatValue], upcoming: Iterable[FlatValue] = ()) -> None:
         """Call it before a task reads its payloads. The `upcoming` ones cross while it computes.

@@ -17,10 +17,15 @@ class ThreadPlan:
     threads: int
     neighbours: int  # the pipeline's actors on its node, itself included
     is_declared: bool  # by the worker's `cpus`
+    node_cpus: int = 1
 
     def fixed(self, cores: int) -> int:
         """The plan counts the CPUs that Ray was told of, and there may be fewer."""
         return max(1, min(self.threads, cores if self.is_declared else cores // self.neighbours))
+
+    def in_turn(self, cores: int, at_once: int) -> int:
+        """While only so many of the neighbours compute."""
+        return max(self.fixed(cores), min(cores, self.node_cpus) // at_once)
 
 
 def allowed_cores() -> set[int]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+_DATA: Any = vars(torch._C.TensorBase)["data"]  # which a watched table does not take for a write
 _TORCHS_OWN = vars(nn.Module()).keys() - {"_parameters", "_buffers"}
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
@@ -63,7 +64,7 @@ def _work_on_copies(module: nn.Module, undo: contextlib.ExitStack) -> None:
         undo.callback(setattr, tensor, "data", tensor.data)
         tensor.data = tensor.data.clone()
     for parameter in module.parameters(recurse=False):
-        undo.callback(setattr, parameter, "data", parameter.data)
+        undo.callback(_DATA.__set__, parameter, _DATA.__get__(parameter))
 
 
 def _switch_off_dropout(module: nn.Module) -> None:
@@ -77,7 +78,7 @@ class _UndoingWrites(TorchFunctionMode):
     """Weights may be too large to copy, so only one that is about to be written to is."""
 
     def __init__(self, weights: Iterable[Tensor], undo: contextlib.ExitStack) -> None:
-        self._unsaved = {_memory_of(each): each.data for each in weights}
+        self._unsaved = {_memory_of(each): _DATA.__get__(each) for each in weights}
         self._saved: list[tuple[Tensor, Tensor]] = []
         undo.callback(self._restore)
 

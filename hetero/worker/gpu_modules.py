@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from hetero.adapters.transforms import is_transformed
 from hetero.kernels import L1Cost, load_kernel
+from hetero.modules.ids import check_ids
 
 
 def prepare_for_gpu(roots: Iterable[nn.Module], device: torch.device) -> None:
@@ -73,8 +74,11 @@ def _check_range(what: str, values: Tensor, least: int, most: int) -> None:
                 raise IndexError(f"{what} {value} is out of range; give one from {least} to {most}")
 
 
-def _check_ids(table: nn.Embedding | nn.EmbeddingBag, input: Tensor) -> None:
-    _check_range("id", input, 0, len(table.weight) - 1)
+def _check_ids(
+    table: nn.Embedding | nn.EmbeddingBag, input: Tensor, offsets: Tensor | None = None
+) -> None:
+    if not is_transformed(input):
+        check_ids(input, len(table.weight), offsets)
 
 
 def _check_bags(
@@ -83,7 +87,7 @@ def _check_bags(
     offsets: Tensor | None = None,
     per_sample_weights: Tensor | None = None,
 ) -> None:
-    _check_ids(table, input)
+    _check_ids(table, input, offsets)
     if offsets is None or offsets.dim() != 1 or not len(offsets) or is_transformed(offsets):
         return
     _check_range("offset", offsets, 0, input.numel())

@@ -1,5 +1,6 @@
 """One process's part of an optimizer: a plain torch optimizer over the weights that it holds."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,8 +8,13 @@ import torch
 from torch import Tensor
 
 from hetero.errors import HeteroError, ModuleError, WorkerLostError, summarize
+from hetero.modules.sparse import coalesced
 from hetero.worker.context import WorkerContext
+from hetero.worker.row_updates import row_update_for
 from hetero.worker.weights import norm_of
+
+ChangingRows = Callable[[Tensor, Tensor], contextlib.AbstractContextManager[None]]
+"""Wraps each update of some rows of a table."""
 
 
 class Group(NamedTuple):
@@ -25,7 +31,9 @@ class OptimizerShard:
         options: Mapping[str, Any],
         groups: Sequence[Group],
         parameters: Mapping[str, Tensor],
+        changing: ChangingRows = lambda table, rows: contextlib.nullcontext(),
     ) -> None:
+        self._changing = changing
         self._parameters = parameters
         self._numbered: dict[int, Tensor] = {}
         self.optimizer = kind([self._take(each) for each in groups], **options)
@@ -38,17 +46,12 @@ class OptimizerShard:
             self.optimizer.add_param_group(self._take(group))
 
     def step(self) -> None:
-        if self._numbered:
-            self.optimizer.step()
+        self._step([group["params"] for group in self.optimizer.param_groups])
 
-    def step_only(self, parameters: list[Tensor]) -> None:
-        """For a shard of one group."""
-        (group,) = self.optimizer.param_groups
-        every, group["params"] = group["params"], parameters
-        try:
-            self.optimizer.step()
-        finally:
-            group["params"] = every
+    def step_only(self, parameters: list[Tensor], settings: Mapping[str, Any]) -> None:
+        """For a shard of one group, whose `settings` a schedule may have changed."""
+        self.optimizer.param_groups[0].update(settings)
+        self._step([parameters])
 
     def check(self) -> None:
         """Does nothing, but as a `ShardCall` it raises wherever a `step` would for lost state."""
@@ -74,6 +77,31 @@ class OptimizerShard:
             place: state[number] for place, number in enumerate(self._numbered) if number in state
         }
         self.optimizer.load_state_dict(whole)
+
+    def _step(self, chosen: Sequence[list[Tensor]]) -> None:
+        """These weights of each group: tables by their rows, and the others as torch does."""
+        groups = self.optimizer.param_groups
+        every = [group["params"] for group in groups]
+        try:
+            for group, weights in zip(groups, chosen, strict=True):
+                group["params"] = [each for each in weights if not self._step_rows(group, each)]
+            if any(group["params"] for group in groups):
+                self.optimizer.step()
+        finally:
+            for group, weights in zip(groups, every, strict=True):
+                group["params"] = weights
+
+    def _step_rows(self, group: dict[str, Any], weight: Tensor) -> bool:
+        """False if the weight is left to torch."""
+        update = row_update_for(type(self.optimizer), group, weight)
+        if update is None or weight.grad is None:
+            return False
+        gradient = coalesced(weight.grad)
+        rows, values = gradient.indices()[0], gradient.values()
+        state = {} if type(self.optimizer) is torch.optim.SGD else self.optimizer.state[weight]
+        with self._changing(weight, rows):
+            update(group, state, weight.detach(), rows, -values if group["maximize"] else values)
+        return True
 
     def _take(self, group: Group) -> dict[str, Any]:
         own = {

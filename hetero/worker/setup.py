@@ -1,15 +1,23 @@
 """Gives a worker its share of a pipeline: the modules, their stages and the training step."""
 
-from collections.abc import Mapping
+import gc
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+from torch import nn
 
 from hetero.modules import build
 from hetero.modules.catalogue import Factory
+from hetero.modules.shards import build_part
 from hetero.scheduler import Plan
-from hetero.spec import PipelineSpec
+from hetero.scheduler.shards import TablePart, with_shards_as_modules
+from hetero.spec import ModuleSpec, PipelineSpec, source_of
+from hetero.worker.changed_rows import ChangedRows
 from hetero.worker.gpu_modules import prepare_for_gpu
+from hetero.worker.optimizers import Optimizers
 from hetero.worker.stage_runner import StageRunner
 from hetero.worker.training_step import TrainingStep
+from hetero.worker.weights import Weights
 from hetero.worker.worker import Worker
 
 
@@ -24,18 +32,43 @@ class PipelineSetup:
     def __call__(self, plan: Plan, worker: Worker) -> None:
         """The modules are built anew, with their initial weights."""
         spec, context = self.spec, worker.context
-        own = next(set(each.modules) for each in plan.workers if each.name == context.name)
-        modules = {}
-        for module in (each for each in spec.modules if each.name in own):
-            built = build(module, self.factories[module.name], seed=spec.seed, dtype=spec.dtype)
-            modules[module.name] = built.to(context.device)
+        own = [each for each in with_shards_as_modules(spec).modules if each.worker == context.name]
+        modules = {module.name: self._build(module).to(context.device) for module in own}
         if context.is_on_gpu:
             prepare_for_gpu(modules.values(), context.device)
         context.weights.replace(modules)
-        step = TrainingStep(context.weights, spec.optimizer)
-        worker.add_part(step)
+        changes = ChangedRows(context.weights)
+        optimizers = self._optimizers(own, context.weights, changes)
+        at_once = spec.optimizer is not None and spec.optimizer.update_during_backward
+        step = TrainingStep(context.weights, optimizers, at_once)
+        for part in (changes, optimizers, step):
+            worker.add_part(part)
         worker.stages = StageRunner(context, spec, plan, step, self.max_result_bytes)
+
+    def _build(self, module: ModuleSpec) -> nn.Module:
+        seed, dtype = self.spec.seed, self.spec.dtype
+        if isinstance(module, TablePart):
+            return build_part(module, seed=seed, dtype=dtype)
+        return build(module, self.factories[module.name], seed=seed, dtype=dtype)
+
+    def _optimizers(
+        self, modules: Sequence[ModuleSpec], weights: Weights, changes: ChangedRows
+    ) -> Optimizers:
+        usual, trainable = self.spec.optimizer, weights.trainable()
+        if usual is None:
+            return Optimizers({}, {}, None, changes)
+        changes.reset()
+        by_module = {module.name: module.optimizer or usual for module in modules}
+        specs = {name: by_module[source_of(name)] for name in trainable}
+        return Optimizers(trainable, specs, usual.schedule, changes)
 
 
 def set_up_again(worker: Worker, setup: PipelineSetup, plan: Plan) -> None:
+    """The old modules go first, since there may not be room for both."""
+    worker.stages = None
+    worker.context.weights.replace({})
+    worker.drop_parts(ChangedRows, Optimizers, TrainingStep)
+    gc.unfreeze()  # the actor froze all that its start made
+    gc.collect()
     setup(plan, worker)
+    gc.freeze()

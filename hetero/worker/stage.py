@@ -13,8 +13,10 @@ from hetero.adapters import adapt, map_tensors
 from hetero.errors import ModuleError, summarize
 from hetero.kernels import L1Penalty, l1_penalty
 from hetero.modules import Invocation, is_foreign, pick
+from hetero.modules.ids import bad_id_behind
 from hetero.scheduler.plan import CALLER
-from hetero.spec import source_of
+from hetero.scheduler.shards import whole_name
+from hetero.spec import PipelineSpec, source_of
 from hetero.transport.messages import RunMeta
 from hetero.transport.values import FlatValue, pack
 from hetero.worker.dry_run import dry_run
@@ -79,13 +81,14 @@ class Stage:
         wiring: StageWiring,
         modules: Mapping[str, nn.Module],
         device: torch.device,
-        dtype: torch.dtype,
+        spec: PipelineSpec,
         shares_inputs: bool,
     ) -> None:
         """`shares_inputs`: some arrive from this very worker, which may still need them."""
         self.index = index
         self.wiring = wiring
-        self.names = ", ".join(f"'{spec.name}'" for spec in wiring.modules)
+        self.names = ", ".join(dict.fromkeys(f"'{whole_name(e.name)}'" for e in wiring.modules))
+        self._spec = spec
         self._device = device
         self._is_on_gpu = device.type != "cpu"
         self._for_caller = [
@@ -98,16 +101,16 @@ class Stage:
         spent_after = _spent_after(wiring)
         self._steps = [
             _Step(
-                spec.name,
-                spec.type,
-                modules[spec.name],
-                Invocation(spec, dtype),
-                spec.references,
-                getattr(modules[spec.name], "inplace", False)
-                or (shares_values and is_foreign(spec.type)),
-                spent_after[spec.name],
+                each.name,
+                each.type,
+                modules[each.name],
+                Invocation(each, getattr(torch, spec.dtype)),
+                each.references,
+                getattr(modules[each.name], "inplace", False)
+                or (shares_values and is_foreign(each.type)),
+                spent_after[each.name],
             )
-            for spec in wiring.modules
+            for each in wiring.modules
         ]
 
     def forward(
@@ -143,10 +146,7 @@ class Stage:
                     arguments = map_tensors(Tensor.clone, arguments, strict=False)
                 values[step.name] = step.invocation.call(compute, arguments)
             except Exception as error:
-                raise ModuleError(
-                    f"module '{step.name}' ({step.type}) raised {summarize(error)}",
-                    field=f"modules.{step.name}",
-                ) from error
+                raise self._failure(step, arguments, meta, error) from error
             for name in step.spent:
                 del values[name]  # its memory is used again while it is still in the cache
         departures = {}
@@ -200,6 +200,18 @@ class Stage:
         for leaf in leaves:
             leaf.grad = None
         return departures
+
+    def _failure(
+        self, step: _Step, arguments: list[Any], meta: RunMeta, error: Exception
+    ) -> ModuleError:
+        cause, name = summarize(error), whole_name(step.name)
+        if (bad := bad_id_behind(error)) is not None:
+            given = zip(step.references, arguments, strict=True)
+            needed = self._spec.needed([k for k, v in given if v is bad.ids] or step.references)
+            inputs = " or ".join(f"'{each}'" for each in self._spec.inputs if each in needed)
+            place = f" in row {meta.first_row + bad.row} of input {inputs}" if inputs else ""
+            cause = f"IndexError: {bad.sentence(place)}"
+        return ModuleError(f"module '{name}' ({step.type}) raised {cause}", f"modules.{name}")
 
     def _enter(self, tensor: Tensor) -> Tensor:
         if tensor.requires_grad:

@@ -1,6 +1,7 @@
 """A worker's stages: each fires when its inputs are in, and pushes its results on."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from itertools import chain, islice
@@ -50,6 +51,7 @@ class StageRunner:
         )
         self._addresses = Addresses(plan)
         self._depth = len({stage.depth for stage in plan.stages})
+        self._at_once = _stages_at_once(plan)
         self._stages_for = lru_cache(maxsize=64)(self._wire_stages)
         self._active: dict[Progress, None] = {}  # those that may have something to do
         self._released: dict[int, None] = {}  # the latest runs that must not go on
@@ -106,7 +108,7 @@ class StageRunner:
         stage, turn = progress.stage, progress.forwards_done
         meta = progress.ready_forward.pop(turn)
         if meta.trains:
-            self._step.begin(meta.run)
+            self._step.begin(meta.run, meta.steps_before)
         activations = self._fire(stage, meta, progress.values.pop(turn))
         progress.forwards_done += 1
         if activations is not None:
@@ -122,7 +124,7 @@ class StageRunner:
         self, stage: Stage, meta: RunMeta, arrivals: dict[int, FlatValue]
     ) -> Activations | None:
         started = time.perf_counter()
-        self._prepare(meta, arrivals)
+        self._prepare(stage, meta, arrivals)
         self._context.weights.set_training(meta.randomness is not None)
         departures, activations = stage.forward(meta, arrivals)
         self._wait_for_device(stage)
@@ -142,7 +144,7 @@ class StageRunner:
         meta = activations.meta
         is_last = meta.trains and turn + 1 == progress.turns
         started = time.perf_counter()
-        self._prepare(meta, arrivals)
+        self._prepare(stage, meta, arrivals)
         with self._step.during_backward(is_last):
             departures = stage.backward(
                 activations, arrivals, cause.reaches_weights, cause.keeps_graph
@@ -158,9 +160,10 @@ class StageRunner:
             progress.backwards_done += 1
         self._finish_if_done(progress)
 
-    def _prepare(self, meta: RunMeta, arrivals: dict[int, FlatValue]) -> None:
+    def _prepare(self, stage: Stage, meta: RunMeta, arrivals: dict[int, FlatValue]) -> None:
         self._context.settings.follow(meta.settings)
-        self._context.choose_threads(meta.is_inference)
+        takes_turns = meta.trains and meta.micro_batches == 1
+        self._context.choose_threads(meta.is_inference, self._at_once[stage.index] * takes_turns)
         if self._context.direct_copies is not None:
             self._context.upload(arrivals.values(), self._upcoming())
 
@@ -232,12 +235,24 @@ class StageRunner:
                 wiring,
                 self._context.weights.modules,
                 self._context.device,
-                getattr(torch, spec.dtype),
+                spec,
                 shares_inputs=any(edge.source in own for edge in wiring.incoming),
             )
             for index, wiring in wire(spec, plan, wanted).items()
             if index in own
         }
+
+
+def _stages_at_once(plan: Plan) -> list[int]:
+    """For each stage: how many on its node compute when it does, in a step of one micro-batch.
+
+    It is 0 for all if there are replicas, whose updates must agree to the last bit.
+    """
+    if any(len(worker.replicas) > 1 for worker in plan.workers):
+        return [0] * len(plan.stages)
+    nodes = {worker.name: worker.replicas[0].node for worker in plan.workers}
+    counts = Counter((nodes[stage.worker], stage.depth) for stage in plan.stages)
+    return [counts[nodes[stage.worker], stage.depth] for stage in plan.stages]
 
 
 def _check_size(stage: Stage, departures: dict[int, FlatValue], limit: int) -> None:

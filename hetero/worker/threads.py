@@ -2,7 +2,7 @@
 
 An idle OpenMP thread spins before it sleeps, so more threads than cores cost far more than they
 bring. For inference, the workers on a machine divide its cores by the work that each has lately
-done. Training keeps to one number, since the last bits of a sum depend on it.
+done. In training the number follows from the plan alone, since a sum's last bits depend on it.
 """
 
 import ctypes
@@ -46,7 +46,8 @@ class Threads:
     """For the compute thread."""
 
     def __init__(self, plan: ThreadPlan, cores: int, table: LoadTable, is_on_gpu: bool) -> None:
-        self._fixed = self._count = self._share = plan.fixed(cores)
+        self._plan = plan
+        self._planned = self._fixed = self._count = self._share = plan.fixed(cores)
         self._cores = cores
         self._table = table
         self._is_on_gpu = is_on_gpu
@@ -57,8 +58,13 @@ class Threads:
         self._cpu_seconds = 0.0
         self._next_review = 0.0
 
-    def choose(self, is_inference: bool) -> None:
-        """Call it before a task computes."""
+    def choose(self, is_inference: bool, at_once: int = 0) -> None:
+        """Call it before a task computes.
+
+        Where a pipeline's workers take turns, `at_once` is how many on this node share this turn.
+        """
+        takes_turns = at_once and not self._is_always_fixed
+        self._fixed = self._plan.in_turn(self._cores, at_once) if takes_turns else self._planned
         self._is_fixed = self._is_always_fixed or not is_inference
         if (now := time.monotonic()) >= self._next_review:
             self._review(now)

@@ -1,18 +1,16 @@
 """A worker's part in a training step: gather gradients, then update, or leave no trace."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from functools import cached_property
-from typing import Any
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import Tensor, nn
 
-from hetero.errors import ModuleError, summarize
-from hetero.spec import OptimizerSpec
-from hetero.storage.optimizer_state import flatten, unflatten
-from hetero.storage.state_dicts import ChunkedStateDict, TensorInfo
-from hetero.worker.optimizer_shard import Group, OptimizerShard
+from hetero.errors import HeteroError, ModuleError, summarize
+from hetero.modules.sparse import coalesced
+from hetero.scheduler.shards import whole_name
+from hetero.spec import source_of
+from hetero.worker.optimizers import Optimizers
 from hetero.worker.weights import Weights
 
 _TAKE_SPARSE_GRADIENTS = ("SGD", "Adagrad", "SparseAdam")
@@ -22,29 +20,20 @@ MOST_BLAS_ELEMENTS = 2**30  # BLAS counts them in 32 bits
 class TrainingStep:
     """A step is `begin`, the micro-batches, `measure`, and then `commit` or `abandon`."""
 
-    def __init__(self, weights: Weights, spec: OptimizerSpec | None) -> None:
+    def __init__(self, weights: Weights, optimizers: Optimizers, updates_at_once: bool) -> None:
         self._weights = weights
-        self._spec = spec
-        self._parameters = {
-            name: each for name, each in weights.parameters().items() if each.requires_grad
-        }
+        self._optimizers = optimizers
+        self._updates_at_once = updates_at_once
+        self._parameters = weights.trainable()
         self._run: int | None = None
+        self._steps_before = 0
         self._buffers_before: dict[str, Tensor] = {}
         self._squares_so_far = 0.0
-        self._staged = ChunkedStateDict({})
 
-    @cached_property
-    def _shard(self) -> OptimizerShard:
-        """Made on first use: torch's optimizers take seconds to import."""
-        assert self._spec is not None
-        kind = getattr(torch.optim, self._spec.type)
-        groups = [Group({}, dict(enumerate(self._parameters)))]
-        return OptimizerShard(kind, self._spec.args, groups, self._parameters)
-
-    def begin(self, run: int) -> None:
+    def begin(self, run: int, steps_before: int) -> None:
         """Whichever message of a step comes first begins it."""
         if run != self._run:
-            self._run, self._squares_so_far = run, 0.0
+            self._run, self._steps_before, self._squares_so_far = run, steps_before, 0.0
             self._drop_gradients()
             self._buffers_before = {
                 name: buffer.detach().clone() for name, buffer in self._weights.buffers().items()
@@ -52,61 +41,34 @@ class TrainingStep:
 
     def during_backward(self, is_last: bool) -> contextlib.AbstractContextManager[None]:
         """Wraps a stage's backward; `is_last` if it completes a step's gradients there."""
-        if is_last and self._spec is not None and self._spec.update_during_backward:
+        if is_last and self._updates_at_once:
             return self._updating_at_once()
         return contextlib.nullcontext()
 
-    def measure(self, run: int) -> float:
+    def measure(self, run: int, steps_before: int) -> float:
         """The sum of the squares of this step's gradients. Raises if they cannot be applied."""
-        self.begin(run)
+        self.begin(run, steps_before)
+        self._optimizers.check_schedule(steps_before)
         squares = [self._squares(name, each) for name, each in self._parameters.items()]
         return self._squares_so_far + sum(map(_total, squares))  # a GPU has them all queued
 
     def commit(self, gradient_scale: float) -> None:
-        graded: list[Tensor] = [each for each in self._parameters.values() if each.grad is not None]
+        gradients = {n: each.grad for n, each in self._parameters.items() if each.grad is not None}
         if gradient_scale != 1:
-            for gradient in (each.grad for each in graded if each.grad is not None):
-                gradient.mul_(gradient_scale)
-        self._update(graded)
-        self._run, self._buffers_before = None, {}
+            for name, gradient in gradients.items():
+                self._parameters[name].grad = _summed(gradient).mul_(gradient_scale)
+        self._update(gradients)
+        self.forget()
 
     def abandon(self) -> None:
         if self._run is not None:
             self._weights.set_buffers(self._buffers_before)
             self._drop_gradients()
-            self._run, self._buffers_before = None, {}
+            self.forget()
 
-    def optimizer_state(self) -> ChunkedStateDict:
-        """As tensors named `<parameter>/<entry>`."""
-        state, names = self._shard.state() if "_shard" in vars(self) else {}, list(self._parameters)
-        return ChunkedStateDict(flatten({names[number]: each for number, each in state.items()}))
-
-    def make_room_for_state(self, infos: Mapping[str, TensorInfo]) -> None:
-        """For optimizer state that the caller then writes into `staged_state`, and installs."""
-        self._staged = ChunkedStateDict.empty(infos)
-
-    def staged_state(self) -> ChunkedStateDict:
-        return self._staged
-
-    def install_state(self) -> None:
-        staged, self._staged = self._staged, ChunkedStateDict({})
-        vars(self).pop("_shard", None)
-        self._run = None
-        by_name = unflatten(staged.tensors)
-        if self._spec is not None and by_name.keys() & self._parameters.keys():
-            numbered = enumerate(self._parameters)
-            self._shard.load(
-                {number: by_name[name] for number, name in numbered if name in by_name}
-            )
-            self._keep_scalar_types(by_name)
-
-    def _keep_scalar_types(self, saved: dict[str, dict[str, Any]]) -> None:
-        """Loading casts even NAdam's or ASGD's counters to the weight's type, changing the bits."""
-        for name in saved.keys() & self._parameters.keys():
-            loaded = self._shard.optimizer.state[self._parameters[name]]
-            for entry, value in saved[name].items():
-                if isinstance(value, Tensor) and value.dim() == 0:
-                    loaded[entry] = value.to(loaded[entry].device)
+    def forget(self) -> None:
+        """No step is under way any more."""
+        self._run, self._buffers_before = None, {}
 
     @contextlib.contextmanager
     def _updating_at_once(self) -> Iterator[None]:
@@ -114,7 +76,7 @@ class TrainingStep:
 
         def update(name: str, parameter: nn.Parameter) -> None:
             self._squares_so_far += _total(self._squares(name, parameter))
-            self._update([parameter])
+            self._update([name])
 
         with contextlib.ExitStack() as hooks:
             for name, parameter in self._parameters.items():
@@ -131,36 +93,42 @@ class TrainingStep:
         if gradient is None:
             return []
         if gradient.is_sparse:
-            assert self._spec is not None
-            if self._spec.type not in _TAKE_SPARSE_GRADIENTS:
+            if (kind := self._optimizers.specs[name].type) not in _TAKE_SPARSE_GRADIENTS:
                 raise ModuleError(
-                    f"'{name}' has a sparse gradient, which {self._spec.type} does not take; "
-                    f"use one of {', '.join(_TAKE_SPARSE_GRADIENTS)}, or set sparse to false",
+                    f"'{whole_name(source_of(name))}.{name.partition('.')[2]}' has a sparse "
+                    f"gradient, which {kind} does not take; give that module an `optimizer` of "
+                    f"{', '.join(_TAKE_SPARSE_GRADIENTS)}, or set sparse to false",
                     field="optimizer.type",
                 )
-            gradient = gradient.coalesce().values()
+            parameter.grad = coalesced(gradient)  # once, for the update too
+            gradient = parameter.grad.values()
         flat = gradient.flatten()
         if flat.dtype is not torch.float32:
             flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
         return [torch.vdot(piece, piece) for piece in flat.split(MOST_BLAS_ELEMENTS)]
 
-    def _update(self, parameters: list[Tensor]) -> None:
-        if not parameters:
-            return
+    def _update(self, names: Collection[str]) -> None:
         try:
-            self._shard.step_only(parameters)
+            self._optimizers.update(names, self._steps_before)
+        except HeteroError:
+            raise
         except Exception as error:
             raise ModuleError(
                 f"the optimizer raised {summarize(error)} on "
                 + ", ".join(f"'{name}'" for name in self._weights.modules),
                 field="optimizer",
             ) from error
-        for parameter in parameters:
-            parameter.grad = None
+        for name in names:
+            self._parameters[name].grad = None
 
     def _drop_gradients(self) -> None:
         for parameter in self._parameters.values():
             parameter.grad = None
+
+
+def _summed(gradient: Tensor) -> Tensor:
+    """Every replica scales the same numbers, though only the first has measured its gradient."""
+    return coalesced(gradient) if gradient.is_sparse else gradient
 
 
 def _total(parts: list[Tensor]) -> float:

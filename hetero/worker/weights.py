@@ -46,9 +46,11 @@ class Weights:
                 named.setdefault(id(parameter), (name, parameter))
         return dict(named.values())
 
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: each for name, each in self.parameters().items() if each.requires_grad}
+
     def describe_trainable(self) -> dict[str, TensorInfo]:
-        trainable = {name: each for name, each in self.parameters().items() if each.requires_grad}
-        return ChunkedStateDict(trainable).describe()
+        return ChunkedStateDict(self.trainable()).describe()
 
     def buffers(self) -> dict[str, Tensor]:
         return {
@@ -65,7 +67,7 @@ class Weights:
 
     def count(self) -> tuple[int, int]:
         """How many trainable parameters, and how many buffers."""
-        return sum(each.requires_grad for each in self.parameters().values()), len(self.buffers())
+        return len(self.trainable()), len(self.buffers())
 
     def gradients(self) -> dict[str, Tensor | None]:
         return {name: parameter.grad for name, parameter in self.parameters().items()}

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from hetero.scheduler.plan import CALLER, Plan
+from hetero.scheduler.shards import with_shards_as_modules
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
 
 
@@ -30,6 +31,7 @@ def wire(spec: PipelineSpec, plan: Plan, wanted: tuple[str, ...]) -> dict[int, S
 
     So the last message to reach the caller means that every stage is done, in either direction.
     """
+    spec = with_shards_as_modules(spec)
     needed = spec.needed(wanted)
     stage_of = {name: stage.index for stage in plan.stages for name in stage.modules}
     modules: defaultdict[int, list[ModuleSpec]] = defaultdict(list)

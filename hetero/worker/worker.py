@@ -54,6 +54,10 @@ class Worker:
         """Calls of the methods of its class will run on it."""
         self._parts[type(part)] = part
 
+    def drop_parts(self, *kinds: type) -> None:
+        for kind in kinds:
+            self._parts.pop(kind, None)
+
     @property
     def busy_seconds(self) -> float:
         """How long the task in hand has taken so far. Any thread may ask."""

@@ -15,17 +15,17 @@ from typing import Any
 import msgspec
 import torch
 
+from hetero.adapters import ragged
 from hetero.api.codecs.json_bodies import PIECE_BYTES, decode_json
 from hetero.api.codecs.json_texts import AdmitTexts, admit_any, files_from_base64, texts_from_json
 from hetero.data import conform, dump_json
-from hetero.data.conforming import Value
+from hetero.data.conforming import Value, as_texts
 from hetero.data.input_errors import ElementError, element_error, input_error
 from hetero.errors import InputError, TooLargeError
 from hetero.spec import InputSpec
 
 PIECE_ELEMENTS = 8192
 
-_TEXTS = InputSpec(dtype="string")
 _ALL_BUT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))
 
 
@@ -33,12 +33,14 @@ def tensor_from_json(
     name: str, declared: InputSpec, raw: msgspec.Raw, max_depth: int, admit: AdmitTexts = admit_any
 ) -> Value:
     """Nested JSON lists as the declared input. `raw` is known to be valid JSON."""
+    if declared.ragged or declared.classes is not None:
+        return conform(name, declared, _decode_whole(name, raw, admit))
     if declared.is_list:
         # An object may be short only because `decode_body` has taken out its lists.
         is_short = len(raw) <= PIECE_BYTES and memoryview(raw)[:1] != b"{"
         texts = decode_json(raw, _ANY) if is_short else texts_from_json(name, raw, admit)
         if declared.dtype == "bytes":
-            texts = files_from_base64(name, conform(name, _TEXTS, texts))
+            texts = files_from_base64(name, as_texts(name, declared, texts))
         return conform(name, declared, texts)
     if len(raw) <= PIECE_BYTES:
         text = bytes(raw)
@@ -94,6 +96,13 @@ def result_bytes(value: Any) -> int:
 
 
 _ANY = msgspec.json.Decoder()
+
+
+def _decode_whole(name: str, raw: msgspec.Raw, admit: AdmitTexts) -> Any:
+    """Each item and each list becomes a Python object, so each is counted as a text is."""
+    text = bytes(raw)
+    admit(name, sum(map(text.count, b",[{")))
+    return decode_json(text, _ANY)
 
 
 def _cut_at_commas(name: str, text: memoryview) -> Iterator[bytes]:
@@ -152,6 +161,8 @@ def _not_an_array(name: str) -> InputError:
 
 
 def _cells(tensor: torch.Tensor) -> int:
+    if tensor.is_nested:
+        return tensor.numel() + tensor.size(0)
     return tensor.numel() or math.prod(size or 1 for size in tensor.shape)
 
 
@@ -163,6 +174,8 @@ def _encode_in_pieces(value: Any) -> Iterator[bytes]:
             yield (b"," if index else b"{") + dump_json(str(key)) + b":"
             yield from _encode_in_pieces(entry)
         yield b"}"
+    elif ragged.is_jagged(value):
+        yield from _encode_in_pieces(ragged.rows_of(value))
     elif isinstance(value, torch.Tensor) and value.layout is not torch.strided:
         yield from _encode_in_pieces(value.to_dense())
     elif isinstance(value, torch.Tensor) and len(value) == 0:

@@ -23,7 +23,8 @@ TEXT_OVERHEAD_BYTES = 64
 _RUN_LENGTH = 1024
 _OPENING = re.compile(rb"\[\s*+")
 _TEXT = msgspec.json.Decoder(str)
-_RUN = msgspec.json.Decoder(list[str | tuple[str]])
+_RUN = msgspec.json.Decoder(list[str | tuple[str | None] | None])
+_TEXT_OR_NULL = rb"(?:%b|null)" % STRING
 
 
 def admit_any(name: str, count: int) -> None:
@@ -38,10 +39,10 @@ def texts_from_json(name: str, raw: msgspec.Raw, admit: AdmitTexts) -> list[str]
         return [decode_json(raw, _TEXT)]
     bounds, count = _find_runs(name, text)
     admit(name, count)
-    texts: list[str] = []
+    texts: list[Any] = []
     for start, end in pairwise(bounds):
         rows = decode_json(b"[%b]" % bytes(text[start:end]).rstrip().removesuffix(b","), _RUN)
-        texts += [row if isinstance(row, str) else row[0] for row in rows]
+        texts += [row[0] if isinstance(row, tuple) else row for row in rows]
     return texts
 
 
@@ -66,7 +67,8 @@ def _find_runs(name: str, text: memoryview) -> tuple[list[int], int]:
     if opening is None:
         raise input_error(name, "is not a list; pass a flat list of strings")
     position, count, end = opening.end(), 0, len(text) - 1
-    row = rb"\[\s*+%b\s*+\]" % STRING if text[position : position + 1] == b"[" else STRING
+    is_nested = text[position : position + 1] == b"["
+    row = rb"\[\s*+%b\s*+\]" % _TEXT_OR_NULL if is_nested else _TEXT_OR_NULL
     element = rb"%b\s*+,?+\s*+" % row
     bounds = [position]
     for length in (_RUN_LENGTH, 1):

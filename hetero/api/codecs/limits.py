@@ -25,9 +25,9 @@ def admit_texts(request: Request, spec: PipelineSpec, name: str, count: int) -> 
     if size <= _UNCOUNTED_TEXT_BYTES:
         return
     declared = declared_input(spec, name)
-    if not declared.is_list:
+    if not declared.is_written_as_text:
         raise input_error(name, f"is {declared.dtype}, but it was sent as texts; send numbers")
-    if declared.shape and declared.shape[0] not in (-1, count):
+    if declared.is_list and declared.shape and declared.shape[0] not in (-1, count):
         raise input_error(
             name, f"has {count:,} texts, but the spec declares {declared.shape}; send that many"
         )

@@ -10,6 +10,7 @@ from python_multipart.exceptions import FormParserError
 
 from hetero.api.codecs.json_bodies import decode_json
 from hetero.api.codecs.json_tensors import tensor_from_json
+from hetero.data.cells import conform_cells
 from hetero.data.conforming import Value, conform, declared_input
 from hetero.data.input_errors import input_error
 from hetero.errors import TooLargeError, UnreadableError
@@ -31,8 +32,10 @@ def inputs_from_form(
         declared = declared_input(spec, name)
         if declared.dtype == "bytes":
             inputs[name] = conform(name, declared, parts)
-        elif declared.dtype == "string":
-            inputs[name] = conform(name, declared, [decode(e, f"field '{name}'") for e in parts])
+        elif declared.is_written_as_text:
+            inputs[name] = conform_cells(
+                name, declared, [decode(e, f"field '{name}'") for e in parts]
+            )
         else:
             inputs[name] = _tensor(name, declared, parts, max_depth)
     return inputs

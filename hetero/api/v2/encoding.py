@@ -8,6 +8,7 @@ import numpy as np
 import orjson
 import torch
 
+from hetero.adapters import ragged
 from hetero.api.codecs.json_tensors import encode_json
 from hetero.api.v2.binary import tensor_to_bytes, texts_to_bytes
 from hetero.api.v2.datatypes import BINARY_ONLY, BYTES, datatype_of
@@ -75,7 +76,10 @@ def _select(header: RequestHeader, outputs: Mapping[str, Any]) -> dict[str, tupl
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Leaf]]:
     """The protocol has no nesting, so a tuple or dict becomes `name.0` or `name.key`."""
-    if isinstance(value, torch.Tensor):
+    if ragged.is_jagged(value):
+        values, offsets = ragged.parts_of(value)
+        yield from _leaves(name, {"values": values, "offsets": offsets})
+    elif isinstance(value, torch.Tensor):
         yield name, value.to_dense()
     elif isinstance(value, str | bytes):
         yield name, np.array([value], object)

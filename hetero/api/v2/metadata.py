@@ -1,7 +1,7 @@
 """Descriptions of the server and its models, in the forms that Triton's clients read."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -11,6 +11,7 @@ from hetero.api.codecs.json_bodies import decode_json
 from hetero.api.v2.datatypes import BYTES, datatype_of
 from hetero.service.served_pipeline import ServedPipeline
 from hetero.service.usage import Phases
+from hetero.spec import InputSpec
 
 Document = dict[str, Any]
 
@@ -36,11 +37,7 @@ async def describe(served: ServedPipeline) -> Document:
     """`properties` names the tensors whose shape is not known until they are sent or computed."""
     spec = served.spec
     needed = spec.needed(spec.outputs)
-    inputs = {
-        name: (declared.dtype, declared.shape)
-        for name, declared in spec.inputs.items()
-        if name in needed
-    }
+    inputs = {name: _form_of(each) for name, each in spec.inputs.items() if name in needed}
     outputs = await asyncio.to_thread(served.require_pipeline().blueprint.outputs)
     unknown = [name for name, (_, shape) in (inputs | outputs).items() if shape is None]
     return {
@@ -100,6 +97,14 @@ def index(models: Iterable[ServedPipeline], body: bytearray) -> list[Document]:
         for served in models
         if served.state == "ready" or not only_ready
     ]
+
+
+def _form_of(declared: InputSpec) -> tuple[str | None, Sequence[int] | None]:
+    """The protocol has no ragged tensors, so such a row is one text, as in a CSV file."""
+    if declared.ragged:
+        return "string", [-1]
+    is_label = declared.classes is not None and (declared.shape or [])[1:] in ([], [1])
+    return "string" if is_label else declared.dtype, declared.shape
 
 
 def _tensor(name: str, dtype: str | None, shape: Iterable[int] | None) -> Document:

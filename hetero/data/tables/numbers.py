@@ -102,7 +102,8 @@ class NumberParser:
     def _read_one(self, index: int, cell: str, whole: bool) -> float:
         text = _tidy(cell)
         if not text:
-            raise NotANumber(index, "the cell is empty; fill it in, or remove the row")
+            fix = "fill it in, or remove the row, or give the input a `missing` value"
+            raise NotANumber(index, f"the cell is empty; {fix}")
         mark = self._options.decimal or _decimal_mark(text)
         if not self._options.decimal and _EITHER_WAY.fullmatch(text):
             mark = self._decimal_mark_of_file or self._usual_mark(text)

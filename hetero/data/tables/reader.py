@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 
 from hetero.data.batches import Batch
+from hetero.data.cells import USUAL_SEPARATOR, conform_cells
 from hetero.data.conforming import Value, conform
 from hetero.data.input_errors import ElementError
 from hetero.data.pieces import WHOLE, Limits, Piece
@@ -45,6 +47,7 @@ class _Rows:
 
 
 _TEXT = InputSpec(dtype="string")
+_NULLS = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N", "?"}
 _SEARCH_LIMITS = Limits(4096, 1 << 20)
 
 
@@ -58,11 +61,10 @@ class CsvFile:
     ) -> None:
         self._folder = file.path.parent
         self._file_inputs = [name for name, each in inputs.items() if each.dtype == "bytes"]
-        paths = {
-            name: inputs[name].model_copy(update={"dtype": "string"}) for name in self._file_inputs
-        }
-        inputs = {**inputs, **paths}
-        table = self._table = TableText(file.lines, str(file.path), options)
+        self._declared = inputs
+        has_bars = any(e.ragged and e.separator in (None, USUAL_SEPARATOR) for e in inputs.values())
+        inputs = {name: _as_written(declared) for name, declared in inputs.items()}
+        table = self._table = TableText(file.lines, str(file.path), options, has_bars)
         layout = self._layout = find_layout(table, inputs, keeps_cells=bool(keep))
         self._kept = [
             _Selection(each, _TEXT, [layout.header.position_to_keep(each)]) for each in keep
@@ -139,9 +141,10 @@ class CsvFile:
             is_one_column=layout.width == 1,
             has_header=layout.header_row is not None,
         )
-        for selection in rows.inputs:
+        for selection in (each for each in rows.inputs if each.name not in self._file_inputs):
             try:
                 part = selection.of_rows(start, stop)
+                part.declared = self._declared[part.name]
                 values[selection.name] = _convert(part, stop - start, numbers, self._table.place)
             except BadCell as bad:
                 row, column_index = divmod(bad.index, len(selection.positions))
@@ -156,6 +159,14 @@ class CsvFile:
                     f"inputs.{selection.name}",
                 ) from None
         return values
+
+
+def _as_written(declared: InputSpec) -> InputSpec:
+    """Paths, labels and a row's items are all texts in a table."""
+    if declared.ragged:
+        return InputSpec(dtype="string", columns=declared.columns)
+    is_text = declared.is_written_as_text
+    return declared.model_copy(update={"dtype": "string"}) if is_text else declared
 
 
 def _positions(table: TableText, layout: Layout, name: str, declared: InputSpec) -> list[int]:
@@ -191,24 +202,37 @@ def _columns_of(selections: list[_Selection]) -> set[int]:
 
 
 def _convert(selection: _Selection, rows: int, numbers: NumberParser, place: str) -> Value:
-    name, declared, cells = selection.name, selection.declared, selection.cells
-    width = len(selection.positions)
-    if declared.dtype == "string":
-        if width > 1:
-            raise InputError(
-                f"{place}: input '{name}' holds one text a row, but gets {width} columns; "
-                "give it one in `columns`, or pass --delimiter none if each line is one text",
-                f"inputs.{name}",
-            )
-        shape_of_table(name, declared, rows, width, place)
-        return cells
-    dtype = getattr(torch, declared.dtype)
-    # Before the shape, as a wrong delimiter spoils that too, and shows best in a cell.
-    elements = numbers.read(cells, whole=not (dtype.is_floating_point or dtype.is_complex))
-    shape = shape_of_table(name, declared, rows, width, place)
+    name, declared, width = selection.name, selection.declared, len(selection.positions)
+    if width > 1 and (declared.is_list or declared.ragged):
+        raise InputError(
+            f"{place}: input '{name}' holds one text a row, but gets {width} columns; "
+            "give it one in `columns`, or pass --delimiter none if each line is one text",
+            f"inputs.{name}",
+        )
+    elements: list[Any] = selection.cells
     try:
-        flat = conform(name, InputSpec(dtype=declared.dtype), elements)
+        if declared.ragged:
+            return conform_cells(name, declared, elements)
+        if not declared.is_written_as_text:
+            # Before the shape, as a wrong delimiter spoils that too, and shows best in a cell.
+            elements = _numbers_in(elements, declared, numbers)
+        shape = shape_of_table(name, declared, rows, width, place)
+        flat = conform(name, declared.model_copy(update={"shape": None}), elements)
     except ElementError as error:
         raise BadCell(error.position[0], error.fault) from None
-    assert isinstance(flat, torch.Tensor)
-    return flat.reshape(shape)
+    return flat if isinstance(flat, list) else flat.reshape(shape)
+
+
+def _numbers_in(cells: list[str], declared: InputSpec, numbers: NumberParser) -> list[Any]:
+    dtype = getattr(torch, declared.dtype)
+    whole = not (dtype.is_floating_point or dtype.is_complex)
+    if declared.missing is None:
+        return numbers.read(cells, whole)
+    gaps = [index for index, cell in enumerate(cells) if cell.strip() in _NULLS]
+    cells = cells.copy()
+    for index in gaps:
+        cells[index] = "0"
+    elements: list[Any] = numbers.read(cells, whole)
+    for index in gaps:
+        elements[index] = declared.missing
+    return elements

@@ -59,9 +59,14 @@ class Sample:
 
 class TableText:
     def __init__(
-        self, lines: Callable[[], Iterator[str]], place: str, options: TableOptions
+        self,
+        lines: Callable[[], Iterator[str]],
+        place: str,
+        options: TableOptions,
+        has_bars_in_cells: bool = False,
     ) -> None:
         """`lines` reads the file from its start, with the ends of its lines as they are."""
+        self._delimiters = _DELIMITERS.replace("|", "") if has_bars_in_cells else _DELIMITERS
         self.place = place
         self.suffix = Path(place.lower().removesuffix(".gz")).suffix
         self.options = options
@@ -110,7 +115,7 @@ class TableText:
 
     def samples(self) -> list[Sample]:
         """One for each delimiter that the file may have. None of them is empty."""
-        dialects = [self._dialect(each) for each in self.given_delimiter or _DELIMITERS]
+        dialects = [self._dialect(each) for each in self.given_delimiter or self._delimiters]
         samples = [each for each in map(self.sample, dialects) if each.rows]
         if not samples:
             for _ in self.rows(dialects[-1]):  # Raises if quotes are the cause.

@@ -6,9 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
-from torch import Tensor
-
-from hetero.data.batches import Batch, count_rows, has_rows, join_rows, take_rows
+from hetero.data.batches import Batch, count_rows, has_rows, join_rows, shape_of, take_rows
 from hetero.errors import GpuMemoryError, InputError, ModuleError
 from hetero.modules import Blueprint
 from hetero.modules.row_notes import note_on_cutting, note_on_joining, notes_from_spec
@@ -214,8 +212,6 @@ def _analyse(blueprint: Blueprint, is_training: bool, shapes: Shapes) -> RowAnal
 def _shapes_of(inputs: Mapping[str, Any]) -> Shapes:
     """With 1 for the number of rows."""
     return tuple(
-        (name, (1, *value.shape[1:]) if isinstance(value, Tensor) else (1,))
-        if has_rows(value)
-        else (name, ())
+        (name, (1, *shape_of(value)[1:]) if has_rows(value) else ())
         for name, value in inputs.items()
     )

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hetero.adapters import ragged
 from hetero.data.batches import Batch, count_rows, has_rows, take_rows
 from hetero.data.jsonable import to_array
 
@@ -29,7 +30,8 @@ def possible_traits(batch: Batch, read_by_losses: Collection[str]) -> set[Trait]
     for name, value in batch.items():
         if has_rows(value):
             traits.add((name, None))
-            if isinstance(value, Tensor) and (name in read_by_losses or not _is_floating(value)):
+            is_dense = isinstance(value, Tensor) and not value.is_nested
+            if is_dense and (name in read_by_losses or not _is_floating(value)):
                 marks = (*_MARKS, math.nan) if _is_floating(value) else _MARKS
                 traits.update((name, mark) for mark in marks)
     return traits
@@ -86,7 +88,12 @@ def _filled(chosen: set[int], others: range, size: int) -> list[int]:
     return [*sorted(chosen), *islice(cycle(unused), max(size - len(chosen), 0))]
 
 
-def _as_table(value: Tensor | list[str]) -> np.ndarray:
+def _as_table(value: Any) -> np.ndarray:
+    """Ragged rows count as differing where their lengths do."""
+    if ragged.is_jagged(value):
+        value = ragged.parts_of(value)[1].diff()
+    elif isinstance(value, list) and value and isinstance(value[0], list):
+        value = list(map(len, value))
     array = np.array(value, object) if isinstance(value, list) else to_array(value)
     return array.reshape(len(array), array.size // len(array))
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hetero.adapters import tensors_in
+from hetero.adapters import ragged, tensors_in
 from hetero.data.batches import Batch, count_rows, join_rows, split_rows
 from hetero.errors import ModuleError, UserError
 from hetero.pipeline.micro_batches import MicroBatch
@@ -17,6 +17,7 @@ from hetero.pipeline.rows.samples import altered
 from hetero.pipeline.training import Trainer
 from hetero.runtime.driver import Driver
 from hetero.runtime.runs import Deadline, ForwardRun
+from hetero.scheduler.shards import whole_name
 from hetero.spec import source_of
 from hetero.transport.messages import RunMeta
 from hetero.worker.weights import Weights
@@ -143,7 +144,7 @@ class Trials:
         if len(set(map(len, parts))) > 1:
             return False
         for whole, *pieces in zip(*parts, strict=True):
-            candidates = [*pieces[:1], *(_concatenated(pieces, axis) for axis in range(whole.ndim))]
+            candidates = [*pieces[:1], *_concatenations(pieces, whole)]
             if not any(self._agree(whole, each, reference) for each in candidates):
                 return False
         return True
@@ -168,8 +169,14 @@ class Trials:
         return source_of(reference) in self._modules
 
     def _label(self, name: str) -> str:
-        module = self._modules[source_of(name)]
+        module = self._modules[whole_name(source_of(name))]
         return f"module '{module.name}' ({module.type})"
+
+
+def _concatenations(pieces: list[Tensor], whole: Tensor) -> list[Tensor | None]:
+    if whole.is_nested:
+        return [ragged.join(pieces)]
+    return [_concatenated(pieces, axis) for axis in range(whole.ndim)]
 
 
 def _concatenated(pieces: list[Tensor], axis: int) -> Tensor | None:
@@ -179,7 +186,9 @@ def _concatenated(pieces: list[Tensor], axis: int) -> Tensor | None:
 
 def _leaves(value: Any) -> Iterator[Any]:
     """Numbers become tensors, and texts and files stay as they are."""
-    if isinstance(value, dict | list | tuple):
+    if ragged.is_jagged(value):
+        yield from ragged.parts_of(value)
+    elif isinstance(value, dict | list | tuple):
         for part in value.values() if isinstance(value, dict) else value:
             yield from _leaves(part)
     elif isinstance(value, float | np.ndarray | np.floating):

@@ -9,7 +9,8 @@ from typing import Any
 
 from hetero.errors import CheckpointError, StorageError
 
-VERSION = 1
+VERSION = 2
+"""A folder has version 1 until a snapshot's increments replace some of its journal."""
 APPLICATION_ID = int.from_bytes(b"htro")
 
 _SCHEMA = f"""
@@ -44,7 +45,7 @@ CREATE TABLE receipts (
 );
 CREATE INDEX receipts_by_age ON receipts (pipeline, step);
 PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {VERSION};
+PRAGMA user_version = 1;
 COMMIT;
 """
 
@@ -110,10 +111,10 @@ class Database:
             self._connection.executescript(_SCHEMA)
         elif application != APPLICATION_ID:
             raise self._damaged("it is empty, or another program's")
-        elif version != VERSION:
+        elif not 1 <= version <= VERSION:
             raise CheckpointError(
-                f"{self._path} has format version {version}, but this hetero reads {VERSION}; "
-                "use the hetero that wrote it, or another --state-dir"
+                f"{self._path} has format version {version}, but this hetero reads 1 to "
+                f"{VERSION}; use the hetero that wrote it, or another --state-dir"
             )
         self._connection.executescript(_PRAGMAS)
 

@@ -20,10 +20,10 @@ from hetero.storage.folder_lock import locked_folder
 logger = logging.getLogger(__name__)
 
 _NOT_OF_THE_MODEL: dict[str, Any] = {
-    **dict.fromkeys(["fallback", "outputs", "workers", "batching", "weights"], True),
-    "modules": {"__all__": {"device", "worker"}},
+    **dict.fromkeys(["fallback", "outputs", "workers", "batching", "weights", "metrics"], True),
+    "modules": {"__all__": {"device", "worker", "shards"}},
     "optimizer": {"allow_inexact_micro_batches"},
-    "inputs": {"__all__": {"columns"}},
+    "inputs": {"__all__": {"columns", "separator"}},
 }
 
 

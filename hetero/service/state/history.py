@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from hetero.adapters import ragged
 from hetero.data.safetensors_bytes import (
     bytes_as_json,
     bytes_from_json,
@@ -15,13 +16,16 @@ from hetero.data.safetensors_bytes import (
     unpack_tensors,
 )
 from hetero.errors import CheckpointError, explaining_os_errors
-from hetero.service.state.database import Database
+from hetero.service.state.database import VERSION, Database
 from hetero.storage.checkpoint import flush_folder
 from hetero.storage.history import REMEMBERED_KEYS, Entry, History, Receipt
+
+_OFFSETS = ".offsets"
 
 
 class StoredHistory(History):
     is_durable = True
+    takes_increments = True
 
     def __init__(self, database: Database, snapshots: Path, pipeline_id: str) -> None:
         self._database = database
@@ -31,6 +35,18 @@ class StoredHistory(History):
     def snapshot(self) -> Path | None:
         ((name,),) = self._database.execute("SELECT snapshot FROM pipelines WHERE id = ?", self._id)
         return None if name is None else self._snapshots / name
+
+    def snapshot_folder(self) -> Path:
+        folder = self.snapshot()
+        assert folder is not None  # a durable history takes one at its first start
+        return folder
+
+    def forget_steps(self, last: int) -> None:
+        with self._database.transaction() as database:
+            database.execute(
+                "DELETE FROM journal WHERE pipeline = ? AND step <= ?", (self._id, last)
+            )
+            database.execute(f"PRAGMA user_version = {VERSION}")
 
     def entries(self) -> Iterator[Entry]:
         """Read one by one, so that a replay holds a single batch."""
@@ -47,11 +63,11 @@ class StoredHistory(History):
                     f"step {step} of the journal in {self._snapshots.parent} is damaged; "
                     "restore the folder from a copy"
                 )
-            yield Entry(
-                step,
-                json.loads(texts, object_hook=bytes_from_json) | unpack_tensors(tensors),
-                micro_batches,
-            )
+            batch = json.loads(texts, object_hook=bytes_from_json) | unpack_tensors(tensors)
+            for key in [each for each in batch if each.endswith(_OFFSETS)]:
+                name = key.removesuffix(_OFFSETS)
+                batch[name] = ragged.jagged(batch[name], batch.pop(key))
+            yield Entry(step, batch, micro_batches)
 
     def receipt(self, key: str) -> Receipt | None:
         query = "SELECT digest, result FROM receipts WHERE pipeline = ? AND key = ?"
@@ -63,7 +79,9 @@ class StoredHistory(History):
         return batch  # `append` writes it out
 
     def append(self, entry: Entry) -> None:
-        batch = entry.batch
+        batch = dict(entry.batch)
+        for name in [name for name, value in batch.items() if ragged.is_jagged(value)]:
+            batch[name], batch[name + _OFFSETS] = ragged.parts_of(batch[name])
         lists = {name: value for name, value in batch.items() if isinstance(value, list)}
         texts = json.dumps(lists, default=bytes_as_json)
         tensors = pack_tensors({name: batch[name] for name in batch if name not in lists})

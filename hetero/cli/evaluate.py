@@ -1,0 +1,45 @@
+"""`hetero evaluate`."""
+
+import signal
+import sys
+from contextlib import redirect_stdout
+from typing import Annotated, Any
+
+from typer import Option, echo
+
+from hetero.cli import options
+from hetero.cli.loading import open_spec, start_pipeline
+from hetero.cli.signals import STOP_SIGNALS, exit_on_signal
+
+_MOST_BYTES_HELD = 64 << 20
+
+
+@options.with_table_flags
+def evaluate(
+    spec: options.Spec,
+    data: options.Data,
+    weights: options.Weights = None,
+    batch_size: Annotated[int, Option(min=1, help="Rows at a time.")] = 128,
+    timeout: Annotated[float, Option(min=0.001, help="Seconds that a batch may take.")] = 300.0,
+    address: options.Address = None,
+    fallback: options.Fallback = None,
+    wait_for_nodes: options.WaitForNodes = 0.0,
+    **table_flags: Any,
+) -> None:
+    """Print the spec's loss and metrics over the whole of some data."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, exit_on_signal)
+    loaded = open_spec(spec, fallback=fallback, weights=weights)
+
+    from hetero.data import TableOptions, dump_json
+    from hetero.jobs.training_data import TrainingData
+    from hetero.pipeline.evaluation import check_can_evaluate
+
+    with redirect_stdout(sys.stderr):  # nothing that a module prints may get into the JSON
+        check_can_evaluate(loaded)
+        table = TableOptions(**table_flags)
+        rows = TrainingData(loaded, loaded.evaluated, data, table, _MOST_BYTES_HELD)
+        keywords = {"address": address, "timeout": timeout, "wait_for_nodes": wait_for_nodes}
+        with start_pipeline(loaded, **keywords) as pipeline:
+            results = pipeline.evaluate(rows.runs_of(batch_size))
+    echo(dump_json(results))

@@ -1,0 +1,57 @@
+"""A ragged input's rows where each is one text, as in a cell of a CSV file."""
+
+import ast
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from hetero.data.conforming import Value, conform
+from hetero.data.input_errors import element_error
+from hetero.spec import InputSpec
+
+USUAL_SEPARATOR = "|"
+_OTHER_SEPARATORS = re.compile(r"[,;\s]")
+_MOST_LITERAL_CHARACTERS = 1 << 20
+
+
+def conform_cells(name: str, declared: InputSpec, value: Any) -> Value:
+    """As `conform`, but a ragged input's row may also be one text that holds its items."""
+    if declared.ragged and isinstance(value, list):
+        value = _rows_from(name, declared, value)
+    return conform(name, declared, value)
+
+
+def _rows_from(name: str, declared: InputSpec, cells: Sequence[Any]) -> list[Any]:
+    """Each text as a list of its items. Whatever is not a text stays as it is."""
+    has_numbers = declared.dtype != "string" and declared.classes is None
+    rows = list(cells)
+    for index, cell in enumerate(cells):
+        if type(cell) is not str:
+            continue
+        if (written := _written_list(cell, declared)) is not None:
+            rows[index] = written
+            continue
+        if declared.separator is None and _OTHER_SEPARATORS.search(cell.strip()):
+            reason = "may be one item or several; give the input a `separator`"
+            raise element_error(name, [len(cells)], index, cell, reason)
+        items = filter(str.strip, cell.split(declared.separator or USUAL_SEPARATOR))
+        rows[index] = list(map(_number, items) if has_numbers else items)
+    return rows
+
+
+def _written_list(cell: str, declared: InputSpec) -> list[Any] | None:
+    """pandas writes a list as `['a', 'b']`."""
+    is_bracketed = cell[:1] + cell[-1:] == "[]" and len(cell) <= _MOST_LITERAL_CHARACTERS
+    if is_bracketed and (declared.separator or ",").strip() == ",":
+        with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            return list(ast.literal_eval(cell))
+    return None
+
+
+def _number(item: str) -> Any:
+    """A text that is no number stays, for `conform` to refuse."""
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(item)
+    return item

@@ -1,0 +1,139 @@
+"""The data of `hetero train` and `hetero evaluate`: checked once, then held or read again."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from hetero.adapters import ragged
+from hetero.data import TableOptions, read_data
+from hetero.data.batches import Batch, count_rows, has_rows, size_in_bytes, take_rows
+from hetero.data.dataset import Dataset
+from hetero.data.formats import Reading
+from hetero.data.pieces import Limits, Piece
+from hetero.data.reading import joined
+from hetero.errors import InputError
+from hetero.modules.ids import IdOutOfRange, check_ids, limits_on_ids
+from hetero.spec import PipelineSpec
+from hetero.storage.tensor_file import bytes_of
+
+_PIECE = Limits(4096, 4 << 20)
+_FILES_AT_ONCE = 64
+_BYTES_FOR_AN_OBJECT = 64  # what Python takes for a text or a list, besides its contents
+
+
+class TrainingData:
+    """`whole` is all of it if that takes no more than `most_bytes` of memory, and else None."""
+
+    def __init__(
+        self,
+        spec: PipelineSpec,
+        references: Iterable[str],
+        path: Path,
+        table: TableOptions,
+        most_bytes: float,
+    ) -> None:
+        needed = spec.needed(references)
+        self._path = path
+        self._inputs = {name: each for name, each in spec.inputs.items() if name in needed}
+        self._limits = limits_on_ids(spec, needed)
+        self._dataset = Dataset(path, Reading(self._inputs, (), table, _PIECE))
+        self.rows = self.bytes = 0
+        self.whole: Batch | None = None
+        if self._inputs and all((e.shape or [-1])[0] == -1 for e in self._inputs.values()):
+            self.digest = self._survey(most_bytes)
+        else:  # its number of rows is declared, so no part of it would fit
+            self.whole = read_data(path, spec, needed, table)
+            self.rows, self.digest = count_rows(self.whole), _Digest([self.whole]).hex()
+
+    def runs_of(self, size: int, first: int = 0) -> Iterator[Batch]:
+        """So many rows at a time, in order, from the row `first` on."""
+        waiting: list[Batch] = []
+        count, position = 0, first
+        parts = [take_rows(self.whole, slice(first, None))] if self.whole else self._parts(first)
+        for part in parts:
+            start, rows = 0, count_rows(part)
+            position += rows
+            while start < rows:
+                stop = min(rows, start + size - count)
+                waiting.append(
+                    part if stop - start == rows else take_rows(part, slice(start, stop))
+                )
+                count, start = count + stop - start, stop
+                if count == size:
+                    run, waiting, count = joined(waiting, self._path), [], 0
+                    yield run
+        if position != self.rows:
+            raise InputError(f"{self._path}: the data changed while it was in use; put it back")
+        if waiting:
+            yield joined(waiting, self._path)
+
+    def _survey(self, most_bytes: float) -> str:
+        digest, parts = _Digest([]), []
+        for part in self._parts(0):
+            self.rows += count_rows(part)
+            self.bytes += size_in_bytes(part) + _BYTES_FOR_AN_OBJECT * _count_objects(part)
+            digest.add(part)
+            parts.append(part)
+            if self.bytes > most_bytes:
+                parts.clear()
+        if not self.rows:
+            raise InputError(f"{self._path}: there are no rows; add the data")
+        self.whole = joined(parts, self._path) if parts else None
+        return digest.hex()
+
+    def _parts(self, first: int) -> Iterator[Batch]:
+        for piece in self._dataset.pieces():
+            step = _FILES_AT_ONCE if piece.files else max(piece.count, 1)
+            for start in range(max(first, 0), piece.count, step):
+                part = piece.inputs(start, min(start + step, piece.count))
+                self._check_ids(part, piece, start)
+                yield part
+            first -= piece.count
+
+    def _check_ids(self, part: Batch, piece: Piece, start: int) -> None:
+        """Once the rows are shuffled, the table could not say where in the file one came from."""
+        for name, limit in self._limits.items():
+            ids = part[name]
+            if isinstance(ids, Tensor) and ids.dtype in (torch.int32, torch.int64):
+                try:
+                    check_ids(ids, limit)
+                except IdOutOfRange as bad:
+                    sentence = bad.sentence(f" in input '{name}'")
+                    raise InputError(
+                        f"{piece.place(start + bad.row)}: {sentence}", f"inputs.{name}"
+                    ) from None
+
+
+class _Digest:
+    """Of the values, however they were divided into files and pieces."""
+
+    def __init__(self, parts: Iterable[Batch]) -> None:
+        self._streams: defaultdict[str, Any] = defaultdict(hashlib.sha256)
+        for part in parts:
+            self.add(part)
+
+    def add(self, part: Batch) -> None:
+        for name, value in part.items():
+            if ragged.is_jagged(value):
+                value, offsets = ragged.parts_of(value)
+                self._streams[f"{name}.lengths"].update(bytes_of(offsets.diff()))
+            if isinstance(value, list):
+                self._streams[name].update(msgspec.json.encode(value)[1:-1] + b",")
+            elif has_rows(value) or name not in self._streams:
+                self._streams[name].update(bytes_of(value))
+
+    def hex(self) -> str:
+        digests = [self._streams[name].digest() for name in sorted(self._streams)]
+        return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+def _count_objects(part: Batch) -> int:
+    lists = [value for value in part.values() if isinstance(value, list)]
+    nested = [rows for rows in lists if isinstance(rows[0], list)]
+    return sum(map(len, lists)) + sum(sum(map(len, rows)) for rows in nested)

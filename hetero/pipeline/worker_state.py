@@ -1,0 +1,72 @@
+"""The weights and the optimizers' state in a pipeline's workers: reading them, and loading them."""
+
+from collections.abc import Callable, Collection
+from itertools import chain
+from typing import Any
+
+from hetero.runtime.driver import Driver
+from hetero.runtime.remote_state import RemoteStateDict
+from hetero.spec import PipelineSpec
+from hetero.storage.checkpoint import Checkpoint
+from hetero.storage.row_changes import ROWS, SavedChanges
+from hetero.storage.sharded import ShardLayout, WholeStateDict
+from hetero.storage.state_dicts import ChunkedStateDict, copy
+from hetero.worker.changed_rows import ChangedRows
+from hetero.worker.optimizers import Optimizers
+from hetero.worker.training_step import TrainingStep
+from hetero.worker.weights import Weights
+
+
+class WorkerState:
+    """For the holder of a turn. `among` limits a method to these addresses."""
+
+    def __init__(self, driver: Driver, spec: PipelineSpec) -> None:
+        self.layout = ShardLayout(spec)
+        self._driver = driver
+
+    def weights(self, among: Collection[str] | None = None) -> WholeStateDict:
+        return self._whole(Weights.state_dict, among)
+
+    def optimizer_state(self) -> WholeStateDict:
+        return self._whole(Optimizers.state, None)
+
+    def load(
+        self, base: Checkpoint | None, changes: SavedChanges | None, among: Collection[str] | None
+    ) -> None:
+        """Without a `base`, the workers must have their initial weights."""
+        driver, addresses = self._driver, list(chain(*self._groups(among)))
+        infos = base.optimizer_state.describe() if base else {}
+        if changes is not None:
+            infos = infos | changes.changes.describe() | changes.optimizer_state.describe()
+        driver.call_each(addresses, TrainingStep.forget)
+        driver.call_each(addresses, Optimizers.make_room_for_state, self.layout.shard_infos(infos))
+        weights, state = self.weights(among), self._whole(Optimizers.staged_state, among)
+        if base is not None:
+            copy(base.weights, weights)
+            copy(base.optimizer_state, state)
+        driver.call_each(addresses, ChangedRows.reset)
+        if changes is not None:
+            self._write_rows(changes, among)
+            copy(changes.weights, weights)
+            copy(changes.optimizer_state, state)
+        driver.call_each(addresses, Optimizers.install_state)
+
+    def _write_rows(self, changes: SavedChanges, among: Collection[str] | None) -> None:
+        holders = RemoteStateDict(self._driver, Weights.state_dict, self._groups(among)).holders
+        for block in chain.from_iterable(map(self.layout.shard_blocks, changes.blocks())):
+            table = min(block.keys() - {ROWS}, key=len)  # its state's names are longer
+            self._driver.call_each(holders.get(table, ()), Optimizers.write_rows, block)
+
+    def _whole(
+        self, state: Callable[[Any], ChunkedStateDict], among: Collection[str] | None
+    ) -> WholeStateDict:
+        return WholeStateDict(
+            RemoteStateDict(self._driver, state, self._groups(among)), self.layout
+        )
+
+    def _groups(self, among: Collection[str] | None) -> list[list[str]]:
+        groups = [
+            [address for address in replicas if among is None or address in among]
+            for replicas in self._driver.replicas
+        ]
+        return [group for group in groups if group]

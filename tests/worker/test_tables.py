@@ -1,0 +1,118 @@
+"""Updates by rows, snapshots of changed rows, and schedules: each against plain torch."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.testing import assert_close
+
+from hetero.errors import ConflictError, ModuleError
+from hetero.spec import ModuleOptimizerSpec, ScheduleSpec
+from hetero.worker import changed_rows
+from hetero.worker.changed_rows import ChangedRows
+from hetero.worker.lr_schedule import Schedule
+from hetero.worker.optimizers import Optimizers
+from hetero.worker.weights import Weights
+
+
+class Learner:
+    def __init__(self, kind="Adagrad", dtype=torch.float32, **args):
+        torch.manual_seed(0)
+        self.table = nn.Embedding(200, 5, sparse=True, dtype=dtype)
+        self.plain = copy.deepcopy(self.table)
+        self.oracle = getattr(torch.optim, kind)(self.plain.parameters(), **args)
+        weights = Weights({"table": self.table})
+        self.changes = ChangedRows(weights)
+        self.changes.reset()
+        specs = {"table.weight": ModuleOptimizerSpec(type=kind, args=args)}
+        self.optimizers = Optimizers(weights.trainable(), specs, None, self.changes)
+
+    def step(self, ids):
+        gradient = torch.randn(len(ids), 5, dtype=self.table.weight.dtype)
+        for table in (self.table, self.plain):
+            table.zero_grad()
+            table(ids).backward(gradient)
+        self.optimizers.update(["table.weight"], 0)
+        self.oracle.step()
+
+    def state(self):
+        tensors = {"table.weight": self.table.weight, **self.optimizers.state().tensors}
+        return {name: each.detach().clone() for name, each in tensors.items() if each.dim()}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("kind", "args"),
+    [
+        ("SGD", {"lr": 0.1, "maximize": True}),
+        ("SGD", {"lr": 0.1, "momentum": 0.9}),
+        ("Adagrad", {"lr": 0.1, "lr_decay": 0.2, "initial_accumulator_value": 0.3}),
+        ("SparseAdam", {"lr": 0.1, "betas": (0.8, 0.9)}),
+    ],
+    ids=str,
+)
+def test_an_update_is_torchs(kind, args, dtype):
+    learner = Learner(kind, dtype, **args)
+    for count in (300, 0, 1, 40):
+        learner.step(torch.randint(60, (count,)))
+    assert_close(learner.table.weight, learner.plain.weight)
+    state = learner.optimizers.state().tensors
+    for entry, value in learner.oracle.state[learner.plain.weight].items():
+        if not isinstance(value, torch.Tensor):
+            assert state[f"table.weight/{entry}:number"] == value
+        elif not value.is_sparse:
+            assert_close(state[f"table.weight/{entry}"], value)
+
+
+@pytest.mark.parametrize("since_base", [False, True])
+def test_a_snapshot_has_the_changed_rows_as_they_were_when_it_began(monkeypatch, since_base):
+    monkeypatch.setattr(changed_rows, "_BLOCK_BYTES", 200)
+    learner = Learner("SparseAdam")
+    learner.step(torch.arange(150, 160))
+    learner.optimizers.freeze_changes(False)
+    while learner.changes.next_blocks():
+        pass
+    learner.step(torch.arange(100))
+    expected, seen = learner.state(), []
+    assert learner.optimizers.freeze_changes(since_base).keys() == expected.keys()
+    while blocks := learner.changes.next_blocks():
+        for block in blocks:
+            seen += (rows := block.pop("rows")).tolist()
+            assert_close(block, {k: v[rows] for k, v in expected.items()}, rtol=0, atol=0)
+        learner.step(torch.randint(140, (6,)))
+    assert sorted(seen) == [*range(100), *range(150, 160 if since_base else 150)]
+
+
+@pytest.mark.parametrize(
+    "write", [lambda weight: weight.data.mul_(2), lambda weight: weight.detach()[3].zero_()]
+)
+def test_a_table_that_other_code_writes_to_is_not_kept_by_rows(write):
+    learner = Learner()
+    learner.step(torch.arange(5))
+    assert learner.optimizers.freeze_changes(False)
+    write(learner.table.weight)
+    with pytest.raises(ConflictError):
+        learner.changes.next_blocks()
+    learner.step(torch.arange(5))
+    assert not learner.optimizers.freeze_changes(True)
+    assert not learner.changes.next_blocks()
+
+
+def test_a_schedule_is_torchs_from_any_step():
+    args = {"max_lr": 0.5, "total_steps": 10}
+    spec = ScheduleSpec(type="OneCycleLR", args=args, warmup_steps=4)
+    schedule = Schedule(ModuleOptimizerSpec(type="Adam"), spec)
+    plain = torch.optim.Adam([torch.zeros(1, requires_grad=True)])
+    scheduler, expected = lr_scheduler.OneCycleLR(plain, **args), []
+    for _ in range(10):
+        expected.append((plain.param_groups[0]["lr"], plain.param_groups[0]["betas"]))
+        plain.step()
+        scheduler.step()
+    expected[:0] = [(expected[0][0] * step / 4, expected[0][1]) for step in (1, 2, 3, 4)]
+    for step in (*range(14), 9, 2, 13):
+        settings = schedule.settings_at(step)
+        assert (settings["lr"], settings["betas"]) == expected[step]
+    with pytest.raises(ModuleError, match="OneCycleLR"):
+        schedule.settings_at(30)
