@@ -16,7 +16,7 @@ def coalesced(gradient: Tensor) -> Tensor:
     bits = len(ids).bit_length()
     keys = np.sort(ids << bits | np.arange(len(ids)))
     rows, places = keys >> bits, keys & ((1 << bits) - 1)
-    starts = np.flatnonzero(np.diff(rows, prepend=-1))
+    starts = np.concatenate([[True], rows[1:] != rows[:-1]]).nonzero()[0]
     sums = functional.embedding_bag(
         torch.from_numpy(places), gradient._values(), torch.from_numpy(starts), mode="sum"
     )

@@ -26,6 +26,7 @@ from hetero.runtime.runs import (
 )
 from hetero.runtime.waiting import Waiter
 from hetero.transport.messages import RunMeta
+from hetero.worker.threads import stop_idle_threads
 from hetero.worker.training_step import TrainingStep
 from hetero.worker.weights import Weights
 from hetero.worker.wiring import StageWiring
@@ -118,6 +119,8 @@ class Trainer:
 
     def _gather(self, run: StepRun, step: int, waiter: Waiter[dict[str, float]]) -> StepGradients:
         started = time.perf_counter()
+        if self._driver.workers.is_near:
+            stop_idle_threads()  # after this process's own operators they would spin for 20 ms
         terms = waiter.wait()
         loss = sum(weight * terms[term] for term, weight in self.spec.loss.items())
         if not math.isfinite(loss):

@@ -11,6 +11,7 @@ import torch
 
 from hetero.adapters import ragged
 from hetero.scratch import scratch_folder
+from hetero.storage.tensor_file import bytes_of
 
 REMEMBERED_KEYS = 100_000
 JOURNAL_BYTES = 128 << 20  # past this, a snapshot is due
@@ -133,7 +134,9 @@ class _Arena:
             with torch.inference_mode(False):  # NumPy asks for huge pages; untouched ones are free
                 self._memory = torch.from_numpy(np.empty(JOURNAL_BYTES, np.uint8))
         self._used = start + value.nbytes
-        return self._memory[start : self._used].view(value.dtype).view(value.shape).copy_(value)
+        kept = self._memory[start : self._used]  # filled by NumPy, which wakes no further thread
+        kept.numpy()[:] = bytes_of(value.resolve_conj().resolve_neg())
+        return kept.view(value.dtype).view(value.shape)
 
     def clear(self) -> None:
         self._used = 0

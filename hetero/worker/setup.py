@@ -40,7 +40,7 @@ class PipelineSetup:
         changes = ChangedRows(context.weights)
         optimizers = self._optimizers(own, context.weights, changes)
         at_once = spec.optimizer is not None and spec.optimizer.update_during_backward
-        step = TrainingStep(context.weights, optimizers, at_once)
+        step = TrainingStep(context, optimizers, at_once)
         for part in (changes, optimizers, step):
             worker.add_part(part)
         worker.stages = StageRunner(context, spec, plan, step, self.max_result_bytes)

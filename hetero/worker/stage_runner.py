@@ -244,12 +244,7 @@ class StageRunner:
 
 
 def _stages_at_once(plan: Plan) -> list[int]:
-    """For each stage: how many on its node compute when it does, in a step of one micro-batch.
-
-    It is 0 for all if there are replicas, whose updates must agree to the last bit.
-    """
-    if any(len(worker.replicas) > 1 for worker in plan.workers):
-        return [0] * len(plan.stages)
+    """For each stage: how many on its node compute when it does, in a step of one micro-batch."""
     nodes = {worker.name: worker.replicas[0].node for worker in plan.workers}
     counts = Counter((nodes[stage.worker], stage.depth) for stage in plan.stages)
     return [counts[nodes[stage.worker], stage.depth] for stage in plan.stages]

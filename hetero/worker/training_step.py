@@ -10,8 +10,8 @@ from hetero.errors import HeteroError, ModuleError, summarize
 from hetero.modules.sparse import coalesced
 from hetero.scheduler.shards import whole_name
 from hetero.spec import source_of
+from hetero.worker.context import WorkerContext
 from hetero.worker.optimizers import Optimizers
-from hetero.worker.weights import Weights
 
 _TAKE_SPARSE_GRADIENTS = ("SGD", "Adagrad", "SparseAdam")
 MOST_BLAS_ELEMENTS = 2**30  # BLAS counts them in 32 bits
@@ -20,8 +20,11 @@ MOST_BLAS_ELEMENTS = 2**30  # BLAS counts them in 32 bits
 class TrainingStep:
     """A step is `begin`, the micro-batches, `measure`, and then `commit` or `abandon`."""
 
-    def __init__(self, weights: Weights, optimizers: Optimizers, updates_at_once: bool) -> None:
-        self._weights = weights
+    def __init__(
+        self, context: WorkerContext, optimizers: Optimizers, updates_at_once: bool
+    ) -> None:
+        self._context = context
+        self._weights = weights = context.weights
         self._optimizers = optimizers
         self._updates_at_once = updates_at_once
         self._parameters = weights.trainable()
@@ -49,10 +52,12 @@ class TrainingStep:
         """The sum of the squares of this step's gradients. Raises if they cannot be applied."""
         self.begin(run, steps_before)
         self._optimizers.check_schedule(steps_before)
+        self._context.choose_threads(is_inference=False)  # all workers do this at once
         squares = [self._squares(name, each) for name, each in self._parameters.items()]
         return self._squares_so_far + sum(map(_total, squares))  # a GPU has them all queued
 
     def commit(self, gradient_scale: float) -> None:
+        self._context.choose_threads(is_inference=False)
         gradients = {n: each.grad for n, each in self._parameters.items() if each.grad is not None}
         if gradient_scale != 1:
             for name, gradient in gradients.items():
