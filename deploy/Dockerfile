@@ -38,6 +38,6 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install -c /opt/source/constraints.txt ${TORCH_INDEX:+--index-url $TORCH_INDEX} torch
 COPY pyproject.toml README.md /opt/source/
 COPY hetero /opt/source/hetero
-RUN pip install -c /opt/source/constraints.txt "/opt/source[hf]"
+RUN pip install -c /opt/source/constraints.txt "/opt/source[hf,metrics,parquet]"
 COPY examples /home/hetero/examples
 USER 1000:1000

@@ -31,6 +31,17 @@ def parts_of(tensor: Any) -> tuple[Tensor, Tensor]:
     return torch.cat(rows), ends
 
 
+def aligned(values: Sequence[Any]) -> list[Any]:
+    """torch combines two jagged tensors only if they have the very same tensor of offsets."""
+    results, seen = list(values), list[Tensor]()
+    for place, value in enumerate(values):
+        if is_jagged(value):
+            items, offsets = parts_of(value)
+            seen.append(next((each for each in seen if torch.equal(each, offsets)), offsets))
+            results[place] = jagged(items, seen[-1])
+    return results
+
+
 def rows_of(tensor: Tensor) -> Sequence[Tensor]:
     values, offsets = parts_of(tensor)
     return values.split(offsets.diff().tolist())

@@ -88,7 +88,7 @@ def train(
     # Whatever a module or Ray prints must not end up inside the JSON.
     with locked_folder(folder, "training run"), redirect_stdout(sys.stderr):
         loop = TrainLoop(loaded, batches, epochs, folder, held_out)
-        if loop.is_finished:
+        if loop.is_finished and not loop.owes_validation:
             done = loop.position.epoch
             _tell(f"nothing to do: {folder} has reached epoch {done}; raise --epochs to go on")
         else:

@@ -40,9 +40,10 @@ def count_rows(batch: Mapping[str, Any]) -> int:
 
 
 def shape_of(value: Any) -> tuple[int, ...]:
-    """As far as all rows share it. A list's or a jagged tensor's is just its number of rows."""
-    is_dense = isinstance(value, Tensor) and not value.is_nested
-    return tuple(value.shape) if is_dense else (len(value),)
+    """As far as all rows share it: a list's is its length, and a jagged tensor's lacks an axis."""
+    if not isinstance(value, Tensor):
+        return (len(value),)
+    return (value.size(0), *value.shape[2:]) if value.is_nested else tuple(value.shape)
 
 
 def length_of_item(item: str | bytes | list[str]) -> int:

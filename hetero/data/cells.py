@@ -1,4 +1,4 @@
-"""A ragged input's rows where each is one text, as in a cell of a CSV file."""
+"""Inputs as files and requests write them, where a ragged row may be one text, as in a CSV cell."""
 
 import ast
 import re
@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from torch import Tensor
+
 from hetero.data.conforming import Value, conform
 from hetero.data.input_errors import element_error
+from hetero.data.jsonable import to_array
 from hetero.spec import InputSpec
 
 USUAL_SEPARATOR = "|"
@@ -15,8 +18,10 @@ _OTHER_SEPARATORS = re.compile(r"[,;\s]")
 _MOST_LITERAL_CHARACTERS = 1 << 20
 
 
-def conform_cells(name: str, declared: InputSpec, value: Any) -> Value:
-    """As `conform`, but a ragged input's row may also be one text that holds its items."""
+def conform_written(name: str, declared: InputSpec, value: Any) -> Value:
+    """As `conform`, but a ragged row may be one text, and a tensor holds labels as a list does."""
+    if declared.classes is not None and isinstance(value, Tensor):
+        value = to_array(value)
     if declared.ragged and isinstance(value, list):
         value = _rows_from(name, declared, value)
     return conform(name, declared, value)
@@ -43,7 +48,8 @@ def _rows_from(name: str, declared: InputSpec, cells: Sequence[Any]) -> list[Any
 def _written_list(cell: str, declared: InputSpec) -> list[Any] | None:
     """pandas writes a list as `['a', 'b']`."""
     is_bracketed = cell[:1] + cell[-1:] == "[]" and len(cell) <= _MOST_LITERAL_CHARACTERS
-    if is_bracketed and (declared.separator or ",").strip() == ",":
+    separator = declared.separator or USUAL_SEPARATOR
+    if is_bracketed and (separator in ", " or separator not in cell):
         with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
             return list(ast.literal_eval(cell))
     return None

@@ -12,11 +12,12 @@ import numpy as np
 import safetensors.torch
 
 from hetero.data.batches import Batch, count_rows, take_rows
+from hetero.data.cells import conform_written
 from hetero.data.conforming import conform
 from hetero.data.json_files import parse_json, read_json
 from hetero.data.parquet import parquet_pieces
 from hetero.data.pieces import WHOLE, Limits, Piece
-from hetero.data.records import RecordReader
+from hetero.data.records import RecordReader, with_all_keys
 from hetero.data.streams import DataFile, format_of
 from hetero.data.tables.options import TableOptions
 from hetero.data.tables.reader import CsvFile
@@ -73,7 +74,7 @@ def pieces_of(file: DataFile, reading: Reading) -> Iterator[Piece]:
         )
     content = read_json(decode(file.read(), place), reading.inputs, place)
     if isinstance(content, list) and content and isinstance(content[0], dict):
-        first = content[0], f"{place}, row 1"
+        first = with_all_keys(content[0], content, reading.inputs), f"{place}, row 1"
         reader = RecordReader(file.path, "row", *first, reading.inputs, reading.keep)
         return iter([reader.piece(content, range(1, len(content) + 1), {})])
     return iter([_named_arrays(content, file.path, reading)])
@@ -95,7 +96,8 @@ def _json_lines(file: DataFile, reading: Reading) -> Iterator[Piece]:
         if is_empty and isinstance(lines.values[good[0]], dict):
             records = (row for row in good if isinstance(lines.values[row], dict))
             row = max(records, key=lambda row: len(lines.values[row]))
-            example = lines.values[row], f"{path}, line {lines.numbers[row]}"
+            fullest = with_all_keys(lines.values[row], lines.values, reading.inputs)
+            example = fullest, f"{path}, line {lines.numbers[row]}"
             reader = RecordReader(path, "line", *example, reading.inputs, reading.keep)
         is_empty = False
         yield reader.piece(*lines) if reader else _bare_rows(lines, path, reading)
@@ -169,7 +171,7 @@ def _row_of(path: Path, row: int) -> str:
 def _conformed(content: Any, place: str, inputs: Mapping[str, InputSpec]) -> Batch:
     try:
         return {
-            name: conform(name, declared, _find(name, content, inputs))
+            name: conform_written(name, declared, _find(name, content, inputs))
             for name, declared in inputs.items()
             if declared.dtype != "bytes"
         }

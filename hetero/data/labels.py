@@ -1,5 +1,6 @@
 """An input with `classes`: each label becomes its position among them."""
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -22,7 +23,7 @@ def positions_of(name: str, declared: InputSpec, value: Any, dtype: Any) -> Tens
     known |= numbers or {position: position for position in range(len(classes))}
     if declared.missing is not None:
         fill = known[declared.missing] if isinstance(declared.missing, str) else declared.missing
-        known = {"": fill, None: fill} | known
+        known = {"": fill, None: fill} | ({} if numbers else {fill: fill}) | known
     shape, labels, _ = flatten(name, [value] if isinstance(value, str) else value)
     positions = []
     for index, label in enumerate(labels):
@@ -40,6 +41,8 @@ def _look_up(label: Any, known: dict[Any, Any]) -> Any:
         spellings = [label.strip()]
         if _is_number(label) and any(type(each) is float for each in known):
             spellings.append(float(label))
+    elif isinstance(label, float) and math.isnan(label):  # pandas' null
+        spellings = [None]
     else:
         spellings = [label] if label is None or isinstance(label, str | int | float) else []
     return next((known[each] for each in spellings if each in known), None)

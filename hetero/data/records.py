@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hetero.data.batches import Batch
-from hetero.data.cells import conform_cells
+from hetero.data.cells import conform_written
 from hetero.data.conforming import conform
 from hetero.data.input_errors import ElementError
 from hetero.data.pieces import Piece
@@ -88,7 +88,7 @@ class RecordReader:
             try:
                 table = [row[0] for row in rows] if by_name else rows
                 if declared.ragged:
-                    values[name] = conform_cells(name, declared, table)
+                    values[name] = conform_written(name, declared, table)
                     continue
                 value = conform(name, declared.model_copy(update={"shape": None}), table)
             except ElementError as error:
@@ -104,6 +104,23 @@ class RecordReader:
             except InputError as error:
                 raise InputError(f"{place}: {error}", error.field) from None
         return values
+
+
+def with_all_keys(
+    example: dict[str, Any], records: Sequence[Any], inputs: Mapping[str, InputSpec]
+) -> dict[str, Any]:
+    """Where records may leave keys out: the example with those that it lacks, in their places."""
+    if all(declared.missing is None for declared in inputs.values()):
+        return example
+    for record in records:
+        if isinstance(record, dict) and record.keys() - example.keys():
+            keys, place = list(example), 0
+            for key in record:
+                if key not in example:
+                    keys.insert(place, key)
+                place = keys.index(key) + 1
+            example = {key: example.get(key, record.get(key)) for key in keys}
+    return example
 
 
 def _is_under_its_name(

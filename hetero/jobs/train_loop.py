@@ -62,6 +62,12 @@ class TrainLoop:
         return self.position.epoch >= self.epochs
 
     @property
+    def owes_validation(self) -> bool:
+        """Whether the checkpoint is at the end of an epoch that has not been validated."""
+        is_at_end = self.position.epoch > 0 and not self.position.batch
+        return self.validation is not None and is_at_end and not self.validation.has_seen(self.step)
+
+    @property
     def current_epoch(self) -> int:
         """The epoch of the latest step, counted from 1."""
         return self.position.epoch + bool(self.position.batch)
@@ -77,6 +83,9 @@ class TrainLoop:
         """To the end, or until told to stop. An error leaves the last checkpoint as it was."""
         pipeline.load_checkpoint(self.folder)
         with self.history.appending():
+            if self.owes_validation:
+                self._validate(pipeline)
+                self._draw()
             for batch, after in self.data.batches(self.position, self.epochs):
                 self._train_on(pipeline, batch, micro_batches)
                 self.position = after
@@ -127,11 +136,14 @@ class TrainLoop:
         started = time.monotonic()
         self.history.flush_to_disk()
         pipeline.save_checkpoint(self.folder, msgspec.to_builtins(self.position))
+        self._draw()
+        self._saved_at = time.monotonic()
+        self._saving_seconds = self._saved_at - started
+
+    def _draw(self) -> None:
         curves = self.validation.curves() if self.validation else {}
         drawing = draw_curves(self.spec.name, self.history.curve.points(), curves)
         write_atomically(self.folder / CURVES, drawing.encode())
-        self._saved_at = time.monotonic()
-        self._saving_seconds = self._saved_at - started
 
     def _is_save_due(self, save_every: int | None) -> bool:
         if save_every is not None:

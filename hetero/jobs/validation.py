@@ -2,6 +2,7 @@
 
 import json
 import math
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,9 @@ class Validation:
     def latest(self) -> dict[str, Any] | None:
         return self._own[-1]["results"] if self._own else None
 
+    def has_seen(self, step: int) -> bool:
+        return any(line["step"] == step for line in self._own)
+
     def run(self, pipeline: Pipeline, epoch: int) -> bool:
         """True if the weights are the best so far, by the loss."""
         try:
@@ -71,8 +75,9 @@ class Validation:
 
     @property
     def _own(self) -> list[dict[str, Any]]:
-        """Results on other data cannot be compared with these."""
-        return [line for line in self._lines if line["data"] == self._data.digest[:16]]
+        """Those since the data last changed. Earlier ones cannot be compared with them."""
+        own = takewhile(lambda line: line["data"] == self._data.digest[:16], self._lines[::-1])
+        return list(own)[::-1]
 
     def _read(self) -> list[dict[str, Any]]:
         with explaining_os_errors(f"read {self._path}"):

@@ -29,16 +29,14 @@ _LOOKING_ACROSS_ROWS = ("Adafactor", "Muon")
 
 def check_optimizers(spec: PipelineSpec) -> None:
     """Let their own constructors judge the args, on a dummy weight."""
-    fields = {f"modules.{module.name}.optimizer": module.optimizer for module in spec.modules}
-    for field, optimizer in {"optimizer": spec.optimizer, **fields}.items():
-        if optimizer is not None:
-            trial = _trial_of(optimizer, field)
-            if spec.optimizer and spec.optimizer.schedule:
-                _check_schedule(spec.optimizer.schedule, trial)
+    usual = spec.optimizer and _trial_of(spec.optimizer, "optimizer", spec.optimizer.schedule)
     for module in spec.modules:
-        optimizer = module.optimizer or spec.optimizer
-        if module.shards > 1 and optimizer is not None and not module.frozen:
-            _check_takes_shards(module, optimizer)
+        trial, field = usual, f"modules.{module.name}.optimizer"
+        if module.optimizer is not None:
+            schedule = spec.optimizer.schedule if spec.optimizer else None
+            trial = _trial_of(module.optimizer, field, schedule)
+        if isinstance(trial, Optimizer):
+            check_takes_shards(module, type(trial), trial.param_groups[0])
 
 
 def describe_optimizers(spec: PipelineSpec) -> str | None:
@@ -65,7 +63,7 @@ def _resolve(name: str, field: str) -> type[Optimizer]:
     return _OPTIMIZERS[name]
 
 
-def _trial_of(spec: ModuleOptimizerSpec, place: str) -> Optimizer:
+def _trial_of(spec: ModuleOptimizerSpec, place: str, schedule: ScheduleSpec | None) -> Optimizer:
     optimizer, field = _resolve(spec.type, f"{place}.type"), f"{place}.args"
     check_arguments(optimizer, spec.args, field, given=["params"])
 
@@ -75,9 +73,12 @@ def _trial_of(spec: ModuleOptimizerSpec, place: str) -> Optimizer:
 
     trial = type(optimizer.__name__, (optimizer,), {"add_param_group": add_param_group})
     try:
-        return trial([torch.zeros(2, 2, requires_grad=True)], **spec.args)
+        made = trial([torch.zeros(2, 2, requires_grad=True)], **spec.args)
     except Exception as error:
         raise _refusal(field, spec.type, error) from error
+    if schedule is not None:
+        _check_schedule(schedule, made)
+    return made
 
 
 def _check_schedule(spec: ScheduleSpec, optimizer: Optimizer) -> None:
@@ -103,11 +104,13 @@ def _check_schedule(spec: ScheduleSpec, optimizer: Optimizer) -> None:
         raise _refusal(field, spec.type, error) from error
 
 
-def _check_takes_shards(table: ModuleSpec, optimizer: ModuleOptimizerSpec) -> None:
-    field = f"modules.{table.name}.optimizer"
-    has_sparse_state = optimizer.args.get("momentum") and table.args.get("sparse")
-    if optimizer.type in _LOOKING_ACROSS_ROWS or has_sparse_state:
-        what = f"{optimizer.type} with momentum" if has_sparse_state else optimizer.type
+def check_takes_shards(module: ModuleSpec, kind: type, settings: dict[str, Any]) -> None:
+    """`settings` are a group's, which a schedule such as OneCycleLR may have given a momentum."""
+    field, name = f"modules.{module.name}.optimizer", kind.__name__
+    has_sparse_state = settings.get("momentum") and module.args.get("sparse")
+    is_divided = module.shards > 1 and not module.frozen
+    if is_divided and (name in _LOOKING_ACROSS_ROWS or has_sparse_state):
+        what = f"{name} with momentum, its own or a schedule's," if has_sparse_state else name
         raise SpecError(
             f"{field}: the state of {what} cannot be divided among shards; give the table an "
             "optimizer of its own, such as Adagrad",

@@ -182,7 +182,7 @@ class RowAnalysis:
             dtypes = [getattr(torch, self._spec.inputs[origin].dtype)]
             dtypes += [self._built[each].dtype for each in casts]
             return len({each.is_floating_point for each in dtypes}) > 1
-        targets = self._traces[0].value(_targets_of(spec))
+        targets = self._traces[0].value(targets_of(spec))
         if isinstance(targets, Tensor):
             return not targets.is_floating_point()
         return not self._lacks_shapes
@@ -198,7 +198,7 @@ class RowAnalysis:
 def origin_of_targets(spec: PipelineSpec, loss: ModuleSpec) -> tuple[str, list[str]]:
     """The value whose elements are a loss's targets, and the `Cast`s on their way."""
     modules = {module.name: module for module in spec.modules}
-    origin, casts = _targets_of(loss), []
+    origin, casts = targets_of(loss), []
     while origin in modules and modules[origin].type in _KEEP_ELEMENTS:
         if modules[origin].type == "Cast":
             casts.append(origin)
@@ -206,7 +206,7 @@ def origin_of_targets(spec: PipelineSpec, loss: ModuleSpec) -> tuple[str, list[s
     return origin, casts
 
 
-def _targets_of(loss: ModuleSpec) -> str:
+def targets_of(loss: ModuleSpec) -> str:
     return loss.inputs["target"] if isinstance(loss.inputs, dict) else loss.references[1]
 
 

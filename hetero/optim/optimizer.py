@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from hetero.errors import InputError, SpecError, summarize
+from hetero.modules.optimizers import check_takes_shards
 from hetero.pipeline.custom_loop import CustomLoop
 from hetero.pipeline.pipeline import Pipeline
 from hetero.scheduler.shards import whole_name
-from hetero.spec import source_of
+from hetero.spec import ModuleSpec, source_of
 from hetero.split.empty_tensors import no_data
 from hetero.split.plain_optimizers import excuse
 from hetero.split.remote_tensors import RemoteTensor
@@ -35,6 +36,7 @@ class _PipelineWeight(nn.Parameter):
     """Holds the place of a pipeline's weight in `param_groups`."""
 
     pipeline: Pipeline
+    module: ModuleSpec
     weight_name: str
 
     @property
@@ -93,6 +95,8 @@ class Optimizer(torch.optim.Optimizer):
             self._names.setdefault(site, [{} for _ in self.param_groups])[-1][number] = name
             if site is None:
                 self._local_parameters[name] = parameter
+            elif isinstance(parameter, _PipelineWeight):
+                check_takes_shards(parameter.module, self._kind, self.param_groups[-1])
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -257,6 +261,7 @@ def _weights_of(pipeline: Pipeline) -> Iterator[Tensor]:
     for name in sorted(described, key=lambda name: order[whole_name(source_of(name))]):
         weight = _PipelineWeight(no_data(*described[name], torch.device("cpu")))
         weight.pipeline, weight.weight_name = pipeline, name
+        weight.module = pipeline.spec.modules[order[whole_name(source_of(name))]]
         yield weight
 
 

@@ -5,11 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from hetero.data.batches import Batch
+from hetero.data.batches import Batch, has_rows
 from hetero.errors import InputError, ModuleError, SpecError
 from hetero.modules.metrics import Metric
-from hetero.pipeline.micro_batches import BatchSplitter
-from hetero.spec import PipelineSpec, source_of
+from hetero.modules.rows import AVERAGE_OVER_TARGETS, targets_of
+from hetero.pipeline.micro_batches import BatchSplitter, weight_of_targets
+from hetero.spec import ModuleSpec, PipelineSpec, source_of
 
 
 def check_can_evaluate(spec: PipelineSpec) -> None:
@@ -35,7 +36,10 @@ class Evaluation:
         self._divisors = dict.fromkeys(self._factors, 0.0)
         self._batches = 0
         of_metrics = [each for metric in spec.metrics.values() for each in metric.references]
-        self.wanted = tuple(dict.fromkeys([*self._factors, *of_metrics]))
+        modules = {module.name: module for module in spec.modules}
+        self._losses = {each: modules[source_of(each)] for each in self._factors}
+        targets = [targets_of(e) for e in self._losses.values() if e.type in AVERAGE_OVER_TARGETS]
+        self.wanted = tuple(dict.fromkeys([*self._factors, *targets, *of_metrics]))
 
     def add(self, batch: Batch, outputs: Batch) -> None:
         self._batches += 1
@@ -44,7 +48,7 @@ class Evaluation:
             if self._splitter.reduction_of(reference) == "sum":
                 self._sums[reference] += value
                 self._divisors[reference] = 1.0
-            elif divisor := self._splitter.divisor_of(reference, batch):
+            elif divisor := _divisor_of(self._losses[reference], batch, outputs):
                 self._sums[reference] += value * divisor
                 self._divisors[reference] += divisor
         for name, metric in self._metrics.items():
@@ -59,6 +63,15 @@ class Evaluation:
         ]
         metrics = {name: metric.result() for name, metric in self._metrics.items()}
         return {"loss": sum(terms), **metrics} if terms else metrics
+
+
+def _divisor_of(loss: ModuleSpec, batch: Batch, outputs: Batch) -> float:
+    """Of a mean. Inputs may differ in length, as ids and offsets do, so its own target counts."""
+    if loss.type in AVERAGE_OVER_TARGETS and not outputs[targets_of(loss)].is_floating_point():
+        return weight_of_targets(loss, outputs[targets_of(loss)])
+    lengths = {name: len(value) for name, value in batch.items() if has_rows(value)}
+    own = [lengths[each] for each in loss.references if each in lengths]
+    return min(own or lengths.values(), default=1)
 
 
 def _scalar(reference: str, value: Any) -> float:

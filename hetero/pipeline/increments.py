@@ -41,7 +41,7 @@ class Increment:
         self._holders = holders
         self._started = time.monotonic()
         self._is_cancelled = False
-        self._error: HeteroError | None = None
+        self.error: HeteroError | None = None  # none, if the next can be expected to succeed
         earlier = read_changes(folder) if follows_earlier else None
         self._earlier = None if earlier is None or _is_overgrown(earlier) else earlier
         frozen = driver.call_each(holders, Optimizers.freeze_changes, self._earlier is None)
@@ -63,10 +63,7 @@ class Increment:
         return not self._thread.is_alive()
 
     def wait(self) -> None:
-        """Raises if it could not be written, unless a further one can be expected to succeed."""
         self._thread.join()
-        if self._error is not None:
-            raise self._error.again()
 
     def cancel(self) -> None:
         self._is_cancelled = True
@@ -80,9 +77,9 @@ class Increment:
                     self._writer.commit(self.step, self._by_rows, self._earlier)
                     self.seconds, self.is_written = time.monotonic() - self._started, True
         except HeteroError as error:
-            self._error = error
+            self.error = error
         except Exception as error:
-            self._error = ResourceError(f"cannot take a snapshot ({summarize(error)}); try again")
+            self.error = ResourceError(f"cannot take a snapshot ({summarize(error)}); try again")
 
     def _write_rows(self) -> bool:
         """False if it was cancelled."""

@@ -15,7 +15,7 @@ from hetero.data.batches import Batch, count_rows, take_rows
 from hetero.errors import SpecError
 from hetero.modules import Blueprint
 from hetero.modules.rows import AVERAGE_OVER_TARGETS, LINEAR_IN_LOSSES, origin_of_targets
-from hetero.spec import PipelineSpec, source_of
+from hetero.spec import ModuleSpec, PipelineSpec, source_of
 
 
 @dataclass(frozen=True)
@@ -89,13 +89,13 @@ class BatchSplitter:
         reduction = module and (module.reduction or own)
         return {"sum": "sum", "mean": "mean", "batchmean": "mean"}.get(reduction or "")
 
-    def divisor_of(self, reference: str, batch: Batch) -> float:
+    def _divisor_of(self, reference: str, batch: Batch) -> float:
         """What a mean divides by: the rows, or the weight of the targets that are not ignored."""
         loss = self._modules[source_of(reference)]
         if loss.type in AVERAGE_OVER_TARGETS:
             targets = batch.get(origin_of_targets(self._spec, loss)[0])
             if targets is not None and not targets.is_floating_point():
-                return _weigh(targets, loss.args.get("ignore_index", -100), loss.args.get("weight"))
+                return weight_of_targets(loss, targets)
         return count_rows(batch)
 
     def _shares(self, reference: str, cut: list[MicroBatch]) -> list[float]:
@@ -108,12 +108,13 @@ class BatchSplitter:
                 "that module `reduction: mean` or `reduction: sum`, or use one micro-batch",
                 field=f"modules.{source_of(reference)}.reduction",
             )
-        counts = [self.divisor_of(reference, each.inputs) for each in cut]
+        counts = [self._divisor_of(reference, each.inputs) for each in cut]
         total = sum(counts)
         return [count / total for count in counts] if total else [each.share for each in cut]
 
 
-def _weigh(targets: Tensor, ignored: int, class_weights: list[float] | None) -> float:
+def weight_of_targets(loss: ModuleSpec, targets: Tensor) -> float:
+    ignored, class_weights = loss.args.get("ignore_index", -100), loss.args.get("weight")
     kept = targets.long()[targets.long() != ignored]
     if class_weights is None:
         return len(kept)

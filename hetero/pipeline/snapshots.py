@@ -82,17 +82,19 @@ class Snapshots:
                 self._driver.call_each(list(self._driver.workers.handles), ChangedRows.reset)
 
     def cancel(self) -> None:
-        increment, self._increment = self._increment, None
-        if increment is not None:
-            increment.cancel()
+        if self._increment is not None:
+            self._increment.cancel()
+        self._increment = None
 
     def start_afresh(self) -> None:
         """The workers hold what the snapshot does."""
         self.journal = Cost()
 
     def _settle(self, increment: Increment) -> None:
+        increment.wait()  # if this is interrupted, the thread must not be forgotten
         self._increment = None
-        increment.wait()
+        if increment.error is not None:
+            raise increment.error.again()
         if increment.is_written:
             self._has_gap, self._seconds_for_rows = False, increment.seconds
             self._history.forget_steps(increment.step)

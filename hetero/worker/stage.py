@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hetero.adapters import adapt, map_tensors
+from hetero.adapters import adapt, map_tensors, ragged
 from hetero.errors import ModuleError, summarize
 from hetero.kernels import L1Penalty, l1_penalty
 from hetero.modules import Invocation, is_foreign, pick
@@ -89,6 +89,7 @@ class Stage:
         self.wiring = wiring
         self.names = ", ".join(dict.fromkeys(f"'{whole_name(e.name)}'" for e in wiring.modules))
         self._spec = spec
+        self._has_ragged_inputs = any(each.ragged for each in spec.inputs.values())
         self._device = device
         self._is_on_gpu = device.type != "cpu"
         self._for_caller = [
@@ -144,6 +145,8 @@ class Stage:
             try:
                 if step.gets_copies:
                     arguments = map_tensors(Tensor.clone, arguments, strict=False)
+                if self._has_ragged_inputs and len(arguments) > 1:
+                    arguments = ragged.aligned(arguments)
                 values[step.name] = step.invocation.call(compute, arguments)
             except Exception as error:
                 raise self._failure(step, arguments, meta, error) from error

@@ -100,5 +100,6 @@ def test_closing_does_not_wait_for_a_dead_ray():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_six_replicas_start_on_one_gpu():
     assert run(*OWNER, "share_one_gpu", env=own_environment(), cwd=ROOT).stdout == "1 6\n"

@@ -27,6 +27,7 @@ def test_outputs_and_gradients_across_nodes_equal_plain_torch(on_cluster):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_each_of_ray_datas_actors_runs_a_pipeline_of_its_own(on_cluster):
     on_cluster(scenarios.run_inside_ray_data)
 
@@ -36,6 +37,7 @@ def test_neighbours_share_a_node_and_labels_choose_it(on_cluster):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_pipelines_spread_over_gpus_whose_free_parts_do_not_add_up(on_cluster):
     on_cluster(scenarios.spread_over_the_gpus_of_a_node)
 

@@ -5,6 +5,7 @@ import json
 import pyarrow
 import pyarrow.parquet
 import pytest
+import safetensors.torch
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -70,6 +71,7 @@ def test_json_lines_and_parquet(tmp_path):
         ("a|b\nc|d\n", None, [["a", "b"], ["c", "d"]]),
         ("a  b\n\nc \n", " ", [["a", "b"], [], ["c"]]),
         ("\"['a', 'b']\"\n[]\n", None, [["a", "b"], []]),
+        ("\"['a', 'b']\"\n[gone]\n", "|", [["a", "b"], ["[gone]"]]),
     ],
 )
 def test_a_lone_column_of_lists(tmp_path, text, separator, expected):
@@ -102,9 +104,24 @@ def test_without_missing_a_text_is_empty_and_a_number_an_error(tmp_path):
         read(tmp_path / "gap.csv", {"x": {"columns": ["x"]}})
 
 
+def test_records_may_leave_out_keys_that_have_a_missing_value(tmp_path):
+    records = [{"a": 1, "c": 3}, {"a": 4, "b": 5}, {}]
+    (tmp_path / "rows.json").write_text(json.dumps(records))
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, records)))
+    for name in ("rows.json", "rows.jsonl"):
+        found = read(tmp_path / name, {"x": {"columns": "a:c", "missing": 0}})
+        assert found == {"x": [[1, 0, 3], [4, 5, 0], [0, 0, 0]]}
+
+
+def test_a_file_of_tensors_holds_labels(tmp_path):
+    safetensors.torch.save_file({"x": torch.tensor([1, 2])}, tmp_path / "x.safetensors")
+    assert read(tmp_path / "x.safetensors", {"x": {"classes": [1, 2, 3]}}) == {"x": [0, 1]}
+
+
 def test_labels_and_positions():
     pets = {"classes": ["cat", "dog"], "missing": -100}
     assert conformed(["dog", " cat", None, "", 1], **pets).tolist() == [1, 0, -100, -100, 1]
+    assert conformed([0, -100, float("nan")], **pets).tolist() == [0, -100, -100]
     assert conformed(torch.tensor([1, -100]), **pets).tolist() == [1, -100]
     assert conformed([5, "1", "5.0"], classes=[1, 5]).tolist() == [1, 0, 1]
     assert conformed([True], classes=["false", "true"]).tolist() == [1]

@@ -118,7 +118,9 @@ def server():
         yield started
 
 
-@pytest.mark.parametrize("example", EXAMPLES)
+@pytest.mark.parametrize(
+    "example", [pytest.param(e, marks=[pytest.mark.long] * (e != "embed")) for e in EXAMPLES]
+)
 def test_an_example_answers_as_transformers_does(example, ray_cluster, server, tmp_path):
     spec, (make_data, load) = load_spec(ROOT / f"examples/{example}.yaml"), EXAMPLES[example]
     (tmp_path / "data").mkdir()

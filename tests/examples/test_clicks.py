@@ -97,6 +97,7 @@ def run(tmp_path_factory):
 def test_it_reaches_plain_torchs_auc(run):
     folder, summary, best = run
     held = rows_in(folder / "held.tsv")
+    assert summary["best"]["auc"] == pytest.approx(best.auc(held), abs=1e-5)
     torch.manual_seed(0)
     assert summary["validation"]["auc"] > Plain().fit(rows_in(folder / "log.tsv")).auc(held) - 0.015
     assert summary["validation"]["auc"] > 0.7
@@ -104,12 +105,19 @@ def test_it_reaches_plain_torchs_auc(run):
     assert epochs[-1]["results"] == summary["validation"]
     assert min(each["results"]["loss"] for each in epochs) == summary["best"]["loss"]
     assert "auc" in (folder / "saved/curves.svg").read_text()
+
+
+@pytest.mark.long
+def test_evaluate_gives_plain_torchs_figures(run):
+    folder, summary, best = run
+    held = rows_in(folder / "held.tsv")
     flags = ["--data", folder / "held.tsv", "--no-header", "--weights", summary["best"]["weights"]]
     with Training(SPEC, *flags, command="evaluate") as evaluation:
         expected = {"loss": best.loss(held).item(), "auc": best.auc(held)}
         assert evaluation.summary() == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.long
 def test_it_is_served_and_what_it_learns_there_outlives_the_server(run, tmp_path):
     folder, summary, best = run
     rows = rows_in(folder / "held.tsv")[:64]

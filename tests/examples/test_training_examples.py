@@ -27,6 +27,7 @@ def columns_of(path):
     return {name: torch.tensor(table[name].copy()) for name in table.dtype.names}
 
 
+@pytest.mark.long
 def test_the_digits_autoencoder_learns_a_sparse_code(tmp_path):
     model = trained(
         {"encoded": nn.Linear(64, 256), "decoded": nn.Linear(256, 64)},

@@ -101,6 +101,9 @@ def test_the_click_model_is_checked_and_needs_no_trial():
         assert analysis.of(wanted) == Finding()
 
 
+ONE_CYCLE = {"type": "OneCycleLR", "args": {"max_lr": 1, "total_steps": 9}}
+
+
 def sgd(**fields):
     return {"optimizer": {"type": "SGD", **fields}}
 
@@ -112,6 +115,7 @@ def sgd(**fields):
         ({"shards": 2, "type": "Linear"}, {}, "modules.table.shards", "EmbeddingBag"),
         ({"shards": 11}, {}, "modules.table.shards", "10 rows"),
         ({"shards": 2}, sgd(args={"momentum": 0.9}), "modules.table.optimizer", "momentum"),
+        ({"shards": 2}, sgd(schedule=ONE_CYCLE), "modules.table.optimizer", "momentum"),
         ({"optimizer": "Adagard"}, sgd(), "modules.table.optimizer.type", "'Adagrad'"),
         ({}, sgd(schedule="Cosine"), "optimizer.schedule.type", "CosineAnnealingLR"),
         ({}, sgd(schedule="StepLR"), "optimizer.schedule.args", "step_size"),

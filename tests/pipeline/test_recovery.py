@@ -17,7 +17,7 @@ from hetero.errors import (
     UnavailableError,
     WorkerLostError,
 )
-from hetero.pipeline import state_manager
+from hetero.pipeline import snapshots
 from hetero.runtime import supervisor
 from hetero.storage.history import History
 from tests.pipeline.modules import Moody, own
@@ -113,7 +113,7 @@ def test_training_through_a_kill_and_a_full_disk_ends_with_the_same_bits(
     pipeline.save_checkpoint(tmp_path)
     expected = [pipeline.train_step(batch(seed), 2) for seed in range(9)], pipeline.state_dict()
     pipeline.load_checkpoint(tmp_path)
-    monkeypatch.setattr(state_manager, "JOURNAL_BYTES", 500)  # a snapshot every four steps
+    monkeypatch.setattr(snapshots, "JOURNAL_BYTES", 500)  # a snapshot every four steps
     results = []
     for seed in range(9):
         if seed == 2:

@@ -43,8 +43,11 @@ def spec_of(shards):
             {"name": "score", "type": "Linear", "args": {"in_features": 8, "out_features": 1}},
             {"name": "error", "type": "BCEWithLogitsLoss", "inputs": ["score", "label"]},
             {"name": "bent", "type": "Tanh", "inputs": "prices", "device": "cuda"},
+            {"name": "weighted", "type": "EmbeddingBag", "args": table | {"mode": "sum"}}
+            | {"inputs": {"input": "tag_ids", "per_sample_weights": "prices"}}
+            | {"frozen": True, "shards": shards},
         ],
-        "outputs": ["score", "bags", "bent", "error"],
+        "outputs": ["score", "bags", "bent", "weighted", "error"],
         "loss": "error",
         "optimizer": {"type": "Adam", "args": {"lr": 0.01}, "schedule": cosine},
         "metrics": {"auc": {"type": "BinaryAUROC", "inputs": ["score", "label"]}},
@@ -67,6 +70,7 @@ class Plain(nn.Module):
         self.users = nn.Embedding(ROWS, 4, sparse=True)
         self.bags = nn.EmbeddingBag(ROWS, 4, sparse=True)
         self.score = nn.Linear(8, 1)
+        self.weighted = nn.Embedding(ROWS, 4).requires_grad_(False)
         self.load_state_dict(weights)
         self.optimizers = [
             torch.optim.SparseAdam(self.users.parameters(), 0.02),
@@ -138,12 +142,18 @@ def test_gradients_of_tables_and_of_a_ragged_input(pipelines):
     split, rows = pipelines[1], batch(1)
     plain = Plain(split.state_dict())
     plain(rows)[2].backward()
-    prices = [torch.rand(row % 3, requires_grad=True) for row in range(24)]
+    prices = [torch.rand(len(tags), requires_grad=True) for tags in rows["tags"]]
     outputs = split(**rows, prices=prices)
     (outputs["error"] + outputs["bent"].values().sum()).backward()
     assert_close([e.grad for e in prices], [1 - e.detach().tanh() ** 2 for e in prices])
-    expected = {name: each.grad.to_dense() for name, each in plain.named_parameters()}
-    assert_close({name: each.to_dense() for name, each in split.gradients().items()}, expected)
+    expected = {
+        name: each.grad.to_dense() for name, each in plain.named_parameters() if each.requires_grad
+    }
+    pairs = zip(prices, map(Hash(ROWS), rows["tags"]), strict=True)
+    assert_close(outputs["weighted"], torch.stack([by @ plain.weighted(ids) for by, ids in pairs]))
+    found = split.gradients()
+    assert found.pop("weighted.weight") is None
+    assert_close({name: each.to_dense() for name, each in found.items()}, expected)
     split.zero_grad()
 
 

@@ -63,6 +63,7 @@ def random_batches(spec):
         yield batch, 1 + step % 7
 
 
+@pytest.mark.long
 def test_random_dags_with_clipping_over_the_ray_link(ray_cluster):
     spec = random_training_spec(type="AdamW", args={"lr": 0.01}, clip_norm=0.5)
     with hetero.Pipeline(spec, link="ray") as pipeline:

@@ -144,7 +144,7 @@ def run_sql(statement):
         (Path.unlink, "missing"),
         (lambda path: path.write_bytes(b""), "empty"),
         (lambda path: path.write_bytes(b"rubbish" * 1000), "not a database"),
-        (run_sql("PRAGMA user_version = 2"), "version 2"),
+        (run_sql("PRAGMA user_version = 3"), "version 3"),
         (run_sql("UPDATE journal SET tensors = zeroblob(80)"), "step 2 of the journal"),
     ],
 )

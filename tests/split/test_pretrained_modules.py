@@ -21,6 +21,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 IDS = torch.tensor([[1, 5, 9]])
 
 
+@pytest.mark.long
 def test_the_sentiment_example_gives_the_models_own_probabilities(pretrained, ray_cluster):
     model = pretrained(transformers.AutoModelForSequenceClassification, BERT)
     tokenizer = pretrained(transformers.AutoTokenizer, BERT)

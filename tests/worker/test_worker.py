@@ -1,6 +1,7 @@
 """A worker is a plain class: here it runs on a thread, with no Ray."""
 
 import threading
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -123,7 +124,9 @@ def test_a_gradient_is_measured_in_pieces_that_blas_can_count(monkeypatch):
     lengths, vdot, linear = [], torch.vdot, torch.nn.Linear(5, 2, bias=False)
     monkeypatch.setattr(training_step, "MOST_BLAS_ELEMENTS", 4)
     monkeypatch.setattr(torch, "vdot", lambda a, b: lengths.append(len(a)) or vdot(a, b))
-    step = training_step.TrainingStep(Weights({"linear": linear}), None)
-    step.begin(0)
+    weights = Weights({"linear": linear})
+    context = WorkerContext("cpu", 0, Mock(), torch.device("cpu"), weights=weights)
+    step = training_step.TrainingStep(context, Mock(), False)
+    step.begin(0, 0)
     linear.weight.grad = torch.full((2, 5), 3.0)
-    assert step.measure(0) == 90 and lengths == [4, 4, 2]
+    assert step.measure(0, 0) == 90 and lengths == [4, 4, 2]

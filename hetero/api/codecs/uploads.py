@@ -10,7 +10,7 @@ from python_multipart.exceptions import FormParserError
 
 from hetero.api.codecs.json_bodies import decode_json
 from hetero.api.codecs.json_tensors import tensor_from_json
-from hetero.data.cells import conform_cells
+from hetero.data.cells import conform_written
 from hetero.data.conforming import Value, conform, declared_input
 from hetero.data.input_errors import input_error
 from hetero.errors import TooLargeError, UnreadableError
@@ -33,7 +33,7 @@ def inputs_from_form(
         if declared.dtype == "bytes":
             inputs[name] = conform(name, declared, parts)
         elif declared.is_written_as_text:
-            inputs[name] = conform_cells(
+            inputs[name] = conform_written(
                 name, declared, [decode(e, f"field '{name}'") for e in parts]
             )
         else:

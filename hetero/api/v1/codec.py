@@ -14,7 +14,8 @@ from hetero.api.codecs.replies import Reply
 from hetero.api.codecs.uploads import MULTIPART, inputs_from_form
 from hetero.api.routing import JSON
 from hetero.api.v1.messages import B, RunBody, TrainBody, merge_query, options_from_query
-from hetero.data import conform, dump_json
+from hetero.data import dump_json
+from hetero.data.cells import conform_written
 from hetero.data.conforming import declared_input
 from hetero.data.safetensors_bytes import (
     SAFETENSORS,
@@ -116,4 +117,6 @@ def _read_safetensors(body: bytes | bytearray, spec: PipelineSpec) -> Values:
             f"the safetensors header has over {_MOST_HEADER_ITEMS:,} items; send the inputs alone"
         )
     tensors = unpack_tensors(body)
-    return {name: conform(name, declared_input(spec, name), tensors[name]) for name in tensors}
+    return {
+        name: conform_written(name, declared_input(spec, name), tensors[name]) for name in tensors
+    }

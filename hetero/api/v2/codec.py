@@ -12,7 +12,7 @@ from hetero.api.codecs.replies import Reply
 from hetero.api.v2.decoding import decode_request
 from hetero.api.v2.encoding import encode_response, outputs_to_compute
 from hetero.api.v2.messages import RequestHeader
-from hetero.data.cells import conform_cells
+from hetero.data.cells import conform_written
 from hetero.errors import UnreadableError
 from hetero.service.signatures import Values
 from hetero.spec import PipelineSpec
@@ -43,7 +43,7 @@ class InferCodec:
         header, inputs = decode_request(body, self._header_length, self._max_depth, admit, files)
         for name, declared in spec.inputs.items():
             if name in inputs and declared.is_written_as_text and name not in files:
-                inputs[name] = conform_cells(name, declared, inputs[name])
+                inputs[name] = conform_written(name, declared, inputs[name])
         return header, inputs
 
     def decode_plain(self, body: bytes, spec: PipelineSpec) -> PlainInference | None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from hetero.data.batches import Batch
-from hetero.data.cells import USUAL_SEPARATOR, conform_cells
+from hetero.data.cells import USUAL_SEPARATOR, conform_written
 from hetero.data.conforming import Value, conform
 from hetero.data.input_errors import ElementError
 from hetero.data.pieces import WHOLE, Limits, Piece
@@ -212,7 +212,7 @@ def _convert(selection: _Selection, rows: int, numbers: NumberParser, place: str
     elements: list[Any] = selection.cells
     try:
         if declared.ragged:
-            return conform_cells(name, declared, elements)
+            return conform_written(name, declared, elements)
         if not declared.is_written_as_text:
             # Before the shape, as a wrong delimiter spoils that too, and shows best in a cell.
             elements = _numbers_in(elements, declared, numbers)

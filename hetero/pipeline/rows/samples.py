@@ -15,13 +15,14 @@ from torch import Tensor
 
 from hetero.adapters import ragged
 from hetero.data.batches import Batch, count_rows, has_rows, take_rows
-from hetero.data.jsonable import to_array
+from hetero.data.jsonable import to_array, to_jsonable
 
 Trait = tuple[str, float | None]
 """An input whose rows differ: in any way, or in how often they hold this value."""
 
 # The usual marks of padding, and of targets to be ignored.
 _MARKS = (0, -1, -100, 255)
+_LENGTH = math.inf  # in the place of a mark: how many items a ragged row has
 _SHORT_TEXT = 16  # characters
 
 
@@ -30,6 +31,8 @@ def possible_traits(batch: Batch, read_by_losses: Collection[str]) -> set[Trait]
     for name, value in batch.items():
         if has_rows(value):
             traits.add((name, None))
+            if _is_ragged(value):
+                traits.add((name, _LENGTH))
             is_dense = isinstance(value, Tensor) and not value.is_nested
             if is_dense and (name in read_by_losses or not _is_floating(value)):
                 marks = (*_MARKS, math.nan) if _is_floating(value) else _MARKS
@@ -42,6 +45,10 @@ def traits_shown(batch: Batch, among: Iterable[Trait]) -> dict[Trait, tuple[int,
     shown, tables = {}, {}
     for trait in among:
         name, mark = trait
+        if mark == _LENGTH:
+            if np.ptp(lengths := np.array(list(map(len, to_jsonable(batch[name]))))):
+                shown[trait] = int(lengths.argmin()), int(lengths.argmax())
+            continue
         if name not in tables:
             tables[name] = _as_table(batch[name])
         table = tables[name]
@@ -88,12 +95,13 @@ def _filled(chosen: set[int], others: range, size: int) -> list[int]:
     return [*sorted(chosen), *islice(cycle(unused), max(size - len(chosen), 0))]
 
 
+def _is_ragged(value: Any) -> bool:
+    return ragged.is_jagged(value) or (isinstance(value, list) and list in map(type, value[:1]))
+
+
 def _as_table(value: Any) -> np.ndarray:
-    """Ragged rows count as differing where their lengths do."""
-    if ragged.is_jagged(value):
-        value = ragged.parts_of(value)[1].diff()
-    elif isinstance(value, list) and value and isinstance(value[0], list):
-        value = list(map(len, value))
+    if _is_ragged(value):
+        value = list(map(repr, to_jsonable(value)))
     array = np.array(value, object) if isinstance(value, list) else to_array(value)
     return array.reshape(len(array), array.size // len(array))
 

@@ -133,6 +133,7 @@ def test_a_frozen_server_is_not_shown_as_ready(page, server, token):
     assert_live(page)
 
 
+@pytest.mark.long
 def test_a_stopped_server_is_unreachable_since_one_moment(browser):
     token = "пароль-密码"
     with Server(env={"HETERO_TOKEN": f"{token}\n"}) as server, browser.new_page() as page:

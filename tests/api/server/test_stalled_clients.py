@@ -98,7 +98,7 @@ class Peer:
         self.socket.close()
 
 
-@pytest.fixture(scope="module", params=["plain", pytest.param("tls", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["plain", pytest.param("tls", marks=pytest.mark.long)])
 def server(request):
     flags, trust = ["--deadline", DEADLINE, "--max-buffered-bytes", 12 * ANSWER_BYTES], None
     if request.param == "tls":

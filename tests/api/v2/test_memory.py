@@ -146,9 +146,14 @@ def test_a_long_list_of_texts_arrives_whole(server, in_rows, indent):
 
 
 def test_a_wrong_element_of_a_long_list_is_named(server):
-    response = server.http.post(RUN, json={"inputs": {"BYTES": ["text"] * 20_000 + [None, "a"]}})
+    response = server.http.post(RUN, json={"inputs": {"BYTES": ["text"] * 20_000 + [1, "a"]}})
     assert (response.status_code, response.json()["field"]) == (422, "inputs.BYTES")
     assert "[20000]" in response.json()["error"]
+
+
+def test_a_null_in_a_long_list_is_an_empty_text(server):
+    body = {"inputs": {"BYTES": ["text"] * 20_000 + [None]}, "outputs": ["BYTES_out"]}
+    assert server.http.post(RUN, json=body).json()["outputs"]["BYTES_out"][-2:] == ["text", ""]
 
 
 def test_one_long_text_goes_there_and_back_in_safetensors_metadata(server):
