@@ -69,7 +69,7 @@ class Snapshots:
         if not is_by_rows:
             take_whole()
             return
-        folder, follows, self._has_gap = self._history.snapshot_folder(), not self._has_gap, True
+        folder, follows, self._has_gap = self._history.begin_increment(), not self._has_gap, True
         self._increment = Increment(self._driver, self._state, self._holders, folder, step, follows)
         self._covered = self.journal
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -55,27 +55,24 @@ class History:
 
     @property
     def takes_increments(self) -> bool:
-        """A subclass says so if it has its own `snapshot_folder` and `forget_steps`."""
+        """A subclass says so if it has its own `begin_increment` and `forget_steps`."""
         return type(self) is History
 
     def snapshot(self) -> Path | None:
         """A checkpoint folder, which may hold increments, or only those."""
         return self._snapshot
 
-    def snapshot_folder(self) -> Path:
-        """Where increments go. Without a snapshot, it is a new and empty one."""
+    def begin_increment(self) -> Path:
+        """Gives the snapshot's folder, or a new and empty one if there is no snapshot."""
+        self._arena.seal()  # so that all in it can be forgotten together
         if self._snapshot is None:
             self._snapshot = self._folder.enter_context(scratch_folder("hetero-snapshot-"))
         return self._snapshot
 
     def forget_steps(self, last: int) -> None:
         """An increment holds their result."""
-        later = [each for each in self._entries if each.step > last]
-        batches = [_copied(each.batch) for each in later]
+        self._entries = [each for each in self._entries if each.step > last]
         self._arena.clear()
-        self._entries = [
-            replace(e, batch=self.keep(b)) for e, b in zip(later, batches, strict=True)
-        ]
 
     def entries(self) -> Iterable[Entry]:
         """The steps since the snapshot, in order."""
@@ -111,10 +108,6 @@ class History:
         self._folder.close()
 
 
-def _copied(batch: dict[str, Any]) -> dict[str, Any]:
-    return {k: v.clone() if isinstance(v, torch.Tensor) else v for k, v in batch.items()}
-
-
 class _Arena:
     """Memory that each journal uses again, since faulting in fresh pages costs more than a copy."""
 
@@ -137,6 +130,9 @@ class _Arena:
         kept = self._memory[start : self._used]  # filled by NumPy, which wakes no further thread
         kept.numpy()[:] = bytes_of(value.resolve_conj().resolve_neg())
         return kept.view(value.dtype).view(value.shape)
+
+    def seal(self) -> None:
+        self._used = JOURNAL_BYTES + 1
 
     def clear(self) -> None:
         self._used = 0

@@ -1,7 +1,9 @@
 """One process's part of an optimizer: a plain torch optimizer over the weights that it holds."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +38,9 @@ class OptimizerShard:
         self._changing = changing
         self._parameters = parameters
         self._numbered: dict[int, Tensor] = {}
-        self.optimizer = kind([self._take(each) for each in groups], **options)
+        self.optimizer: torch.optim.Optimizer = _made(
+            kind, [self._take(each) for each in groups], options
+        )
 
     def follow(self, groups: Sequence[Group]) -> None:
         """Take on the settings that a scheduler has changed, and groups that were added."""
@@ -114,6 +118,20 @@ class OptimizerShard:
 
     def _gradients(self) -> list[Tensor]:
         return [each.grad for each in self._numbered.values() if each.grad is not None]
+
+
+def _made(kind: Any, groups: list[dict[str, Any]], options: Mapping[str, Any]) -> Any:
+    """torch wraps `add_param_group` in a guard that imports its compiler: seconds, and 75 MB.
+
+    A worker that only updates rows has no other use for that.
+    """
+    if not kind.__module__.startswith("torch.optim."):
+        return kind(groups, **options)
+    optimizer = kind.__new__(kind)
+    optimizer.add_param_group = partial(inspect.unwrap(kind.add_param_group), optimizer)
+    optimizer.__init__(groups, **options)
+    del optimizer.add_param_group
+    return optimizer
 
 
 class ShardCall(NamedTuple):

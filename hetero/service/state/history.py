@@ -36,7 +36,7 @@ class StoredHistory(History):
         ((name,),) = self._database.execute("SELECT snapshot FROM pipelines WHERE id = ?", self._id)
         return None if name is None else self._snapshots / name
 
-    def snapshot_folder(self) -> Path:
+    def begin_increment(self) -> Path:
         folder = self.snapshot()
         assert folder is not None  # a durable history takes one at its first start
         return folder
