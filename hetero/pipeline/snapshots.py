@@ -63,7 +63,7 @@ class Snapshots:
         seconds = self._seconds_for_rows if is_by_rows else self._seconds
         allowed = max(_JOURNAL_SECONDS, seconds * _SECONDS_PER_SNAPSHOT_SECOND)
         # The journal goes on growing while an increment is written.
-        most_bytes = JOURNAL_BYTES * 2 // 3 if is_by_rows else JOURNAL_BYTES
+        most_bytes = JOURNAL_BYTES // 2 if is_by_rows else JOURNAL_BYTES
         if self.journal.bytes <= most_bytes and self.journal.seconds <= allowed:
             return
         if not is_by_rows:
