@@ -17,6 +17,8 @@ from hetero.worker.changed_rows import ChangedRows
 _JOURNAL_SECONDS = 3.0
 # ...unless that would spend more than a twentieth of the time on snapshots.
 _SECONDS_PER_SNAPSHOT_SECOND = 20
+# A batch's ids take a fraction of the room of the rows that they change, and wait on the disk.
+JOURNAL_BYTES_BY_ROWS = 1 << 30
 # Until a snapshot has been timed:
 _GUESSED_BYTES_A_SECOND = 200e6
 _GUESSED_SECONDS_FOR_ROWS = 1.0
@@ -43,6 +45,9 @@ class Snapshots:
         firsts = [replicas[0] for replicas in driver.replicas]
         counts = driver.call_each(firsts, ChangedRows.count)
         self._holders = [each for each, count in zip(firsts, counts, strict=True) if count]
+        self._is_by_rows = bool(self._holders) and history.takes_increments
+        if self._is_by_rows:
+            history.expect_increments()
         self._seconds = weight_bytes / _GUESSED_BYTES_A_SECOND
         self._seconds_for_rows = min(self._seconds, _GUESSED_SECONDS_FOR_ROWS)
         self._increment: Increment | None = None
@@ -56,14 +61,13 @@ class Snapshots:
         """Call it before a step. It raises for an increment that could not be written."""
         increment = self._increment
         if increment is not None:
-            if increment.has_ended or self.journal.bytes > 2 * JOURNAL_BYTES:
+            if increment.has_ended or self.journal.bytes > 2 * JOURNAL_BYTES_BY_ROWS:
                 self._settle(increment)
             return
-        is_by_rows = bool(self._holders) and self._history.takes_increments
+        is_by_rows = self._is_by_rows
         seconds = self._seconds_for_rows if is_by_rows else self._seconds
         allowed = max(_JOURNAL_SECONDS, seconds * _SECONDS_PER_SNAPSHOT_SECOND)
-        # The journal goes on growing while an increment is written.
-        most_bytes = JOURNAL_BYTES // 2 if is_by_rows else JOURNAL_BYTES
+        most_bytes = JOURNAL_BYTES_BY_ROWS if is_by_rows else JOURNAL_BYTES
         if self.journal.bytes <= most_bytes and self.journal.seconds <= allowed:
             return
         if not is_by_rows:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 
 from hetero.adapters import ragged
 from hetero.scratch import scratch_folder
+from hetero.storage.batch_files import BatchFile, BatchOnDisk
 from hetero.storage.tensor_file import bytes_of
 
 REMEMBERED_KEYS = 100_000
@@ -50,21 +51,26 @@ class History:
         self._snapshot: Path | None = None
         self._folder = ExitStack()
         self._arena = _Arena()
+        self._file: BatchFile | None = None  # in the place of the arena
         self._entries: list[Entry] = []
         self._receipts: dict[str, Receipt] = {}
 
     @property
     def takes_increments(self) -> bool:
-        """A subclass says so if it has its own `begin_increment` and `forget_steps`."""
+        """A subclass says so if it has its own `expect_increments` and the two after that."""
         return type(self) is History
 
     def snapshot(self) -> Path | None:
         """A checkpoint folder, which may hold increments, or only those."""
         return self._snapshot
 
+    def expect_increments(self) -> None:
+        """Their journal is longer, so from now on it goes into a temporary file."""
+        self._file = BatchFile()
+
     def begin_increment(self) -> Path:
         """Gives the snapshot's folder, or a new and empty one if there is no snapshot."""
-        self._arena.seal()  # so that all in it can be forgotten together
+        self._file = BatchFile()  # so that the last one goes with its steps
         if self._snapshot is None:
             self._snapshot = self._folder.enter_context(scratch_folder("hetero-snapshot-"))
         return self._snapshot
@@ -72,17 +78,21 @@ class History:
     def forget_steps(self, last: int) -> None:
         """An increment holds their result."""
         self._entries = [each for each in self._entries if each.step > last]
-        self._arena.clear()
 
     def entries(self) -> Iterable[Entry]:
         """The steps since the snapshot, in order."""
-        return self._entries
+        return (
+            replace(each, batch=each.batch.read()) if isinstance(each.batch, BatchOnDisk) else each
+            for each in self._entries
+        )
 
     def receipt(self, key: str) -> Receipt | None:
         return self._receipts.get(key)
 
     def keep(self, batch: dict[str, Any]) -> dict[str, Any]:
         """The batch for an entry, safe from whatever its owner does with it after the step."""
+        if self._file is not None:
+            return BatchOnDisk(self._file, batch)
         return {name: self._arena.copy_of(value) for name, value in batch.items()}
 
     def append(self, entry: Entry) -> None:
@@ -95,16 +105,19 @@ class History:
 
     def replace_snapshot(self, write: Callable[[Path], None]) -> None:
         """Have `write` fill a new folder; then make that the snapshot, and empty the journal."""
+        file = self._file and BatchFile()
         with ExitStack() as stack:
             folder = stack.enter_context(scratch_folder("hetero-snapshot-"))
             write(folder)
             self._folder.close()
             self._folder = stack.pop_all()
         self._snapshot, self._entries = folder, []
+        self._file = file
         self._arena.clear()
 
     def close(self) -> None:
         """A pipeline calls it only on a history of its own making."""
+        self._entries, self._file = [], None
         self._folder.close()
 
 
@@ -130,9 +143,6 @@ class _Arena:
         kept = self._memory[start : self._used]  # filled by NumPy, which wakes no further thread
         kept.numpy()[:] = bytes_of(value.resolve_conj().resolve_neg())
         return kept.view(value.dtype).view(value.shape)
-
-    def seal(self) -> None:
-        self._used = JOURNAL_BYTES + 1
 
     def clear(self) -> None:
         self._used = 0

@@ -200,10 +200,10 @@ def test_snapshots_hold_changed_rows_and_outlast_a_full_disk_and_a_kill(
     def no_room(*_):
         raise StorageError("no room")
 
-    monkeypatch.setattr(snapshots, "JOURNAL_BYTES", 1500)
+    monkeypatch.setattr(snapshots, "JOURNAL_BYTES_BY_ROWS", 1500)
     train(30)
     changes = read_changes(history.snapshot())
-    assert len(history.entries()) < 15 and changes.step > 15
+    assert len(list(history.entries())) < 15 and changes.step > 15
     assert sum(each.bytes for each in changes.files.values()) < ROWS * 4
     with monkeypatch.context() as patch, pytest.raises(StorageError):
         patch.setattr(IncrementWriter, "write_block", no_room)
@@ -212,7 +212,7 @@ def test_snapshots_hold_changed_rows_and_outlast_a_full_disk_and_a_kill(
     monkeypatch.undo()
     while whole.step < split.step:
         whole.train_step(batch(whole.step))
-    monkeypatch.setattr(snapshots, "JOURNAL_BYTES", 1500)
+    monkeypatch.setattr(snapshots, "JOURNAL_BYTES_BY_ROWS", 1500)
     train(10)
     os.kill(next(e["pid"] for e in split.workers() if e["name"] == "cpu/1"), signal.SIGKILL)
     train(10)

@@ -42,7 +42,7 @@ def batch(step):
 
 @pytest.mark.slow
 def test_training_goes_on_from_increments_as_plain_torch_would(ray_cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(snapshots, "JOURNAL_BYTES", 150)
+    monkeypatch.setattr(snapshots, "JOURNAL_BYTES_BY_ROWS", 150)
     plain = torch.nn.EmbeddingBag(**TABLE)
     optimizer = torch.optim.Adagrad(plain.parameters(), **SPEC["optimizer"]["args"])
     with started(tmp_path) as (pipeline, history):

@@ -8,19 +8,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from hetero.adapters import ragged
-from hetero.data.safetensors_bytes import (
-    bytes_as_json,
-    bytes_from_json,
-    pack_tensors,
-    unpack_tensors,
-)
 from hetero.errors import CheckpointError, explaining_os_errors
 from hetero.service.state.database import VERSION, Database
+from hetero.storage.batch_files import decode_batch, encode_batch
 from hetero.storage.checkpoint import flush_folder
 from hetero.storage.history import REMEMBERED_KEYS, Entry, History, Receipt
-
-_OFFSETS = ".offsets"
 
 
 class StoredHistory(History):
@@ -35,6 +27,9 @@ class StoredHistory(History):
     def snapshot(self) -> Path | None:
         ((name,),) = self._database.execute("SELECT snapshot FROM pipelines WHERE id = ?", self._id)
         return None if name is None else self._snapshots / name
+
+    def expect_increments(self) -> None:
+        """Its journal is on the disk already."""
 
     def begin_increment(self) -> Path:
         folder = self.snapshot()
@@ -63,11 +58,7 @@ class StoredHistory(History):
                     f"step {step} of the journal in {self._snapshots.parent} is damaged; "
                     "restore the folder from a copy"
                 )
-            batch = json.loads(texts, object_hook=bytes_from_json) | unpack_tensors(tensors)
-            for key in [each for each in batch if each.endswith(_OFFSETS)]:
-                name = key.removesuffix(_OFFSETS)
-                batch[name] = ragged.jagged(batch[name], batch.pop(key))
-            yield Entry(step, batch, micro_batches)
+            yield Entry(step, decode_batch(texts, tensors), micro_batches)
 
     def receipt(self, key: str) -> Receipt | None:
         query = "SELECT digest, result FROM receipts WHERE pipeline = ? AND key = ?"
@@ -79,12 +70,7 @@ class StoredHistory(History):
         return batch  # `append` writes it out
 
     def append(self, entry: Entry) -> None:
-        batch = dict(entry.batch)
-        for name in [name for name, value in batch.items() if ragged.is_jagged(value)]:
-            batch[name], batch[name + _OFFSETS] = ragged.parts_of(batch[name])
-        lists = {name: value for name, value in batch.items() if isinstance(value, list)}
-        texts = json.dumps(lists, default=bytes_as_json)
-        tensors = pack_tensors({name: batch[name] for name in batch if name not in lists})
+        texts, tensors = encode_batch(entry.batch)
         row = self._id, entry.step, entry.micro_batches, texts, _checksum(texts, tensors), tensors
         with self._database.transaction() as database:
             database.execute("INSERT INTO journal VALUES (?, ?, ?, ?, ?, ?)", row)
