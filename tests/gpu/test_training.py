@@ -67,3 +67,44 @@ def test_steps_match_a_plain_loop_across_a_checkpoint_and_a_lost_worker(pipeline
     assert far["device"].startswith(device)
     os.kill(far["pid"], signal.SIGKILL)
     step_both()
+
+
+def test_a_recommender_with_a_table_in_shards_and_one_on_the_device(ray_cluster, device):
+    args = {"num_embeddings": 100, "embedding_dim": WIDTH, "sparse": True}
+    far = {"device": device, "worker": "far"}
+    spec = {
+        "dtype": "float64",
+        "inputs": {
+            "tags": {"dtype": "int64", "ragged": True},
+            "seen": {"dtype": "int64", "ragged": True},
+        },
+        "modules": [
+            {
+                "name": "large",
+                "type": "EmbeddingBag",
+                "args": args,
+                "inputs": ["tags"],
+                "shards": 2,
+            },
+            {"name": "small", "type": "EmbeddingBag", "args": args, "inputs": ["seen"], **far},
+            {"name": "error", "type": "MSELoss", "inputs": ["large", "small"], **far},
+        ],
+        "loss": {"error": 1.0},
+        "optimizer": {"type": "Adagrad", "args": {"lr": 0.1}},
+    }
+    torch.manual_seed(0)
+    with hetero.Pipeline(spec) as pipeline:
+        plain = Oracle(spec, pipeline.state_dict()).train()
+        optimizer = plain.optimizer()
+        for micro_batches in (1, 3):
+            batch = {
+                name: torch.nested.nested_tensor(
+                    [torch.randint(100, (row % 4,)) for row in range(30)], layout=torch.jagged
+                )
+                for name in spec["inputs"]
+            }
+            optimizer.zero_grad()
+            plain.loss(batch).backward()
+            optimizer.step()
+            pipeline.train_step(batch, micro_batches)
+        assert_close(pipeline.state_dict(), plain.state_dict())
