@@ -81,6 +81,8 @@ class History:
 
     def entries(self) -> Iterable[Entry]:
         """The steps since the snapshot, in order."""
+        if self._file is None:
+            return self._entries
         return (
             replace(each, batch=each.batch.read()) if isinstance(each.batch, BatchOnDisk) else each
             for each in self._entries

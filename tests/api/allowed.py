@@ -15,8 +15,9 @@ class Gate(nn.Module):
     It refuses a batch with a negative number in it.
     """
 
-    def __init__(self, folder):
+    def __init__(self, folder, seconds=0):
         super().__init__()
+        self.seconds = seconds
         self.folder = Path(folder)
 
     def forward(self, x):
@@ -25,6 +26,7 @@ class Gate(nn.Module):
                 print(x[:, 0].tolist(), file=batches)
             while (self.folder / "closed").exists():
                 time.sleep(0.01)
+            time.sleep(self.seconds)
             if (x < 0).any():
                 raise ValueError("no negative numbers")
         return x * 2

@@ -32,7 +32,8 @@ def client(rest_server):
 @pytest.fixture(scope="package")
 def gate(rest_server, tmp_path_factory):
     """The pipeline `gated`, which batches. `y` keeps rows; `cost` and `mean` reduce them."""
-    control = GateControl(tmp_path_factory.mktemp("gate"))
+    # A fixed cost far above the noise, so that by any measurement it pays to merge.
+    control = GateControl(tmp_path_factory.mktemp("gate"), seconds=0.2)
     rest_server.create(
         {
             "name": "gated",

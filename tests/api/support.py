@@ -40,9 +40,10 @@ def assert_error(response, status, *words, field=None):
 class GateControl:
     """The test's side of `allowed.Gate`."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, seconds=0):
         self.folder = folder
-        self.module = {"name": "y", "type": f"{ALLOWED}:Gate", "args": {"folder": str(folder)}}
+        args = {"folder": str(folder), "seconds": seconds}
+        self.module = {"name": "y", "type": f"{ALLOWED}:Gate", "args": args}
         self.forget()
 
     def forget(self):
