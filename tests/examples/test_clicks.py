@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from xxhash import xxh3_64_intdigest
 
 import hetero
+from hetero.spec import load_spec
 from tests.jobs.support import Training
 from tests.server import ROOT, Server
 
@@ -122,7 +123,7 @@ def test_it_is_served_and_what_it_learns_there_outlives_the_server(run, tmp_path
     folder, summary, best = run
     rows = rows_in(folder / "held.tsv")[:64]
     expected = best(rows).sigmoid().detach()
-    spec = hetero.spec.load_spec(SPEC, weights=summary["best"]["weights"]).model_dump(mode="json")
+    spec = load_spec(SPEC, weights=summary["best"]["weights"]).model_dump(mode="json")
     (tmp_path / "spec.json").write_text(json.dumps(spec))
     arguments = [tmp_path / "spec.json", "--state-dir", tmp_path / "state"]
     with Server(*arguments) as server, hetero.Client(server.url, trust_env=False) as client:
