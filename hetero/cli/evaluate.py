@@ -1,6 +1,5 @@
 """`hetero evaluate`."""
 
-import signal
 import sys
 from contextlib import redirect_stdout
 from typing import Annotated, Any
@@ -9,7 +8,7 @@ from typer import Option, echo
 
 from hetero.cli import options
 from hetero.cli.loading import open_spec, start_pipeline
-from hetero.cli.signals import STOP_SIGNALS, exit_on_signal
+from hetero.cli.signals import exit_on_stop_signals
 
 _MOST_BYTES_HELD = 64 << 20
 
@@ -27,8 +26,7 @@ def evaluate(
     **table_flags: Any,
 ) -> None:
     """Print the spec's loss and metrics over the whole of some data."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, exit_on_signal)
+    exit_on_stop_signals()
     loaded = open_spec(spec, fallback=fallback, weights=weights)
 
     from hetero.data import TableOptions, dump_json

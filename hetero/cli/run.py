@@ -1,6 +1,5 @@
 """`hetero run`."""
 
-import signal
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -14,7 +13,7 @@ from typer import Option, echo
 from hetero.cli import options
 from hetero.cli.loading import open_spec, start_pipeline
 from hetero.cli.ray_job import check_outlives_job
-from hetero.cli.signals import STOP_SIGNALS, exit_on_signal
+from hetero.cli.signals import exit_on_stop_signals
 from hetero.errors import SpecError
 
 if TYPE_CHECKING:
@@ -67,8 +66,7 @@ def run(
     **table_flags: Any,
 ) -> None:
     """Run a pipeline on some data: at once, printing its outputs as JSON, or as a job."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, exit_on_signal)
+    exit_on_stop_signals()
     loaded = open_spec(spec, fallback=fallback, weights=weights)
     check_outlives_job("--output", output)
     check_outlives_job("--trace", trace)

@@ -11,6 +11,11 @@ def exit_on_signal(number: int, _frame: object) -> None:
     sys.exit(128 + number)
 
 
+def exit_on_stop_signals() -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, exit_on_signal)
+
+
 class StopRequest:
     """Once it is made, Ctrl-C and SIGTERM only ask to stop after the current step."""
 

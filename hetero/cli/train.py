@@ -1,6 +1,5 @@
 """`hetero train`."""
 
-import signal
 import sys
 from contextlib import redirect_stdout
 from functools import partial
@@ -12,7 +11,7 @@ from typer import Exit, Option, echo
 from hetero.cli import options
 from hetero.cli.loading import open_spec, start_pipeline
 from hetero.cli.ray_job import check_outlives_job
-from hetero.cli.signals import STOP_SIGNALS, StopRequest, exit_on_signal
+from hetero.cli.signals import StopRequest, exit_on_stop_signals
 from hetero.errors import SpecError
 
 
@@ -53,8 +52,7 @@ def train(
     **table_flags: Any,
 ) -> None:
     """Train a pipeline on a data file, resuming from its checkpoint if there is one."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, exit_on_signal)
+    exit_on_stop_signals()
     loaded = open_spec(spec, fallback=fallback, weights=weights)
     for field in ("loss", "optimizer"):
         if not getattr(loaded, field):

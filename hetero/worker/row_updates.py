@@ -30,7 +30,7 @@ def row_update_for(kind: type, settings: Settings, weight: Tensor) -> RowUpdate 
 
 
 def _sgd(settings: Settings, _: State, table: Tensor, rows: Tensor, gradient: Tensor) -> None:
-    _scatter(table, rows, table.index_select(0, rows).add_(gradient, alpha=-settings["lr"]))
+    table.index_copy_(0, rows, table.index_select(0, rows).add_(gradient, alpha=-settings["lr"]))
 
 
 def _adagrad(
@@ -42,9 +42,9 @@ def _adagrad(
     state["step"] += 1
     rate = settings["lr"] / (1 + (state["step"].item() - 1) * settings["lr_decay"])
     sums = state["sum"].index_select(0, rows).add_(gradient * gradient)
-    _scatter(state["sum"], rows, sums)
+    state["sum"].index_copy_(0, rows, sums)
     change = torch.div(gradient, sums.sqrt_().add_(settings["eps"]), out=sums)
-    _scatter(table, rows, table.index_select(0, rows).add_(change, alpha=-rate))
+    table.index_copy_(0, rows, table.index_select(0, rows).add_(change, alpha=-rate))
 
 
 def _sparse_adam(
@@ -58,18 +58,14 @@ def _sparse_adam(
     square = _move_average(state["exp_avg_sq"], rows, gradient * gradient, second)
     rate = settings["lr"] * math.sqrt(1 - second ** state["step"]) / (1 - first ** state["step"])
     change = mean.div_(square.sqrt_().add_(settings["eps"])).mul_(-rate)
-    _scatter(table, rows, table.index_select(0, rows).add_(change))
+    table.index_copy_(0, rows, table.index_select(0, rows).add_(change))
 
 
 def _move_average(averages: Tensor, rows: Tensor, values: Tensor, decay: float) -> Tensor:
     own = averages.index_select(0, rows)
     own.add_((values - own).mul_(1 - decay))
-    _scatter(averages, rows, own)
+    averages.index_copy_(0, rows, own)
     return own
-
-
-def _scatter(table: Tensor, rows: Tensor, values: Tensor) -> None:
-    table.index_copy_(0, rows, values)
 
 
 _UPDATES: dict[type, RowUpdate] = {
