@@ -141,7 +141,10 @@ class CsvFile:
             is_one_column=layout.width == 1,
             has_header=layout.header_row is not None,
         )
-        for selection in (each for each in rows.inputs if each.name not in self._file_inputs):
+        for selection in rows.inputs:
+            if selection.name in self._file_inputs:  # the piece reads the files
+                _check_is_one_column(selection, self._table.place)
+                continue
             try:
                 part = selection.of_rows(start, stop)
                 part.declared = self._declared[part.name]
@@ -201,14 +204,19 @@ def _columns_of(selections: list[_Selection]) -> set[int]:
     return {position for selection in selections for position in selection.positions}
 
 
+def _check_is_one_column(selection: _Selection, place: str) -> None:
+    if (width := len(selection.positions)) > 1:
+        raise InputError(
+            f"{place}: input '{selection.name}' holds one text a row, but gets {width} columns; "
+            "give it one in `columns`, or pass --delimiter none if each line is one text",
+            f"inputs.{selection.name}",
+        )
+
+
 def _convert(selection: _Selection, rows: int, numbers: NumberParser, place: str) -> Value:
     name, declared, width = selection.name, selection.declared, len(selection.positions)
-    if width > 1 and (declared.is_list or declared.ragged):
-        raise InputError(
-            f"{place}: input '{name}' holds one text a row, but gets {width} columns; "
-            "give it one in `columns`, or pass --delimiter none if each line is one text",
-            f"inputs.{name}",
-        )
+    if declared.is_list or declared.ragged:
+        _check_is_one_column(selection, place)
     elements: list[Any] = selection.cells
     try:
         if declared.ragged:
