@@ -54,9 +54,11 @@ class KeptResults:
             source.note_use()
         return True
 
-    def read_all(self) -> None:
+    def read_all(self, address: str) -> None:
+        """Those that this worker keeps."""
         for source in list(self._sources):
-            source.read()
+            if source.kept.address == address:
+                source.read()
 
 
 class Claim:

@@ -95,7 +95,7 @@ class Split:
         gradients = [
             each.cache() if isinstance(each, RemoteTensor) else None for *_, each in fetched
         ]
-        self._bring_views_home(with_unread=True)
+        self._bring_views_home(self._callers, with_unread=True)
         for (weight, cache, _), gradient in zip(fetched, gradients, strict=True):
             make_real(weight, cache.values, gradient.values if gradient else None)
         self._undo.close()
@@ -104,21 +104,23 @@ class Split:
     def close(self) -> None:
         """Results, and views of weights, that the program has kept stay readable."""
         try:
-            with contextlib.suppress(HeteroError):  # if a worker is gone, their next use says so
-                self._bring_views_home(with_unread=False)
+            for caller in self._callers:
+                with contextlib.suppress(HeteroError):  # if it is gone, their next use says so
+                    self._bring_views_home([caller], with_unread=False)
         finally:
             self.workers.close()
             self.workers.note_change()
             for caller in self._callers:
                 caller.weights.exports.clear()
 
-    def _bring_views_home(self, with_unread: bool) -> None:
+    def _bring_views_home(self, callers: list[ModuleCaller], with_unread: bool) -> None:
         """All are fetched before any is cut off, so that a failure leaves them as they were."""
-        self._results.read_all()
+        for caller in callers:
+            self._results.read_all(caller.weights.address)
         unread = [torch.device("cpu")] if with_unread else []
         caches = [
             reference.cache(device)
-            for caller in self._callers
+            for caller in callers
             for reference in caller.weights.references()
             for device in list(reference.caches) or unread
         ]

@@ -281,7 +281,7 @@ def test_workers_that_read_from_each_other_at_once_do_not_deadlock(split, plain,
 def test_a_loss_ends_a_peers_wait_and_closing_brings_results_home(ray_cluster, plain, x):
     model = hetero.distribute(decoder(), DEVICE_MAP, fallback="cpu")
     with torch.no_grad():
-        lost, safe = model.blocks[0](x), model.blocks[2](x)
+        lost, safe = model.blocks[0](x), [model.blocks[2](x) for _ in range(8)]
         pid = next(each["pid"] for each in hetero.workers(model) if each["name"] == "cpu")
         os.kill(pid, signal.SIGSTOP)
         threading.Timer(0.3, os.kill, [pid, signal.SIGKILL]).start()
@@ -290,4 +290,4 @@ def test_a_loss_ends_a_peers_wait_and_closing_brings_results_home(ray_cluster, p
         with pytest.raises(WorkerLostError, match="'cpu'"):
             lost.sum()
         model.close()
-        assert_close(safe, plain.blocks[2](x))
+        assert_close(safe, [plain.blocks[2](x)] * 8)
