@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 
 class HeteroError(Exception):
@@ -23,7 +23,17 @@ class HeteroError(Exception):
 
     def again(self) -> "HeteroError":
         """The same error for another caller, who must not share this one's traceback."""
-        return HeteroError.from_code(self.code, str(self), self.field)
+        return HeteroError.from_code(self.code, str(self), self.field).with_notes(self.notes)
+
+    @property
+    def notes(self) -> list[str]:
+        """The traceback of a user's module, if one raised. Python prints it below the message."""
+        return getattr(self, "__notes__", [])
+
+    def with_notes(self, notes: Iterable[str]) -> Self:
+        for note in notes:
+            self.add_note(note)
+        return self
 
     @staticmethod
     def from_code(code: str, message: str, field: str | None = None) -> "HeteroError":
@@ -131,6 +141,7 @@ class WorkerLostError(HeteroError):
     """A worker died or hung, and took this call with it."""
 
     code = "worker_lost"
+    step: int | None = None  # the optimizer step to which a split model has gone back, if it has
 
 
 class UnavailableError(HeteroError):

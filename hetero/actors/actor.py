@@ -83,7 +83,9 @@ class CpuActor:
             device = self._take_device()
             self._build(set_up, device)
         except HeteroError as error:
-            return error
+            from hetero.worker.failures import users_traceback
+
+            return error.with_notes(users_traceback(error, self._config.address))
         except Exception as error:
             return SpecError(f"worker '{self._config.address}' could not start: {summarize(error)}")
         finally:
@@ -134,8 +136,9 @@ class CpuActor:
     def _build(self, set_up: bytes, device: "torch.device") -> None:
         import torch
 
-        from hetero.actors.ray_link import Mailbox, read
+        from hetero.actors.ray_link import Mailbox
         from hetero.transport.direct_copies import DirectCopies
+        from hetero.transport.frames import read
         from hetero.transport.transport import Transport
         from hetero.worker.context import WorkerContext
         from hetero.worker.threads import following_the_work

@@ -19,9 +19,10 @@ from hetero.actors.actor import (
     GpuActor,
     Started,
 )
-from hetero.actors.ray_link import fetch, read
+from hetero.actors.ray_link import fetch
 from hetero.errors import WorkerLostError
 from hetero.scheduler.plan import Replica, Worker
+from hetero.transport.frames import read
 from hetero.transport.meter import Reading
 from hetero.transport.transport import Message
 
@@ -77,14 +78,9 @@ class WorkerHandle:
     def describe(self) -> dict[str, Any]:
         """`pid` is None while the actor is starting."""
         started = getattr(self, "started", None)
-        return {
-            "name": self.worker.name,
-            "replica": self.worker.replicas.index(self.replica),
-            "declared_device": self.worker.declared_device,
+        return self.worker.describe(self.replica) | {
             "device": "cpu" if started and started.device == "cpu" else self.worker.device,
-            "node": self.replica.node,
             "pid": started and started.pid,
-            "modules": list(self.worker.modules),
         }
 
     def watch(

@@ -10,13 +10,12 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-import numpy as np
 import ray
 from ray.exceptions import ActorDiedError, RayActorError
 
 from hetero.errors import summarize
 from hetero.scheduler.plan import LinkKind
-from hetero.transport.frames import ALIGNMENT, Frame, decode_or_fail, id_in, size_of, write_into
+from hetero.transport.frames import Frame, id_in
 from hetero.transport.messages import Header, undelivered
 from hetero.transport.values import NOTHING, FlatValue
 
@@ -30,25 +29,6 @@ QueuedFrame = Any
 
 def fetch(queued: QueuedFrame, timeout: float) -> Frame:
     return queued if isinstance(queued, list) else ray.get(queued, timeout=timeout)
-
-
-def read(frame: Frame) -> tuple[Header, FlatValue]:
-    try:
-        return decode_or_fail(_join(frame))
-    except MemoryError:
-        return undelivered(id_in(frame[0]), "its receiver was out of memory"), NOTHING
-
-
-def _join(frame: Frame) -> bytes | np.ndarray:
-    """A frame in memory of its own: the object store is read-only, which torch would ignore."""
-    size = size_of(frame)
-    if size <= _INLINE_LIMIT:
-        return b"".join(frame)
-    room = np.empty(size + ALIGNMENT, np.uint8)
-    start = -room.ctypes.data % ALIGNMENT
-    joined = room[start : start + size]
-    write_into(joined.data, frame)
-    return joined
 
 
 class RayLink:

@@ -61,6 +61,8 @@ def response_to(error: BaseException, method: str, path: str) -> Response:
         error = HeteroError(f"the server failed with {type(error).__name__}; its log has the cause")
     elif status_of(error) in (500, 507):
         logger.error("%s %s failed: %s", method, path, error)
+    elif error.notes:  # the operator's to see, and not the client's
+        logger.warning("%s %s failed: %s\n%s", method, path, error, "\n".join(error.notes))
     return error_response(error, path)
 
 

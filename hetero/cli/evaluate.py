@@ -23,6 +23,7 @@ def evaluate(
     address: options.Address = None,
     fallback: options.Fallback = None,
     wait_for_nodes: options.WaitForNodes = 0.0,
+    in_process: options.InProcess = False,
     **table_flags: Any,
 ) -> None:
     """Print the spec's loss and metrics over the whole of some data."""
@@ -38,6 +39,6 @@ def evaluate(
         table = TableOptions(**table_flags)
         rows = TrainingData(loaded, loaded.evaluated, data, table, _MOST_BYTES_HELD)
         keywords = {"address": address, "timeout": timeout, "wait_for_nodes": wait_for_nodes}
-        with start_pipeline(loaded, **keywords) as pipeline:
+        with start_pipeline(loaded, in_process=in_process, **keywords) as pipeline:
             results = pipeline.evaluate(rows.runs_of(batch_size))
     echo(dump_json(results))

@@ -9,6 +9,7 @@ from typer import Exit, Option, Typer, echo
 from hetero import __version__
 from hetero.cli.doctor import doctor
 from hetero.cli.evaluate import evaluate
+from hetero.cli.export import export
 from hetero.cli.plan import plan
 from hetero.cli.run import run
 from hetero.cli.serve import serve
@@ -21,7 +22,7 @@ app = Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (plan, run, train, evaluate, serve, doctor):
+for command in (plan, run, train, evaluate, export, serve, doctor):
     app.command()(command)
 
 
@@ -46,5 +47,7 @@ def main() -> None:
     try:
         app(prog_name="hetero")
     except HeteroError as error:
+        for note in error.notes:
+            echo(note, err=True)
         echo(f"error: {error}", err=True)
         sys.exit(2 if isinstance(error, UserError) else 1)

@@ -24,6 +24,10 @@ Fallback = Annotated[
 ]
 Weights = Annotated[Path | None, Option(help="A safetensors file, in place of the spec's.")]
 Trace = Annotated[Path | None, Option(help="Write a timeline that Perfetto opens.")]
+InProcess = Annotated[
+    bool,
+    Option("--in-process", help="No Ray and no actors, so that breakpoints and profilers work."),
+]
 WaitForNodes = Annotated[
     float, Option(min=0, help="Seconds to wait for an autoscaling cluster to add nodes.")
 ]

@@ -18,6 +18,7 @@ def plan(
     address: options.Address = None,
     fallback: options.Fallback = None,
     weights: options.Weights = None,
+    in_process: options.InProcess = False,
 ) -> None:
     """Check a spec, and show its workers, stages, crossings and casts. Starts no actor."""
     loaded = open_spec(spec, fallback=fallback, weights=weights)
@@ -25,7 +26,7 @@ def plan(
     from hetero.pipeline import planning
     from hetero.scheduler import fallback_notes, to_json, to_svg, to_table
 
-    planned = planning.plan(loaded, address=address)
+    planned = planning.plan(loaded, address=address, in_process=in_process)
     if svg is not None:
         try:
             svg.write_text(to_svg(planned), encoding="utf-8")

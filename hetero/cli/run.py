@@ -51,6 +51,7 @@ def run(
     weights: options.Weights = None,
     trace: options.Trace = None,
     wait_for_nodes: options.WaitForNodes = 0.0,
+    in_process: options.InProcess = False,
     batch_size: Annotated[
         int | None,
         Option(min=1, help=f"Rows at a time. Default: all, or {DEFAULT_BATCH_SIZE} in a job."),
@@ -85,6 +86,7 @@ def run(
         timeout=timeout,
         wait_for_nodes=wait_for_nodes,
         trace=trace,
+        in_process=in_process,
     )
     if output is not None and is_row_format(output):
         from hetero.jobs.run_job import JobOptions

@@ -31,6 +31,7 @@ def serve(
     fallback: options.Fallback = None,
     weights: options.Weights = None,
     wait_for_nodes: options.WaitForNodes = 0.0,
+    in_process: options.InProcess = False,
     log_level: Annotated[str | None, Option(help="debug, info (default), warning, error.")] = None,
     log_format: Annotated[str | None, Option(help="json (default) or text.")] = None,
     allow_import: Annotated[
@@ -65,7 +66,7 @@ def serve(
     deadline: Annotated[float | None, _limit("Seconds that a request may take.")] = None,
 ) -> None:
     """Serve pipelines over REST and the Open Inference Protocol."""
-    flags = dict(locals(), wait_for_nodes=wait_for_nodes or None)
+    flags = dict(locals(), wait_for_nodes=wait_for_nodes or None, in_process=in_process or None)
     del flags["specs"], flags["weights"]
     from hetero.cli.loading import open_spec
     from hetero.service.settings import read_settings

@@ -49,6 +49,7 @@ def train(
     weights: options.Weights = None,
     trace: options.Trace = None,
     wait_for_nodes: options.WaitForNodes = 0.0,
+    in_process: options.InProcess = False,
     **table_flags: Any,
 ) -> None:
     """Train a pipeline on a data file, resuming from its checkpoint if there is one."""
@@ -98,6 +99,7 @@ def train(
                 timeout=timeout,
                 wait_for_nodes=wait_for_nodes,
                 trace=trace,
+                in_process=in_process,
             ) as pipeline:
                 stop = StopRequest()
                 with showing_progress(loop) as show:

@@ -16,7 +16,8 @@ from hetero.modules.hf import Generate, Model
 from hetero.spec import ModuleSpec
 
 # Initializers draw from torch's one global generator, so only one build may run at a time.
-_generator_lock = threading.RLock()
+generator_lock = threading.RLock()
+DRAWN_AT_ONCE = 1 << 20  # a multiple of the 16 that torch draws together, so the numbers agree
 
 
 def build(module: ModuleSpec, factory: Factory, *, seed: int, dtype: str) -> nn.Module:
@@ -29,7 +30,7 @@ def build(module: ModuleSpec, factory: Factory, *, seed: int, dtype: str) -> nn.
 @contextlib.contextmanager
 def seeded(seed: int, name: str) -> Iterator[None]:
     digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
-    with _generator_lock, torch.random.fork_rng(devices=[]):
+    with generator_lock, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int.from_bytes(digest[:8], "little"))
         yield
 

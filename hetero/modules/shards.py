@@ -11,12 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hetero.adapters import ragged
-from hetero.modules.building import seeded
+from hetero.modules.building import DRAWN_AT_ONCE, seeded
 from hetero.modules.ids import check_ids
 from hetero.modules.sparse import coalesced
 from hetero.scheduler.shards import TablePart, rows_of_shard, whole_name
-
-_DRAWN_AT_ONCE = 1 << 20  # a multiple of the 16 that torch draws together, so the numbers agree
 
 
 def build_part(part: TablePart, *, seed: int, dtype: str) -> nn.Module:
@@ -49,7 +47,7 @@ def _initial_rows(table: nn.Embedding, rows: range, dtype: torch.dtype) -> Tenso
     first, end = rows.start * width, rows.stop * width
     own, start = torch.empty(end - first, dtype=dtype), 0
     while start < end:
-        stop = total if total - start < 2 * _DRAWN_AT_ONCE else start + _DRAWN_AT_ONCE
+        stop = total if total - start < 2 * DRAWN_AT_ONCE else start + DRAWN_AT_ONCE
         drawn = torch.empty(stop - start).normal_()
         if stop > first:
             wanted = drawn[max(first - start, 0) : end - start]

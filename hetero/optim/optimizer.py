@@ -5,7 +5,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -79,7 +79,6 @@ class Optimizer(torch.optim.Optimizer):
         _in_use[self._key] = self
         excuse(self)
         self._local = OptimizerShard(kind, options, self._groups(None), self._local_parameters)
-        excuse(self._local.optimizer)
         self.state = self._local.optimizer.state
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -267,7 +266,7 @@ def _weights_of(pipeline: Pipeline) -> Iterator[Tensor]:
 
 def _whereabouts(parameter: Tensor) -> tuple[Site, str] | None:
     if isinstance(parameter, RemoteTensor):
-        return parameter.location.weights.workers, parameter.location.name
+        return cast(SplitWorkers, parameter.location.weights.workers), parameter.location.name
     if isinstance(parameter, _PipelineWeight):
         return parameter.pipeline.custom_loop, parameter.weight_name
     return None

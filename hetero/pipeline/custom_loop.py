@@ -18,7 +18,7 @@ from hetero.pipeline.state_manager import StateManager
 from hetero.pipeline.training import Trainer
 from hetero.runtime.driver import Driver
 from hetero.storage.state_dicts import TensorInfo
-from hetero.worker.optimizer_shard import OptimizerShards, ShardCall
+from hetero.worker.optimizer_shard import OptimizerShards, ShardCall, is_shard
 from hetero.worker.weights import Weights
 
 P = ParamSpec("P")
@@ -143,8 +143,8 @@ _watched: weakref.WeakSet[CustomLoop] = weakref.WeakSet()
 def _watch_optimizers() -> None:
     """Each watched pipeline gets one chance to warn, at the next step of any optimizer."""
 
-    def before_step(*_: Any) -> None:
-        while _watched:
+    def before_step(optimizer: Any, *_: Any) -> None:
+        while _watched and not is_shard(optimizer):
             _watched.pop().warn_if_untrained()
 
     register_optimizer_step_pre_hook(before_step)

@@ -17,7 +17,7 @@ def warn_of_untrained_weights(
         return
     is_replaced = spec.weights is not None or state_manager.step > 0
     reports = state_manager.in_turn(
-        lambda: driver.call_each(list(driver.workers.handles), _reports, is_replaced)
+        lambda: driver.call_each(driver.workers.addresses, _reports, is_replaced)
     )
     for report in dict.fromkeys(each for of_worker in reports for each in of_worker):
         warnings.warn(f"pipeline '{spec.name}': {report}", stacklevel=3)

@@ -16,36 +16,37 @@ from torch import Tensor, nn
 from hetero.data.batches import Batch
 from hetero.data.writing import check_writable
 from hetero.errors import InputError, SpecError
-from hetero.modules import Blueprint, resolve
+from hetero.modules import resolve
 from hetero.pipeline.autograd import RecordedRun, run_with_autograd
 from hetero.pipeline.custom_loop import CustomLoop
 from hetero.pipeline.evaluation import Evaluation
 from hetero.pipeline.load_warnings import warn_of_untrained_weights
 from hetero.pipeline.out_of_memory import SmallerBatches
-from hetero.pipeline.planning import SpecSource, deployment_of
+from hetero.pipeline.planning import SpecSource, checked_blueprint, deployment_of
 from hetero.pipeline.requests import Requests
 from hetero.pipeline.rows import RowSafety, Trials
+from hetero.pipeline.setup import PipelineSetup
 from hetero.pipeline.state_manager import StateManager
 from hetero.pipeline.streaming import Stream, copied, inputs_in
 from hetero.pipeline.training import Trainer, randomness
+from hetero.runtime.autograd import OnWorkers
 from hetero.runtime.closing import Closer
 from hetero.runtime.dispatcher import being_replaced
 from hetero.runtime.driver import Driver
 from hetero.runtime.runs import Deadline, Ending, ForwardRun
 from hetero.runtime.statistics import MeterReader, Statistics
 from hetero.runtime.supervisor import State
-from hetero.runtime.worker_group import GroupOptions
+from hetero.runtime.worker_group import NO_TIMEOUT, GroupOptions
 from hetero.scheduler import Plan
 from hetero.spec import load_spec, source_of
 from hetero.storage.history import History
 from hetero.storage.state_dicts import ChunkedStateDict, fetch
 from hetero.storage.tensor_file import TensorFile, write_tensor_file, writing
 from hetero.transport.messages import RunMeta
-from hetero.worker.setup import PipelineSetup
 from hetero.worker.weights import Weights
 
 
-class Pipeline(nn.Module):
+class Pipeline(OnWorkers):
     """Its weights live in the actors, so `parameters()` is empty; `state_dict()` fetches them.
 
     Any thread may call it. Close it, or use it as a context manager.
@@ -61,6 +62,7 @@ class Pipeline(nn.Module):
         wait_for_nodes: seconds to wait for an autoscaling cluster to make room.
         max_result_bytes: the most that one stage may send to another, or to the caller.
         trace: a file for a timeline that Perfetto opens, written on closing.
+        in_process: for debugging: run the workers on the calling thread, with no Ray or timeout.
     """
 
     def __init__(
@@ -75,6 +77,7 @@ class Pipeline(nn.Module):
         wait_for_nodes: float = 0.0,
         max_result_bytes: int | None = None,
         trace: Path | str | None = None,
+        in_process: bool = False,
     ) -> None:
         super().__init__()
         if link not in ("auto", "ray"):
@@ -86,14 +89,19 @@ class Pipeline(nn.Module):
         factories = {module.name: resolve(module) for module in self.spec.modules}
         setup = PipelineSetup(self.spec, factories, max_result_bytes)
         deployment = deployment_of(setup)
-        deployment.check_fits_here(address)
-        self.blueprint = Blueprint(self.spec)
-        self.blueprint.check()
-        self._timeout = timeout
+        if not in_process:
+            deployment.check_fits_here(address)
+        self.blueprint = checked_blueprint(self.spec)
+        self._timeout = NO_TIMEOUT if in_process else timeout
         self._retry = retry
         self._forwards_in_training = itertools.count()
         options = GroupOptions(
-            timeout, link == "auto", bool(self.spec.fallback), trace is not None, wait_for_nodes
+            self._timeout,
+            shared_memory=link == "auto",
+            may_fall_back=bool(self.spec.fallback),
+            traces=trace is not None,
+            wait_for_nodes=wait_for_nodes,
+            in_process=in_process,
         )
         with contextlib.ExitStack() as stack:
             history = history or stack.enter_context(contextlib.closing(History()))

@@ -85,7 +85,7 @@ class Snapshots:
         self.start_afresh()
         if self._holders:
             with contextlib.suppress(WorkerLostError):  # it will be loaded from this very base
-                self._driver.call_each(list(self._driver.workers.handles), ChangedRows.reset)
+                self._driver.call_each(list(self._driver.workers.addresses), ChangedRows.reset)
 
     def cancel(self) -> None:
         if self._increment is not None:

@@ -16,6 +16,7 @@ from torch import Tensor
 from hetero.adapters import ragged
 from hetero.errors import CheckpointError, ConflictError, UnavailableError, UserError
 from hetero.modules.optimizers import describe_optimizers
+from hetero.pipeline.setup import PipelineSetup, set_up_again
 from hetero.pipeline.snapshots import Snapshots
 from hetero.pipeline.training import Gather, StepGradients, Trainer
 from hetero.pipeline.worker_state import WorkerState
@@ -28,7 +29,6 @@ from hetero.storage.sharded import WholeStateDict
 from hetero.storage.state_dicts import Source, check_fit, copy
 from hetero.storage.tensor_file import TensorFile, bytes_of
 from hetero.transport.values import pack
-from hetero.worker.setup import PipelineSetup, set_up_again
 from hetero.worker.torch_settings import current_settings
 
 Result = TypeVar("Result")
@@ -61,7 +61,7 @@ class StateManager:
     def open(self) -> None:
         """Bring newly built workers to the history's state, or else to the spec's weights."""
         if self._history.snapshot() is not None or any(True for _ in self._history.entries()):
-            self.in_turn(lambda: self._restore(list(self._driver.workers.handles), False))
+            self.in_turn(lambda: self._restore(self._driver.workers.addresses, False))
         elif self._spec.weights is not None:
             path = Path(self._spec.weights)
             self.load_weights(TensorFile(path), str(path))
@@ -221,7 +221,7 @@ class StateManager:
         """`replaced` are newly built. With no journal to replay, the others stay as they are."""
         self._snapshots.cancel()
         everything |= any(True for _ in self._history.entries())
-        addresses = list(self._driver.workers.handles if everything else replaced)
+        addresses = list(self._driver.workers.addresses if everything else replaced)
         for address in self._unrecorded.intersection(addresses):
             raise UnavailableError(
                 f"worker '{address}' was lost with weights that were changed outside train_step, "

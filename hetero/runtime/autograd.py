@@ -4,12 +4,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hetero.errors import ModuleError
 
 WayBack = Callable[[Sequence[Tensor | None], bool, bool], Sequence[Tensor | None]]
 """From the outputs' gradients, `reaches_weights` and `keeps_graph`, to the inputs' gradients."""
+
+
+class OnWorkers(nn.Module):
+    """A module whose weights and graph lie in workers: a pipeline, or a part of a split model."""
 
 
 def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], way_back: WayBack) -> list[Tensor]:

@@ -255,7 +255,7 @@ class Dispatcher:
 
     def _release(self, handle: int, only: str | None = None) -> None:
         if self._refusal is None:
-            for address in self.workers.handles.keys() - self.workers.lost.keys():
+            for address in self.workers.reachable():
                 if only in (None, address):
                     self.workers.transport.send(address, Release(handle))
 

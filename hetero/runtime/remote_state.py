@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from hetero.runtime.driver import Driver
 from hetero.storage.state_dicts import ChunkedStateDict, Piece, TensorInfo
-from hetero.worker.calls import name_of
+from hetero.worker.calls import Caller, name_of
 from hetero.worker.worker import Worker
 
 
@@ -17,17 +16,17 @@ class RemoteStateDict:
 
     def __init__(
         self,
-        driver: Driver,
+        caller: Caller,
         state: Callable[[Any], ChunkedStateDict],
         workers: Sequence[Sequence[str]],
     ) -> None:
         """`state` gives a worker's share, there. Each of `workers` is its replicas' addresses."""
-        self._driver = driver
+        self._caller = caller
         self._state = name_of(state)
         self._infos: dict[str, TensorInfo] = {}
         self.holders: dict[str, tuple[str, ...]] = {}
         firsts = [replicas[0] for replicas in workers]
-        described = driver.call_each(firsts, Worker.describe_state, self._state)
+        described = caller.call_each(firsts, Worker.describe_state, self._state)
         for replicas, infos in zip(workers, described, strict=True):
             self._infos |= infos
             self.holders |= dict.fromkeys(infos, tuple(replicas))
@@ -37,7 +36,7 @@ class RemoteStateDict:
 
     def read(self, pieces: list[Piece]) -> list[Tensor]:
         asked = [
-            (share, self._driver.call(replicas[0], Worker.read_state, self._state, share))
+            (share, self._caller.call(replicas[0], Worker.read_state, self._state, share))
             for replicas, share in self._by_holders(pieces).items()
         ]
         contents = {
@@ -51,7 +50,7 @@ class RemoteStateDict:
         by_piece = dict(zip(pieces, contents, strict=True))
         for replicas, share in self._by_holders(pieces).items():
             elements = [by_piece[piece] for piece in share]
-            self._driver.call_each(replicas, Worker.write_state, self._state, share, elements)
+            self._caller.call_each(replicas, Worker.write_state, self._state, share, elements)
 
     def _by_holders(self, pieces: list[Piece]) -> dict[tuple[str, ...], list[Piece]]:
         shares = defaultdict(list)

@@ -8,11 +8,8 @@ from collections.abc import Callable, Collection, Iterator
 from threading import Condition, Thread
 from typing import Literal, TypeVar
 
-from hetero.actors.autoscaling import WaitLimits
-from hetero.actors.reservation import NotGrantedError
 from hetero.errors import UnavailableError, WorkerLostError, summarize
 from hetero.runtime.dispatcher import Dispatcher, killed_twice
-from hetero.runtime.placement import Placement
 from hetero.runtime.runs import Deadline
 from hetero.runtime.worker_group import Listener, NodeLostError, WorkerGroup
 from hetero.scheduler import fallback_notes
@@ -37,9 +34,8 @@ class Supervisor(Listener):
 
     restore: Callable[[Collection[str], bool], None] | None = None
 
-    def __init__(self, placement: Placement, workers: WorkerGroup, dispatcher: Dispatcher) -> None:
-        self._placement = placement
-        self._label = placement.deployment.label
+    def __init__(self, workers: WorkerGroup, dispatcher: Dispatcher) -> None:
+        self._label = workers.deployment.label
         self._workers = workers
         self._dispatcher = dispatcher
         self.state: State = "ready"
@@ -88,6 +84,13 @@ class Supervisor(Listener):
     def undo(self) -> None:
         """Call it under a pause, when a change failed halfway: the last good state comes back."""
         self._begin_recovery(must_undo=True)
+
+    def replace_all(self, loss: WorkerLostError) -> None:
+        """For an owner with no `restore`, which then sets the new workers up itself."""
+        self._restarts_in_a_row = 0
+        self._workers.lost |= dict.fromkeys(self._workers.addresses, loss)
+        self._workers.calls.fail(loss)
+        self._replace(dict(self._workers.lost))
 
     def on_message(self, message: Message) -> None:
         self._dispatcher.on_message(message)
@@ -218,27 +221,15 @@ class Supervisor(Listener):
             self._workers.replace(lost)
         except NodeLostError as error:
             logger.warning("%s: %s, so it is planned anew", self._label, error)
-            self._workers.lost |= dict.fromkeys(self._workers.handles, error)
+            self._workers.lost |= dict.fromkeys(self._workers.addresses, error)
             self._move()
-            return list(self._workers.handles)
+            return self._workers.addresses
         return lost
 
     def _move(self) -> None:
-        """Start all workers wherever they fit now. A pipeline on a fallback waits for no GPU."""
-        had_gpu = any(bundle.gpus for bundle in self._placement.plan.bundles)
-        options = self._workers.options
-        deadline = Deadline(max(options.wait_for_nodes, options.timeout))
-        self._workers.disband()
-        while True:
-            first_gpu = min(options.wait_for_nodes, deadline.left) if had_gpu else 0.0
-            plan = self._placement.find(WaitLimits(deadline.left, first_gpu, self._check_open))
-            try:
-                self._workers.assemble(plan)
-                break
-            except NotGrantedError:  # others that lost the node are quick too
-                if deadline.left == 0:
-                    raise
-        for note in fallback_notes(plan.workers) if had_gpu else ():
+        had_gpu = any(bundle.gpus for bundle in self._workers.plan.bundles)
+        self._workers.relocate(self._check_open)
+        for note in fallback_notes(self._workers.plan.workers) if had_gpu else ():
             logger.warning("%s: %s", self._label, note)
 
     def _end(self, state: State, words: str) -> None:

@@ -135,6 +135,7 @@ class LoopWaiter:
         self._endings[run] = on_end
         if self._watched is None and self._workers.is_near and self._workers.inbox.borrow():
             self._start_reading()
+        self._workers.work()
 
     def withdraw(self, run: Run) -> None:
         """`on_end` will not be called."""

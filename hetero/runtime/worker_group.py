@@ -1,46 +1,32 @@
-"""A group of actors: reserved together, linked to each other, replaced and ended."""
+"""The workers of one plan, wherever they run, and the calls to them."""
 
 import contextlib
 import itertools
 import logging
 import secrets
 import threading
-import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any
 
-from hetero.actors.actor import ActorConfig
-from hetero.actors.cluster import Connection
-from hetero.actors.handle import (
-    ActorCall,
-    WorkerHandle,
-    first_finished,
-    is_ray_running,
-    read_meters,
-    result_of,
-)
-from hetero.actors.node_check import check_nodes
-from hetero.actors.ray_link import RayLink
-from hetero.actors.reservation import Reservation
 from hetero.errors import HeteroError, UnavailableError, WorkerLostError, summarize
 from hetero.runtime.calls import PendingCalls
+from hetero.runtime.deployment import Deployment
 from hetero.runtime.inbox import Inbox
 from hetero.runtime.runs import Ending
-from hetero.scheduler import plan
+from hetero.scheduler import Plan
 from hetero.transport import direct_copies
 from hetero.transport.messages import Call, Failure, Forward, PeerLost, Release
 from hetero.transport.meter import Meter, Reading
 from hetero.transport.transport import CALLER_ADDRESS, Message, Transport
-from hetero.transport.values import NOTHING, pack
+from hetero.transport.values import pack
 from hetero.worker.calls import GRACE_SECONDS, name_of
-from hetero.worker.cores import ThreadPlan
-from hetero.worker.worker import Worker
 
 logger = logging.getLogger("hetero.actors.crew")  # its released name
 
-_START_SECONDS = 600.0  # modules may have to download their weights
+NO_TIMEOUT = 1e7
+"""Seconds, for workers in the caller's process, which a breakpoint may stop for any time."""
 
 
 class NodeLostError(WorkerLostError):
@@ -55,6 +41,7 @@ class GroupOptions:
     traces: bool = False
     wait_for_nodes: float = 0.0  # seconds, for an autoscaling cluster
     copies_directly: bool = field(default_factory=direct_copies.is_switched_on)
+    in_process: bool = False
 
 
 class Listener:
@@ -72,23 +59,21 @@ class Listener:
         """One of the group's own threads has died, so it takes no more calls. This may block."""
 
 
-class WorkerGroup:
-    def __init__(
-        self,
-        connection: Connection,
-        set_up: Callable[[plan.Plan, Worker], None] | None,
-        options: GroupOptions,
-    ) -> None:
-        """`set_up` is pickled, and runs in each new actor. Set `listener` once all are up."""
-        self.handles: dict[str, WorkerHandle] = {}
+class WorkerGroup(ABC):
+    """An `ActorGroup` or an `InProcessGroup`. Set `listener` once `assemble` has returned.
+
+    `plan` is the latest that fitted. Its workers and stages stay; their nodes may change.
+    """
+
+    def __init__(self, deployment: Deployment, plan: Plan, options: GroupOptions) -> None:
+        self.deployment = deployment
+        self.plan = plan
+        self.addresses = [each.address for worker in plan.workers for each in worker.replicas]
         self.lost: dict[str, WorkerLostError] = {}
         self.ids = itertools.count()  # for calls and runs alike
-        self._connection = connection
-        self._set_up = set_up
         self.options = options
         self.listener = Listener()
         self._secret = secrets.token_bytes(32)
-        self._reservation: Reservation | None = None
         self.calls = PendingCalls()
         self._lock = threading.RLock()
         self._closed = False
@@ -97,33 +82,31 @@ class WorkerGroup:
         self.inbox = Inbox(self.transport, self._dispatch, self._tick, self._break_down)
         self.is_near = False  # every worker answers through the inbox, and none by Ray
 
-    def assemble(self, planned: plan.Plan) -> None:
-        """Reserve the bundles and start every replica of every worker."""
-        self._plan, workers, bundles = planned, planned.workers, planned.bundles
-        self._resources = self._connection.resources()
-        with self._lock:
-            self._check_open()
-            self._reservation = Reservation(bundles, self._resources.nodes)
-        here = self._resources.caller_node
-        self.is_near = all(self._shares_memory(bundle.node, here) for bundle in bundles)
-        far = {bundle.node for bundle in bundles} - {here}
-        check_nodes([node for node in self._resources.nodes if node.id in far], self._check_open)
-        self._start([(worker, replica) for worker in workers for replica in worker.replicas])
+    @abstractmethod
+    def assemble(self) -> None:
+        """Start every replica of every worker."""
 
+    @abstractmethod
     def replace(self, addresses: Collection[str]) -> None:
-        """Start new actors, with newly built workers, in the places of these."""
-        handles = [self.handles[address] for address in addresses]
-        self._dismiss(handles)
-        self._start([(handle.worker, handle.replica) for handle in handles])
+        """Put newly built workers in the places of these."""
 
+    @abstractmethod
+    def relocate(self, check_open: Callable[[], None]) -> None:
+        """Start all workers anew, wherever they fit now. `check_open` raises to end a wait."""
+
+    @abstractmethod
     def disband(self) -> None:
-        """End every actor and give the reservation back."""
-        with self._lock:
-            handles = list(self.handles.values())
-            reservation, self._reservation = self._reservation, None
-        self._dismiss(handles)
-        if reservation is not None:
-            reservation.release()
+        """End every worker, and give back what it reserved."""
+
+    @abstractmethod
+    def describe(self) -> list[dict[str, Any]]: ...
+
+    @abstractmethod
+    def readings(self, timeout: float) -> dict[str, Reading]:
+        """The meters of the caller and of every worker, whose totals never fall."""
+
+    def work(self) -> None:  # noqa: B027
+        """Call it after sending anything: workers with no thread of their own then use this one."""
 
     def close(self) -> None:
         with self._lock:
@@ -156,9 +139,12 @@ class WorkerGroup:
                     self.transport.send(address, Release(handle))
             raise
 
+    def reachable(self) -> list[str]:
+        return [address for address in self.addresses if address not in self.lost]
+
     def announce_losses(self) -> None:
         """Tell the other workers of those that are lost, and will not be replaced."""
-        for address, lost in itertools.product(self.handles.keys() - self.lost, list(self.lost)):
+        for address, lost in itertools.product(self.reachable(), list(self.lost)):
             with contextlib.suppress(HeteroError):  # the heartbeat would then end its wait
                 self.transport.send(address, PeerLost(next(self.ids), lost))
 
@@ -166,139 +152,9 @@ class WorkerGroup:
         for error in list(self.lost.values()):
             raise error.again()
 
-    def describe(self) -> list[dict[str, Any]]:
-        return [handle.describe() for handle in list(self.handles.values())]
-
-    def readings(self, timeout: float) -> dict[str, Reading]:
-        """The meters of the caller and of every worker, whose totals never fall.
-
-        A worker that does not answer in time shows its last totals, and no memory.
-        """
-        handles, fresh = dict(self.handles), {}
-        if not self._closed and is_ray_running():
-            alive = {address: each for address, each in handles.items() if address not in self.lost}
-            fresh = read_meters(alive, timeout)
-        readings = {CALLER_ADDRESS: self.transport.meter.read()}
-        for address, handle in handles.items():
-            now = fresh.get(address, Reading())
-            readings[address] = replace(handle.totals(), spans=now.spans, memory=now.memory)
-        return readings
-
-    def _start(self, places: Sequence[tuple[plan.Worker, plan.Replica]]) -> None:
-        with self._lock:
-            self._check_open()
-            handles = [self._launch(worker, replica) for worker, replica in places]
-            self.handles |= {handle.replica.address: handle for handle in handles}
-        set_up = self._set_up and partial(self._set_up, self._plan)
-        building = {handle.start(set_up): handle for handle in handles}
-        for handle, started in self._await(building):
-            handle.started = started
-            if started.device == "cpu" != handle.worker.device:
-                logger.warning("worker '%s' has no GPU and runs on the CPU", handle.replica.address)
-        for handle in handles:
-            self._link_caller(handle)
-        self._await({each.link(self._peers_of(each)): each for each in self.handles.values()})
-        for handle in handles:
-            self.lost.pop(handle.replica.address, None)
-            handle.watch(self.options.timeout, self._dispatch, self._lose, self._break_down)
-
-    def _launch(self, worker: plan.Worker, replica: plan.Replica) -> WorkerHandle:
-        assert self._reservation is not None
-        replicas = [each for worker in self._plan.workers for each in worker.replicas]
-        neighbours = sum(each.node == replica.node for each in replicas)
-        cpus = sum(node.cpus for node in self._resources.nodes if node.id == replica.node)
-        config = ActorConfig(
-            worker.name,
-            replica.address,
-            worker.replicas.index(replica),
-            ThreadPlan(replica.threads, neighbours, replica.has_declared_cpus, int(cpus)),
-            self._secret,
-            self._connection.worker_environment(),
-            self._connection.import_paths(replica.node),
-            self.options.may_fall_back,
-            self.options.traces,
-            self.options.copies_directly,
-        )
-        options = self._reservation.options_for(replica)
-        return WorkerHandle(worker, replica, config, options, self.handles.get(replica.address))
-
-    def _await(self, pending: dict[ActorCall, WorkerHandle]) -> list[tuple[WorkerHandle, Any]]:
-        """Results of actor calls. Ray would wait for ever for an actor whose node is gone."""
-        give_up = time.monotonic() + max(_START_SECONDS, self.options.timeout)
-        results = []
-        while pending:
-            done = first_finished(pending, timeout=0.5)
-            self._check_open()
-            for answer in done:
-                handle = pending.pop(answer)
-                results.append((handle, self._outcome(answer, handle)))
-            if done:
-                continue
-            if self._reservation is not None and (nodes := self._reservation.lost_nodes()):
-                raise NodeLostError(f"node {min(nodes)[:8]} left the cluster")
-            for handle in pending.values():
-                if handle.is_lost or time.monotonic() > give_up:
-                    raise self._lose(handle, "did not start in time")
-        return results
-
-    def _outcome(self, answer: ActorCall, handle: WorkerHandle) -> Any:
-        try:
-            result = result_of(answer)
-        except WorkerLostError as error:
-            raise self._lose(handle, f"died while starting ({error})") from error
-        if isinstance(result, HeteroError):
-            raise result
-        return result
-
-    def _shares_memory(self, node: str | None, other: str | None) -> bool:
-        kind = self._resources.link_between(node, other)
-        return self.options.shared_memory and kind == "shared-memory"
-
-    def _link_caller(self, handle: WorkerHandle) -> None:
-        is_near = self._shares_memory(handle.replica.node, self._resources.caller_node)
-        link = handle.started.endpoint if is_near else RayLink(handle.actor, self.transport.deliver)
-        self.transport.link(handle.replica.address, link)
-
-    def _peers_of(self, handle: WorkerHandle) -> dict[str, Any]:
-        is_near = partial(self._shares_memory, handle.replica.node)
-        peers = {
-            address: peer.started.endpoint if is_near(peer.replica.node) else peer.actor
-            for address, peer in self.handles.items()
-            if peer is not handle
-        }
-        caller = self.transport.endpoint if is_near(self._resources.caller_node) else None
-        return peers | {CALLER_ADDRESS: caller}
-
-    def _dismiss(self, handles: Sequence[WorkerHandle]) -> None:
-        for handle in handles:
-            handle.dismiss()
-        for handle in handles:
-            handle.wait_until_gone(is_local=handle.replica.node == self._resources.caller_node)
-
     def _dispatch(self, message: Message) -> None:
-        header, _ = message
-        if type(header) is Forward:
+        if type(message[0]) is Forward or not self.calls.answer(message):
             self.listener.on_message(message)
-        elif isinstance(header, Failure) and header.spoilt is not None:
-            self._lose(self.handles[header.spoilt], "spoilt its CUDA context", header)
-        elif not self.calls.answer(message):
-            self.listener.on_message(message)
-
-    def _lose(
-        self, handle: WorkerHandle, cause: str, culprit: Failure | None = None
-    ) -> WorkerLostError:
-        address = handle.replica.address
-        error = WorkerLostError(f"worker '{address}' {cause}")
-        with self._lock:
-            if self._closed or handle.is_lost or self.handles[address] is not handle:
-                return error
-            handle.is_lost = True
-            self.lost[address] = error
-        self.listener.on_loss(error, culprit)
-        if culprit is not None:
-            self.calls.answer((culprit, NOTHING))
-        self.calls.fail(error, address)
-        return error
 
     def _tick(self) -> None:
         # The heartbeat finds a hung worker sooner. This is for an answer that went astray, as it
@@ -324,5 +180,3 @@ class WorkerGroup:
             raise self._fault.again()
         if self._closed:
             raise UnavailableError("the workers are closed")
-        if not is_ray_running():  # any further use of Ray would start a new one, unasked
-            raise UnavailableError("Ray was shut down under the workers")

@@ -31,6 +31,7 @@ class WorkerRequest:
     accelerator: str | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     spread: str | None = None  # workers with the same one go to different nodes, as far as may be
+    part_of: str | None = None
 
     @property
     def selector(self) -> dict[str, str]:

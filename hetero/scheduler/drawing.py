@@ -83,7 +83,8 @@ def to_svg(plan: Plan, timings: Mapping[int, float] | None = None) -> str:
         )
         for (source, target), crossings in between.items()
     ]
-    boxes = [start, *stages, end]
+    parts = [_part_box(stage, workers[name]) for stage in plan.stages for name in stage.calls]
+    boxes = [start, *stages, *parts, end]
     width, height = _lay_out(boxes, arrows)
     return "\n".join(
         [
@@ -101,18 +102,28 @@ def to_svg(plan: Plan, timings: Mapping[int, float] | None = None) -> str:
 
 
 def _stage_box(stage: Stage, worker: Worker, seconds: float | None, is_slowest: bool) -> _Box:
-    replicas = f" ×{len(worker.replicas)}" if len(worker.replicas) > 1 else ""
-    lines = [
-        _Line(f"stage {stage.index}: {worker.name}{replicas}", bold=True),
-        _Line(f"on {device_label(worker)}", _FAINT),
-        *_abridged([_Line(name) for name in stage.modules]),
-    ]
+    box = _worker_box(f"stage {stage.index}", stage, worker, stage.modules)
     if seconds is not None:
         time = f"{seconds * 1000:,.2f} ms"
-        lines.append(_Line(f"{time}, slowest", _SLOWEST, True) if is_slowest else _Line(time))
+        box.lines.append(_Line(f"{time}, slowest", _SLOWEST, True) if is_slowest else _Line(time))
+    box.is_slowest = is_slowest
+    return box
+
+
+def _part_box(stage: Stage, worker: Worker) -> _Box:
+    """It stands below the stage that calls it."""
+    return _worker_box(f"stage {stage.index} calls", stage, worker, worker.modules)
+
+
+def _worker_box(title: str, stage: Stage, worker: Worker, modules: Sequence[str]) -> _Box:
+    replicas = f" ×{len(worker.replicas)}" if len(worker.replicas) > 1 else ""
+    lines = [
+        _Line(f"{title}: {worker.name}{replicas}", bold=True),
+        _Line(f"on {device_label(worker)}", _FAINT),
+        *_abridged([_Line(name) for name in modules]),
+    ]
     colours = _CPU_COLOURS if worker.declared_device == "cpu" else _GPU_COLOURS
-    is_fallback = worker.device != worker.declared_device
-    return _Box(stage.depth + 1, lines, colours, is_fallback, is_slowest)
+    return _Box(stage.depth + 1, lines, colours, worker.device != worker.declared_device)
 
 
 def _arrow_lines(crossings: Sequence[Crossing]) -> list[_Line]:

@@ -19,6 +19,10 @@ def place(
     neighbours: Iterable[tuple[str, str]] = (),
 ) -> tuple[tuple[Worker, ...], tuple[Bundle, ...]]:
     """Give every replica a node and a bundle. `neighbours` are workers that exchange tensors."""
+    if resources.in_process:
+        requests = [
+            replace(each, cpus=None, gpus=None, accelerator=None, labels={}) for each in requests
+        ]
     running = [
         replace(worker, accelerator=as_labelled(worker.accelerator, resources.nodes))
         if worker.accelerator
@@ -34,6 +38,7 @@ def place(
             device=actual.device,
             modules=tuple(declared.modules),
             replicas=tuple(replicas[declared.name, index] for index in range(declared.replicas)),
+            part_of=declared.part_of,
         )
         for declared, actual in zip(requests, running, strict=True)
     )

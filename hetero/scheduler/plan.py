@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import orjson
 
-LinkKind = Literal["shared-memory", "ray"]
+LinkKind = Literal["shared-memory", "ray", "in-process"]
 
 _NODE_ID_DIGITS = 12
 
@@ -35,8 +35,11 @@ class Resources:
     nodes: tuple[Node, ...]
     caller_node: str | None = None
     shared_memory: bool = True
+    in_process: bool = False  # the workers are objects in the caller, and reserve nothing
 
     def link_between(self, node: str | None, other: str | None) -> LinkKind:
+        if self.in_process:
+            return "in-process"
         return "shared-memory" if self.shared_memory and node == other else "ray"
 
 
@@ -71,6 +74,18 @@ class Worker:
     device: str
     modules: tuple[str, ...]
     replicas: tuple[Replica, ...]
+    part_of: str | None = None  # if it holds parts of a `device_map`: the worker that calls them
+
+    def describe(self, replica: Replica) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "replica": self.replicas.index(replica),
+            "declared_device": self.declared_device,
+            "device": self.device,
+            "node": replica.node,
+            "pid": None,
+            "modules": list(self.modules),
+        }
 
 
 @dataclass(frozen=True)
@@ -81,6 +96,7 @@ class Stage:
     worker: str
     depth: int
     modules: tuple[str, ...]
+    calls: tuple[str, ...] = ()  # the workers that hold parts of these modules
 
 
 @dataclass(frozen=True)
@@ -155,6 +171,7 @@ def to_table(plan: Plan) -> str:
             ["Stage", "Worker", "Modules"],
             [[str(stage.index), stage.worker, ", ".join(stage.modules)] for stage in plan.stages],
         ),
+        _parts_table(plan),
         _columns(
             ["Crossing", "From", "To", "Link", "Cast"],
             [
@@ -165,6 +182,17 @@ def to_table(plan: Plan) -> str:
         "\n".join(f"Note: {note}." for note in notes_of(plan)),
     ]
     return "\n\n".join(filter(None, sections))
+
+
+def _parts_table(plan: Plan) -> str:
+    workers = {worker.name: worker for worker in plan.workers}
+    rows = [
+        [part, name, f"{stage.index} ({stage.worker})"]
+        for stage in plan.stages
+        for name in stage.calls
+        for part in workers[name].modules
+    ]
+    return _columns(["Part", "Worker", "Called by"], rows) if rows else ""
 
 
 def _gpu_labels(plan: Plan) -> dict[int, str]:

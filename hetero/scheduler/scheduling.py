@@ -1,7 +1,7 @@
 """From a spec to a plan: fuse modules into stages, place the workers, and list what crosses."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from hetero.scheduler.bundles import WorkerRequest
 from hetero.scheduler.casts import Casts
@@ -24,6 +24,7 @@ def schedule(spec: PipelineSpec, resources: Resources) -> Plan:
         for _, source, target in edges
         if CALLER not in (source, target) and stages[source].worker != stages[target].worker
     ]
+    neighbours += [(stage.worker, called) for stage in stages for called in stage.calls]
     workers, bundles = place(
         worker_requests(spec), resources, fallback=spec.fallback, neighbours=neighbours
     )
@@ -50,7 +51,7 @@ def worker_requests(spec: PipelineSpec) -> list[WorkerRequest]:
         modules_of[module.worker].append(module)
     default = WorkerSpec()
     sharded = {module.worker for module in spec.modules if module.shards > 1}
-    return [
+    requests = [
         WorkerRequest(
             name,
             modules[0].device,
@@ -60,6 +61,22 @@ def worker_requests(spec: PipelineSpec) -> list[WorkerRequest]:
         )
         for name, modules in modules_of.items()
     ]
+    return requests + [each for module in spec.modules for each in _requests_of_parts(spec, module)]
+
+
+def _requests_of_parts(spec: PipelineSpec, module: ModuleSpec) -> Iterator[WorkerRequest]:
+    """Each reserves what its device's worker would, and has a replica for each of its caller's."""
+    replicas = spec.workers.get(module.worker, WorkerSpec()).replicas
+    for device, name in module.part_workers.items():
+        keys = [key for key, each in (module.device_map or {}).items() if each == device]
+        asked = spec.workers.get(device, WorkerSpec()).model_copy(update={"replicas": replicas})
+        yield WorkerRequest(
+            name,
+            device,
+            tuple(f"{module.name}.{key}".removesuffix(".") for key in keys),
+            **dict(asked),
+            part_of=module.worker,
+        )
 
 
 def _fuse(spec: PipelineSpec) -> tuple[Stage, ...]:
@@ -70,11 +87,17 @@ def _fuse(spec: PipelineSpec) -> tuple[Stage, ...]:
         sources = [placed[name] for name in map(source_of, module.references) if name in placed]
         depth = max((depth + (worker != module.worker) for depth, worker in sources), default=0)
         placed[module.name] = depth, module.worker
-        members[depth, module.worker].append(module.name)
-    by_depth = sorted(members, key=lambda key: key[0])
+        members[depth, module.worker].append(module)
+    by_depth = sorted(members.items(), key=lambda item: item[0][0])
     return tuple(
-        Stage(index, worker, depth, tuple(members[depth, worker]))
-        for index, (depth, worker) in enumerate(by_depth)
+        Stage(
+            index,
+            worker,
+            depth,
+            tuple(module.name for module in modules),
+            tuple(name for module in modules for name in module.part_workers.values()),
+        )
+        for index, ((depth, worker), modules) in enumerate(by_depth)
     )
 
 

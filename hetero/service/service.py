@@ -58,8 +58,10 @@ class Service:
             self._store = StateFolder(self.settings.state_dir)
             self._resources.callback(self._store.close)
         records = self._store.records(specs)
-        connection = self._resources.enter_context(connect(self.settings.address))
-        give_up = time.monotonic() + (0 if connection.is_embedded else RESERVATION_FREED_SECONDS)
+        give_up = 0.0
+        if not self.settings.in_process:
+            connection = self._resources.enter_context(connect(self.settings.address))
+            give_up = 0 if connection.is_embedded else time.monotonic() + RESERVATION_FREED_SECONDS
         for record in records:
             name = record.spec.name
             try:
@@ -88,7 +90,8 @@ class Service:
 
     async def plan(self, spec: PipelineSpec) -> Plan:
         spec = await asyncio.to_thread(enforce_policy, spec, self.settings)
-        return await asyncio.to_thread(plan, self._with_fallback(spec))
+        in_process = self.settings.in_process
+        return await asyncio.to_thread(plan, self._with_fallback(spec), in_process=in_process)
 
     async def create(self, spec: PipelineSpec) -> ServedPipeline:
         """The pipeline is listed only once it is ready, so that /readyz is not disturbed."""
@@ -153,6 +156,7 @@ class Service:
                     history=history,
                     wait_for_nodes=self.settings.wait_for_nodes,
                     max_result_bytes=self.settings.max_result_bytes,
+                    in_process=self.settings.in_process,
                 )
                 undo.callback(pipeline.close)
                 served = ServedPipeline(record.spec, self.settings, pipeline)

@@ -39,6 +39,7 @@ class Settings(BaseSettings):
     address: str | None = None
     fallback: Literal["cpu"] | None = None
     wait_for_nodes: NonNegativeFloat = 0.0
+    in_process: bool = False
 
     token: SecretStr | None = None
     allow_no_token: bool = False

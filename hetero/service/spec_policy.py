@@ -33,6 +33,7 @@ def enforce_policy(spec: PipelineSpec, settings: Settings) -> PipelineSpec:
     }
     shards = {each.worker: each.shards for each in sorted(spec.modules, key=attrgetter("shards"))}
     actors = sum(count * shards[worker] for worker, count in replicas.items())
+    actors += sum(replicas[each.worker] * len(each.part_workers) for each in spec.modules)
     _check_limit(settings, "max_workers", actors, "actors", "workers")
     _check_limit(settings, "max_layers", sum(map(_layers, spec.modules)), "layers", "modules")
 

@@ -116,6 +116,10 @@ def _spell_torch_object(value: Any) -> Any:
     return str(value) if type(value).__module__ == "torch" else value
 
 
+def _spell_gpu_number(value: Any) -> Any:
+    return f"cuda:{value}" if type(value) is int else value
+
+
 def listed(value: Any) -> Any:
     """A lone name stands for a list of one."""
     return [value] if isinstance(value, str) else value
@@ -142,6 +146,7 @@ TypeName = Annotated[str, Field(max_length=500), AfterValidator(_type_name)]
 Reference = Annotated[str, AfterValidator(_reference)]
 _TorchName = Annotated[str, BeforeValidator(_spell_torch_object)]
 Device = Annotated[_TorchName, AfterValidator(_device)]
+DeviceMap = dict[str, Annotated[Device, BeforeValidator(_spell_gpu_number)]]
 FloatingDtype = Annotated[_TorchName, _dtype_among(FLOATING_DTYPES, "a floating type")]
 InputDtype = Annotated[_TorchName, _dtype_among(INPUT_DTYPES, "a type of input")]
 Missing = Annotated[bool | int | float | str, BeforeValidator(_scalar)]

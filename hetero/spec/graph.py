@@ -122,6 +122,17 @@ def _check_shards(module: ModuleSpec) -> None:
         )
 
 
+def _check_device_map(module: ModuleSpec) -> None:
+    field = f"modules.{module.name}.device_map"
+    is_pretrained = module.type.startswith("hf.")
+    if module.device_map == {}:
+        raise SpecError(f"{field}: it names no submodule; write {{encoder: cuda}}, say", field)
+    if module.device_map and module.shards > 1:
+        raise SpecError(f"{field}: a table is divided by its shards; drop one of the two", field)
+    if module.device_map and is_pretrained and module.type not in ("hf.Model", "hf.Generate"):
+        raise SpecError(f"{field}: {module.type} has no submodules; give it a device", field)
+
+
 def _assign_workers(ordered: Sequence[ModuleSpec]) -> None:
     # A device that is written anywhere holds for the whole worker, even for its earlier modules.
     device_of_worker = {
@@ -130,7 +141,10 @@ def _assign_workers(ordered: Sequence[ModuleSpec]) -> None:
     placed: dict[str, ModuleSpec] = {}
     for module in ordered:
         first = placed.get(source_of(module.references[0])) if module.references else None
-        if not module.worker:
+        if not module.worker and module.device_map:
+            module.worker = module.name
+            device_of_worker[module.name] = module.device or (first.device if first else "cpu")
+        elif not module.worker:
             follows = first is not None and (module.shards == 1 or first.device == "cpu")
             module.worker = module.device or (first.worker if first and follows else "cpu")
         if canonical_device(module.worker) == module.worker:
@@ -145,4 +159,5 @@ def _assign_workers(ordered: Sequence[ModuleSpec]) -> None:
             )
         module.device = device
         _check_shards(module)
+        _check_device_map(module)
         placed[module.name] = module

@@ -18,6 +18,7 @@ from pydantic import (
 from hetero.errors import did_you_mean
 from hetero.spec.fields import (
     Device,
+    DeviceMap,
     FloatingDtype,
     InputDtype,
     Integer,
@@ -160,10 +161,18 @@ class ModuleSpec(Section):
     shards: Integer = Field(
         1, ge=1, le=MAX_SHARDS, description="The CPU workers that share a table's rows."
     )
+    device_map: DeviceMap | None = Field(
+        None, description="Submodules that move to workers of their own, each with its device."
+    )
 
     @property
     def references(self) -> tuple[str, ...]:
         return tuple(self.inputs.values() if isinstance(self.inputs, dict) else self.inputs)
+
+    @property
+    def part_workers(self) -> dict[str, str]:
+        """By device: the workers that hold what its `device_map` names."""
+        return {device: f"{self.name}/{device}" for device in (self.device_map or {}).values()}
 
     @property
     def is_table(self) -> bool:

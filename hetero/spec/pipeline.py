@@ -93,7 +93,7 @@ class PipelineSpec(Section):
         }
         self._check_results()
         self._resolve_workers()
-        self._check_replicas_can_sum_gradients()
+        self._check_updating_during_backward()
         return self
 
     def _check_results(self) -> None:
@@ -116,7 +116,8 @@ class PipelineSpec(Section):
                 check_reference(reference, self.inputs, names, f"{field}.inputs")
 
     def _resolve_workers(self) -> None:
-        devices = {module.worker: module.device for module in self.modules}
+        own = {module.worker: module.device for module in self.modules}
+        devices = {device: device for each in self.modules for device in each.part_workers} | own
         resolved = {}
         for written, worker in self.workers.items():
             field = f"workers.{written}"
@@ -138,15 +139,29 @@ class PipelineSpec(Section):
                     "ask for more than 0, or give its modules device: cpu",
                     f"{field}.gpus",
                 )
+            if name not in own and worker.replicas > 1:
+                model = next(each for each in self.modules if name in each.part_workers)
+                raise SpecError(
+                    f"{field}.replicas: a module with a device_map is copied as a whole; "
+                    f"give the replicas to its worker, '{model.worker}'",
+                    f"{field}.replicas",
+                )
             resolved[name] = worker
         self.workers = resolved
 
-    def _check_replicas_can_sum_gradients(self) -> None:
-        replicated = [name for name, worker in self.workers.items() if worker.replicas > 1]
-        if replicated and self.optimizer and self.optimizer.update_during_backward:
-            field = "optimizer.update_during_backward"
+    def _check_updating_during_backward(self) -> None:
+        if not (self.optimizer and self.optimizer.update_during_backward):
+            return
+        field = "optimizer.update_during_backward"
+        for name in (name for name, worker in self.workers.items() if worker.replicas > 1):
             raise SpecError(
-                f"{field}: this keeps no gradients, but the replicas of worker '{replicated[0]}' "
+                f"{field}: this keeps no gradients, but the replicas of worker '{name}' "
                 "must sum theirs; drop one of the two",
+                field,
+            )
+        for module in (module for module in self.modules if module.device_map):
+            raise SpecError(
+                f"{field}: module '{module.name}' has a device_map, and its parts cannot tell "
+                "when their gradients are complete; drop one of the two",
                 field,
             )

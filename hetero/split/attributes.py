@@ -127,6 +127,9 @@ class Attributes:
             self._unchanged.clear()
             self._watches[path][name] = _Watch(object(), self._shared)
 
+    def doubt_all(self) -> None:
+        self.doubt([Change(path, name) for path, names in self._watches.items() for name in names])
+
     def apply(self, changes: list[Change]) -> None:
         """Make the changes that the other side made."""
         refilled = set()

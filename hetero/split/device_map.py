@@ -2,16 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from hetero.errors import SpecError, did_you_mean
-from hetero.pipeline.pipeline import Pipeline
+from hetero.runtime.autograd import OnWorkers
 from hetero.spec.fields import canonical_device
-from hetero.split.attributes import dotted
-from hetero.split.proxies import Proxy
+from hetero.split.attributes import dotted, plain_attributes
 from hetero.split.remote_tensors import RemoteTensor
 
 Roots = dict[str, nn.Module]
@@ -19,6 +20,17 @@ Roots = dict[str, nn.Module]
 
 
 def assign(model: nn.Module, device_map: Any) -> dict[str, Roots]:
+    """As `divide`, for a model that has its weights, and every part of which can move."""
+    assigned = divide(model, device_map)
+    for roots in assigned.values():
+        for prefix, root in roots.items():
+            for path, module in root.named_modules(prefix=prefix):
+                _check_movable(path, module)
+    _check_no_weight_is_a_view(model, assigned)
+    return assigned
+
+
+def divide(model: nn.Module, device_map: Any) -> dict[str, Roots]:
     """By device. The longest key wins, and a module that is divided stays in the caller."""
     if not isinstance(device_map, Mapping) or not device_map:
         raise SpecError(
@@ -31,12 +43,42 @@ def assign(model: nn.Module, device_map: Any) -> dict[str, Roots]:
     for path, module, device in _undivided(model, "", None, devices):
         assigned[device][path] = module
     _check_nothing_is_on_two_workers(assigned)
-    for roots in assigned.values():
-        for prefix, root in roots.items():
-            for path, module in root.named_modules(prefix=prefix):
-                _check_movable(path, module)
-    _check_no_weight_is_a_view(model, assigned)
     return dict(assigned)
+
+
+def check_stand_alone(model: nn.Module, assigned: Mapping[str, Roots]) -> None:
+    """Where each worker builds its own parts, a plain attribute cannot lead to another's."""
+    homes = {
+        _identity_of(part): device
+        for device, roots in assigned.items()
+        for root in roots.values()
+        for part in (*root.modules(), *root.parameters(), *root.buffers())
+    }
+    names = {id(module): path for path, module in model.named_modules()}
+    names |= {_identity_of(weight): name for name, weight in _weights(model, "")}
+    for path, module in model.named_modules():
+        home = homes.get(id(module))
+        for key, value in plain_attributes(module).items():
+            for part in _modules_and_tensors_in(value):
+                identity = _identity_of(part)
+                is_proxied = home is None and type(part) is not Tensor
+                if identity in names and homes.get(identity) != home and not is_proxied:
+                    raise SpecError(
+                        f"the attribute '{dotted(path, key)}' refers to "
+                        f"{_label(names[identity])}, which would be on another worker; move them "
+                        "together, or drop the reference",
+                        dotted(path, key),
+                    )
+
+
+def _modules_and_tensors_in(value: Any) -> Iterator[Any]:
+    leaves = (getattr(each, "__self__", each) for each in tree_leaves(value))
+    return (each for each in leaves if isinstance(each, nn.Module | Tensor))
+
+
+def _identity_of(part: Any) -> int:
+    is_dense = isinstance(part, Tensor) and _fault_of(part) is None
+    return part.untyped_storage()._cdata if is_dense else id(part)
 
 
 def _known_key(model: nn.Module, key: Any) -> str:
@@ -50,6 +92,8 @@ def _known_key(model: nn.Module, key: Any) -> str:
     else:
         children = ", ".join(f"'{name}'" for name in list(model._modules)[:10]) or "''"
         hint = did_you_mean(str(key), paths) or f"; its names start with {children}"
+        if others := [f"'{path}'" for path in get_close_matches(str(key), paths, n=4)[1:]]:
+            hint += f" (or {', '.join(others)})"
     raise SpecError(
         f"device_map key {key!r} matches no submodule of {type(model).__name__}{hint}", str(key)
     )
@@ -94,7 +138,7 @@ def _check_nothing_is_on_two_workers(assigned: Mapping[str, Roots]) -> None:
 
 
 def _check_movable(path: str, module: nn.Module) -> None:
-    if isinstance(module, Proxy | Pipeline):
+    if isinstance(module, OnWorkers):
         raise _immovable(path, "is on a worker already; leave it out, or hetero.gather it first")
     if isinstance(module, torch.jit.ScriptModule) or "forward" in vars(module):
         raise _immovable(path, "is scripted, compiled or has a patched forward; pass the plain one")

@@ -47,7 +47,7 @@ class _Export:
 class Exports:
     def __init__(self) -> None:
         self._exports: dict[Original, list[_Export]] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a write that meets a loss may end in `clear`
 
     def add(self, original: Original, values: Tensor, is_array: bool = False) -> Tensor:
         """A watched copy of `values`, which are the original's present ones."""

@@ -1,6 +1,7 @@
 """The worker's side of references and kept results: what it holds until the caller lets go."""
 
 import itertools
+import time
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hetero.errors import WorkerLostError
 from hetero.split.changes import version_of
 from hetero.split.kept_tensors import Kept
-from hetero.split.messages import Held, info_of
+from hetero.split.messages import Held, Keeping, info_of
 from hetero.storage.state_dicts import ChunkedStateDict, Piece
 from hetero.worker.worker import Worker
 
@@ -23,7 +25,7 @@ class HeldTensors:
         self._device = worker.context.device
         self._held = worker.context.held
         self._ask = worker.ask
-        self._handles = itertools.count(-1, -1)
+        self._handles = itertools.count(-time.time_ns(), -1)  # unlike any of its predecessors'
         self._recent: deque[tuple[int, list[int]]] = deque(maxlen=_REMEMBERED_CALLS)
 
     def hold(self, value: Any, run: int | None = None) -> int:
@@ -35,9 +37,14 @@ class HeldTensors:
             self._recent[-1][1].append(handle)
         return handle
 
-    def keep(self, results: Sequence[Any], above: int | None, run: int) -> list[Any]:
+    def keep(self, results: Sequence[Any], keeping: Keeping, run: int) -> list[Any]:
         """The results, with a `Kept` in the place of each tensor that is to stay here."""
-        return [self._kept(each, run) if self._stays(each, above) else each for each in results]
+        return [
+            self._kept(each, run)
+            if at not in keeping.but and self._stays(each, keeping.above)
+            else each
+            for at, each in enumerate(results)
+        ]
 
     def drop_results(self, run: int) -> None:
         """The caller was interrupted, and never learnt their handles."""
@@ -72,6 +79,10 @@ class HeldTensors:
             alone(target).write(pieces, contents)
 
     def whole(self, handle: int) -> Tensor:
+        if handle not in self._held:
+            raise WorkerLostError(
+                f"this tensor was on worker '{self.address}' before it was replaced"
+            )
         return self._held[handle]
 
     def write_whole(self, handle: int, values: Tensor) -> None:

@@ -10,31 +10,50 @@ from torch import Tensor
 from hetero.adapters import adapt
 from hetero.split.held import HeldTensors
 from hetero.split.kept_tensors import Kept, KeptTensor, Source
-from hetero.split.split_workers import SplitWorkers
+from hetero.split.messages import Keeping
+from hetero.split.part_workers import PartWorkers
+from hetero.worker.schedule import Direction
 
 # A result up to this size comes back at once, since a handle would cost as much.
 SMALL_BYTES = 2048
 # A program that only collects its results must not fill a GPU with them.
 MOST_UNUSED_BYTES = 1 << 30
 
+Origin = tuple[str, Direction, int]
+"""The path of the module that made a result, and its place among that call's results."""
+
 
 class KeptResults:
-    def __init__(self, workers: SplitWorkers) -> None:
+    def __init__(self, workers: PartWorkers) -> None:
         self.workers = workers
         self.unused_bytes = 0  # of those that have been neither read nor passed on
         self._sources: weakref.WeakSet[_OnWorker] = weakref.WeakSet()
+        self._needed: dict[tuple[str, Direction], tuple[int, ...]] = {}
 
-    @property
-    def keep_above(self) -> int | None:
-        """The size above which the next call's results stay, or None if none may."""
-        return SMALL_BYTES if self.unused_bytes < MOST_UNUSED_BYTES else None
+    def keeping(self, path: str, direction: Direction) -> Keeping:
+        """For the next call of a module."""
+        may_keep = self.workers.keeps_results and self.unused_bytes < MOST_UNUSED_BYTES
+        return Keeping(SMALL_BYTES if may_keep else None, self._needed.get((path, direction), ()))
 
-    def tensor(self, result: Tensor | Kept, device: torch.device) -> Tensor:
+    def tensor(self, result: Tensor | Kept, device: torch.device, origin: Origin) -> Tensor:
         if not isinstance(result, Kept):
             return result
-        source = _OnWorker(self, result, device)
+        source = _OnWorker(self, result, device, origin)
         self._sources.add(source)
         return KeptTensor.of(source, result.requires_grad)
+
+    def note_passed_to(self, address: str, arguments: Iterable[Any]) -> None:
+        """One that is only an item of an argument, as in a cache, may never be used there."""
+        for each in arguments if self.workers.learns_to_send else ():
+            source = each.source if type(each) is KeptTensor else None
+            if type(source) is _OnWorker and source.kept.address != address:
+                self.note_needed(source.origin)
+
+    def note_needed(self, origin: Origin) -> None:
+        """Outside the worker that made it."""
+        path, direction, place = origin
+        if self.workers.learns_to_send and place not in (known := self._needed.get(origin[:2], ())):
+            self._needed[path, direction] = (*known, place)
 
     def to_send(self, tensor: Tensor, claims: "list[Claim]") -> Tensor | Kept:
         """The tensor, or else its handle, which is valid for as long as `claims` lives."""
@@ -64,18 +83,21 @@ class KeptResults:
 class Claim:
     """The worker lets go of what it holds under the handle when this object dies."""
 
-    def __init__(self, workers: SplitWorkers, address: str, handle: int) -> None:
+    def __init__(self, workers: PartWorkers, address: str, handle: int) -> None:
         self.handle = handle
         self._address = address
-        self._release = workers.driver.dispatcher.release_later
+        self._release = workers.caller.release_later
 
     def __del__(self) -> None:
         self._release(self.handle, self._address)
 
 
 class _OnWorker(Source):
-    def __init__(self, results: KeptResults, kept: Kept, device: torch.device) -> None:
+    def __init__(
+        self, results: KeptResults, kept: Kept, device: torch.device, origin: Origin
+    ) -> None:
         super().__init__(kept, device)
+        self.origin = origin
         self.results: KeptResults | None = results
         self.claim: Claim | None = Claim(results.workers, kept.address, kept.handle)
         self._unused_bytes = kept.memory
@@ -98,6 +120,7 @@ class _OnWorker(Source):
         results, claim = self.results, self.claim
         if results is None or claim is None:  # another thread has just read it
             return super().read()
+        results.note_needed(self.origin)
         with results.workers.explaining_absence():
-            call = results.workers.driver.call(self.kept.address, HeldTensors.whole, claim.handle)
+            call = results.workers.caller.call(self.kept.address, HeldTensors.whole, claim.handle)
             return adapt(call.wait().detach(), self.device)

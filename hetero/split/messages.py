@@ -1,4 +1,4 @@
-"""What passes between a caller and a worker: the modules themselves, then calls and answers."""
+"""What passes between a caller and a worker: calls and their answers."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -13,15 +13,11 @@ from hetero.storage.state_dicts import TensorInfo
 from hetero.worker.weights import Weights
 
 
-class Delivery(NamedTuple):
-    """Modules by their path, without their hooks, and with weights that are yet to be written."""
+class Keeping(NamedTuple):
+    """Which of a call's results stay on the worker."""
 
-    data: bytes
-    tensors: list[Tensor]
-    parameters: dict[str, TensorInfo]
-    buffers: dict[str, TensorInfo]
-    hook_tables: int
-    trainable_buffers: list[str]
+    above: int | None  # bytes; None if none may
+    but: tuple[int, ...] = ()  # places among the results
 
 
 class Call(NamedTuple):
@@ -34,7 +30,7 @@ class Call(NamedTuple):
     modes: Modes
     dtype: torch.dtype | None
     trainable: list[bool]  # for each parameter of the module
-    keep_above: int | None  # results of more bytes stay on the worker
+    keeping: Keeping
     mirror: int | None  # the handle of the objects that `data` names by number
 
 
@@ -89,7 +85,7 @@ class Backward(NamedTuple):
     keeps_graph: bool
     checks_nan: bool
     settings: bytes
-    keep_above: int | None
+    keeping: Keeping
 
 
 class ModuleState(NamedTuple):

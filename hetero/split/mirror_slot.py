@@ -30,7 +30,7 @@ class MirrorSlot:
         self._address = address
         self._slot: deque[HeldMirror] = deque(maxlen=1)
         slot = self._slot  # the driver's thread must not keep the model alive
-        results.workers.driver.dispatcher.at_each_tick.append(lambda: _expire(slot))
+        results.workers.caller.at_each_tick.append(lambda: _expire(slot))
 
     def take(
         self, arguments: Sequence[Any], claims: list[Claim], modes: Modes
@@ -43,6 +43,9 @@ class MirrorSlot:
             return None
         claims += (own := list(map(_claim_of, held.mirror.tensors)))
         return held if all(own) else None
+
+    def clear(self) -> None:
+        self._slot.clear()
 
     def put(
         self,

@@ -16,7 +16,6 @@ from torch.nn.utils import parametrize
 from hetero.adapters import adapt
 from hetero.errors import ConversionError, HeteroError, summarize
 from hetero.runtime.autograd import attach
-from hetero.runtime.waiting import Waiter
 from hetero.split.attributes import Attributes, Change, dotted, replaced
 from hetero.split.autograd_limits import (
     SoleUse,
@@ -36,6 +35,7 @@ from hetero.split.messages import (
     Gradients,
     Inventory,
     ModuleState,
+    info_of,
 )
 from hetero.split.mirror_slot import MirrorSlot
 from hetero.split.modes import Modes, random_state, set_random_state
@@ -43,6 +43,8 @@ from hetero.split.module_host import ModuleHost
 from hetero.split.pickling import Pickled
 from hetero.split.remote_tensors import Location, RemoteTensor, make_remote_tensor, readable
 from hetero.split.remote_weights import RemoteWeights
+from hetero.storage.state_dicts import Source, copy
+from hetero.worker.calls import Pending
 from hetero.worker.torch_settings import current_settings
 
 Result = TypeVar("Result")
@@ -73,7 +75,7 @@ class ModuleCaller:
         self._outer_dtype = outer_dtype
         self._outer_device = _CPU
         self._attributes = Attributes(inventory.modules, inventory.shared)
-        self._mirror = MirrorSlot(results, weights.address)
+        self.mirror = MirrorSlot(results, weights.address)
         self._lock = threading.RLock()
 
     def follow(self, change: Callable[[Tensor], Tensor]) -> None:
@@ -99,7 +101,7 @@ class ModuleCaller:
         modes = Modes.current(with_autocast=self.dtype is None)
         given = [*args, *kwargs.values()]
         claims: list[Claim] = []  # so that no other thread's read frees what this call names
-        held = self._mirror.take(given, claims, modes)
+        held = self.mirror.take(given, claims, modes)
         mirrored = [*held.mirror.tensors, *held.mirror.objects] if held else []
         with self._lock:  # attributes must reach the worker in the order in which they changed
             self._check_buffers(path)
@@ -111,6 +113,8 @@ class ModuleCaller:
                 trainable = [each.requires_grad for each in self.inventory.parameters_under(path)]
             if modes.has_grad and (any(trainable) or any(each.requires_grad for each in inputs)):
                 refuse_saved_tensor_hooks(_label(path))
+            self.weights.workers.note_use(self.inventory.parameters_under(path))
+            self.results.note_passed_to(self.weights.address, inputs if modes.has_grad else given)
             call = Call(
                 tape.run,
                 path,
@@ -119,7 +123,7 @@ class ModuleCaller:
                 modes,
                 self.dtype,
                 trainable,
-                self.results.keep_above,
+                self.results.keeping(path, "forward"),
                 held.claim.handle if held else None,
             )
             self.weights.workers.make_room(self.weights.address)
@@ -129,7 +133,7 @@ class ModuleCaller:
         known = sent.tensors + mirrored + sent.mutables
         result, changed = self._take_in(answer, tape, inputs, known, path)
         if answer.mirrored is not None:
-            self._mirror.put(answer.mirrored, held, given, changed, modes)
+            self.mirror.put(answer.mirrored, held, given, changed, modes)
         return result
 
     def backward(self, call: Backward, runs_user_code: bool) -> Gradients:
@@ -152,7 +156,23 @@ class ModuleCaller:
         self._catch_up(changes, after.buffers, after.random_state)
         return gradients
 
-    def _await(self, pending: Waiter[Result], changes: list[Change], run: int | None) -> Result:
+    def start_again(self, saved: Source) -> None:
+        """On a new worker, which has the modules as they were when they moved."""
+        weights, parameters = self.weights, self.inventory.parameters
+        self.mirror.clear()
+        weights.exports.clear()
+        infos = saved.describe() | {name: info_of(each) for name, each in parameters.items()}
+        unsaved = [
+            dotted(path, key)
+            for path, module in self.inventory.modules.items()
+            for key in module._non_persistent_buffers_set
+        ]
+        self._catch_up([], weights.call(ModuleHost.make_room, infos, unsaved), None)
+        self._attributes.doubt_all()
+        weights.forget_shapes()
+        copy(saved, weights.state)
+
+    def _await(self, pending: Pending[Result], changes: list[Change], run: int | None) -> Result:
         try:
             with self.weights.workers.explaining_absence():
                 return pending.wait()
@@ -161,7 +181,7 @@ class ModuleCaller:
                 self._attributes.doubt(changes)
             if run is not None:
                 with contextlib.suppress(HeteroError):
-                    self.weights.workers.driver.call(
+                    self.weights.workers.caller.call(
                         self.weights.address, HeldTensors.drop_results, run
                     )
             raise
@@ -174,7 +194,10 @@ class ModuleCaller:
         `known` is what the answer may name by number, the call's tensors first.
         """
         device, dtype = self._surroundings(inputs)
-        tensors = [self.results.tensor(each, device) for each in answer.tensors]
+        tensors = [
+            self.results.tensor(each, device, (path, "forward", place))
+            for place, each in enumerate(answer.tensors)
+        ]
         for place in answer.thawed:
             inputs[place].requires_grad_()
         outputs = tape.join(answer, inputs, [*tensors, *answer.overwritten.values()])
@@ -262,8 +285,8 @@ class _Tape:
     """The caller's claim on one call's activations. When the last output dies, so do they."""
 
     def __init__(self, caller: ModuleCaller, path: str) -> None:
-        driver = caller.weights.workers.driver
-        self.run = next(driver.workers.ids)
+        workers = caller.weights.workers
+        self.run = next(workers.caller.ids)
         self.keeping: list[weakref.ref[Tensor]] = []
         self._caller = caller
         self._path = path
@@ -271,7 +294,7 @@ class _Tape:
         self._runs_user_code = False
         self._sole_uses: dict[int, SoleUse] = {}  # by the input's place among the gradients
         self._release = weakref.finalize(
-            self, driver.dispatcher.release_later, self.run, caller.weights.address
+            self, workers.caller.release_later, self.run, caller.weights.address
         )
 
     def join(self, answer: Answer, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
@@ -296,7 +319,9 @@ class _Tape:
             return [None] * len(self._input_devices)
         refuse_transforms(gradients, _label(self._path))
         # The worker takes one backward at a time, so it alone can tell which of two came too late.
-        kept, claims = self._caller.results, list[Claim]()
+        kept, claims, weights = self._caller.results, list[Claim](), self._caller.weights
+        kept.note_passed_to(weights.address, gradients)
+        weights.workers.await_turn(self._caller.inventory.parameters_under(self._path))
         found = self._caller.backward(
             Backward(
                 self.run,
@@ -309,7 +334,7 @@ class _Tape:
                 keeps_graph,
                 torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled(),
                 current_settings(),
-                kept.keep_above,
+                kept.keeping(self._path, "backward"),
             ),
             self._runs_user_code,
         )
@@ -319,8 +344,8 @@ class _Tape:
             if (result := watched()) is not None and gradient is not None:
                 result.grad = adapt(gradient, result.device, result.dtype)
         results = [
-            None if gradient is None else adapt(kept.tensor(gradient, device), device)
-            for gradient, device in zip(found.of_inputs, self._input_devices, strict=True)
+            None if each is None else adapt(kept.tensor(each, to, (self._path, "backward", at)), to)
+            for at, (each, to) in enumerate(zip(found.of_inputs, self._input_devices, strict=True))
         ]
         for place, use in self._sole_uses.items():
             gradient = results[place]

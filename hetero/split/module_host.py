@@ -1,8 +1,7 @@
 """The part of a worker that holds a split model's real modules, and runs one for each call."""
 
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Container, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +22,6 @@ from hetero.split.messages import (
     Backward,
     BufferState,
     Call,
-    Delivery,
     Gradients,
     Held,
     Inventory,
@@ -33,12 +31,12 @@ from hetero.split.messages import (
 )
 from hetero.split.mirror import Mirror
 from hetero.split.modes import random_state_after, set_random_state
-from hetero.split.pickling import Pickled, SharedObjects
+from hetero.split.pickling import Pickled
 from hetero.storage.state_dicts import ChunkedStateDict, TensorInfo
 from hetero.worker.calls import runs_modules
 from hetero.worker.context import WorkerContext
-from hetero.worker.gpu_modules import flatten_recurrent_weights, guarding, prepare_for_gpu
-from hetero.worker.worker import Worker
+from hetero.worker.dry_run import dry_run
+from hetero.worker.gpu_modules import flatten_recurrent_weights, guarding
 
 
 class _Activations(NamedTuple):
@@ -51,36 +49,15 @@ class _Activations(NamedTuple):
     came_by_handle: list[bool]  # for each differentiable input; its gradient then stays here
 
 
-def install(worker: Worker, delivery: Delivery) -> None:
-    """Take in the modules. The caller then writes their weights into the host's `state_dict`."""
-    held = HeldTensors(worker)
-    worker.add_part(held)
-    worker.add_part(ModuleHost(worker.context, held, delivery))
-
-
 class ModuleHost:
-    def __init__(self, context: WorkerContext, held: HeldTensors, delivery: Delivery) -> None:
+    def __init__(
+        self, context: WorkerContext, held: HeldTensors, roots: Mapping[str, nn.Module]
+    ) -> None:
         self._context = context
         self._device = context.device
         self._held = held
         self._activations: dict[int, _Activations] = context.held
         self._has_hooks = False  # a forward has registered one, which may outlast its call
-        self._tensors: dict[str, Tensor] = {
-            **{
-                name: nn.Parameter(self._empty(info), requires_grad=False)
-                for name, info in delivery.parameters.items()
-            },
-            **{name: self._empty(info) for name, info in delivery.buffers.items()},
-        }
-        for name in delivery.trainable_buffers:
-            self._tensors[name].requires_grad_()
-        hook_tables: list[Any] = [OrderedDict() for _ in range(delivery.hook_tables)]
-        roots, _ = SharedObjects([*self._tensors.values(), *hook_tables]).receive(
-            delivery.data, adapt(delivery.tensors, self._device)
-        )
-        if context.is_on_gpu:
-            prepare_for_gpu(roots.values(), self._device)
-        context.weights.replace(roots)
         self._inventory = Inventory(roots)
         self._tensors = dict(self._inventory.weights)
         prepare_recording(self._inventory.modules.values())
@@ -96,8 +73,8 @@ class ModuleHost:
     def forward(self, call: Call) -> Answer:
         self._context.settings.follow(call.modes.settings)
         try:
-            with torch.set_grad_enabled(call.modes.has_grad):
-                return self._forward(call)
+            with torch.set_grad_enabled(call.modes.has_grad), ExitStack() as until_answered:
+                return self._forward(call, until_answered)
         except HeteroError:
             raise
         except Exception as error:
@@ -118,11 +95,13 @@ class ModuleHost:
             self._attributes.apply(self._inventory.shared.receive(before.data, tensors)[0])
             assert before.random_state is not None
             set_random_state(before.random_state)
-        found = self._differentiate(call, held)
-        of_inputs = [
-            self._held.keep([gradient], call.keep_above, call.run)[0] if stays else gradient
-            for gradient, stays in zip(found, held.came_by_handle, strict=True)
-        ]
+        with self._leaving_no_trace(call.path):
+            found = self._differentiate(call, held)
+        sent = (
+            place for place, came_by_handle in enumerate(held.came_by_handle) if not came_by_handle
+        )
+        keeping = call.keeping._replace(but=(*call.keeping.but, *sent))
+        of_inputs = self._held.keep(found, keeping, call.run)
         of_results = [held.outputs[place].grad for place in held.keeping]
         if before is None:
             return Gradients(of_inputs, of_results, None)
@@ -178,6 +157,22 @@ class ModuleHost:
             )
         return results
 
+    def make_room(
+        self, infos: Mapping[str, TensorInfo], unsaved: Container[str]
+    ) -> dict[str, BufferState]:
+        """For the weights of a snapshot, whose types, and whose buffers, may have changed since."""
+        for name, (dtype, shape) in infos.items():
+            path, _, key = name.rpartition(".")
+            if name not in self._tensors:
+                self._tensors[name] = torch.empty(0, device=self._device)
+                module = self._inventory.modules[path]
+                module.register_buffer(key, self._tensors[name], persistent=name not in unsaved)
+            if info_of(self._tensors[name]) != (dtype, shape):
+                self._tensors[name].data = torch.empty(shape, dtype=dtype, device=self._device)
+        flatten_recurrent_weights(self._inventory.modules.values())
+        self._buffers.clear()
+        return self._changed_buffers(self._inventory.modules)
+
     def cast(self, name: str, dtype: torch.dtype) -> None:
         weight = self._tensors[name]
         gradient, weight.grad = weight.grad, None
@@ -229,7 +224,7 @@ class ModuleHost:
                 gradient = earlier.add_(gradient)
         weight.grad = gradient
 
-    def _forward(self, call: Call) -> Answer:
+    def _forward(self, call: Call, until_answered: ExitStack) -> Answer:
         inventory, paths = self._inventory, self._inventory.paths_under(call.path)
         mirror: Mirror | None = None if call.mirror is None else self._context.held[call.mirror]
         arguments = Arguments(call, mirror.tensors if mirror else (), self._held, self._device)
@@ -243,6 +238,7 @@ class ModuleHost:
         for parameter, is_trainable in flags:
             parameter.requires_grad = is_trainable
 
+        until_answered.enter_context(self._leaving_no_trace(call.path))
         before, hooks_before = Snapshot(mutables), RemovableHandle.next_id
         module = inventory.modules[call.path]  # its own hooks run in the caller
         self._context.choose_threads(not (call.modes.has_grad or module.training))
@@ -298,7 +294,7 @@ class ModuleHost:
             )
         unchanged = [pair for pair in enumerate(tensors) if pair[0] not in overwritten]
         buffers = self._changed_buffers(paths)
-        results = self._held.keep(pickled.tensors, call.keep_above, call.run)
+        results = self._held.keep(pickled.tensors, call.keeping, call.run)
         staying = arguments.staying() if arguments.may_stay else set()
         pairs = zip(pickled.tensors, results, strict=True) if arguments.may_stay else ()
         staying.update(id(tensor) for tensor, result in pairs if tensor is not result)
@@ -369,8 +365,12 @@ class ModuleHost:
                     changed[name] = state
         return changed
 
-    def _empty(self, info: TensorInfo) -> Tensor:
-        return torch.empty(info[1], dtype=info[0], device=self._device)
+    def _leaving_no_trace(self, path: str) -> AbstractContextManager[None]:
+        """If the call is part of a pipeline's dry run."""
+        meta = self._context.called_for
+        if meta is None or not meta.is_dry:
+            return nullcontext()
+        return dry_run([self._inventory.modules[path]], self._device, meta.randomness is not None)
 
     def _label(self, path: str) -> str:
         kind = type(self._inventory.modules[path]).__name__

@@ -9,22 +9,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from hetero.errors import HeteroError, SpecError, summarize
+from hetero.errors import HeteroError, StorageError
+from hetero.split.delivery import Delivery, delivery_of, install
 from hetero.split.device_map import Roots
 from hetero.split.kept_results import KeptResults
-from hetero.split.messages import Delivery, Inventory, info_of
+from hetero.split.messages import Inventory
 from hetero.split.module_caller import ModuleCaller
-from hetero.split.module_host import ModuleHost, install
-from hetero.split.pickling import SharedObjects
+from hetero.split.module_host import ModuleHost
 from hetero.split.plain_optimizers import watch_for_plain_optimizers
 from hetero.split.proxies import (
+    Proxy,
     ProxyLocation,
+    SplitModel,
     check_shapes_first,
     close,
     make_proxy,
-    proxy_class,
     save_plain_tensors,
 )
+from hetero.split.recovery import Recovery
 from hetero.split.remote_tensors import (
     Location,
     RemoteTensor,
@@ -33,12 +35,10 @@ from hetero.split.remote_tensors import (
     make_remote_tensor,
 )
 from hetero.split.remote_weights import RemoteWeights
-from hetero.split.split_workers import SplitWorkers
+from hetero.split.split_workers import SplitOptions, SplitWorkers
 from hetero.split.views import views_in
 
 logger = logging.getLogger(__name__)
-
-HOOK_TABLES = [name for name in vars(nn.Module()) if "hook" in name]
 
 
 class Split:
@@ -48,17 +48,15 @@ class Split:
         self,
         model: nn.Module,
         assigned: Mapping[str, Roots],
-        fallback: str | None,
-        address: str | None,
-        timeout: float,
+        options: SplitOptions,
         dtype: torch.dtype | None = None,
         outer_dtype: torch.dtype | None = None,
     ) -> None:
         inventories = {device: Inventory(roots) for device, roots in assigned.items()}
-        deliveries = {device: _delivery_of(model, each) for device, each in inventories.items()}
+        deliveries = {device: delivery_of(model, each) for device, each in inventories.items()}
         views = views_in(model, [each.weights for each in inventories.values()])
         paths = {device: list(roots) for device, roots in assigned.items()}
-        self.workers = SplitWorkers(paths, fallback, address, timeout)
+        self.workers = SplitWorkers(paths, options)
         self._results = KeptResults(self.workers)
         self._undo = contextlib.ExitStack()
         try:
@@ -72,12 +70,15 @@ class Split:
                 )
                 for device, inventory in inventories.items()
             ]
-            self._send(deliveries)
+            self._install(deliveries)
+            self._send_weights()
         except BaseException:
             self.workers.close()
             raise
         self._hollow_out(model, views)
         watch_for_plain_optimizers()
+        if options.snapshot_every is not None:
+            self._start_snapshots(model, deliveries, options.snapshot_every)
 
     def gather(self) -> None:
         """Make the model plain again, with the weights and gradients that the workers have."""
@@ -129,43 +130,73 @@ class Split:
         for cache in caches:
             cache.reference.keep_local(cache)
 
-    def _send(self, deliveries: Mapping[str, Delivery]) -> None:
+    def _start_snapshots(
+        self, model: nn.Module, deliveries: Mapping[str, Delivery], every: int
+    ) -> None:
+        install = partial(self._install, deliveries)
+        try:
+            recovery = Recovery(model, self.workers, self._callers, install, every)
+        except StorageError:
+            self.gather()
+            raise
+        self._undo.enter_context(model.register_load_state_dict_post_hook(recovery.after_load))
+
+    def _install(self, deliveries: Mapping[str, Delivery]) -> None:
         installing = [
             self.workers.driver.call(to, install, delivery) for to, delivery in deliveries.items()
         ]
-        for caller, installed in zip(self._callers, installing, strict=True):
+        for installed in installing:
             installed.wait()
+
+    def _send_weights(self) -> None:
+        for caller in self._callers:
             caller.weights.write(caller.inventory.weights)
             for name, parameter in caller.inventory.parameters.items():
                 if parameter.grad is not None:
                     caller.weights.call(ModuleHost.set_gradient, name, parameter.grad, False)
 
     def _hollow_out(self, model: nn.Module, views: Mapping[int, list[torch.Tensor]]) -> None:
-        moved: set[int] = set()
         for caller in self._callers:
-            inventory = caller.inventory
-            for name, weight in inventory.weights.items():
-                if not isinstance(weight, RemoteTensor):  # a buffer may be listed under two names
-                    values = weight.detach()
-                    make_remote_tensor(weight, Location(caller.weights, name))
-                    _make_views(views.get(id(weight), []), weight, values)
-            for path in inventory.paths.values():
-                make_proxy(inventory.modules[path], ProxyLocation(self, caller, path), self._undo)
-            moved |= inventory.paths.keys()
-        for path, module in model.named_modules():
-            tied = [each for each in module._parameters.values() if isinstance(each, RemoteTensor)]
-            if tied and id(module) not in moved:
-                logger.warning(
-                    "'%s' stays in the caller, and will fetch the tied weight '%s' for every "
-                    "call; add it to the device map to avoid that",
-                    *(path, tied[0].location.name),
-                )
-            if tied or id(module) in moved:
+            hollow_out(caller, self, views, self._undo)
+        warn_of_ties(model, "")
+        for module in model.modules():
+            if isinstance(module, Proxy) or _remote_parameters(module):
                 self._undo.enter_context(module.register_state_dict_post_hook(save_plain_tensors))
         self._undo.enter_context(model.register_load_state_dict_pre_hook(check_shapes_first))
         if not hasattr(model, "close"):
             vars(model)["close"] = partial(close, model)
             self._undo.callback(vars(model).pop, "close", None)
+
+
+def hollow_out(
+    caller: ModuleCaller,
+    split: SplitModel | None,
+    views: Mapping[int, list[torch.Tensor]],
+    undo: contextlib.ExitStack,
+) -> None:
+    """Turn what one worker holds into proxies and remote tensors. `views` are by a weight's id."""
+    inventory = caller.inventory
+    for name, weight in inventory.weights.items():
+        if not isinstance(weight, RemoteTensor):  # a buffer may be listed under two names
+            values = weight.detach()
+            make_remote_tensor(weight, Location(caller.weights, name))
+            _make_views(views.get(id(weight), []), weight, values)
+    for path in inventory.paths.values():
+        make_proxy(inventory.modules[path], ProxyLocation(split, caller, path), undo)
+
+
+def warn_of_ties(model: nn.Module, prefix: str) -> None:
+    for path, module in model.named_modules(prefix=prefix):
+        if not isinstance(module, Proxy) and (tied := _remote_parameters(module)):
+            logger.warning(
+                "'%s' stays in the caller, and will fetch the tied weight '%s' for every "
+                "call; add it to the device map to avoid that",
+                *(path, tied[0].location.name),
+            )
+
+
+def _remote_parameters(module: nn.Module) -> list[Any]:
+    return [each for each in module._parameters.values() if isinstance(each, RemoteTensor)]
 
 
 def _make_views(views: list[Any], weight: Any, values: torch.Tensor) -> None:
@@ -174,35 +205,3 @@ def _make_views(views: list[Any], weight: Any, values: torch.Tensor) -> None:
         cache = weight.reference().cache(values.device, values)
         for view in views:
             view.__class__, view.cache = RemoteView, cache
-
-
-def _delivery_of(model: nn.Module, inventory: Inventory) -> Delivery:
-    """Hooks are left behind, since they run in the caller."""
-    modules = inventory.modules.values()
-    tables = [table for each in modules for name in HOOK_TABLES if (table := vars(each)[name])]
-    tables = [table for table in tables if isinstance(table, dict)]
-    what = ", ".join(f"'{path}'" for path in inventory.roots if path) or type(model).__name__
-    try:
-        pickled = SharedObjects([*inventory.weights.values(), *tables]).ship(dict(inventory.roots))
-        for original in map(type, modules):
-            proxy_class(original)  # a class may refuse to have subclasses
-    except Exception as error:
-        raise SpecError(
-            f"{what} cannot be sent to a worker ({summarize(error)}); keep what cannot be pickled "
-            "out of a module's attributes, or leave that module in the caller"
-        ) from error
-    shipped = set(map(id, pickled.mutables))
-    for path, module in model.named_modules():
-        if id(module) in shipped and id(module) not in inventory.paths:
-            raise SpecError(
-                f"an attribute within {what} refers to '{path or type(model).__name__}', which "
-                "would not be on the same worker; move them together, or drop the reference"
-            )
-    return Delivery(
-        pickled.data,
-        [tensor.detach() for tensor in pickled.tensors],
-        {name: info_of(each) for name, each in inventory.parameters.items()},
-        {name: info_of(each) for name, each in inventory.buffers.items()},
-        len(tables),
-        [name for name, each in inventory.buffers.items() if each.requires_grad],
-    )

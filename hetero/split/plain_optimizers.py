@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hetero.split.remote_tensors import RemoteTensor
+from hetero.worker.optimizer_shard import is_shard
 
 _copies = WeakIdKeyDictionary()  # from a parameter to the remote tensor that `remote` made of it
 _judged: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
@@ -32,7 +33,7 @@ def excuse(optimizer: torch.optim.Optimizer) -> None:
 
 
 def _judge(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if optimizer in _judged:
+    if optimizer in _judged or is_shard(optimizer):
         return
     excuse(optimizer)
     parameters = [each for group in optimizer.param_groups for each in group["params"]]

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from hetero.errors import SpecError
+from hetero.runtime.autograd import OnWorkers
 from hetero.split.attributes import PROXY_ATTRIBUTE
 from hetero.split.messages import info_of
 from hetero.split.module_caller import ModuleCaller
@@ -36,12 +37,12 @@ class SplitModel(Protocol):
 
 
 class ProxyLocation(NamedTuple):
-    split: SplitModel
+    split: SplitModel | None  # None within a pipeline, which owns the workers
     caller: ModuleCaller
     path: str
 
 
-class Proxy(nn.Module):
+class Proxy(OnWorkers):
     """A module whose forward runs on a worker."""
 
     _original_class: type[nn.Module]
@@ -90,7 +91,7 @@ def location_of(proxy: nn.Module) -> ProxyLocation:
 
 def splits_in(model: nn.Module) -> list[SplitModel]:
     proxies = [module for module in model.modules() if isinstance(module, Proxy)]
-    return list(dict.fromkeys(location_of(proxy).split for proxy in proxies))
+    return list(filter(None, dict.fromkeys(location_of(proxy).split for proxy in proxies)))
 
 
 def close(model: nn.Module) -> None:

@@ -16,7 +16,7 @@ from hetero.adapters import adapt
 from hetero.split.exports import Exports
 from hetero.split.held import HeldTensors, alone
 from hetero.split.messages import Held
-from hetero.split.split_workers import SplitWorkers
+from hetero.split.part_workers import PartWorkers
 from hetero.storage.state_dicts import chunks
 
 P = ParamSpec("P")
@@ -27,7 +27,7 @@ class Reference:
     """The worker lets go of the tensor when this object dies."""
 
     def __init__(
-        self, workers: SplitWorkers, address: str, exports: Exports, name: str, held: Held
+        self, workers: PartWorkers, address: str, exports: Exports, name: str, held: Held
     ) -> None:
         self.workers = workers
         self.exports = exports
@@ -38,7 +38,7 @@ class Reference:
         self.caches = weakref.WeakValueDictionary()
         self._local: list[Cache] = []
         self._lock = threading.Lock()
-        weakref.finalize(self, workers.driver.dispatcher.release_later, held.handle, address)
+        weakref.finalize(self, workers.caller.release_later, held.handle, address)
 
     def cache(self, device: torch.device, values: Tensor | None = None) -> "Cache":
         """The one copy on that device, which all views share. It may take over `values`."""
@@ -87,8 +87,8 @@ class Reference:
     ) -> Result:
         """The caller's copies of tensors are neither written back for it, nor outdated."""
         with self.workers.explaining_absence():
-            driver = self.workers.driver
-            return driver.call(self.address, method, self.held.handle, *args, **kwargs).wait()
+            caller = self.workers.caller
+            return caller.call(self.address, method, self.held.handle, *args, **kwargs).wait()
 
 
 class Cache:

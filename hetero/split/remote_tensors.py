@@ -47,6 +47,7 @@ class Location:
 
 class RemoteTensor(Tensor):
     location: Location
+    is_elsewhere = True
 
     @classmethod
     def __torch_function__(
@@ -250,6 +251,7 @@ def _joined_to_graph(tensor: RemoteTensor, cache: Cache) -> Tensor:
     with torch.inference_mode(False):
         value = cache.values.detach()
     if has_grad and tensor.requires_grad:
+        tensor.location.weights.workers.note_use([tensor])
         return attach([tensor], [value.requires_grad_()], partial(_pass_gradient_on, tensor))[0]
     if has_grad and tensor.location.has_graph:
         refusal = partial(refuse_buffer_gradient, tensor.location.name)
@@ -264,6 +266,7 @@ def _pass_gradient_on(
     if gradients[0] is None or not (reaches_weights and isinstance(weight, RemoteTensor)):
         return gradients
     if weight.requires_grad:
+        weight.location.weights.workers.await_turn([weight])
         weight.location.weights.call(
             ModuleHost.set_gradient, weight.location.name, readable(gradients[0]), True
         )

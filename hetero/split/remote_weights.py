@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 
 from hetero.runtime.remote_state import RemoteStateDict
-from hetero.runtime.waiting import Waiter
 from hetero.split.exports import Exports
 from hetero.split.messages import Held
 from hetero.split.module_host import ModuleHost
+from hetero.split.part_workers import PartWorkers
 from hetero.split.references import Reference
-from hetero.split.split_workers import SplitWorkers
 from hetero.storage.state_dicts import ChunkedStateDict, copy
+from hetero.worker.calls import Pending
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
 
 
 class RemoteWeights:
-    def __init__(self, workers: SplitWorkers, address: str) -> None:
+    def __init__(self, workers: PartWorkers, address: str) -> None:
         self.workers = workers
         self.address = address
         self.exports = Exports()
@@ -35,7 +35,7 @@ class RemoteWeights:
     def hold(self, name: str, of_gradient: bool) -> Reference | None:
         """A reference to a weight, or to its gradient if it has one. Nothing is outdated."""
         with self.workers.explaining_absence():
-            held = self.workers.driver.call(self.address, ModuleHost.hold, name, of_gradient).wait()
+            held = self.workers.caller.call(self.address, ModuleHost.hold, name, of_gradient).wait()
         return None if held is None else self.reference(name, held)
 
     def reference(self, name: str, held: Held) -> Reference:
@@ -50,7 +50,7 @@ class RemoteWeights:
 
     def write(self, weights: Mapping[str, Tensor]) -> None:
         with self.workers.changing():
-            copy(ChunkedStateDict(weights), self._state)
+            copy(ChunkedStateDict(weights), self.state)
 
     def cast(self, name: str, dtype: torch.dtype) -> None:
         self.call(ModuleHost.cast, name, dtype)
@@ -61,10 +61,10 @@ class RemoteWeights:
         method: Callable[Concatenate[ModuleHost, P], Result],
         *args: P.args,
         **kwargs: P.kwargs,
-    ) -> Waiter[Result]:
+    ) -> Pending[Result]:
         """Start a method that may use or change the worker's tensors."""
         with self.workers.changing():
-            return self.workers.driver.call(self.address, method, *args, **kwargs)
+            return self.workers.caller.call(self.address, method, *args, **kwargs)
 
     def call(
         self,
@@ -77,8 +77,8 @@ class RemoteWeights:
             return answer.wait()
 
     def forget_shapes(self) -> None:
-        vars(self).pop("_state", None)
+        vars(self).pop("state", None)
 
     @cached_property
-    def _state(self) -> RemoteStateDict:
-        return RemoteStateDict(self.workers.driver, ModuleHost.state_dict, [[self.address]])
+    def state(self) -> RemoteStateDict:
+        return RemoteStateDict(self.workers.caller, ModuleHost.state_dict, [[self.address]])

@@ -1,46 +1,69 @@
-"""A split model's use of the driver, and which of its calls outdate the caller's copies."""
+"""A split model's use of the driver."""
 
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import count, pairwise
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from hetero.errors import SpecError, UnavailableError, WorkerLostError
 from hetero.runtime.closing import Closer
+from hetero.runtime.deployment import Deployment
 from hetero.runtime.driver import Driver
-from hetero.runtime.placement import Deployment
-from hetero.runtime.worker_group import GroupOptions
+from hetero.runtime.worker_group import NO_TIMEOUT, GroupOptions
 from hetero.scheduler import Plan, Resources, WorkerRequest, fallback_notes, place
+from hetero.split.part_workers import PartWorkers
 from hetero.worker.optimizer_shard import OptimizerShards, ShardCall
 from hetero.worker.threads import stop_idle_threads
 
 logger = logging.getLogger("hetero.split.team")  # its released name
 
 
-class SplitWorkers:
+@dataclass(frozen=True)
+class SplitOptions:
+    """The keywords that `distribute` and `remote` have in common."""
+
+    fallback: str | None
+    address: str | None
+    timeout: float
+    in_process: bool
+    snapshot_every: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.fallback not in (None, "cpu"):
+            raise SpecError(f"fallback must be 'cpu' or None, not {self.fallback!r}", "fallback")
+        every = self.snapshot_every
+        if every is not None and not (type(every) is int and every > 0):
+            raise SpecError(
+                f"snapshot_every is {every!r:.60}; give a number of optimizer steps from 1 up",
+                "snapshot_every",
+            )
+
+
+class SplitWorkers(PartWorkers):
     """It closes when nothing refers to it any more. A worker's address is its device."""
 
-    def __init__(
-        self,
-        modules: Mapping[str, Sequence[str]],
-        fallback: str | None,
-        address: str | None,
-        timeout: float,
-    ) -> None:
+    recover: Callable[[WorkerLostError], WorkerLostError] | None = None
+    """Mends a loss, and gives the error that tells the user of it."""
+
+    def __init__(self, modules: Mapping[str, Sequence[str]], split: SplitOptions) -> None:
         """`modules` are the paths that each device is to hold."""
-        if fallback not in (None, "cpu"):
-            raise SpecError(f"fallback must be 'cpu' or None, not {fallback!r}", "fallback")
-        deployment = _deployment_of(modules, fallback)
-        deployment.check_fits_here(address)
-        self.epoch = 0  # changes after anything that may have changed a worker's tensors
-        self.before_changes: list[Callable[[], None]] = []
-        self._epochs = count(1)
-        options = GroupOptions(timeout, may_fall_back=fallback is not None)
+        deployment = _deployment_of(modules, split.fallback)
+        if not split.in_process:
+            deployment.check_fits_here(split.address)
+        options = GroupOptions(
+            NO_TIMEOUT if split.in_process else split.timeout,
+            may_fall_back=split.fallback is not None,
+            in_process=split.in_process,
+        )
         with contextlib.ExitStack() as stack:
-            self.driver = Driver(deployment, address, options)
+            self.driver = Driver(deployment, split.address, options)
             stack.callback(self.driver.close)
-            self._closer = Closer(self, stack.pop_all())
+            self.resources = stack.pop_all()
+        super().__init__(self.driver)
+        self.keeps_results = not split.in_process
+        self._closer = Closer(self, self.resources)
         self._on_our_cores = (
             {each.name for each in self.driver.plan.workers if each.device == "cpu"}
             if self.driver.workers.is_near
@@ -53,32 +76,20 @@ class SplitWorkers:
         self._closer.close()
 
     def make_room(self, address: str) -> None:
-        """Before a worker computes, on cores where this process's idle threads may be spinning."""
+        """This process's idle threads may be spinning on its cores."""
         if address in self._on_our_cores:
             stop_idle_threads()
-
-    def note_change(self) -> None:
-        self.epoch = next(self._epochs)
-
-    @contextlib.contextmanager
-    def changing(self) -> Iterator[None]:
-        """Around the sending of whatever may use or change the workers' tensors."""
-        for prepare in self.before_changes:
-            prepare()
-        try:
-            with self.explaining_absence():
-                yield
-        finally:
-            self.note_change()
 
     @contextlib.contextmanager
     def explaining_absence(self) -> Iterator[None]:
         try:
             yield
         except WorkerLostError as error:
+            if self.recover is not None:
+                raise self.recover(error) from None
             raise WorkerLostError(
                 f"{error}, and its weights went with it; build and split the model again, and load "
-                "your last checkpoint"
+                "your last checkpoint (with snapshot_every, distribute does that itself)"
             ) from None
         except UnavailableError:
             if self.driver.supervisor.state != "closed":
@@ -92,7 +103,7 @@ class SplitWorkers:
 
     def ask(self, call: ShardCall) -> list[Any]:
         with self.changing():
-            addresses = list(self.driver.workers.handles)
+            addresses = self.driver.workers.addresses
             return self.driver.call_each(addresses, OptimizerShards.perform, call)
 
     update = check = ask  # unlike a pipeline, a split model has no replicas to keep alike

@@ -12,10 +12,12 @@ from hetero.adapters import dtype_of
 from hetero.errors import SpecError, summarize
 from hetero.modules.casting import cast_module, is_fp8
 from hetero.split.changes import parts_of
+from hetero.split.delivery import HOOK_TABLES
 from hetero.split.device_map import assign
-from hetero.split.moving import HOOK_TABLES, Split
+from hetero.split.moving import Split
 from hetero.split.plain_optimizers import note_original
 from hetero.split.proxies import splits_in
+from hetero.split.split_workers import SplitOptions
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -27,6 +29,8 @@ def distribute(
     *,
     address: str | None = None,
     timeout: float = 300.0,
+    snapshot_every: int | None = None,
+    in_process: bool = False,
 ) -> Model:
     """Move submodules of `model` into actors, one for each device, and return the same model.
 
@@ -38,9 +42,13 @@ def distribute(
         fallback: "cpu" runs a cuda worker on the CPU if the cluster has no GPU.
         address: the Ray cluster to join, as for `Pipeline`.
         timeout: seconds after which a busy worker counts as hung.
+        snapshot_every: optimizer steps between snapshots. After the loss of a worker the model goes
+            back to the last, and the `WorkerLostError` has that `step`.
+        in_process: for debugging: run the workers on the calling thread, with no Ray or timeout.
     """
     _check_is_module(model, "distribute")
-    Split(model, assign(model, device_map), fallback, address, timeout)
+    options = SplitOptions(fallback, address, timeout, in_process, snapshot_every)
+    Split(model, assign(model, device_map), options)
     return model
 
 
@@ -52,6 +60,7 @@ def remote(
     *,
     address: str | None = None,
     timeout: float = 300.0,
+    in_process: bool = False,
 ) -> Model:
     """A copy of `module` that runs in an actor of its own, until its `close()` is called.
 
@@ -69,7 +78,8 @@ def remote(
     floating = (each for each in module.parameters() if each.is_floating_point())
     types = (each.dtype for each in floating if not is_fp8(each))
     outer_dtype = next(types, torch.get_default_dtype())
-    Split(proxy, assign(proxy, {"": device}), fallback, address, timeout, own_dtype, outer_dtype)
+    options = SplitOptions(fallback, address, timeout, in_process)
+    Split(proxy, assign(proxy, {"": device}), options, own_dtype, outer_dtype)
     for original, remote_tensor in zip(module.parameters(), proxy.parameters(), strict=True):
         note_original(original, remote_tensor)
     return proxy

@@ -1,4 +1,4 @@
-"""A message as bytes: the one format that both links carry.
+"""A message as bytes: the one format that all links carry.
 
     length, id, checksum | MessagePack of (header, skeleton, layouts) | each tensor's elements
 
@@ -145,6 +145,25 @@ def decode_or_fail(data: bytes | memoryview | np.ndarray) -> tuple[Header, FlatV
     except (WireError, MemoryError) as error:
         cause = f"it could not be read ({summarize(error.__cause__ or error)})"
         return undelivered(id_in(data), cause), NOTHING
+
+
+def read(frame: Frame) -> tuple[Header, FlatValue]:
+    """As `decode_or_fail`, from a copy: the frame's own buffers may be read-only, or another's."""
+    try:
+        return decode_or_fail(_joined(frame))
+    except MemoryError:
+        return undelivered(id_in(frame[0]), "its receiver was out of memory"), NOTHING
+
+
+def _joined(frame: Frame) -> bytes | np.ndarray:
+    size = size_of(frame)
+    if size < LARGE:
+        return b"".join(frame)
+    room = np.empty(size + ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % ALIGNMENT
+    joined = room[start : start + size]
+    write_into(joined.data, frame)
+    return joined
 
 
 def _lay_out(tensor: Tensor, blobs: Frame, downloader: Downloader | None = None) -> _Layout:

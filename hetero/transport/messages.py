@@ -30,6 +30,11 @@ class RunMeta(Struct, array_like=True, gc=False):
     def is_inference(self) -> bool:
         return self.randomness is None and not self.differentiable
 
+    @property
+    def takes_turns(self) -> bool:
+        """Whether workers that follow each other never compute at once."""
+        return self.trains and self.micro_batches == 1
+
 
 class Forward(Struct, tag=0, array_like=True, gc=False):
     """Carries the values of one edge, in the order of its references."""
@@ -62,7 +67,9 @@ class Call(Struct, tag=3, array_like=True, gc=False):
     id: int
     function: str
     releases: Sequence[int] = ()  # handles to free first, which saves a message for each
-    peer: str | None = None  # the worker that asks, if it is not the caller
+    peer: str | None = None  # a worker that asks, and is answered even in the middle of a task
+    caller: str | None = None  # a worker whose stage calls this one
+    meta: RunMeta | None = None  # of that stage's run
 
 
 class Reply(Struct, tag=4, array_like=True, gc=False):
@@ -79,9 +86,10 @@ class Failure(Struct, tag=5, array_like=True, gc=False):
     message: str
     field: str | None = None
     spoilt: str | None = None
+    notes: Sequence[str] = ()
 
     def error(self) -> HeteroError:
-        return HeteroError.from_code(self.code, self.message, self.field)
+        return HeteroError.from_code(self.code, self.message, self.field).with_notes(self.notes)
 
 
 class PeerLost(Struct, tag=6, array_like=True, gc=False):

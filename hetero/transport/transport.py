@@ -70,9 +70,13 @@ class Transport:
         self.meter.time_link(address, size, started)
 
     def deliver(self, message: Message) -> None:
-        """Hand the receiving thread a message that came by Ray."""
+        """Hand the receiving thread a message that came by no socket."""
         self._delivered.append(message)
         self.wake()
+
+    @property
+    def has_deliveries(self) -> bool:
+        return bool(self._delivered)
 
     def wake(self) -> None:
         try:

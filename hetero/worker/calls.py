@@ -4,17 +4,58 @@ A method runs on the worker's part of that class, as `Weights.gradients` does on
 other function gets the worker as its first argument. Either must be importable in the actor.
 """
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from importlib import import_module
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+P = ParamSpec("P")
+Result = TypeVar("Result", covariant=True)
 
 # Building modules or an optimizer may take longer than any run is allowed to.
 GRACE_SECONDS = 120.0
 
 _without_grace: set[Callable[..., Any]] = set()
+
+
+class Pending(Protocol[Result]):
+    def wait(self) -> Result: ...
+
+
+class Caller(ABC):
+    """Whoever calls workers: the driver, or a worker whose model has parts on others."""
+
+    ids: Iterator[int]  # for what the workers hold on its behalf
+    at_each_tick: list[Callable[[], None]]  # housekeeping, which must not block
+
+    @abstractmethod
+    def call(
+        self,
+        address: str,
+        function: Callable[Concatenate[Any, P], Result],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Pending[Result]:
+        """Start a function on a worker. Calls to one worker keep their order."""
+
+    @abstractmethod
+    def release_later(self, handle: int, address: str) -> None:
+        """Free what a worker holds. It takes no lock, so a finalizer may call it."""
+
+    def call_each(
+        self,
+        addresses: Iterable[str],
+        function: Callable[Concatenate[Any, P], Result],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> list[Result]:
+        """The same call on several workers at once, and their results."""
+        answers = [self.call(address, function, *args, **kwargs) for address in addresses]
+        return [answer.wait() for answer in answers]
 
 
 class Target(NamedTuple):

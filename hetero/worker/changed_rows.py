@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from hetero.errors import ConflictError
 from hetero.storage.row_changes import ROWS, Block
 from hetero.storage.state_dicts import ChunkedStateDict, TensorInfo
-from hetero.worker.weights import Weights
+from hetero.worker.weights import Weights, is_elsewhere
 
 _BLOCK_BYTES = 2 << 20
 # A row's marks: changed since the last snapshot began, or since the base; and yet to be read.
@@ -109,8 +109,8 @@ class ChangedRows:
         self._tables: dict[str, _Table] = {}
         self._by_weight: dict[int, _Table] = {}
 
-    def reset(self) -> int:
-        """The weights as they are now become the base. Gives the number of tables."""
+    def reset(self) -> None:
+        """The weights as they are now become the base."""
         saved = self._weights.state_dict().tensors
         names_by_memory = Counter(_memory_of(each) for each in saved.values())
         self._tables = {
@@ -122,7 +122,6 @@ class ChangedRows:
             and names_by_memory[_memory_of(table.weight)] == 1
         }
         self._by_weight = {id(table.weight): table for table in self._tables.values()}
-        return len(self._tables)
 
     def count(self) -> int:
         return len(self._tables)
@@ -171,7 +170,8 @@ class ChangedRows:
         for prefix, root in self._weights.modules.items():
             for path, module in root.named_modules(prefix=prefix):
                 is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
-                if is_table and (module.sparse or not module.weight.requires_grad):
+                is_here = is_table and not any(map(is_elsewhere, module.parameters()))
+                if is_here and (module.sparse or not module.weight.requires_grad):
                     yield f"{path}.weight", module
 
 

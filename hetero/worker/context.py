@@ -9,8 +9,10 @@ import torch
 
 from hetero.errors import ResourceError
 from hetero.transport.direct_copies import DirectCopies
+from hetero.transport.messages import RunMeta
 from hetero.transport.transport import Transport
 from hetero.transport.values import FlatValue
+from hetero.worker.overlap import Overlap
 from hetero.worker.threads import Threads
 from hetero.worker.torch_settings import TorchSettings
 from hetero.worker.weights import Weights
@@ -26,6 +28,9 @@ class WorkerContext:
     weights: Weights = field(default_factory=Weights)
     settings: TorchSettings = field(default_factory=TorchSettings)
     threads: Threads | None = None
+    is_in_process: bool = False  # in the caller's, where it has no thread of its own
+    overlap: Overlap = field(default_factory=Overlap)
+    called_for: RunMeta | None = None  # the run, while it does a call from another worker's stage
     held: dict[int, Any] = field(default_factory=dict)
     """Values kept for the caller, by handle, until it sends a `Release`.
 
@@ -38,6 +43,8 @@ class WorkerContext:
 
     def choose_threads(self, is_inference: bool, at_once: int = 0) -> None:
         """Call it before a task computes, with the arguments of `Threads.choose`."""
+        if self.called_for is not None:
+            at_once = int(self.called_for.takes_turns)
         if self.threads is not None:
             self.threads.choose(is_inference, at_once)
 

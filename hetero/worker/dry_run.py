@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from hetero.worker.weights import is_elsewhere
+
 _DATA: Any = vars(torch._C.TensorBase)["data"]  # which a watched table does not take for a write
 _TORCHS_OWN = vars(nn.Module()).keys() - {"_parameters", "_buffers"}
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -41,7 +43,7 @@ def dry_run(modules: Iterable[nn.Module], device: torch.device, quiet: bool) -> 
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         for part in parts:
             _work_on_copies(part, stack)
-        weights = [each for part in parts for each in part.parameters(recurse=False)]
+        weights = [each for part in parts for each in _here(part.parameters(recurse=False))]
         stack.enter_context(_UndoingWrites(weights, stack))
         if quiet:
             for part in parts:
@@ -60,11 +62,15 @@ def _work_on_copies(module: nn.Module, undo: contextlib.ExitStack) -> None:
         elif isinstance(value, _GENERATORS):
             attributes[name] = copy.deepcopy(value)
     plain = [each for each in attributes.values() if type(each) is Tensor and each.is_leaf]
-    for tensor in [*module.buffers(recurse=False), *plain]:
+    for tensor in [*_here(module.buffers(recurse=False)), *plain]:
         undo.callback(setattr, tensor, "data", tensor.data)
         tensor.data = tensor.data.clone()
-    for parameter in module.parameters(recurse=False):
+    for parameter in _here(module.parameters(recurse=False)):
         undo.callback(_DATA.__set__, parameter, _DATA.__get__(parameter))
+
+
+def _here(weights: Iterable[Tensor]) -> list[Tensor]:
+    return [each for each in weights if not is_elsewhere(each)]
 
 
 def _switch_off_dropout(module: nn.Module) -> None:

@@ -5,7 +5,7 @@ torch's layers that take them are checked first, wherever they lie within a modu
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,8 +16,11 @@ from hetero.kernels import L1Cost, load_kernel
 from hetero.modules.ids import check_ids
 
 
-def prepare_for_gpu(roots: Iterable[nn.Module], device: torch.device) -> None:
-    modules = {module: None for root in roots for module in root.modules()}
+def prepare_for_gpu(
+    roots: Iterable[nn.Module], device: torch.device, only: Container[nn.Module] | None = None
+) -> None:
+    within = (module for root in roots for module in root.modules())
+    modules = {module: None for module in within if only is None or module in only}
     for module in modules:
         if isinstance(module, nn.RNNBase) or type(module).forward in _CHECKS:
             _guard_by_hooks(module)

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +18,13 @@ from hetero.worker.weights import norm_of
 
 ChangingRows = Callable[[Tensor, Tensor], contextlib.AbstractContextManager[None]]
 """Wraps each update of some rows of a table."""
+
+_shards: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
+
+
+def is_shard(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it is hetero's own, for hooks that watch the user's optimizers."""
+    return optimizer in _shards
 
 
 class Group(NamedTuple):
@@ -41,6 +49,7 @@ class OptimizerShard:
         self.optimizer: torch.optim.Optimizer = _made(
             kind, [self._take(each) for each in groups], options
         )
+        _shards.add(self.optimizer)
 
     def follow(self, groups: Sequence[Group]) -> None:
         """Take on the settings that a scheduler has changed, and groups that were added."""

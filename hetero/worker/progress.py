@@ -17,8 +17,9 @@ class Progress:
     run: int
     stage: Stage
     turns: int
+    forwards_begun: int = 0
     forwards_done: int = 0
-    backwards_done: int = 0
+    backwards_begun: int = 0
     values: dict[int, dict[int, FlatValue]] = field(default_factory=dict)  # by turn and source
     gradients: dict[int, dict[int, FlatValue]] = field(default_factory=dict)
     ready_forward: dict[int, RunMeta] = field(default_factory=dict)
@@ -32,8 +33,8 @@ class Progress:
 
     def next_direction(self, most_held: int) -> Direction | None:
         return next_direction(
-            self.forwards_done,
-            self.backwards_done,
+            self.forwards_begun,
+            self.backwards_begun,
             self.ready_forward,
             self.ready_backward,
             most_held,

@@ -7,8 +7,8 @@ Direction = Literal["forward", "backward"]
 
 
 def next_direction(
-    forwards_done: int,
-    backwards_done: int,
+    forwards_begun: int,
+    backwards_begun: int,
     ready_forward: Container[int],
     ready_backward: Container[int],
     most_held: int,
@@ -18,8 +18,8 @@ def next_direction(
     Each direction goes strictly in number order, whatever the order of arrival, so that
     gradients and running statistics have the same bits every time.
     """
-    if backwards_done in ready_backward:
+    if backwards_begun in ready_backward:
         return "backward"
-    if forwards_done in ready_forward and forwards_done - backwards_done < most_held:
+    if forwards_begun in ready_forward and forwards_begun - backwards_begun < most_held:
         return "forward"
     return None

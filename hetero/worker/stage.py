@@ -20,6 +20,7 @@ from hetero.spec import PipelineSpec, source_of
 from hetero.transport.messages import RunMeta
 from hetero.transport.values import FlatValue, pack
 from hetero.worker.dry_run import dry_run
+from hetero.worker.overlap import WeightUses
 from hetero.worker.wiring import StageWiring
 
 
@@ -31,6 +32,7 @@ class Activations:
     received: dict[int, Sequence[Tensor]]
     sent: dict[int, Sequence[Tensor]]
     seeded: list[tuple[Tensor, Tensor]]
+    uses: WeightUses | None = None  # where its backward may overlap others
 
     def leaves(self) -> list[Tensor]:
         """The inputs that take a gradient."""
@@ -88,6 +90,7 @@ class Stage:
         self.index = index
         self.wiring = wiring
         self.names = ", ".join(dict.fromkeys(f"'{whole_name(e.name)}'" for e in wiring.modules))
+        self.peers = sum(len(each.part_workers) for each in wiring.modules)  # that it calls
         self._spec = spec
         self._has_ragged_inputs = any(each.ragged for each in spec.inputs.values())
         self._device = device
@@ -208,6 +211,8 @@ class Stage:
         self, step: _Step, arguments: list[Any], meta: RunMeta, error: Exception
     ) -> ModuleError:
         cause, name = summarize(error), whole_name(step.name)
+        if isinstance(error, ModuleError) and source_of(error.field or "") == name:  # in a part
+            return ModuleError(str(error), f"modules.{name}")
         if (bad := bad_id_behind(error)) is not None:
             given = zip(step.references, arguments, strict=True)
             needed = self._spec.needed([k for k, v in given if v is bad.ids] or step.references)

@@ -9,14 +9,17 @@ from itertools import chain, islice
 import torch
 from msgspec.structs import replace
 
-from hetero.errors import ConversionError, ModuleError, TooLargeError, summarize
+from hetero.errors import ConversionError, ModuleError, TooLargeError, UnavailableError, summarize
 from hetero.scheduler.plan import CALLER, Plan
 from hetero.spec import PipelineSpec
 from hetero.transport.messages import Backward, Forward, RunMeta
 from hetero.transport.transport import CALLER_ADDRESS
 from hetero.transport.values import FlatValue
 from hetero.worker.context import WorkerContext
+from hetero.worker.coroutines import Coroutine
+from hetero.worker.overlap import Overlap, OverlappingTask, WeightUses
 from hetero.worker.progress import Progress
+from hetero.worker.schedule import Direction
 from hetero.worker.stage import Activations, Stage
 from hetero.worker.training_step import TrainingStep
 from hetero.worker.wiring import Addresses, wire
@@ -50,11 +53,16 @@ class StageRunner:
             len(each.replicas) for each in plan.workers if each.name == context.name
         )
         self._addresses = Addresses(plan)
-        self._depth = len({stage.depth for stage in plan.stages})
+        self._depth = _most_held(plan)
         self._at_once = _stages_at_once(plan)
         self._stages_for = lru_cache(maxsize=64)(self._wire_stages)
         self._active: dict[Progress, None] = {}  # those that may have something to do
         self._released: dict[int, None] = {}  # the latest runs that must not go on
+        self._overlap = context.overlap
+        calls_peers = any(stage.calls for stage in plan.stages if stage.worker == context.name)
+        self._ordered = list(context.weights.trainable().values()) if calls_peers else []
+        for weight in self._ordered:
+            weight.register_hook(partial(_await_turn, self._overlap, [weight]))
 
     def accept(self, header: Forward | Backward, payload: FlatValue) -> None:
         if isinstance(header, Forward):
@@ -65,25 +73,35 @@ class StageRunner:
     def cancel(self, run: int) -> None:
         for progress in self._runs.pop(run, {}).values():
             self._active.pop(progress, None)
+        self._overlap.cancel(run)
         self._released[run] = None
         if len(self._released) > _REMEMBERED_RELEASES:
             del self._released[next(iter(self._released))]
 
+    def join(self, meta: RunMeta) -> None:
+        """Take part in a run whose stage lies on another worker, and calls this one."""
+        if meta.run in self._released:
+            raise UnavailableError("the run has ended")
+        if meta.trains:
+            self._step.begin(meta.run, meta.steps_before)
+
     def has_tasks(self) -> bool:
-        return bool(self._active)
+        return bool(self._active) or self._overlap.next_ready() is not None
 
     def next_task(self) -> Task | None:
-        """Any backward, else the oldest forward."""
+        """Any that has begun and can go on; else any backward, else the oldest forward."""
+        if (begun := self._overlap.next_ready()) is not None:
+            return begun.meta.run, partial(self._overlap.resume, begun)
         oldest = None
         for progress in list(self._active):
             direction = progress.next_direction(self._depth)
             if direction == "backward":
-                return progress.run, partial(self._backward, progress)
+                return progress.run, partial(self._begin_backward, progress)
             if direction is None:
                 del self._active[progress]
             elif oldest is None:
                 oldest = progress
-        return None if oldest is None else (oldest.run, partial(self._forward, oldest))
+        return None if oldest is None else (oldest.run, partial(self._begin_forward, oldest))
 
     def _accept_values(self, header: Forward, payload: FlatValue) -> None:
         meta = header.meta
@@ -104,14 +122,52 @@ class StageRunner:
         if progress is not None and progress.take_gradients(turn, header, payload):
             self._active[progress] = None
 
-    def _forward(self, progress: Progress) -> None:
-        stage, turn = progress.stage, progress.forwards_done
+    def _begin_forward(self, progress: Progress) -> None:
+        turn, progress.forwards_begun = progress.forwards_begun, progress.forwards_begun + 1
         meta = progress.ready_forward.pop(turn)
+        if progress.stage.peers:
+            uses = WeightUses(map(id, self._ordered) if meta.differentiable else ())
+            work = partial(self._forward, progress, turn, meta, uses)
+            self._overlap_with_others(progress.stage, meta, "forward", uses, work)
+        else:
+            self._forward(progress, turn, meta, None)
+
+    def _begin_backward(self, progress: Progress) -> None:
+        turn = progress.backwards_begun
+        cause, activations = progress.ready_backward.pop(turn), progress.held[turn]
+        progress.backwards_begun += not cause.keeps_graph
+        work = partial(self._backward, progress, turn, cause)
+        if activations.uses is None:
+            work()
+        else:
+            uses = activations.uses.copy()
+            self._overlap_with_others(progress.stage, activations.meta, "backward", uses, work)
+
+    def _overlap_with_others(
+        self,
+        stage: Stage,
+        meta: RunMeta,
+        direction: Direction,
+        uses: WeightUses,
+        work: Callable[[], None],
+    ) -> None:
+        """Enough may be under way to keep each of the stage's peers busy, and one more."""
+        coroutine = Coroutine(work, self._context.device, not self._context.is_in_process)
+        prepare = partial(self._take_modes, stage, meta)
+        self._overlap.add(
+            OverlappingTask(meta, stage.index, direction, stage.peers + 1, uses, prepare, coroutine)
+        )
+
+    def _forward(
+        self, progress: Progress, turn: int, meta: RunMeta, uses: WeightUses | None
+    ) -> None:
+        stage = progress.stage
         if meta.trains:
             self._step.begin(meta.run, meta.steps_before)
         activations = self._fire(stage, meta, progress.values.pop(turn))
         progress.forwards_done += 1
         if activations is not None:
+            activations.uses = uses
             progress.held[turn] = activations
             self._transport.meter.count_held(stage.index, len(progress.held))
             if meta.seeds is not None and CALLER in activations.sent:
@@ -125,7 +181,6 @@ class StageRunner:
     ) -> Activations | None:
         started = time.perf_counter()
         self._prepare(stage, meta, arrivals)
-        self._context.weights.set_training(meta.randomness is not None)
         departures, activations = stage.forward(meta, arrivals)
         self._wait_for_device(stage)
         ended = time.perf_counter()
@@ -137,10 +192,12 @@ class StageRunner:
             self._push(stage, meta, Forward(meta, stage.index, target), payload)
         return activations
 
-    def _backward(self, progress: Progress) -> None:
-        stage, turn = progress.stage, progress.backwards_done
-        cause, arrivals = progress.ready_backward.pop(turn), progress.gradients.pop(turn)
-        activations = progress.held[turn]
+    def _backward(self, progress: Progress, turn: int, cause: Backward) -> None:
+        stage, arrivals, activations = (
+            progress.stage,
+            progress.gradients.pop(turn),
+            progress.held[turn],
+        )
         meta = activations.meta
         is_last = meta.trains and turn + 1 == progress.turns
         started = time.perf_counter()
@@ -157,15 +214,18 @@ class StageRunner:
             self._push(stage, meta, replace(cause, source=stage.index, target=source), payload)
         if not cause.keeps_graph:
             del progress.held[turn]
-            progress.backwards_done += 1
         self._finish_if_done(progress)
 
     def _prepare(self, stage: Stage, meta: RunMeta, arrivals: dict[int, FlatValue]) -> None:
-        self._context.settings.follow(meta.settings)
-        takes_turns = meta.trains and meta.micro_batches == 1
-        self._context.choose_threads(meta.is_inference, self._at_once[stage.index] * takes_turns)
+        self._take_modes(stage, meta)
         if self._context.direct_copies is not None:
             self._context.upload(arrivals.values(), self._upcoming())
+
+    def _take_modes(self, stage: Stage, meta: RunMeta) -> None:
+        context = self._context
+        context.settings.follow(meta.settings)
+        context.choose_threads(meta.is_inference, self._at_once[stage.index] * meta.takes_turns)
+        context.weights.set_training(meta.randomness is not None)
 
     def _upcoming(self) -> Iterator[FlatValue]:
         """What the next tasks will read, in about the order of `next_task`."""
@@ -241,6 +301,15 @@ class StageRunner:
             for index, wiring in wire(spec, plan, wanted).items()
             if index in own
         }
+
+
+def _await_turn(overlap: Overlap, weights: list[torch.Tensor], gradient: torch.Tensor) -> None:
+    overlap.await_turn(weights)
+
+
+def _most_held(plan: Plan) -> int:
+    """The stages on the longest path, and the workers that they call."""
+    return len({stage.depth for stage in plan.stages}) + sum(len(e.calls) for e in plan.stages)
 
 
 def _stages_at_once(plan: Plan) -> list[int]:

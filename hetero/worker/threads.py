@@ -47,7 +47,7 @@ class Threads:
 
     def __init__(self, plan: ThreadPlan, cores: int, table: LoadTable, is_on_gpu: bool) -> None:
         self._plan = plan
-        self._planned = self._fixed = self._count = self._share = plan.fixed(cores)
+        self._planned = self._fixed = self._share = plan.fixed(cores)
         self._cores = cores
         self._table = table
         self._is_on_gpu = is_on_gpu
@@ -69,8 +69,7 @@ class Threads:
         if (now := time.monotonic()) >= self._next_review:
             self._review(now)
         count = self._fixed if self._is_fixed else self._share
-        if count != self._count:
-            self._count = count
+        if count != torch.get_num_threads():
             torch.set_num_threads(count)
 
     def note_task(self, started: float, ended: float) -> None:

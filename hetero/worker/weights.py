@@ -11,9 +11,15 @@ from torch import Tensor, nn
 from hetero.storage.state_dicts import ChunkedStateDict, TensorInfo, chunks
 from hetero.storage.tensor_file import bytes_of
 
+ELSEWHERE = "is_elsewhere"
+"""The attribute that marks a weight whose data lies on another worker."""
+
 
 class Weights:
-    """Modules by their prefix in the model's `state_dict`, and what is done to all of them."""
+    """Modules by their prefix in the model's `state_dict`, and what is done to all of them.
+
+    It leaves out those of their weights that lie elsewhere.
+    """
 
     def __init__(self, modules: Mapping[str, nn.Module] | None = None) -> None:
         self.replace(modules or {})
@@ -25,10 +31,9 @@ class Weights:
     def state_dict(self) -> ChunkedStateDict:
         state: dict[str, Any] = {}
         for prefix, module in self.modules.items():
-            module.state_dict(destination=state, prefix=_dotted(prefix))
-        return ChunkedStateDict(
-            {name: each for name, each in state.items() if isinstance(each, Tensor)}
-        )
+            module.state_dict(destination=state, prefix=_dotted(prefix), keep_vars=True)
+        tensors = {name: each for name, each in state.items() if isinstance(each, Tensor)}
+        return ChunkedStateDict({k: v.detach() for k, v in tensors.items() if not is_elsewhere(v)})
 
     def digest(self) -> dict[str, int]:
         """A checksum of each weight, taken in pieces."""
@@ -44,7 +49,7 @@ class Weights:
         for prefix, module in self.modules.items():
             for name, parameter in module.named_parameters(prefix):
                 named.setdefault(id(parameter), (name, parameter))
-        return dict(named.values())
+        return {name: each for name, each in named.values() if not is_elsewhere(each)}
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: each for name, each in self.parameters().items() if each.requires_grad}
@@ -57,6 +62,7 @@ class Weights:
             name: buffer
             for prefix, module in self.modules.items()
             for name, buffer in module.named_buffers(prefix)
+            if not is_elsewhere(buffer)
         }
 
     def set_buffers(self, values: Mapping[str, Tensor]) -> None:
@@ -87,6 +93,10 @@ class Weights:
             self._training = training
             for module in self.modules.values():
                 module.train(training)
+
+
+def is_elsewhere(weight: Tensor) -> bool:
+    return getattr(weight, ELSEWHERE, False)
 
 
 def norm_of(gradient: Tensor, order: float = 2.0) -> float | None:

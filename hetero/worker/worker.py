@@ -3,28 +3,28 @@
 import gc
 import logging
 import time
-from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
-from hetero.errors import GpuMemoryError, WorkerLostError
+from hetero.errors import GpuMemoryError
 from hetero.storage.state_dicts import Piece, TensorInfo
-from hetero.transport.messages import Backward, Call, Failure, Forward, PeerLost, Release, Reply
+from hetero.transport.messages import Backward, Call, Failure, Forward, Release, Reply
 from hetero.transport.transport import CALLER_ADDRESS, Message
 from hetero.transport.values import FlatValue, pack
-from hetero.worker.calls import find, name_of
+from hetero.worker.calls import find
 from hetero.worker.context import WorkerContext
 from hetero.worker.failures import error_for_caller
 from hetero.worker.optimizer_shard import OptimizerShards
+from hetero.worker.peers import RUN_IDS, Peers
 from hetero.worker.stage_runner import StageRunner
 
 logger = logging.getLogger("hetero.actors.worker")  # its released name
 
-P = ParamSpec("P")
 Result = TypeVar("Result")
 
 # After a task this long, many messages may wait, and it pays to read them all before the next.
@@ -45,8 +45,7 @@ class Worker:
         self._last_task_seconds = 0.0
         self._serving = True
         self._task_id = -1
-        self._lost_peers: set[str] = set()
-        self._postponed: deque[Message] = deque()  # they came while a task waited for a peer
+        self.peers = Peers(context, self._answer_peer)
         self.add_part(context.weights)
         self.add_part(OptimizerShards(context))
 
@@ -74,41 +73,19 @@ class Worker:
                     pass
             self._run_a_stage()
 
+    def step(self) -> bool:
+        """One turn of `serve` that waits for nothing. False if there was nothing to do."""
+        has_work = self._take_in(timeout=0) or bool(self.stages and self.stages.has_tasks())
+        self._run_a_stage()
+        return has_work
+
     def stop(self) -> None:
         self._serving = False
         self.context.transport.wake()
 
-    def ask(
-        self,
-        address: str,
-        function: Callable[Concatenate[Any, P], Result],
-        /,
-        *args: P.args,
-        **kwargs: P.kwargs,
-    ) -> Result:
-        """From within a task, call a function on another worker. It must only read.
-
-        Calls from other workers are answered meanwhile, so that two never wait for each other.
-        """
-        transport = self.context.transport
-        call = Call(self._task_id, name_of(function), peer=transport.address)
-        transport.send(address, call, pack((args, kwargs)))
-        answers: list[Message] = []
-        while not answers:
-            if address in self._lost_peers:
-                raise WorkerLostError(f"worker '{address}' was lost")
-            for header, payload in transport.receive(None):
-                if isinstance(header, Reply | Failure) and header.id == call.id:
-                    answers.append((header, payload))
-                elif isinstance(header, Call) and header.peer is not None:
-                    self._answer_peer(header.peer, header, payload)
-                elif isinstance(header, PeerLost):
-                    self._lost_peers.add(header.address)
-                else:
-                    self._postponed.append((header, payload))
-        if isinstance(answers[0][0], Failure):
-            raise answers[0][0].error()
-        return answers[0][1].unpack()
+    def ask(self, address: str, function: Callable[..., Result], /, *args: Any) -> Result:
+        """From within a task, call a function on another worker. It must only read."""
+        return self.peers.ask(self._task_id, address, function, *args)
 
     def acknowledge(self) -> None:
         """Its answer tells the caller that all it sent before has been taken in."""
@@ -131,20 +108,19 @@ class Worker:
     # These two are methods of their own so that no local keeps a tensor while the thread sleeps.
 
     def _take_in(self, timeout: float | None) -> bool:
-        postponed, transport = self._postponed, self.context.transport
+        postponed, transport = self.peers.postponed, self.context.transport
+        self.peers.send_releases()
         messages = [postponed.popleft()] if postponed else transport.receive(timeout)
         for header, payload in messages:
             if isinstance(header, Forward | Backward):
                 assert self.stages is not None
                 self.stages.accept(header, payload)
-            elif isinstance(header, Call) and header.peer is not None:
-                self._answer_peer(header.peer, header, payload)
+            elif self.peers.take((header, payload)):
+                pass
             elif isinstance(header, Call):
                 for handle in header.releases:
                     self._release(handle)
-                self._perform(header.id, partial(self._answer, header, payload))
-            elif isinstance(header, PeerLost):
-                self._lost_peers.add(header.address)
+                self._perform(header.id, partial(self._answer, header, payload), header)
             elif isinstance(header, Release):
                 self._release(header.handle)
             elif isinstance(header, Failure):  # in the place of a message that was lost
@@ -160,11 +136,16 @@ class Worker:
         torch.set_grad_enabled(False)
         self.context.upload([arguments])
         positional, named = arguments.unpack()
+        if self.stages and call.meta:
+            self.stages.join(call.meta)
         result = self._invoke(call.function, *positional, **named)
-        self.context.transport.send(CALLER_ADDRESS, Reply(call.id), pack(result))
+        self.context.transport.send(call.caller or CALLER_ADDRESS, Reply(call.id), pack(result))
 
-    def _answer_peer(self, peer: str, call: Call, arguments: FlatValue) -> None:
+    def _answer_peer(self, question: Message) -> None:
         """It may come in the middle of a task, so it leaves that task's state alone."""
+        call, arguments = question
+        assert isinstance(call, Call) and call.peer is not None
+        peer = call.peer
 
         def answer() -> None:
             positional, named = arguments.unpack()
@@ -178,11 +159,11 @@ class Worker:
         target = find(name)
         return target.function(self._parts[target.owner], *positional, **named)
 
-    def _perform(self, id: int, task: Callable[[], object]) -> None:
+    def _perform(self, id: int, task: Callable[[], object], call: Call | None = None) -> None:
         started = self._busy_since = time.monotonic()
-        self._task_id = id
+        self._task_id, self.context.called_for = id, call.meta if call else None
         if (failure := self._attempt(id, task)) is not None:
-            self._fail(failure)
+            self._fail(failure, call)
         self._busy_since = None
         ended = time.monotonic()
         self._last_task_seconds = ended - started
@@ -197,20 +178,23 @@ class Worker:
             logger.debug("a task of %s failed", address, exc_info=True)
             error = error_for_caller(raised, address)
             spoilt = None if self._is_device_sound() else address
-            return Failure(id, error.code, str(error), error.field, spoilt)
+            return Failure(id, error.code, str(error), error.field, spoilt, error.notes)
         return None
 
     def _release(self, handle: int) -> None:
-        if self.stages:
+        if self.stages and handle in RUN_IDS:
             self.stages.cancel(handle)
         self.context.held.pop(handle, None)
 
-    def _fail(self, failure: Failure) -> None:
+    def _fail(self, failure: Failure, call: Call | None = None) -> None:
         self._release(failure.id)
         if failure.code == GpuMemoryError.code and failure.spoilt is None:
             gc.collect()  # a traceback's frames may hold the task's tensors in a cycle
             torch.cuda.empty_cache()  # other processes share the GPU
-        self.context.transport.send(CALLER_ADDRESS, failure)
+        address = call.caller if call and call.caller else CALLER_ADDRESS
+        if call and call.meta and failure.spoilt:  # only the driver can replace this worker
+            address, failure = CALLER_ADDRESS, replace(failure, id=call.meta.run)
+        self.context.transport.send(address, failure)
 
     def _is_device_sound(self) -> bool:
         """A device-side assert spoils the CUDA context for good; only a new process helps."""

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 from hetero.errors import ResourceError, WireError
+from hetero.pipeline.setup import PipelineSetup
 from hetero.scheduler import schedule
 from hetero.scheduler.plan import CALLER, Node, Resources
 from hetero.spec import load_spec
@@ -19,7 +20,6 @@ from hetero.transport.meter import Meter
 from hetero.transport.transport import CALLER_ADDRESS, Transport
 from hetero.transport.values import pack
 from hetero.worker.context import WorkerContext
-from hetero.worker.setup import PipelineSetup
 from hetero.worker.worker import Worker
 from tests.adapters.stand_in import DEVICE
 from tests.transport import simulated_cuda

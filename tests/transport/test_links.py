@@ -12,9 +12,9 @@ import pytest
 import ray
 import torch
 
-from hetero.actors.ray_link import RayLink, read
+from hetero.actors.ray_link import RayLink
 from hetero.transport.buffers import SLOTS, TRIM_EVERY
-from hetero.transport.frames import encode
+from hetero.transport.frames import encode, read
 from hetero.transport.messages import Reply
 from hetero.transport.meter import Meter
 from hetero.transport.transport import Transport

@@ -8,6 +8,7 @@ import torch
 
 from hetero.errors import ModuleError
 from hetero.modules import resolve
+from hetero.pipeline.setup import PipelineSetup
 from hetero.scheduler import schedule
 from hetero.scheduler.plan import CALLER, Node, Resources
 from hetero.spec import load_spec
@@ -19,7 +20,6 @@ from hetero.transport.values import pack
 from hetero.worker import training_step
 from hetero.worker.calls import name_of
 from hetero.worker.context import WorkerContext
-from hetero.worker.setup import PipelineSetup
 from hetero.worker.weights import Weights
 from hetero.worker.worker import Worker
 from tests.transport.test_links import SECRET, take

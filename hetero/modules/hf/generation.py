@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hetero.errors import ModuleError, SpecError, did_you_mean
-from hetero.modules.hf.loading import configuration, import_transformers, load_tokenizer
+from hetero.modules.hf.loading import generating_task, load_tokenizer
 from hetero.modules.hf.model import Model
 
 _DEFAULT_NEW_TOKENS = 20  # as in transformers
@@ -38,7 +38,7 @@ class Generate(Model):
 
     def __init__(self, name: str, *, dtype: torch.dtype | None = None, **keywords: Any) -> None:
         _check_keywords(keywords)
-        super().__init__(name, _task_of(name), dtype=dtype)
+        super().__init__(name, generating_task(name), dtype=dtype)
         if not self.model.can_generate():
             raise SpecError(f"{type(self.model).__name__} cannot generate; name a model that can")
         self._is_seq2seq = self.model.config.is_encoder_decoder
@@ -131,15 +131,6 @@ def _check_keywords(keywords: Mapping[str, Any]) -> None:
             raise SpecError(f"hf.Generate has no argument {key!r:.60}{hint}")
         if key in _LIMITS and not (type(value) is int and 0 < value <= _LIMITS[key]):
             raise SpecError(f"{key} is {value!r:.60}; give a number from 1 to {_LIMITS[key]:,}")
-
-
-def _task_of(name: str) -> str | None:
-    """None where the class that was saved can generate."""
-    config = configuration(name)
-    saved = getattr(import_transformers(), (config.architectures or [""])[0], None)
-    if hasattr(saved, "generate"):
-        return None
-    return "seq2seq-lm" if config.is_encoder_decoder else "causal-lm"
 
 
 def _unpadded(inputs: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -48,6 +48,15 @@ def configuration(name: str) -> Any:
     return config
 
 
+def generating_task(name: str) -> str | None:
+    """None where the class that was saved can generate."""
+    config = configuration(name)
+    saved = getattr(import_transformers(), (config.architectures or [""])[0], None)
+    if hasattr(saved, "generate"):
+        return None
+    return "seq2seq-lm" if config.is_encoder_decoder else "causal-lm"
+
+
 def load_model(
     name: str, config: Any, task: str | None, dtype: torch.dtype | None
 ) -> tuple[Any, dict[str, Any]]:
@@ -69,6 +78,14 @@ def load_model(
             f"its weights are damaged ({error}); download or save them again",
         )
         raise SpecError(cause) from error
+
+
+def meta_model(config: Any, task: str | None) -> Any:
+    kind = _model_class(config, task)
+    with torch.device("meta"):
+        if hasattr(kind, "from_config"):
+            return kind.from_config(config, trust_remote_code=False)
+        return kind(config)
 
 
 def _model_class(config: Any, task: str | None) -> Any:

@@ -6,9 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hetero.errors import SpecError, did_you_mean
+from hetero.errors import SpecError, did_you_mean, summarize
 from hetero.modules.hf.checkpoints import listed, new_weights, unused_weights
-from hetero.modules.hf.loading import AUTO_CLASSES, configuration, load_model
+from hetero.modules.hf.loading import (
+    AUTO_CLASSES,
+    configuration,
+    generating_task,
+    load_model,
+    meta_model,
+)
 
 
 class Model(nn.Module):
@@ -28,14 +34,7 @@ class Model(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if task is not None and task not in AUTO_CLASSES:
-            hint = did_you_mean(str(task), AUTO_CLASSES) or f"; use {', '.join(AUTO_CLASSES)}"
-            raise SpecError(f"{task!r:.60} is not a task{hint}")
-        if num_labels is not None and not (type(num_labels) is int and 0 < num_labels <= 100_000):
-            raise SpecError(f"num_labels is {num_labels!r:.60}; give a number from 1 to 100,000")
-        config = configuration(name)
-        if num_labels is not None:
-            config.num_labels = num_labels
+        config = _configured(name, task, num_labels)
         random_state = torch.get_rng_state()
         model, info = load_model(name, config, task, dtype)
         self.model = model if submodule is None else _submodule(model, submodule)
@@ -72,6 +71,31 @@ class Model(nn.Module):
             result = self.model(*args, **kwargs)
         # A plain dict, so that no other process needs transformers to read it.
         return dict(result) if isinstance(result, Mapping) else result
+
+
+def empty_model(type_name: str, args: Mapping[str, Any]) -> nn.Module:
+    """The `model` of an `hf.Model` or an `hf.Generate`, on the meta device, from its config."""
+    name, submodule = args["name"], args.get("submodule")
+    try:
+        task = generating_task(name) if type_name == "hf.Generate" else args.get("task")
+        model = meta_model(_configured(name, task, args.get("num_labels")), task)
+    except SpecError:
+        raise
+    except Exception as error:
+        raise SpecError(f"{name!r:.100} cannot be read ({summarize(error):.300})") from error
+    return model if submodule is None else _submodule(model, submodule)
+
+
+def _configured(name: str, task: str | None, num_labels: int | None) -> Any:
+    if task is not None and task not in AUTO_CLASSES:
+        hint = did_you_mean(str(task), AUTO_CLASSES) or f"; use {', '.join(AUTO_CLASSES)}"
+        raise SpecError(f"{task!r:.60} is not a task{hint}")
+    if num_labels is not None and not (type(num_labels) is int and 0 < num_labels <= 100_000):
+        raise SpecError(f"num_labels is {num_labels!r:.60}; give a number from 1 to 100,000")
+    config = configuration(name)
+    if num_labels is not None:
+        config.num_labels = num_labels
+    return config
 
 
 def _submodule(model: nn.Module, path: str) -> nn.Module:

@@ -3,15 +3,18 @@
 import gc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from torch import nn
 
 from hetero.modules import build
 from hetero.modules.catalogue import Factory
 from hetero.modules.shards import build_part
+from hetero.pipeline.split_modules import set_up_share
 from hetero.scheduler import Plan
 from hetero.scheduler.shards import TablePart, with_shards_as_modules
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
+from hetero.split.module_host import ModuleHost
 from hetero.worker.changed_rows import ChangedRows
 from hetero.worker.gpu_modules import prepare_for_gpu
 from hetero.worker.optimizers import Optimizers
@@ -32,11 +35,12 @@ class PipelineSetup:
     def __call__(self, plan: Plan, worker: Worker) -> None:
         """The modules are built anew, with their initial weights."""
         spec, context = self.spec, worker.context
-        own = [each for each in with_shards_as_modules(spec).modules if each.worker == context.name]
-        modules = {module.name: self._build(module).to(context.device) for module in own}
-        if context.is_on_gpu:
-            prepare_for_gpu(modules.values(), context.device)
-        context.weights.replace(modules)
+        own = [
+            each
+            for each in with_shards_as_modules(spec).modules
+            if context.name in (each.worker, *each.part_workers.values())
+        ]
+        context.weights.replace({module.name: self._set_up(module, worker) for module in own})
         changes = ChangedRows(context.weights)
         optimizers = self._optimizers(own, context.weights, changes)
         at_once = spec.optimizer is not None and spec.optimizer.update_during_backward
@@ -44,6 +48,14 @@ class PipelineSetup:
         for part in (changes, optimizers, step):
             worker.add_part(part)
         worker.stages = StageRunner(context, spec, plan, step, self.max_result_bytes)
+
+    def _set_up(self, module: ModuleSpec, worker: Worker) -> nn.Module:
+        if module.device_map:
+            return set_up_share(worker, module, partial(self._build, module))
+        built = self._build(module).to(worker.context.device)
+        if worker.context.is_on_gpu:
+            prepare_for_gpu([built], worker.context.device)
+        return built
 
     def _build(self, module: ModuleSpec) -> nn.Module:
         seed, dtype = self.spec.seed, self.spec.dtype
@@ -67,7 +79,8 @@ def set_up_again(worker: Worker, setup: PipelineSetup, plan: Plan) -> None:
     """The old modules go first, since there may not be room for both."""
     worker.stages = None
     worker.context.weights.replace({})
-    worker.drop_parts(ChangedRows, Optimizers, TrainingStep)
+    worker.context.overlap.watches.clear()
+    worker.drop_parts(ChangedRows, Optimizers, TrainingStep, ModuleHost)
     gc.unfreeze()  # the actor froze all that its start made
     gc.collect()
     setup(plan, worker)

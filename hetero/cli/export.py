@@ -1,0 +1,36 @@
+"""`hetero export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option, echo
+
+from hetero.cli import options
+from hetero.cli.loading import open_spec
+from hetero.cli.ray_job import check_outlives_job
+from hetero.errors import SpecError
+
+
+def export(
+    spec: options.Spec,
+    output: Annotated[Path, Option(help="A new or empty folder.", show_default=False)],
+    checkpoint: Annotated[
+        Path | None,
+        Option(help="The folder of a training run. Default: checkpoints/NAME, if it is there."),
+    ] = None,
+    weights: options.Weights = None,
+    module: Annotated[
+        str | None, Option(help="Which hf.Model or hf.Generate, if the spec has several.")
+    ] = None,
+) -> None:
+    """Write a fine-tuned hf.Model and its tokenizer as a folder that from_pretrained loads."""
+    loaded = open_spec(spec)
+    check_outlives_job("--output", output)
+    if checkpoint is not None and weights is not None:
+        raise SpecError("--checkpoint and --weights both name the weights; give one of the two")
+
+    from hetero.jobs.export import export_pretrained, trained_weights
+
+    source = weights or trained_weights(loaded, checkpoint)
+    name = export_pretrained(loaded, source, output, module)
+    echo(f"wrote module '{name}', with the weights of {source}, to {output}", err=True)

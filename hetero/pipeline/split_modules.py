@@ -1,0 +1,176 @@
+"""Gives a worker its share of a module that has a `device_map`.
+
+Every one of its workers has the whole tree of modules, and so knows each weight by the model's own
+names, but has the data of its own weights alone. The worker that runs the model's `forward` calls
+the others through the same proxies as a model that `distribute` has split.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from hetero.adapters import map_tensors
+from hetero.modules.partial import build_partly
+from hetero.pipeline.device_maps import parts_of
+from hetero.spec import ModuleSpec
+from hetero.split import changes
+from hetero.split.attributes import plain_attributes
+from hetero.split.device_map import Roots
+from hetero.split.empty_tensors import no_data
+from hetero.split.held import HeldTensors
+from hetero.split.kept_results import KeptResults
+from hetero.split.kept_tensors import KeptTensor
+from hetero.split.messages import Inventory
+from hetero.split.module_caller import ModuleCaller
+from hetero.split.module_host import ModuleHost
+from hetero.split.moving import hollow_out, warn_of_ties
+from hetero.split.part_workers import PartWorkers
+from hetero.split.remote_tensors import readable
+from hetero.split.remote_weights import RemoteWeights
+from hetero.worker.gpu_modules import prepare_for_gpu
+from hetero.worker.weights import ELSEWHERE, is_elsewhere
+from hetero.worker.worker import Worker
+
+
+def set_up_share(worker: Worker, module: ModuleSpec, build: Callable[[], nn.Module]) -> nn.Module:
+    """`build` makes the whole module, on the CPU."""
+    name, device = worker.context.name, worker.context.device
+
+    def needed(built: nn.Module) -> list[Tensor]:
+        modules, weights = _share_of(name, built, parts_of(module, built))
+        return weights + [each for each in _state_of(modules) if isinstance(each, Tensor)]
+
+    model = build_partly(build, needed)
+    parts = parts_of(module, model)
+    modules, weights = _share_of(name, model, parts)
+    own = set(map(id, weights))
+    for weight in _weights_of([model]):
+        if id(weight) in own:
+            weight.data = weight.data.to(device)
+        else:
+            weight.data = no_data(weight.dtype, weight.shape, device)
+    if worker.context.is_on_gpu:
+        prepare_for_gpu([model], device, only=set(modules))
+    if name in parts:
+        for weight in _weights_of([model]):
+            setattr(weight, ELSEWHERE, id(weight) not in own)
+        worker.add_part(held := HeldTensors(worker))
+        worker.add_part(ModuleHost(worker.context, held, parts[name]))
+    else:
+        _call_parts(worker, module.name, model, parts)
+    return model
+
+
+class _Peers(PartWorkers):
+    """A worker that is busy with the next batch would be slow to hand a kept result over."""
+
+    learns_to_send = True
+
+    def __init__(self, worker: Worker) -> None:
+        super().__init__(worker.peers)
+        self.keeps_results = not worker.context.is_in_process
+        self._overlap = worker.context.overlap
+
+    def note_use(self, weights: Iterable[Tensor]) -> None:
+        self._overlap.note_use(weights)
+
+    def await_turn(self, weights: Iterable[Tensor]) -> None:
+        self._overlap.await_turn(weights)
+
+
+class _StateWatch:
+    """Tells whether anything has written to a model's attributes or buffers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._may_have_moved_buffers = False
+        self._has_statistics = any(
+            each._buffers.keys() - each._non_persistent_buffers_set for each in model.modules()
+        )
+        self._look()
+
+    def note_forward(self) -> None:
+        """A batch norm on another worker does not say when it has written."""
+        self._may_have_moved_buffers |= self._has_statistics and self._model.training
+
+    def __call__(self) -> bool:
+        has_changed, self._may_have_moved_buffers = self._may_have_moved_buffers, False
+        if self._fingerprint.suspects() or self._versions != self._current_versions():
+            self._look()
+            return True
+        return has_changed
+
+    def _look(self) -> None:
+        modules = list(self._model.modules())
+        state = _state_of(modules)
+        objects = [each for each in state if not isinstance(each, Tensor)]
+        self._fingerprint = changes.Fingerprint(
+            [*modules, *(e._buffers for e in modules), *objects]
+        )
+        tensors = [each for each in (*state, *self._model.buffers()) if isinstance(each, Tensor)]
+        self._tensors = [each for each in tensors if not is_elsewhere(each)]
+        self._versions = self._current_versions()
+
+    def _current_versions(self) -> list[int]:
+        return list(map(changes.version_of, self._tensors))
+
+
+def _call_parts(worker: Worker, name: str, model: nn.Module, parts: Mapping[str, Roots]) -> None:
+    context, peers = worker.context, _Peers(worker)
+    results = KeptResults(peers)
+    replica = f"#{context.replica}" if context.replica else ""
+    callers = [
+        ModuleCaller(RemoteWeights(peers, each + replica), results, Inventory(roots))
+        for each, roots in parts.items()
+    ]
+    for caller in callers:
+        caller.follow(lambda probe: probe.to(context.device))
+        hollow_out(caller, None, {}, contextlib.ExitStack())
+    warn_of_ties(model, name)
+
+    def before(*_: Any) -> None:
+        peers.note_change()  # a step or a load may have come between
+        watch.note_forward()
+
+    def after(_: nn.Module, args: Any, result: Any) -> Any:
+        for caller in callers:
+            caller.mirror.clear()
+        return map_tensors(_with_its_data, result, strict=False)
+
+    model.register_forward_pre_hook(before)
+    model.register_forward_hook(after)
+    context.overlap.watches.append(watch := _StateWatch(model))
+
+
+def _with_its_data(tensor: Tensor) -> Tensor:
+    if type(tensor) is KeptTensor:
+        return tensor.view_as(tensor)
+    return readable(tensor)
+
+
+def _share_of(
+    worker: str, model: nn.Module, parts: Mapping[str, Roots]
+) -> tuple[list[nn.Module], list[Tensor]]:
+    """The modules that run on a worker, and the weights that lie there."""
+    if worker in parts:
+        roots = parts[worker].values()
+        return [each for root in roots for each in root.modules()], _weights_of(roots)
+    moved = [root for each in parts.values() for root in each.values()]
+    gone = {id(each) for root in moved for each in (*root.modules(), *_weights_of([root]))}
+    return (
+        [each for each in model.modules() if id(each) not in gone],
+        [each for each in _weights_of([model]) if id(each) not in gone],
+    )
+
+
+def _weights_of(roots: Iterable[nn.Module]) -> list[Tensor]:
+    return [each for root in roots for each in (*root.parameters(), *root.buffers())]
+
+
+def _state_of(modules: Iterable[nn.Module]) -> list[Any]:
+    """The tensors and the mutable objects in their plain attributes."""
+    values = tuple(value for each in modules for value in plain_attributes(each).values())
+    return list(changes.parts_of(values, (nn.Module, nn.Parameter, np.ndarray)))

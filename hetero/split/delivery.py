@@ -1,0 +1,86 @@
+"""How modules that exist in the caller get to a worker. Their weights follow, in pieces."""
+
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hetero.adapters import adapt
+from hetero.errors import SpecError, summarize
+from hetero.split.held import HeldTensors
+from hetero.split.messages import Inventory, info_of
+from hetero.split.module_host import ModuleHost
+from hetero.split.pickling import SharedObjects
+from hetero.split.proxies import proxy_class
+from hetero.storage.state_dicts import TensorInfo
+from hetero.worker.gpu_modules import prepare_for_gpu
+from hetero.worker.worker import Worker
+
+HOOK_TABLES = [name for name in vars(nn.Module()) if "hook" in name]
+
+
+class Delivery(NamedTuple):
+    """Modules by their path, without their hooks, and with weights that are yet to be written."""
+
+    data: bytes
+    tensors: list[Tensor]
+    parameters: dict[str, TensorInfo]
+    buffers: dict[str, TensorInfo]
+    hook_tables: int
+    trainable_buffers: list[str]
+
+
+def delivery_of(model: nn.Module, inventory: Inventory) -> Delivery:
+    """Hooks are left behind, since they run in the caller."""
+    modules = inventory.modules.values()
+    tables = [table for each in modules for name in HOOK_TABLES if (table := vars(each)[name])]
+    tables = [table for table in tables if isinstance(table, dict)]
+    what = ", ".join(f"'{path}'" for path in inventory.roots if path) or type(model).__name__
+    try:
+        pickled = SharedObjects([*inventory.weights.values(), *tables]).ship(dict(inventory.roots))
+        for original in map(type, modules):
+            proxy_class(original)  # a class may refuse to have subclasses
+    except Exception as error:
+        raise SpecError(
+            f"{what} cannot be sent to a worker ({summarize(error)}); keep what cannot be pickled "
+            "out of a module's attributes, or leave that module in the caller"
+        ) from error
+    shipped = set(map(id, pickled.mutables))
+    for path, module in model.named_modules():
+        if id(module) in shipped and id(module) not in inventory.paths:
+            raise SpecError(
+                f"an attribute within {what} refers to '{path or type(model).__name__}', which "
+                "would not be on the same worker; move them together, or drop the reference"
+            )
+    return Delivery(
+        pickled.data,
+        [tensor.detach() for tensor in pickled.tensors],
+        {name: info_of(each) for name, each in inventory.parameters.items()},
+        {name: info_of(each) for name, each in inventory.buffers.items()},
+        len(tables),
+        [name for name, each in inventory.buffers.items() if each.requires_grad],
+    )
+
+
+def install(worker: Worker, delivery: Delivery) -> None:
+    """Take in the modules. The caller then writes their weights into the host's `state_dict`."""
+    context = worker.context
+
+    def empty(info: TensorInfo) -> Tensor:
+        return torch.empty(info[1], dtype=info[0], device=context.device)
+
+    parameters = [nn.Parameter(empty(info), False) for info in delivery.parameters.values()]
+    buffers = [
+        empty(info).requires_grad_(name in delivery.trainable_buffers)
+        for name, info in delivery.buffers.items()
+    ]
+    hook_tables: list[Any] = [OrderedDict() for _ in range(delivery.hook_tables)]
+    roots, _ = SharedObjects([*parameters, *buffers, *hook_tables]).receive(
+        delivery.data, adapt(delivery.tensors, context.device)
+    )
+    if context.is_on_gpu:
+        prepare_for_gpu(roots.values(), context.device)
+    context.weights.replace(roots)
+    worker.add_part(held := HeldTensors(worker))
+    worker.add_part(ModuleHost(context, held, roots))
