@@ -83,7 +83,7 @@ def to_svg(plan: Plan, timings: Mapping[int, float] | None = None) -> str:
         )
         for (source, target), crossings in between.items()
     ]
-    parts = [_part_box(stage, workers[name]) for stage in plan.stages for name in stage.calls]
+    parts = [_part_box(stage, each) for stage in plan.stages for each in plan.called_by(stage)]
     boxes = [start, *stages, *parts, end]
     width, height = _lay_out(boxes, arrows)
     return "\n".join(

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 import orjson
 
+from hetero.scheduler.shards import whole_name
+
 LinkKind = Literal["shared-memory", "ray", "in-process"]
 
 _NODE_ID_DIGITS = 12
@@ -96,7 +98,6 @@ class Stage:
     worker: str
     depth: int
     modules: tuple[str, ...]
-    calls: tuple[str, ...] = ()  # the workers that hold parts of these modules
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,11 @@ class Plan:
     crossings: tuple[Crossing, ...]
     bundles: tuple[Bundle, ...]
     notes: tuple[str, ...] = ()  # on rows that cannot be joined or cut
+
+    def called_by(self, stage: Stage) -> list[Worker]:
+        """The workers that hold parts of the stage's modules."""
+        parts = (worker for worker in self.workers if worker.part_of == stage.worker)
+        return [worker for worker in parts if whole_name(worker.name) in stage.modules]
 
     def __str__(self) -> str:
         return to_table(self)
@@ -185,12 +191,11 @@ def to_table(plan: Plan) -> str:
 
 
 def _parts_table(plan: Plan) -> str:
-    workers = {worker.name: worker for worker in plan.workers}
     rows = [
-        [part, name, f"{stage.index} ({stage.worker})"]
+        [part, worker.name, f"{stage.index} ({stage.worker})"]
         for stage in plan.stages
-        for name in stage.calls
-        for part in workers[name].modules
+        for worker in plan.called_by(stage)
+        for part in worker.modules
     ]
     return _columns(["Part", "Worker", "Called by"], rows) if rows else ""
 

@@ -24,7 +24,7 @@ def schedule(spec: PipelineSpec, resources: Resources) -> Plan:
         for _, source, target in edges
         if CALLER not in (source, target) and stages[source].worker != stages[target].worker
     ]
-    neighbours += [(stage.worker, called) for stage in stages for called in stage.calls]
+    neighbours += [(e.worker, part) for e in spec.modules for part in e.part_workers.values()]
     workers, bundles = place(
         worker_requests(spec), resources, fallback=spec.fallback, neighbours=neighbours
     )
@@ -87,17 +87,11 @@ def _fuse(spec: PipelineSpec) -> tuple[Stage, ...]:
         sources = [placed[name] for name in map(source_of, module.references) if name in placed]
         depth = max((depth + (worker != module.worker) for depth, worker in sources), default=0)
         placed[module.name] = depth, module.worker
-        members[depth, module.worker].append(module)
-    by_depth = sorted(members.items(), key=lambda item: item[0][0])
+        members[depth, module.worker].append(module.name)
+    by_depth = sorted(members, key=lambda key: key[0])
     return tuple(
-        Stage(
-            index,
-            worker,
-            depth,
-            tuple(module.name for module in modules),
-            tuple(name for module in modules for name in module.part_workers.values()),
-        )
-        for index, ((depth, worker), modules) in enumerate(by_depth)
+        Stage(index, worker, depth, tuple(members[depth, worker]))
+        for index, (depth, worker) in enumerate(by_depth)
     )
 
 

@@ -59,7 +59,7 @@ class StageRunner:
         self._active: dict[Progress, None] = {}  # those that may have something to do
         self._released: dict[int, None] = {}  # the latest runs that must not go on
         self._overlap = context.overlap
-        calls_peers = any(stage.calls for stage in plan.stages if stage.worker == context.name)
+        calls_peers = any(worker.part_of == context.name for worker in plan.workers)
         self._ordered = list(context.weights.trainable().values()) if calls_peers else []
         for weight in self._ordered:
             weight.register_hook(partial(_await_turn, self._overlap, [weight]))
@@ -309,7 +309,7 @@ def _await_turn(overlap: Overlap, weights: list[torch.Tensor], gradient: torch.T
 
 def _most_held(plan: Plan) -> int:
     """The stages on the longest path, and the workers that they call."""
-    return len({stage.depth for stage in plan.stages}) + sum(len(e.calls) for e in plan.stages)
+    return len({stage.depth for stage in plan.stages}) + sum(bool(e.part_of) for e in plan.workers)
 
 
 def _stages_at_once(plan: Plan) -> list[int]:
