@@ -157,7 +157,8 @@ class BatchRunner:
             for half in rows.halves():
                 yield from self._settled(half, self._compute(half))
         elif isinstance(result, Exception):
-            yield BadRow(rows.numbers[0], type(result)(f"{rows.places[0]}: {result}", result.field))
+            placed = type(result)(f"{rows.places[0]}: {result}", result.field)
+            yield BadRow(rows.numbers[0], placed.with_notes(result.notes))
         else:
             raise has_no_rows(next(k for k in result if not split_rows({k: result[k]}, [1])))
 

@@ -26,6 +26,10 @@ _OF_ONE_SIDE = {
 }
 
 
+class Wrapped(Exception):
+    """Names a submodule that the caller has put inside a new one since it moved, as LoRA does."""
+
+
 class Change(NamedTuple):
     path: str
     name: str
@@ -165,8 +169,9 @@ class Attributes:
     def _check_members(self, path: str) -> None:
         before, now = self._members[path], _members_of(self._modules[path])
         for name in before.keys() | now.keys():
-            if before.get(name) is not now.get(name):
-                raise replaced(dotted(path, name))
+            if (old := before.get(name)) is not (new := now.get(name)):
+                is_wrapped = isinstance(new, nn.Module) and any(e is old for e in new.modules())
+                raise Wrapped(dotted(path, name)) if is_wrapped else replaced(dotted(path, name))
 
 
 def replaced(name: str) -> ModuleError:

@@ -1,6 +1,7 @@
 """The caller's side of one worker: it sends calls, and joins their answers to the local graph."""
 
 import contextlib
+import logging
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -47,6 +48,8 @@ from hetero.storage.state_dicts import Source, copy
 from hetero.worker.calls import Pending
 from hetero.worker.torch_settings import current_settings
 
+logger = logging.getLogger(__name__)
+
 Result = TypeVar("Result")
 
 _CPU = torch.device("cpu")
@@ -77,6 +80,7 @@ class ModuleCaller:
         self._attributes = Attributes(inventory.modules, inventory.shared)
         self.mirror = MirrorSlot(results, weights.address)
         self._lock = threading.RLock()
+        self._has_warned = False
 
     def follow(self, change: Callable[[Tensor], Tensor]) -> None:
         """Take note of a cast or a move of the model around these modules."""
@@ -95,6 +99,15 @@ class ModuleCaller:
         if not parametrize._cache_enabled:
             return False
         return any(map(parametrize.is_parametrized, self.inventory.modules[path].modules()))
+
+    def warn_of_wrapper(self, name: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "'%s' was wrapped after it moved, so the modules around it now run in the caller; "
+                "add adapters before hetero.distribute, and they run on the worker",
+                name,
+            )
 
     def call(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tape = _Tape(self, path)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from hetero.errors import SpecError
 from hetero.runtime.autograd import OnWorkers
-from hetero.split.attributes import PROXY_ATTRIBUTE
+from hetero.split.attributes import PROXY_ATTRIBUTE, Wrapped
 from hetero.split.messages import info_of
 from hetero.split.module_caller import ModuleCaller
 from hetero.split.remote_tensors import (
@@ -117,7 +117,11 @@ def proxy_class(original: Any) -> type[Proxy]:
             # Hooks are the caller's code, so the calls that they watch must start from here.
             return original.forward(self, *args, **kwargs)
         call = torch.compiler.disable(caller.call) if torch.compiler.is_compiling() else caller.call
-        return call(path, args, kwargs)
+        try:
+            return call(path, args, kwargs)
+        except Wrapped as wrapped:
+            caller.warn_of_wrapper(str(wrapped))
+        return original.forward(self, *args, **kwargs)  # the wrapper exists only here
 
     # Libraries save a model's class by name, and key their tables by it.
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__}

@@ -78,6 +78,7 @@ def chosen(monkeypatch):
     """The threads of a busy worker on 8 cores, which the plan gave 4, after each phase."""
     counts = [4]
     monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: counts[-1])
 
     def after(table, phases, is_declared=False, is_on_gpu=False):
         threads = Threads(ThreadPlan(4, 2, is_declared), 8, table, is_on_gpu)

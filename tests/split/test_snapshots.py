@@ -1,0 +1,64 @@
+"""A split model that is asked to goes back to a snapshot when it loses a worker."""
+
+import copy
+import os
+import signal
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import hetero
+from hetero.errors import SpecError, WorkerLostError
+
+
+def make_optimizers(model, make):
+    weights = list(model.parameters())
+    return [
+        make(weights[::2], torch.optim.Adam, lr=0.01),
+        make(weights[1::2], torch.optim.SGD, lr=0.01, momentum=0.9),
+    ]
+
+
+def take_step(model, optimizers, step, before_the_last=lambda: None):
+    for optimizer in optimizers:
+        optimizer.zero_grad()
+    x = torch.randn(8, 4, generator=torch.Generator().manual_seed(step), dtype=torch.float64)
+    model(x).square().mean().backward()
+    optimizers[0].step()
+    before_the_last()
+    optimizers[1].step()
+
+
+@pytest.mark.slow
+def test_training_ends_with_the_plain_models_weights(ray_cluster):
+    """The kill falls between two optimizers' steps, and a step after the last snapshot."""
+    moved = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.1))
+    plain = nn.Sequential(nn.Linear(4, 4), moved, nn.Linear(4, 1))
+    model = copy.deepcopy(plain)
+    hetero.distribute(model, {"1": "cpu"}, snapshot_every=2)
+    for each in (plain, model):  # changes that a new worker has to catch up with
+        each.double()
+        each[1][2].p = 0.5
+    optimizers = make_optimizers(plain, lambda weights, kind, **options: kind(weights, **options))
+    torch.manual_seed(0)
+    for step in range(6):
+        take_step(plain, optimizers, step)
+
+    optimizers, pids = make_optimizers(model, hetero.Optimizer), [hetero.workers(model)[0]["pid"]]
+    torch.manual_seed(0)
+    for step in range(3):
+        take_step(model, optimizers, step)
+    with pytest.raises(WorkerLostError, match="snapshot of step 2") as caught:
+        take_step(model, optimizers, 3, lambda: os.kill(pids[0], signal.SIGKILL))
+    for step in range(caught.value.step, 6):
+        take_step(model, optimizers, step)
+    assert hetero.workers(model)[0]["pid"] not in pids
+    assert_close(hetero.gather(model).state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize("every", [0, True, "1"])
+def test_the_interval_is_a_number_of_steps(every):
+    with pytest.raises(SpecError, match="snapshot_every is"):
+        hetero.distribute(nn.Linear(1, 1), {"": "cpu"}, snapshot_every=every)
