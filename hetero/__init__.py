@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from hetero.pipeline.planning import plan
     from hetero.spec import PipelineSpec
     from hetero.split import close, distribute, gather, remote, workers
+    from hetero.split.splitting import auto_device_map
 
 __version__ = "0.1.0"
 
@@ -40,6 +41,7 @@ __all__ = [
     "Pipeline",
     "PipelineSpec",
     "apply_",
+    "auto_device_map",
     "close",
     "const",
     "convert",
@@ -63,6 +65,7 @@ _HOMES = {
     "kernels": "L1Cost L1Penalty l1_cost l1_cost_and_grad",
     "spec": "PipelineSpec",
     "split": "close distribute gather remote workers",
+    "split.splitting": "auto_device_map",
 }
 
 

@@ -22,6 +22,7 @@ from hetero.errors import ClusterError, HeteroError, SpecError
 from hetero.scheduler.plan import Node, Resources
 
 _HAS_SHARED_MEMORY = sys.platform == "linux"
+_KINDS_OF_MEMORY = ("memory", "object_store_memory")  # into which Ray divides a node's
 # These decide a GPU's precision and determinism, and so go from the caller to its workers.
 _CUDA_VARIABLES = (
     "CUBLAS_WORKSPACE_CONFIG",
@@ -133,6 +134,7 @@ class Connection:
                 host=node["NodeManagerHostname"],
                 labels=node.get("Labels", {}),
                 gpu_usage=tuple(usage.get(node["NodeID"], {}).values()),
+                memory=int(sum(node["Resources"].get(each, 0) for each in _KINDS_OF_MEMORY)),
             )
             for node in alive
         )

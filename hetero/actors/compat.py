@@ -18,6 +18,7 @@ from ray._private.accelerators import NvidiaGPUAcceleratorManager
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._private.client_mode_hook import client_mode_should_convert
 from ray._private.node import Node
+from ray._private.thirdparty import pynvml
 from ray._raylet import AuthenticationTokenLoader, GcsClient
 from ray.core.generated.gcs_pb2 import ActorTableData
 from ray.core.generated.gcs_service_pb2 import GetClusterIdRequest
@@ -168,6 +169,30 @@ def gpus_of_actors() -> Iterator[HeldGpu]:
 def local_cpu_count() -> int:
     """The CPUs that a Ray started here would have. It respects a container's limit."""
     return utils.get_num_cpus()
+
+
+def free_gpu_bytes() -> list[int]:
+    """Of each GPU that this process may see, by NVML, which unlike CUDA takes no memory itself.
+
+    Empty if that cannot be told, as with no driver, or for a MIG slice.
+    """
+    visible = NvidiaGPUAcceleratorManager.get_current_process_visible_accelerator_ids()
+    try:
+        pynvml.nvmlInit()
+        try:
+            handles = [
+                pynvml.nvmlDeviceGetHandleByIndex(int(each))
+                if each.isdigit()
+                else pynvml.nvmlDeviceGetHandleByUUID(each)
+                for each in (
+                    map(str, range(pynvml.nvmlDeviceGetCount())) if visible is None else visible
+                )
+            ]
+            return [int(pynvml.nvmlDeviceGetMemoryInfo(each).free) for each in handles]
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return []
 
 
 def local_gpu_type() -> str | None:

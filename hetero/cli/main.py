@@ -11,9 +11,11 @@ from hetero.cli.doctor import doctor
 from hetero.cli.evaluate import evaluate
 from hetero.cli.export import export
 from hetero.cli.plan import plan
+from hetero.cli.profile import profile
 from hetero.cli.run import run
 from hetero.cli.serve import serve
 from hetero.cli.train import train
+from hetero.cli.tune import tune
 from hetero.errors import HeteroError, UserError
 
 app = Typer(
@@ -22,7 +24,7 @@ app = Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (plan, run, train, evaluate, export, serve, doctor):
+for command in (plan, run, train, evaluate, export, profile, tune, serve, doctor):
     app.command()(command)
 
 

@@ -19,6 +19,9 @@ def plan(
     fallback: options.Fallback = None,
     weights: options.Weights = None,
     in_process: options.InProcess = False,
+    profile: Annotated[
+        Path | None, Option(help="From `hetero profile --output`, for `device: auto` to choose by.")
+    ] = None,
 ) -> None:
     """Check a spec, and show its workers, stages, crossings and casts. Starts no actor."""
     loaded = open_spec(spec, fallback=fallback, weights=weights)
@@ -26,7 +29,7 @@ def plan(
     from hetero.pipeline import planning
     from hetero.scheduler import fallback_notes, to_json, to_svg, to_table
 
-    planned = planning.plan(loaded, address=address, in_process=in_process)
+    planned = planning.plan(loaded, address=address, in_process=in_process, profile=profile)
     if svg is not None:
         try:
             svg.write_text(to_svg(planned), encoding="utf-8")

@@ -27,7 +27,7 @@ from hetero.storage.folder_lock import locked_folder
 
 _CHUNK_BYTES = 8 << 20
 _DOING = {"data": "from other data", "spec": "by another spec", "weights": "with other weights"}
-_PLACEMENT_AND_WEIGHTS = {"workers", "fallback", "batching", "weights"}
+_PLACEMENT_AND_WEIGHTS = {"workers", "fallback", "batching", "max_memory", "weights"}
 _FAILED = "stopped at a bad row"
 
 

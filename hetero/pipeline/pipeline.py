@@ -22,7 +22,7 @@ from hetero.pipeline.custom_loop import CustomLoop
 from hetero.pipeline.evaluation import Evaluation
 from hetero.pipeline.load_warnings import warn_of_untrained_weights
 from hetero.pipeline.out_of_memory import SmallerBatches
-from hetero.pipeline.planning import SpecSource, checked_blueprint, deployment_of
+from hetero.pipeline.planning import Planner, SpecSource
 from hetero.pipeline.requests import Requests
 from hetero.pipeline.rows import RowSafety, Trials
 from hetero.pipeline.setup import PipelineSetup
@@ -33,12 +33,14 @@ from hetero.runtime.autograd import OnWorkers
 from hetero.runtime.closing import Closer
 from hetero.runtime.dispatcher import being_replaced
 from hetero.runtime.driver import Driver
+from hetero.runtime.resources import find_resources
 from hetero.runtime.runs import Deadline, Ending, ForwardRun
 from hetero.runtime.statistics import MeterReader, Statistics
 from hetero.runtime.supervisor import State
 from hetero.runtime.worker_group import NO_TIMEOUT, GroupOptions
 from hetero.scheduler import Plan
-from hetero.spec import load_spec, source_of
+from hetero.scheduler.profile import ProfileSource
+from hetero.spec import source_of
 from hetero.storage.history import History
 from hetero.storage.state_dicts import ChunkedStateDict, fetch
 from hetero.storage.tensor_file import TensorFile, write_tensor_file, writing
@@ -63,6 +65,7 @@ class Pipeline(OnWorkers):
         max_result_bytes: the most that one stage may send to another, or to the caller.
         trace: a file for a timeline that Perfetto opens, written on closing.
         in_process: for debugging: run the workers on the calling thread, with no Ray or timeout.
+        profile: a file from `hetero profile`, by which `device: auto` chooses.
     """
 
     def __init__(
@@ -78,6 +81,7 @@ class Pipeline(OnWorkers):
         max_result_bytes: int | None = None,
         trace: Path | str | None = None,
         in_process: bool = False,
+        profile: ProfileSource | None = None,
     ) -> None:
         super().__init__()
         if link not in ("auto", "ray"):
@@ -85,13 +89,16 @@ class Pipeline(OnWorkers):
         if trace is not None:
             check_writable(Path(trace), in_place=True)
         self.training = False
-        self.spec = load_spec(spec)
+        planner = Planner(spec, profile)
+        if planner.spec.has_auto:
+            planner.choose_devices(find_resources(address, in_process, with_memory=True))
+        self.spec = planner.spec
         factories = {module.name: resolve(module) for module in self.spec.modules}
         setup = PipelineSetup(self.spec, factories, max_result_bytes)
-        deployment = deployment_of(setup)
+        deployment = planner.deployment(setup)
         if not in_process:
             deployment.check_fits_here(address)
-        self.blueprint = checked_blueprint(self.spec)
+        self.blueprint = planner.checked_blueprint()
         self._timeout = NO_TIMEOUT if in_process else timeout
         self._retry = retry
         self._forwards_in_training = itertools.count()
@@ -137,6 +144,11 @@ class Pipeline(OnWorkers):
     def plan(self) -> Plan:
         """Its notes include what trials have found since the start."""
         return dataclasses.replace(self._driver.plan, notes=self.rows.notes)
+
+    @property
+    def driver(self) -> Driver:
+        """For hetero's own tools, which call functions on the workers."""
+        return self._driver
 
     @property
     def step(self) -> int:

@@ -1,50 +1,96 @@
 """From a spec to a plan for the cluster as it is now."""
 
+import copy
 from dataclasses import replace
-from functools import partial
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from hetero.modules import Blueprint
+from hetero.modules.footprints import estimate_footprints
 from hetero.modules.metrics import resolve_metric
 from hetero.modules.row_notes import notes_from_spec
 from hetero.pipeline.device_maps import check_device_maps
 from hetero.pipeline.setup import PipelineSetup
 from hetero.runtime.deployment import Deployment
-from hetero.runtime.in_process import resources_of_process
+from hetero.runtime.resources import find_resources, measure_memory
 from hetero.scheduler import Plan, Resources, schedule, worker_requests
+from hetero.scheduler.auto import Placed, place_automatically
+from hetero.scheduler.footprints import Footprints
+from hetero.scheduler.profile import ProfileSource, load_profile
 from hetero.spec import PipelineSpec, load_spec
 
 SpecSource = PipelineSpec | dict[str, Any] | str | Path
 
 
-def plan(spec: SpecSource, *, address: str | None = None, in_process: bool = False) -> Plan:
-    """Check a spec and say where it would run. No actor starts, and no embedded Ray."""
-    spec = load_spec(spec)
-    planned = schedule(spec, _resources(address, in_process))
-    blueprint = checked_blueprint(spec)
-    for name, metric in spec.metrics.items() if find_spec("torchmetrics") else ():
+def plan(
+    spec: SpecSource,
+    *,
+    address: str | None = None,
+    in_process: bool = False,
+    profile: ProfileSource | None = None,
+) -> Plan:
+    """Check a spec and say where it would run. No actor starts, and no embedded Ray.
+
+    With a `profile` from `hetero profile`, `device: auto` goes by measured times and sizes.
+    """
+    planner = Planner(spec, profile)
+    resources = find_resources(address, in_process, planner.may_use_gpu)
+    planner.choose_devices(resources)
+    planned = planner.schedule(resources)
+    blueprint = planner.checked_blueprint()
+    for name, metric in planner.spec.metrics.items() if find_spec("torchmetrics") else ():
         resolve_metric(name, metric)
     return replace(planned, notes=notes_from_spec(blueprint))
 
 
-def checked_blueprint(spec: PipelineSpec) -> Blueprint:
-    blueprint = Blueprint(spec)
-    blueprint.check()
-    check_device_maps(blueprint)
-    return blueprint
+class Planner:
+    """Devices are chosen once, and then stay in `spec`, however often the workers are placed."""
 
+    def __init__(self, spec: SpecSource, profile: ProfileSource | None = None) -> None:
+        self.spec = load_spec(spec)
+        self._profile = None if profile is None else load_profile(profile, self.spec)
+        self._placed: Placed | None = None
 
-def _resources(address: str | None, in_process: bool) -> Resources:
-    if in_process:
-        return resources_of_process()
-    from hetero.actors.cluster import current_resources  # which imports Ray
+    @property
+    def may_use_gpu(self) -> bool:
+        used = {e for module in self.spec.modules for e in (module.device, *module.part_workers)}
+        return used != {"cpu"}
 
-    return current_resources(address)
+    def choose_devices(self, resources: Resources) -> Placed | None:
+        """None if the spec has no `auto`. The resources' memory must have been measured."""
+        if self.spec.has_auto:
+            self._placed = place_automatically(self.spec, self._footprints, resources)
+            self.spec = self._placed.spec
+        return self._placed
 
+    def schedule(self, resources: Resources) -> Plan:
+        # Sizes can take seconds to find, so only where a GPU's memory is there to compare with.
+        is_checked = any(node.gpu_memory for node in resources.nodes)
+        held = self._footprints.by_worker(self.spec) if is_checked else None
+        choices = self._placed.choices if self._placed else ()
+        return replace(schedule(self.spec, resources, held), choices=choices)
 
-def deployment_of(setup: PipelineSetup) -> Deployment:
-    spec = setup.spec
-    label, requests = f"pipeline '{spec.name}'", worker_requests(spec)
-    return Deployment(label, requests, spec.fallback, partial(schedule, spec), setup)
+    def checked_blueprint(self) -> Blueprint:
+        blueprint = copy.copy(self._blueprint)
+        blueprint.spec = self.spec
+        blueprint.check()
+        check_device_maps(blueprint)
+        return blueprint
+
+    def deployment(self, setup: PipelineSetup) -> Deployment:
+        def schedule_now(resources: Resources) -> Plan:
+            return self.schedule(measure_memory(resources) if self.may_use_gpu else resources)
+
+        label, requests = f"pipeline '{self.spec.name}'", worker_requests(self.spec)
+        return Deployment(label, requests, self.spec.fallback, schedule_now, setup)
+
+    @cached_property
+    def _blueprint(self) -> Blueprint:
+        return Blueprint(self.spec)
+
+    @cached_property
+    def _footprints(self) -> Footprints:
+        estimated = estimate_footprints(self._blueprint)
+        return estimated if self._profile is None else estimated.with_profile(self._profile)

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from hetero.errors import PlacementError
 
@@ -32,6 +33,7 @@ class WorkerRequest:
     labels: Mapping[str, str] = field(default_factory=dict)
     spread: str | None = None  # workers with the same one go to different nodes, as far as may be
     part_of: str | None = None
+    held: Mapping[str, int] = field(default_factory=dict)  # one replica's bytes by module, if known
 
     @property
     def selector(self) -> dict[str, str]:
@@ -61,6 +63,10 @@ class BundleRequest:
     cpus: int
     gpus: int
     selector: Mapping[str, str]
+
+    @cached_property
+    def gpu_bytes(self) -> int:
+        return sum(sum(actor.worker.held.values()) for actor in self.actors) if self.gpus else 0
 
     @property
     def spread(self) -> str | None:

@@ -2,22 +2,12 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from hetero.errors import PlacementError
 from hetero.scheduler.amounts import in_bytes, in_ms
 from hetero.scheduler.costs import CPU, Problem, Unit
+from hetero.scheduler.plan import Choice
 from hetero.scheduler.search import ON_CPU, Group, Layout, packed, search
-
-
-@dataclass(frozen=True)
-class Choice:
-    """`bytes` is what the module was reckoned to need on its device."""
-
-    module: str
-    device: str
-    bytes: int
-    reason: str
 
 
 def choose(problem: Problem, is_measured: bool = False) -> list[Choice]:
@@ -39,7 +29,7 @@ def choose(problem: Problem, is_measured: bool = False) -> list[Choice]:
     for index, units in enumerate(members):
         device = devices[layout.devices[index] or ON_CPU]
         pinned = next((unit for unit in units if unit.pinned), None)
-        leader = pinned or max(units, key=lambda unit: unit.bytes)
+        leader = pinned or units[0]
         for unit in (unit for unit in units if not unit.pinned):
             reason = reasons.of(index, units) if unit is leader else f"it goes with '{leader.name}'"
             chosen[unit.name] = Choice(unit.name, device, unit.bytes, reason)
@@ -110,7 +100,7 @@ class _Reasons:
 
     def of(self, index: int, units: Sequence[Unit]) -> str:
         group, device = self._layout.groups[index], self._layout.devices[index]
-        needs = f"it needs {in_bytes(group.bytes)}{_with_others(units)}"
+        needs = f"{_needs(units)} {in_bytes(group.bytes)}"
         return self._on_gpu(group, device, needs) if device else self._on_cpu(group, needs)
 
     def _on_gpu(self, group: Group, gpu: int, needs: str) -> str:
@@ -126,7 +116,7 @@ class _Reasons:
 
     def _on_cpu(self, group: Group, needs: str) -> str:
         if not self._gpus:
-            return "there is no GPU to plan for"
+            return "there is no GPU to plan for, by max_memory or else by the cluster"
         largest = max(self._gpus, key=self._capacities.__getitem__)
         if group.bytes > self._capacities[largest]:
             has = in_bytes(self._capacities[largest])
@@ -141,8 +131,8 @@ class _Reasons:
         return "the crossings would cost more than a GPU saves"
 
 
-def _with_others(units: Sequence[Unit]) -> str:
-    return f" with the {len(units) - 1} module(s) that go with it" if len(units) > 1 else ""
+def _needs(units: Sequence[Unit]) -> str:
+    return f"it and the {len(units) - 1} that go with it need" if len(units) > 1 else "it needs"
 
 
 def _refusal(
@@ -157,9 +147,9 @@ def _refusal(
         for device, capacity, left in zip(devices, capacities, layout.room, strict=True)
         if capacity >= 0
     )
+    needs = f"{_needs(members[index])} {in_bytes(size)} ({size:,} bytes)"
     return PlacementError(
-        f"module '{name}' fits nowhere: it needs {in_bytes(size)} ({size:,} bytes)"
-        f"{_with_others(members[index])}, but {rooms}; make it smaller, raise max_memory, or add "
-        "a device with more",
+        f"module '{name}' fits nowhere: {needs}, but {rooms}; make it smaller, raise max_memory, "
+        "or add a device with more",
         "max_memory",
     )

@@ -9,6 +9,9 @@ from dataclasses import dataclass, field
 
 CPU = "cpu"
 
+_LINK_BYTES_A_SECOND = 10e9
+_HEADER_BYTES = 256
+
 
 @dataclass(frozen=True)
 class Unit:
@@ -41,6 +44,11 @@ class Problem:
     edges: Sequence[Edge]
     capacities: Mapping[str, float]
     ties: Sequence[tuple[str, str]] = field(default_factory=tuple)  # units that stay together
+
+
+def crossing_seconds(size: float) -> float:
+    """An estimate, for a value of so many bytes."""
+    return (size + _HEADER_BYTES) / _LINK_BYTES_A_SECOND
 
 
 def cost(problem: Problem, devices: Mapping[str, str]) -> float:

@@ -61,10 +61,13 @@ class _Arrow:
     label_top: float = 0
 
 
-def to_svg(plan: Plan, timings: Mapping[int, float] | None = None) -> str:
-    """`timings` are seconds by stage index. With them, the slowest stage is marked."""
+def to_svg(plan: Plan, timings: Mapping[int, float] | None = None, pace: int | None = None) -> str:
+    """`timings` are seconds by stage index. The stage that sets the `pace` is marked as slowest.
+
+    By default that is the one with the longest time.
+    """
     timings = timings or {}
-    slowest = max(timings, key=timings.__getitem__, default=None)
+    slowest = max(timings, key=timings.__getitem__, default=None) if pace is None else pace
     workers = {worker.name: worker for worker in plan.workers}
     stages = [
         _stage_box(stage, workers[stage.worker], timings.get(stage.index), stage.index == slowest)

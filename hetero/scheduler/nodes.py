@@ -1,5 +1,6 @@
 """Chooses a node for each bundle, in time that grows with bundles plus nodes, not their product."""
 
+from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
@@ -26,6 +27,7 @@ class _Room:
         self.node = node
         self.cpus = to_units(node.free_cpus)
         self.gpus = free_units(node)  # the emptiest first
+        self.gpu_memory = sorted(node.gpu_memory)
 
     @property
     def most_of_one_gpu(self) -> int:
@@ -33,10 +35,14 @@ class _Room:
 
     def fits(self, bundle: BundleRequest) -> bool:
         has_gpu = bundle.gpus <= max(self.gpus.count(WHOLE) * WHOLE, self.most_of_one_gpu)
+        if bundle.gpu_bytes and self.node.gpu_memory:
+            has_gpu = has_gpu and bundle.gpu_bytes <= max(self.gpu_memory, default=0)
         return bundle.cpus <= self.cpus and has_gpu and matches(self.node, bundle.selector)
 
     def take(self, bundle: BundleRequest) -> None:
         self.cpus -= bundle.cpus
+        if bundle.gpu_bytes and self.gpu_memory:  # two bundles are meant for two GPUs
+            del self.gpu_memory[bisect_left(self.gpu_memory, bundle.gpu_bytes)]
         if bundle.gpus >= WHOLE:
             del self.gpus[: bundle.gpus // WHOLE]
         elif bundle.gpus:
@@ -65,7 +71,7 @@ class _Rooms:
         """Room only shrinks, so a search goes on from where the last one like it ended."""
         pairs = tuple(bundle.selector.items())
         rooms = min((self._by_label[pair] for pair in pairs), key=len, default=self._all)
-        kind = (bundle.cpus, bundle.gpus, pairs)
+        kind = (bundle.cpus, bundle.gpus, bundle.gpu_bytes, pairs)
         for index in range(self._first_candidate.get(kind, 0), len(rooms)):
             if rooms[index].fits(bundle):
                 self._first_candidate[kind] = index
@@ -93,8 +99,8 @@ def choose_nodes(
         return _assign(bundles, hardest_first, [()] * len(bundles), nodes)
 
 
-def _ease(bundle: BundleRequest) -> tuple[int, int, int]:
-    return -len(bundle.selector), -bundle.gpus, -bundle.cpus
+def _ease(bundle: BundleRequest) -> tuple[int, ...]:
+    return -len(bundle.selector), -bundle.gpus, -bundle.gpu_bytes, -bundle.cpus
 
 
 def _node_for_all(bundles: Sequence[BundleRequest], nodes: Sequence[Node]) -> Node | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from hetero.errors import PlacementError, did_you_mean
+from hetero.scheduler.amounts import in_bytes
 from hetero.scheduler.bundles import WHOLE, BundleRequest, WorkerRequest, request_bundles
 from hetero.scheduler.gpus import as_labelled
 from hetero.scheduler.nodes import NoRoom, choose_nodes, matches
@@ -78,6 +79,9 @@ def _fit(
             return bundles, choose_nodes(bundles, _adjacent(bundles, requests, pairs), resources)
         except NoRoom as no_room:
             left_out = no_room.bundle
+    if any(worker.held for worker in requests):
+        _fit([replace(worker, held={}) for worker in requests], pairs, resources)  # or its refusal
+        raise _memory_refusal(left_out, bundles, resources)
     raise _refusal(left_out, bundles, resources)
 
 
@@ -160,6 +164,29 @@ def _refusal(
         f"free on {len(nodes)} node(s){f' with {wanted}' if wanted else ''}; "
         "ask for less under `workers`, close other pipelines, or add nodes",
         field,
+    )
+
+
+def _memory_refusal(
+    left_out: BundleRequest, bundles: Sequence[BundleRequest], resources: Resources
+) -> PlacementError:
+    workers = {actor.worker.name: actor.worker for actor in left_out.actors}
+    held = [item for worker in workers.values() for item in worker.held.items()]
+    module, size = max(held, key=lambda item: item[1], default=("", 0))
+    nodes = [node for node in resources.nodes if matches(node, left_out.selector)]
+    free = sorted(
+        (each for node in nodes if node.free_gpus for each in node.gpu_memory), reverse=True
+    )
+    copies = f" for {len(left_out.actors)} actors" if len(left_out.actors) > 1 else ""
+    others = sum(bundle.gpu_bytes for bundle in bundles) - left_out.gpu_bytes
+    return PlacementError(
+        f"worker '{next(iter(workers))}' needs {in_bytes(left_out.gpu_bytes)} of one GPU's memory"
+        f"{copies}, counting weights and, if the spec trains, gradients and optimizer state (its "
+        f"largest module, '{module}', needs {in_bytes(size)})"
+        f"{f', and the other workers need {in_bytes(others)}' if others else ''}, but the "
+        f"cluster's GPUs have {', '.join(map(in_bytes, free[:8]))} free; use `device: auto` or a "
+        "smaller dtype, or free some memory",
+        f"workers.{next(iter(workers))}",
     )
 
 

@@ -28,6 +28,8 @@ class Node:
     host: str = "localhost"
     labels: Mapping[str, str] = field(default_factory=dict)
     gpu_usage: tuple[float, ...] = ()  # the share that is taken, of each GPU known to be in use
+    memory: int = 0  # bytes, if known
+    gpu_memory: tuple[int, ...] = ()  # the free bytes of each GPU, if they were measured
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,16 @@ class Crossing:
 
 
 @dataclass(frozen=True)
+class Choice:
+    """Where `auto` put a module. `bytes` is what it was reckoned to need there."""
+
+    module: str
+    device: str
+    bytes: int
+    reason: str
+
+
+@dataclass(frozen=True)
 class Plan:
     """Stages are in order of depth, so that every crossing leads to a later one."""
 
@@ -124,6 +136,7 @@ class Plan:
     crossings: tuple[Crossing, ...]
     bundles: tuple[Bundle, ...]
     notes: tuple[str, ...] = ()  # on rows that cannot be joined or cut
+    choices: tuple[Choice, ...] = ()
 
     def called_by(self, stage: Stage) -> list[Worker]:
         """The workers that hold parts of the stage's modules."""
@@ -165,7 +178,7 @@ def to_table(plan: Plan) -> str:
     gpus = _gpu_labels(plan)
     sections = [
         f"Pipeline {plan.name}",
-        _columns(
+        columns(
             ["Worker", "Device", "Node", "CPUs", "Threads", "GPUs"],
             [
                 _actor_row(worker, replica, gpus.get(replica.bundle))
@@ -173,12 +186,13 @@ def to_table(plan: Plan) -> str:
                 for replica in worker.replicas
             ],
         ),
-        _columns(
+        columns(
             ["Stage", "Worker", "Modules"],
             [[str(stage.index), stage.worker, ", ".join(stage.modules)] for stage in plan.stages],
         ),
         _parts_table(plan),
-        _columns(
+        choices_table(plan.choices),
+        columns(
             ["Crossing", "From", "To", "Link", "Cast"],
             [
                 [c.value, ends[c.source], ends[c.target], c.link or "same worker", c.cast or "-"]
@@ -190,6 +204,11 @@ def to_table(plan: Plan) -> str:
     return "\n\n".join(filter(None, sections))
 
 
+def choices_table(choices: Sequence[Choice]) -> str:
+    rows = [[choice.module, choice.device, choice.reason] for choice in choices]
+    return columns(["Auto", "Device", "Reason"], rows) if rows else ""
+
+
 def _parts_table(plan: Plan) -> str:
     rows = [
         [part, worker.name, f"{stage.index} ({stage.worker})"]
@@ -197,7 +216,7 @@ def _parts_table(plan: Plan) -> str:
         for worker in plan.called_by(stage)
         for part in worker.modules
     ]
-    return _columns(["Part", "Worker", "Called by"], rows) if rows else ""
+    return columns(["Part", "Worker", "Called by"], rows) if rows else ""
 
 
 def _gpu_labels(plan: Plan) -> dict[int, str]:
@@ -221,7 +240,7 @@ def _actor_row(worker: Worker, replica: Replica, gpu: str | None) -> list[str]:
     ]
 
 
-def _columns(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def columns(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """Never wrapped or cut to a terminal's width, so that every name can be searched for."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     widths[-1] = 0

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from hetero.scheduler.bundles import WorkerRequest
 from hetero.scheduler.casts import Casts
@@ -14,8 +15,13 @@ from hetero.spec import ModuleSpec, PipelineSpec, WorkerSpec, source_of
 Edge = tuple[str, int, int]
 
 
-def schedule(spec: PipelineSpec, resources: Resources) -> Plan:
-    """The plan for this spec on this cluster, or a `PlacementError`."""
+def schedule(
+    spec: PipelineSpec, resources: Resources, held: Mapping[str, Mapping[str, int]] | None = None
+) -> Plan:
+    """The plan for a spec with no `auto` left on this cluster, or a `PlacementError`.
+
+    `held` has the bytes of each worker's modules, which a GPU must have free.
+    """
     spec = with_shards_as_modules(spec)
     stages = _fuse(spec)
     edges = _edges(spec, stages)
@@ -25,9 +31,10 @@ def schedule(spec: PipelineSpec, resources: Resources) -> Plan:
         if CALLER not in (source, target) and stages[source].worker != stages[target].worker
     ]
     neighbours += [(e.worker, part) for e in spec.modules for part in e.part_workers.values()]
-    workers, bundles = place(
-        worker_requests(spec), resources, fallback=spec.fallback, neighbours=neighbours
-    )
+    requests = worker_requests(spec)
+    if held is not None:
+        requests = [replace(each, held=held.get(each.name, {})) for each in requests]
+    workers, bundles = place(requests, resources, fallback=spec.fallback, neighbours=neighbours)
     by_name = {worker.name: worker for worker in workers}
     worker_of = {stage.index: by_name[stage.worker] for stage in stages}
     casts = Casts(spec)

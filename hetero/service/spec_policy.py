@@ -15,6 +15,7 @@ from hetero.errors import NotAllowedError, TooLargeError
 from hetero.modules import Blueprint, is_foreign, is_pretrained, resolve
 from hetero.service.settings import Settings
 from hetero.spec import ModuleSpec, PipelineSpec
+from hetero.spec.fields import canonical_device, is_auto_worker
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _LAYERS_BY_DEFAULT: dict[str, dict[str, Any]] = {
@@ -27,12 +28,12 @@ _LAYERS_BY_DEFAULT: dict[str, dict[str, Any]] = {
 def enforce_policy(spec: PipelineSpec, settings: Settings) -> PipelineSpec:
     """The spec, with its files named by their real paths. Raises if a client may not run it."""
     _check_limit(settings, "max_modules", len(spec.modules), "modules", "modules")
-    replicas = {
-        module.worker: spec.workers[module.worker].replicas if module.worker in spec.workers else 1
-        for module in spec.modules
-    }
+    replicas = {module.worker: _most_replicas(spec, module.worker) for module in spec.modules}
     shards = {each.worker: each.shards for each in sorted(spec.modules, key=attrgetter("shards"))}
-    actors = sum(count * shards[worker] for worker, count in replicas.items())
+    counts = {worker: count * shards[worker] for worker, count in replicas.items()}
+    # Modules whose devices are open end up in at most one worker for each device.
+    of_auto = sorted((counts.pop(name) for name in replicas if is_auto_worker(name)), reverse=True)
+    actors = sum(counts.values()) + sum(of_auto[: len({"cpu", *(spec.max_memory or ["cuda"])})])
     actors += sum(replicas[each.worker] * len(each.part_workers) for each in spec.modules)
     _check_limit(settings, "max_workers", actors, "actors", "workers")
     _check_limit(settings, "max_layers", sum(map(_layers, spec.modules)), "layers", "modules")
@@ -52,6 +53,11 @@ def enforce_policy(spec: PipelineSpec, settings: Settings) -> PipelineSpec:
         weight_bytes += replicas[module.worker] * weighed[kind]
         _check_limit(settings, "max_weight_bytes", weight_bytes, "bytes of weights", "modules")
     return spec
+
+
+def _most_replicas(spec: PipelineSpec, worker: str) -> int:
+    names = filter(canonical_device, spec.workers) if is_auto_worker(worker) else [worker]
+    return max((spec.workers[name].replicas for name in names if name in spec.workers), default=1)
 
 
 def _check_limit(settings: Settings, limit: str, amount: int, unit: str, field: str) -> None:

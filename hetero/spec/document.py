@@ -53,6 +53,27 @@ _Loader.add_implicit_resolver(
 )
 
 
+class _Dumper(yaml.SafeDumper):
+    """It quotes every text that this loader or a usual one would take for a number."""
+
+    yaml_implicit_resolvers: ClassVar = {  # type: ignore[misc]
+        first: pairs + _Loader.yaml_implicit_resolvers.get(first, [])
+        for first, pairs in yaml.SafeDumper.yaml_implicit_resolvers.items()
+    }
+
+
+def dump_document(document: Any) -> str:
+    """YAML that `parse_document` reads back as it was."""
+    return yaml.dump(
+        document,
+        Dumper=_Dumper,
+        sort_keys=False,
+        default_flow_style=None,
+        allow_unicode=True,
+        width=100,
+    )
+
+
 def parse_document(text: str, place: str, max_depth: int, max_aliases: int) -> Any:
     """JSON goes to its own parser, because YAML's refuses some of it, such as escaped emoji."""
     try:

@@ -1,11 +1,15 @@
 """The small types that a spec is made of, each with the spellings that people use for it."""
 
+import contextlib
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter
 
 from hetero.errors import did_you_mean
+
+AUTO = "auto"
 
 FLOATING_DTYPES = ("float16", "bfloat16", "float32", "float64")
 INPUT_DTYPES = (
@@ -27,6 +31,7 @@ _DTYPE_ALIASES = {
     "str": "string",
 }
 _NAME = re.compile(r"\w[\w-]{0,99}")
+_SIZE = re.compile(r"\d+(\.\d+)?(e\+\d+|\s*([kmgtp]i?)?b)?", re.IGNORECASE)
 _DEVICE = re.compile(r"cpu(?::0)?|(?:cuda|gpu)(?::([0-9]{1,6}))?")
 
 
@@ -62,6 +67,47 @@ def _device(text: str) -> str:
     raise ValueError(f"{text!r:.60} is not a device{hint}")
 
 
+def _device_or_auto(text: str) -> str:
+    if text.strip().lower() == AUTO:
+        return AUTO
+    if device := canonical_device(text):
+        return device
+    hint = did_you_mean(text, ["cpu", "cuda", AUTO]) or "; use cpu, cuda, cuda:N or auto"
+    raise ValueError(f"{text!r:.60} is not a device{hint}")
+
+
+def auto_worker(module: str) -> str:
+    """It stands for the worker of whichever device is chosen for this module."""
+    return f"{AUTO}:{module}"
+
+
+def is_auto_worker(name: str) -> bool:
+    return name.startswith(f"{AUTO}:")
+
+
+def memory_limits(limits: Any) -> dict[str, int]:
+    """Bytes by device, from such as {"cuda": "20GiB", 1: 8e9}."""
+    if not isinstance(limits, Mapping):
+        raise ValueError(f"expected sizes by device, such as {{cuda: 20GiB}}, not {limits!r:.60}")
+    sizes = {}
+    for key, size in limits.items():
+        if (device := _device(str(_spell_gpu_number(key)))) in sizes:
+            raise ValueError(f"{device} is named twice; keep one of the two")
+        sizes[device] = _size(size)
+    return sizes
+
+
+def _size(value: Any) -> int:
+    if type(value) in (int, float, str) and _SIZE.fullmatch(text := str(value).strip()):
+        with contextlib.suppress(ValueError, OverflowError):
+            size = int(
+                value if type(value) is float else TypeAdapter(ByteSize).validate_python(text)
+            )
+            if size < 2**63:
+                return size
+    raise ValueError(f"{value!r:.60} is not a size; write bytes, or such as 512MiB or 20GB")
+
+
 def _dtype_among(choices: tuple[str, ...], kind: str) -> AfterValidator:
     def check(text: str) -> str:
         if (name := canonical_dtype(text)) in choices:
@@ -81,6 +127,8 @@ def _name(text: str) -> str:
 
 def _worker_name(text: str) -> str:
     """A worker is named like anything else, or after its device."""
+    if is_auto_worker(text):
+        return auto_worker(_name(text.partition(":")[2]))
     return _device(text) if ":" in text else _name(text)
 
 
@@ -146,6 +194,8 @@ TypeName = Annotated[str, Field(max_length=500), AfterValidator(_type_name)]
 Reference = Annotated[str, AfterValidator(_reference)]
 _TorchName = Annotated[str, BeforeValidator(_spell_torch_object)]
 Device = Annotated[_TorchName, AfterValidator(_device)]
+DeviceOrAuto = Annotated[_TorchName, AfterValidator(_device_or_auto)]
+MemoryLimits = Annotated[dict[str, int], BeforeValidator(memory_limits)]
 DeviceMap = dict[str, Annotated[Device, BeforeValidator(_spell_gpu_number)]]
 FloatingDtype = Annotated[_TorchName, _dtype_among(FLOATING_DTYPES, "a floating type")]
 InputDtype = Annotated[_TorchName, _dtype_among(INPUT_DTYPES, "a type of input")]

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Collection, Sequence
 
 from hetero.errors import SpecError, did_you_mean
-from hetero.spec.fields import canonical_device, source_of
+from hetero.spec.fields import AUTO, auto_worker, canonical_device, source_of
 from hetero.spec.parts import ModuleSpec
 
 
@@ -114,7 +114,7 @@ def _check_shards(module: ModuleSpec) -> None:
             f"{field}: only an Embedding or an EmbeddingBag has rows to divide; drop it",
             field,
         )
-    if module.shards > 1 and module.device != "cpu":
+    if module.shards > 1 and module.device not in ("cpu", AUTO):
         raise SpecError(
             f"{field}: shards lie in CPU workers, but the module is on {module.device}; "
             "give it device: cpu",
@@ -144,6 +144,9 @@ def _assign_workers(ordered: Sequence[ModuleSpec]) -> None:
         if not module.worker and module.device_map:
             module.worker = module.name
             device_of_worker[module.name] = module.device or (first.device if first else "cpu")
+        elif not module.worker and module.device == AUTO:
+            module.worker = auto_worker(module.name)
+            device_of_worker[module.worker] = AUTO
         elif not module.worker:
             follows = first is not None and (module.shards == 1 or first.device == "cpu")
             module.worker = module.device or (first.worker if first and follows else "cpu")

@@ -38,9 +38,13 @@ def parse_spec(
     return _validate(parse_document(decode(data, place), place, max_depth, max_aliases), {})
 
 
+def read_document(path: Path) -> Any:
+    """A spec file's fields as they were written."""
+    return parse_document(decode(read_bytes(path), str(path)), str(path), MAX_DEPTH, MAX_ALIASES)
+
+
 def _load_file(path: Path, overrides: Mapping[str, Any]) -> PipelineSpec:
-    text = decode(read_bytes(path), str(path))
-    document = parse_document(text, str(path), MAX_DEPTH, MAX_ALIASES)
+    document = read_document(path)
     try:
         spec = _validate(document, overrides)
     except SpecError as error:

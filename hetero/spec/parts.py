@@ -17,8 +17,8 @@ from pydantic import (
 
 from hetero.errors import did_you_mean
 from hetero.spec.fields import (
-    Device,
     DeviceMap,
+    DeviceOrAuto,
     FloatingDtype,
     InputDtype,
     Integer,
@@ -146,7 +146,9 @@ class ModuleSpec(Section):
     inputs: Connections = Field(
         default_factory=list, description="Default: the module before, or the only input."
     )
-    device: Device = Field("", description="cpu, cuda or cuda:N. Default: its first input's.")
+    device: DeviceOrAuto = Field(
+        "", description="cpu, cuda, cuda:N or auto. Default: its first input's."
+    )
     worker: WorkerName = Field("", description="The actor that holds it. Default: by device.")
     dtype: FloatingDtype | None = None
     cast_in: bool = True

@@ -4,17 +4,27 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from hetero.errors import SpecError, did_you_mean
 from hetero.spec.fields import (
+    AUTO,
     FloatingDtype,
     Integer,
+    MemoryLimits,
     Name,
     Number,
     Reference,
     WorkerName,
     canonical_device,
+    is_auto_worker,
     listed,
     lowered,
     source_of,
@@ -55,6 +65,14 @@ class PipelineSpec(Section):
     workers: dict[WorkerName, WorkerSpec] = Field(default_factory=dict)
     weights: str | None = Field(None, description="A safetensors file, relative to the spec.")
     batching: BatchingSpec | None = None
+    max_memory: MemoryLimits | None = Field(
+        None, description="The most that `device: auto` may put on each device, as {cuda: 20GiB}."
+    )
+
+    @property
+    def has_auto(self) -> bool:
+        """Whether any device is still to be chosen."""
+        return any(module.device == AUTO for module in self.modules)
 
     def needed(self, references: Iterable[str]) -> set[str]:
         """The modules and inputs that these references depend on, their own sources included."""
@@ -82,6 +100,11 @@ class PipelineSpec(Section):
     @classmethod
     def _take_path(cls, weights: Any) -> Any:
         return str(weights) if isinstance(weights, Path) else weights
+
+    @model_serializer(mode="wrap")
+    def _leave_out_unused_limits(self, dump: SerializerFunctionWrapHandler) -> Any:
+        """So that a release which does not know the field still reads such a spec."""
+        return {k: v for k, v in dump(self).items() if k != "max_memory" or v is not None}
 
     @model_validator(mode="after")
     def _resolve(self) -> "PipelineSpec":
@@ -116,7 +139,9 @@ class PipelineSpec(Section):
                 check_reference(reference, self.inputs, names, f"{field}.inputs")
 
     def _resolve_workers(self) -> None:
-        own = {module.worker: module.device for module in self.modules}
+        own = {each.worker: each.device for each in self.modules if not is_auto_worker(each.worker)}
+        if self.has_auto:  # it may choose any device, whose worker then has these settings
+            own = {each: each for each in map(canonical_device, self.workers) if each} | own
         devices = {device: device for each in self.modules for device in each.part_workers} | own
         resolved = {}
         for written, worker in self.workers.items():
@@ -133,7 +158,7 @@ class PipelineSpec(Section):
                     "drop gpus, or give its modules device: cuda",
                     f"{field}.gpus",
                 )
-            if devices[name] != "cpu" and worker.gpus == 0:
+            if devices[name] not in ("cpu", AUTO) and worker.gpus == 0:
                 raise SpecError(
                     f"{field}.gpus: a worker on {devices[name]} needs some of a GPU; "
                     "ask for more than 0, or give its modules device: cpu",

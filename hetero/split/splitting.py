@@ -1,8 +1,9 @@
 """`distribute` and `remote`, and the ways to end what they start."""
 
 import copy
+import logging
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +12,11 @@ from torch import Tensor, nn
 from hetero.adapters import dtype_of
 from hetero.errors import SpecError, summarize
 from hetero.modules.casting import cast_module, is_fp8
+from hetero.modules.sizes import most_states
+from hetero.runtime.resources import find_resources
+from hetero.scheduler.capacities import capacities
+from hetero.spec.fields import memory_limits
+from hetero.split.auto_map import DeviceMap, check_gpu_memory, choose_device_map
 from hetero.split.changes import parts_of
 from hetero.split.delivery import HOOK_TABLES
 from hetero.split.device_map import assign
@@ -19,14 +25,19 @@ from hetero.split.plain_optimizers import note_original
 from hetero.split.proxies import splits_in
 from hetero.split.split_workers import SplitOptions
 
+logger = logging.getLogger(__name__)
+
 Model = TypeVar("Model", bound=nn.Module)
+MaxMemory = Mapping[Any, int | str]
 
 
 def distribute(
     model: Model,
-    device_map: Mapping[str, torch.device | str | int],
+    device_map: Mapping[str, torch.device | str | int] | Literal["auto"],
     fallback: str | None = None,
     *,
+    max_memory: MaxMemory | None = None,
+    optimizer: type[torch.optim.Optimizer] | str | None = None,
     address: str | None = None,
     timeout: float = 300.0,
     snapshot_every: int | None = None,
@@ -38,7 +49,8 @@ def distribute(
 
     Args:
         device_map: names as in `named_modules()`, each with "cpu", "cuda" or "cuda:N". The longest
-            name that matches decides. What no name covers stays in this process.
+            name that matches decides. What no name covers stays in this process. With "auto",
+            `auto_device_map` chooses, by `max_memory` and `optimizer`.
         fallback: "cpu" runs a cuda worker on the CPU if the cluster has no GPU.
         address: the Ray cluster to join, as for `Pipeline`.
         timeout: seconds after which a busy worker counts as hung.
@@ -48,8 +60,46 @@ def distribute(
     """
     _check_is_module(model, "distribute")
     options = SplitOptions(fallback, address, timeout, in_process, snapshot_every)
-    Split(model, assign(model, device_map), options)
+    if isinstance(device_map, str) and device_map == "auto":
+        device_map = auto_device_map(
+            model, max_memory, optimizer=optimizer, address=address, in_process=in_process
+        )
+        logger.info("devices chosen for %s:\n%s", type(model).__name__, device_map.explain())
+    elif max_memory is not None or optimizer is not None:
+        raise SpecError(
+            "max_memory and optimizer only guide the device map 'auto'; pass that, or drop them"
+        )
+    assigned = assign(model, device_map)
+    check_gpu_memory(assigned, options)
+    Split(model, assigned, options)
     return model
+
+
+def auto_device_map(
+    model: nn.Module,
+    max_memory: MaxMemory | None = None,
+    *,
+    optimizer: type[torch.optim.Optimizer] | str | None = None,
+    address: str | None = None,
+    in_process: bool = False,
+) -> DeviceMap:
+    """The map that `distribute(model, "auto")` uses. Its `explain()` gives the reasons.
+
+    It starts nothing, and the model may be on the meta device.
+
+    Args:
+        max_memory: the most to put on each device, such as {"cuda": "20GiB"}. It also says which
+            GPUs to plan for. Default: what the cluster's GPUs have free.
+        optimizer: a torch.optim class or its name, to leave room for gradients and its state.
+    """
+    _check_is_module(model, "auto_device_map")
+    try:
+        limits = None if max_memory is None else memory_limits(max_memory)
+    except ValueError as error:
+        raise SpecError(f"max_memory: {error}", "max_memory") from None
+    states = None if optimizer is None else most_states(optimizer)
+    resources = find_resources(address, in_process, with_memory=True)
+    return choose_device_map(model, capacities(limits, resources), states)
 
 
 def remote(
@@ -79,7 +129,9 @@ def remote(
     types = (each.dtype for each in floating if not is_fp8(each))
     outer_dtype = next(types, torch.get_default_dtype())
     options = SplitOptions(fallback, address, timeout, in_process)
-    Split(proxy, assign(proxy, {"": device}), options, own_dtype, outer_dtype)
+    assigned = assign(proxy, {"": device})
+    check_gpu_memory(assigned, options)
+    Split(proxy, assigned, options, own_dtype, outer_dtype)
     for original, remote_tensor in zip(module.parameters(), proxy.parameters(), strict=True):
         note_original(original, remote_tensor)
     return proxy

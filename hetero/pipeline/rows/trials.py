@@ -1,11 +1,10 @@
 """Trials: a few dry runs of the same rows, joined and apart, whose results must agree."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +12,7 @@ from hetero.adapters import ragged, tensors_in
 from hetero.data.batches import Batch, count_rows, join_rows, split_rows
 from hetero.errors import ModuleError, UserError
 from hetero.pipeline.micro_batches import MicroBatch
+from hetero.pipeline.rows.agreement import agree, tolerance_for
 from hetero.pipeline.rows.samples import altered
 from hetero.pipeline.training import Trainer
 from hetero.runtime.driver import Driver
@@ -21,9 +21,6 @@ from hetero.scheduler.shards import whole_name
 from hetero.spec import source_of
 from hetero.transport.messages import RunMeta
 from hetero.worker.weights import Weights
-
-# How far rounding may take two results apart, as a share of their size.
-_TOLERANCES = {"float64": 1e-7, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 
 
 class Trials:
@@ -150,20 +147,10 @@ class Trials:
         return True
 
     def _agree(self, one: Any, other: Any, reference: str) -> bool:
-        """To rounding, which depends on a batch's size."""
-        ones, others = list(_leaves(one)), list(_leaves(other))
-        tolerance = self._tolerance([reference])
-        return len(ones) == len(others) and all(
-            _are_close(*pair, tolerance) for pair in zip(ones, others, strict=True)
-        )
+        return agree(one, other, self._tolerance([reference]))
 
     def _tolerance(self, references: Iterable[str]) -> float:
-        """By the coarsest type on the way. A GPU multiplies float32 with float16's precision."""
-        modules = [self._modules[e] for e in self._spec.needed(references) if e in self._modules]
-        dtypes = {self._spec.dtype, *(module.dtype for module in modules if module.dtype)}
-        if dtypes != {"float64"} and any(w.device != "cpu" for w in self._driver.plan.workers):
-            dtypes.add("float16")
-        return max(_TOLERANCES[each] for each in dtypes)
+        return tolerance_for(self._spec, references, [self._driver.plan])
 
     def _is_computed(self, reference: str) -> bool:
         return source_of(reference) in self._modules
@@ -182,37 +169,3 @@ def _concatenations(pieces: list[Tensor], whole: Tensor) -> list[Tensor | None]:
 def _concatenated(pieces: list[Tensor], axis: int) -> Tensor | None:
     around = {(each.ndim, each.shape[:axis], each.shape[axis + 1 :]) for each in pieces}
     return torch.cat(pieces, axis) if len(around) == 1 and axis < pieces[0].ndim else None
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    """Numbers become tensors, and texts and files stay as they are."""
-    if ragged.is_jagged(value):
-        yield from ragged.parts_of(value)
-    elif isinstance(value, dict | list | tuple):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(part)
-    elif isinstance(value, float | np.ndarray | np.floating):
-        array = np.asarray(value)
-        yield torch.tensor(array) if array.dtype.kind in "biufc" else array.tolist()
-    else:
-        yield value
-
-
-def _are_close(one: Any, other: Any, tolerance: float) -> bool:
-    if not (isinstance(one, Tensor) and isinstance(other, Tensor)):
-        return type(one) is type(other) and one == other
-    if one.shape != other.shape or one.dtype != other.dtype:
-        return False
-    one, other = one.to_dense(), other.to_dense()
-    if not (one.is_floating_point() or one.is_complex()):
-        return torch.equal(one, other)
-    tolerance = max(tolerance, _TOLERANCES.get(str(one.dtype).removeprefix("torch."), 0.0))
-    wide = torch.complex128 if one.is_complex() else torch.float64
-    one, other = one.to(wide), other.to(wide)
-    return torch.allclose(one, other, tolerance, tolerance * _typical_size(other), equal_nan=True)
-
-
-def _typical_size(tensor: Tensor) -> float:
-    """The median, since a mask's huge negative numbers would hide everything else."""
-    sizes = tensor[tensor.isfinite() & (tensor != 0)].abs()
-    return sizes.median().item() if len(sizes) else 0.0

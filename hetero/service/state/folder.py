@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 _NOT_OF_THE_MODEL: dict[str, Any] = {
     **dict.fromkeys(["fallback", "outputs", "workers", "batching", "weights", "metrics"], True),
+    "max_memory": True,
     "modules": {"__all__": {"device", "worker", "shards", "device_map"}},
     "optimizer": {"allow_inexact_micro_batches"},
     "inputs": {"__all__": {"columns", "separator"}},

@@ -1,0 +1,70 @@
+"""The memory and the time that a module takes, reckoned from its weights without running it."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn, optim
+
+from hetero.errors import SpecError
+
+TABLES = (nn.Embedding, nn.EmbeddingBag)
+
+# A CPU's rough speeds. Only their ratios matter, to each other and to a crossing's.
+_FLOPS = 20e9
+_BYTES_A_SECOND = 20e9
+_GATHERED_BYTES_A_SECOND = 2e9
+
+# Tensors of a weight's size that an optimizer keeps for it. Each option that is set adds one.
+_STATES = {"SGD": 0, "Adafactor": 0, "Adagrad": 1, "ASGD": 1, "Muon": 1, "RMSprop": 1}
+_USUAL_STATES = 2
+_ADDING_OPTIONS = ("amsgrad", "centered", "momentum")
+
+
+def bytes_of(tensors: Iterable[Tensor]) -> int:
+    return sum(each.numel() * each.itemsize for each in tensors if not nn.parameter.is_lazy(each))
+
+
+def weights_of(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def count_states(optimizer: str, args: Mapping[str, Any]) -> int:
+    options = [key for key in _ADDING_OPTIONS if args.get(key) and optimizer != "Muon"]
+    return _STATES.get(optimizer, _USUAL_STATES) + len(options)
+
+
+def most_states(optimizer: type | str) -> int:
+    """For an optimizer whose options are not known, and so may include a momentum."""
+    name = str(getattr(optimizer, "__name__", optimizer))
+    kind = optimizer if isinstance(optimizer, type) else getattr(optim, name, None)
+    if not (isinstance(kind, type) and issubclass(kind, optim.Optimizer)):
+        raise SpecError(
+            f"optimizer is {optimizer!r:.60}; pass a torch.optim class, such as Adam", "optimizer"
+        )
+    return count_states(name, {"momentum": name in ("SGD", "RMSprop")})
+
+
+def training_bytes(module: nn.Module, weights: Iterable[Tensor], states: int) -> int:
+    """Gradients and state for these of its weights. A sparse gradient has only a batch's rows."""
+    sparse = {id(table.weight) for table in _tables_in(module) if table.sparse}
+    trained = (each for each in weights if each.requires_grad)
+    return sum(bytes_of([each]) * (states + (id(each) not in sparse)) for each in trained)
+
+
+def cpu_seconds(module: nn.Module, positions: int, result_bytes: int) -> float:
+    """Each dense weight is used once at each position, such as a token, but of a table one row."""
+    tables = list(_tables_in(module))
+    dense = {
+        id(weight): weight
+        for part in module.modules()
+        if not isinstance(part, TABLES)
+        for weight in part.parameters(recurse=False)
+        if not nn.parameter.is_lazy(weight)
+    }
+    multiplying = 2 * sum(each.numel() for each in dense.values()) / _FLOPS
+    gathering = sum(e.embedding_dim * e.weight.itemsize for e in tables) / _GATHERED_BYTES_A_SECOND
+    return positions * (multiplying + gathering) + result_bytes / _BYTES_A_SECOND
+
+
+def _tables_in(module: nn.Module) -> Iterator[nn.Embedding | nn.EmbeddingBag]:
+    return (part for part in module.modules() if isinstance(part, TABLES))

@@ -1,0 +1,127 @@
+"""`device: auto`: from a spec that leaves devices open to one that names them all."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from hetero.scheduler.capacities import capacities
+from hetero.scheduler.choosing import choose, connected
+from hetero.scheduler.costs import CPU, Edge, Problem, Unit, cost, crossing_seconds
+from hetero.scheduler.footprints import Footprints
+from hetero.scheduler.plan import Choice, Resources
+from hetero.spec import ModuleSpec, PipelineSpec, WorkerSpec, source_of
+from hetero.spec.fields import AUTO, is_auto_worker
+
+_CROSSING_OVERHEAD_SECONDS = 50e-6  # it counts only beside measured times, which have their own
+_UNKNOWN_VALUE_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Placed:
+    """`spec` has no `auto` left. `seconds` is what the chooser expects a batch to cost."""
+
+    spec: PipelineSpec
+    choices: tuple[Choice, ...]
+    seconds: float
+
+
+def place_automatically(spec: PipelineSpec, footprints: Footprints, resources: Resources) -> Placed:
+    devices = {module.worker: module.device for module in spec.modules}
+    on_gpus = (e.replicas for name, e in spec.workers.items() if devices.get(name, name) != CPU)
+    room = capacities(spec.max_memory, resources, max(on_gpus, default=1))
+    kept = _kept_on_cpu(spec, footprints)
+    problem = Problem(
+        list(_units(spec, footprints, kept)),
+        list(_edges(spec, footprints)),
+        room,
+        [*_ties(spec, kept), *footprints.shared_weights],
+    )
+    chosen = {choice.module: choice for choice in choose(problem, footprints.is_measured)}
+    sizes = {unit.name: unit.bytes for unit in problem.units}
+    chosen |= {name: Choice(name, CPU, sizes[name], reason) for name, reason in kept.items()}
+    choices = tuple(chosen[module.name] for module in spec.modules if module.name in chosen)
+    placed = {unit.name: unit.pinned or chosen[unit.name].device for unit in problem.units}
+    return Placed(_with_devices(spec, placed, footprints), choices, cost(problem, placed))
+
+
+def _kept_on_cpu(spec: PipelineSpec, footprints: Footprints) -> dict[str, str]:
+    """The `auto` modules that have no choice, each with the reason."""
+    kept = {}
+    for module in (module for module in spec.modules if module.device == AUTO):
+        own = footprints.modules[module.name]
+        if module.shards > 1:
+            kept[module.name] = "its shards lie in CPU workers"
+        elif module.device_map:
+            kept[module.name] = "its device_map places its parts"
+        elif own.needs_cpu:
+            kept[module.name] = own.needs_cpu
+        elif not own.is_known:
+            kept[module.name] = "its size cannot be told without building it; a profile tells it"
+    return kept
+
+
+def _units(spec: PipelineSpec, footprints: Footprints, kept: Mapping[str, str]) -> Iterator[Unit]:
+    for module in spec.modules:
+        own = footprints.modules[module.name]
+        pinned = CPU if module.name in kept else None if module.device == AUTO else module.device
+        size = max(own.lasting_bytes, 0) + own.activation_bytes
+        yield Unit(module.name, size, own.cpu_seconds, own.gpu_seconds, pinned)
+        for device, part in module.part_workers.items():
+            yield Unit(part, own.part_bytes.get(device, 0), 0.0, 0.0, device)
+
+
+def _edges(spec: PipelineSpec, footprints: Footprints) -> Iterator[Edge]:
+    """Inputs and outputs cross to and from the caller wherever a module is, so are left out."""
+    overhead = _CROSSING_OVERHEAD_SECONDS * footprints.is_measured
+    for module in spec.modules:
+        for reference in dict.fromkeys(module.references):
+            if (source := source_of(reference)) not in spec.inputs:
+                size = footprints.value_bytes.get(reference, _UNKNOWN_VALUE_BYTES)
+                estimate = overhead + crossing_seconds(size)
+                yield Edge(
+                    source, module.name, footprints.crossing_seconds.get(reference, estimate)
+                )
+
+
+def _ties(spec: PipelineSpec, kept: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """A named worker stays whole. A module with no device goes with its first input, if it can."""
+    workers = {module.name: module.worker for module in spec.modules}
+    first_on: dict[str, str] = {}
+    for module in (module for module in spec.modules if module.device == AUTO):
+        if not is_auto_worker(module.worker):
+            yield first_on.setdefault(module.worker, module.name), module.name
+        elif module.name not in kept:
+            for source in map(source_of, module.references[:1]):
+                if workers.get(source) == module.worker:
+                    yield source, module.name
+
+
+def _with_devices(
+    spec: PipelineSpec, devices: Mapping[str, str], footprints: Footprints
+) -> PipelineSpec:
+    named = {e.name: e.worker for e in spec.modules if not is_auto_worker(e.worker)}
+    # Modules that share a weight need one worker, and not only one device.
+    for sharing in connected((each.name for each in spec.modules), footprints.shared_weights):
+        if worker := next((named[name] for name in sharing if name in named), None):
+            named = dict.fromkeys(sharing, worker) | named if len(sharing) > 1 else named
+
+    def placed(module: ModuleSpec) -> ModuleSpec:
+        device = devices[module.name]
+        return module.model_copy(
+            update={"device": device, "worker": named.get(module.name, device)}
+        )
+
+    modules = [placed(module) if module.device == AUTO else module for module in spec.modules]
+    in_use = {device: device for module in modules for device in module.part_workers}
+    in_use |= {module.worker: module.device for module in modules}
+    workers = {
+        name: _for_device(worker, in_use[name])
+        for name, worker in spec.workers.items()
+        if name in in_use
+    }
+    return spec.model_copy(update={"modules": modules, "workers": workers})
+
+
+def _for_device(worker: WorkerSpec, device: str) -> WorkerSpec:
+    if device == CPU:
+        return worker.model_copy(update={"gpus": None, "accelerator": None})
+    return worker.model_copy(update={"gpus": worker.gpus or None})

@@ -1,0 +1,144 @@
+"""`distribute(model, "auto")`: cuts a model into blocks, and has the chooser place them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor, nn
+
+from hetero.modules import sizes
+from hetero.runtime.resources import find_resources
+from hetero.scheduler import WorkerRequest, place
+from hetero.scheduler.choosing import choose
+from hetero.scheduler.costs import CPU, Edge, Problem, Unit, crossing_seconds
+from hetero.scheduler.footprints import GPU_SPEEDUP
+from hetero.scheduler.plan import Choice, choices_table
+from hetero.split.attributes import dotted
+from hetero.split.device_map import Roots
+from hetero.split.split_workers import SplitOptions
+
+_POSITIONS = 64  # that a call is taken to have, since its inputs are not known
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+
+class DeviceMap(dict[str, str]):
+    """A device map, with the `choices` behind it: each block's device, bytes and reason."""
+
+    choices: tuple[Choice, ...] = ()
+
+    def explain(self) -> str:
+        return choices_table(self.choices)
+
+
+def choose_device_map(
+    model: nn.Module, capacities: Mapping[str, float], states: int | None
+) -> DeviceMap:
+    """`states` is the optimizer's number of tensors for each weight, or None for inference."""
+
+    def size_of(module: nn.Module, weights: list[Tensor]) -> int:
+        training = 0 if states is None else sizes.training_bytes(module, weights, states)
+        return sizes.bytes_of(weights) + training
+
+    on_gpus = [size for device, size in capacities.items() if device != CPU]
+    largest = max(on_gpus, default=capacities[CPU])
+    unsplit = {name for each in model.modules() for name in _unsplit_classes(each)}
+
+    def blocks_in(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+        fits = size_of(module, sizes.weights_of(module)) <= largest
+        if _is_block(module, unsplit, fits, is_root=not path):
+            yield path, module
+            return
+        for name, child in module._modules.items():
+            if child is not None:
+                yield from blocks_in(child, dotted(path, name))
+
+    blocks = dict(blocks_in(model, ""))
+    units, ties, holders = [], [], dict[int, str]()
+    for path, block in blocks.items():
+        weights = sizes.weights_of(block)
+        own = [each for each in weights if holders.setdefault(id(each), path) == path]
+        ties += [
+            (holders.setdefault(id(each), path), path) for each in (*weights, *block.modules())
+        ]
+        seconds = sizes.cpu_seconds(block, _POSITIONS, result_bytes=0)
+        units.append(Unit(path, size_of(block, own), seconds, seconds / GPU_SPEEDUP))
+    # The order in which a model lists its blocks is taken for the order in which it calls them.
+    edges, width = [], 1
+    for (path, block), (following, _) in pairwise(blocks.items()):
+        width = _width_of(block) or width
+        edges.append(Edge(path, following, crossing_seconds(4 * _POSITIONS * width)))
+    choices = choose(Problem(units, edges, capacities, ties))
+    device_map = DeviceMap(_merged(model, "", {each.module: each.device for each in choices}))
+    device_map.choices = tuple(choices)
+    return device_map
+
+
+def check_gpu_memory(assigned: Mapping[str, Roots], options: SplitOptions) -> None:
+    """Refuse weights that the GPUs have no room for, before any worker starts."""
+    if set(assigned) <= {CPU}:
+        return
+    resources = find_resources(options.address, options.in_process, with_memory=True)
+    if any(node.gpu_memory for node in resources.nodes):
+        requests = [
+            WorkerRequest(device, device, tuple(roots), held=_weight_bytes(roots))
+            for device, roots in assigned.items()
+        ]
+        # Whether Ray has a GPU free is for the start to find, which waits for one to be released.
+        idle = (
+            replace(each, free_cpus=each.cpus, free_gpus=each.gpus, gpu_usage=())
+            for each in resources.nodes
+        )
+        place(requests, replace(resources, nodes=tuple(idle)), fallback=options.fallback)
+
+
+def _weight_bytes(roots: Roots) -> dict[str, int]:
+    holders: dict[int, str] = {}
+    return {
+        path or type(root).__name__: sizes.bytes_of(
+            each for each in sizes.weights_of(root) if holders.setdefault(id(each), path) == path
+        )
+        for path, root in roots.items()
+    }
+
+
+def _unsplit_classes(module: Any) -> list[str]:
+    """A transformers model names the classes of its blocks."""
+    return list(getattr(module, "_no_split_modules", None) or ())
+
+
+def _is_block(module: nn.Module, unsplit: set[str], fits: bool, is_root: bool) -> bool:
+    """Whether it moves as a whole. Torch's own layers read their children's weights directly."""
+    parts = list(module.modules())[1:]
+    if not parts or type(module).__name__ in unsplit:
+        return True
+    if is_root or isinstance(module, _CONTAINERS):
+        return False
+    holds_blocks = any(isinstance(part, (*_CONTAINERS, *sizes.TABLES)) for part in parts)
+    has_own_weights = bool(list(module.parameters(recurse=False)))
+    is_torchs = type(module).__module__.startswith("torch.nn.")
+    if is_torchs:
+        return not holds_blocks
+    return fits and (has_own_weights or not holds_blocks)
+
+
+def _width_of(block: nn.Module) -> int:
+    """A guess at the last size of its result, or 0."""
+    for part in reversed(list(block.modules())):
+        weight = part._parameters.get("weight")
+        if weight is not None and not nn.parameter.is_lazy(weight) and weight.dim():
+            return weight.shape[-1 if isinstance(part, sizes.TABLES) else 0]
+    return 0
+
+
+def _merged(module: nn.Module, path: str, devices: Mapping[str, str]) -> dict[str, str]:
+    """A module whose blocks share a device moves whole, and so is called once."""
+    if path in devices:
+        return {path: devices[path]}
+    inside: dict[str, str] = {}
+    for name, child in module._modules.items():
+        inside |= _merged(child, dotted(path, name), devices) if child is not None else {}
+    has_own_weights = any([*module._parameters, *module._buffers])
+    if len(used := set(inside.values())) == 1 and not has_own_weights:
+        return {path: used.pop()}
+    return inside

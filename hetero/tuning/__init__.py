@@ -1,0 +1,1 @@
+"""`hetero profile` and `hetero tune`: measuring a pipeline on data, and sizing it by that."""

@@ -1,0 +1,104 @@
+"""Predicts the rate for other numbers of replicas and threads, and proposes the best. It is pure.
+
+A batch takes the longest of three times: the caller's; the busiest worker's, shared among its
+replicas; and all the processes' CPU time, shared among the cores.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+WORTH_A_CHANGE = 1.03  # a smaller gain could be noise, and is not worth another actor
+
+
+class Seconds(NamedTuple):
+    """Of one batch: by the clock, and of the CPU, summed over threads."""
+
+    busy: float
+    cpu: float
+
+
+@dataclass(frozen=True)
+class WorkerCost:
+    alone: Seconds  # with one thread
+    with_all: Seconds  # with a thread for each core
+    most_replicas: int
+    actors: int = 1  # for each replica: a table's shards, and a model's parts, are copied with it
+    resident_bytes: int = 0
+
+
+class Sizing(NamedTuple):
+    """With no `threads`, a worker shares the cores by its load."""
+
+    replicas: int = 1
+    threads: int | None = None
+
+
+@dataclass(frozen=True)
+class Costs:
+    workers: Mapping[str, WorkerCost]
+    caller_seconds: float
+    cores: int
+
+    def seconds(self, sizings: Mapping[str, Sizing]) -> float:
+        """From one batch's answer to the next."""
+        spent = self._spent(sizings)
+        cpu = self.caller_seconds + sum(each.cpu for each in spent.values())
+        busiest = max(each.busy / sizings[name].replicas for name, each in spent.items())
+        return max(self.caller_seconds, busiest, cpu / self.cores)
+
+    def count_actors(self, sizings: Mapping[str, Sizing]) -> int:
+        return sum(each.replicas * self.workers[name].actors for name, each in sizings.items())
+
+    def proposals(self, most_actors: int, most_bytes: float) -> list[dict[str, Sizing]]:
+        """The best with shared cores and the best with single threads, the faster first."""
+        best = []
+        for threads in (None, 1):
+            steps = list(self._growing(threads, most_actors, most_bytes))
+            least = min(map(self.seconds, steps))
+            best.append(
+                next(each for each in steps if self.seconds(each) <= least * WORTH_A_CHANGE)
+            )
+        return sorted(best, key=self.seconds)
+
+    def _growing(
+        self, threads: int | None, most_actors: int, most_bytes: float
+    ) -> Iterator[dict[str, Sizing]]:
+        """From one replica each, by one more for whichever worker is then the busiest."""
+        sizings = dict.fromkeys(self.workers, Sizing(1, threads))
+        while True:
+            yield sizings
+            spent = self._spent(sizings)
+            name = max(spent, key=lambda name: spent[name].busy / sizings[name].replicas)
+            sizings = sizings | {name: Sizing(sizings[name].replicas + 1, threads)}
+            held = sum(e.replicas * self.workers[n].resident_bytes for n, e in sizings.items())
+            if (
+                sizings[name].replicas > self.workers[name].most_replicas
+                or self.count_actors(sizings) > most_actors
+                or held > most_bytes
+            ):
+                return
+
+    def _spent(self, sizings: Mapping[str, Sizing]) -> dict[str, Seconds]:
+        return {
+            name: self._with(each, self._threads(name, sizings))
+            for name, each in self.workers.items()
+        }
+
+    def _threads(self, name: str, sizings: Mapping[str, Sizing]) -> int:
+        """As `worker/threads.py` shares them out."""
+        replicas, threads = sizings[name]
+        if threads is None:
+            total = sum(each.alone.cpu for each in self.workers.values()) or math.inf
+            threads = int(self.cores * self.workers[name].alone.cpu / replicas / total + 0.25)
+        return min(max(threads, 1), self.cores)
+
+    def _with(self, worker: WorkerCost, threads: int) -> Seconds:
+        """By Amdahl's law, between the two numbers of threads that were measured."""
+        if threads == 1:
+            return worker.alone
+        alone, with_all = worker.alone, worker.with_all
+        saved = (alone.busy - with_all.busy) * (1 - 1 / threads) / (1 - 1 / self.cores)
+        wasted = (with_all.cpu - alone.cpu) * (threads - 1) / (self.cores - 1)
+        return Seconds(alone.busy - saved, alone.cpu + wasted)

@@ -1,0 +1,75 @@
+"""The first rows of the user's data, cut into batches as a job would cut them."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+
+from hetero.data import TableOptions, read_data
+from hetero.data.batches import Batch, has_rows, length_of_item, size_in_bytes, take_rows
+from hetero.data.dataset import Dataset
+from hetero.data.formats import Reading
+from hetero.data.pieces import Limits
+from hetero.data.reading import joined
+from hetero.errors import InputError
+from hetero.spec import PipelineSpec
+
+_READ = Limits(4096, 16 << 20)
+_FILES_AT_ONCE = 16
+_MOST_ROWS, _MOST_BYTES = 8192, 128 << 20  # once rows are repeated
+
+
+class Sample:
+    """`fixed_size` is the only batch size, where the spec declares its inputs' rows."""
+
+    def __init__(
+        self, spec: PipelineSpec, references: Iterable[str], path: Path, table: TableOptions
+    ) -> None:
+        needed = spec.needed(references)
+        inputs = {name: each for name, each in spec.inputs.items() if name in needed}
+        firsts = {
+            each.shape[0] if each.shape else -1 for each in inputs.values() if each.shape != []
+        }
+        self._is_whole = firsts not in ({-1}, {1})
+        if self._is_whole:
+            self._rows = read_data(path, spec, needed, table)
+        else:
+            of_any_rows = {
+                name: each.model_copy(update={"shape": each.shape and [-1, *each.shape[1:]]})
+                for name, each in inputs.items()
+            }
+            dataset = Dataset(path, Reading(of_any_rows, (), table, _READ))
+            if not (parts := list(_first_parts(dataset))):
+                raise InputError(f"{path}: there are no rows; add the data")
+            self._rows = joined(parts, path)
+        self._count = _count_rows(self._rows)
+        self.fixed_size = self._count if self._is_whole else 1 if firsts == {1} else None
+        fitting = _MOST_BYTES * self._count // max(size_in_bytes(self._rows), 1)
+        self.most_rows = self._count if self._is_whole else max(min(fitting, _MOST_ROWS), 1)
+
+    def batches(self, size: int, rows: int) -> list[Batch]:
+        """So many rows, evenly spaced or repeated, the longest first. No size changes the order."""
+        if self._is_whole:
+            return [self._rows]
+        numbers = torch.arange(rows)
+        numbers = numbers % self._count if rows > self._count else numbers * self._count // rows
+        if lists := [each for each in self._rows.values() if isinstance(each, list)]:
+            lengths = [sum(length_of_item(each[at]) for each in lists) for at in numbers.tolist()]
+            numbers = numbers[torch.tensor(lengths).argsort(descending=True, stable=True)]
+        return [take_rows(self._rows, part) for part in numbers.split(size)]
+
+
+def _first_parts(dataset: Dataset) -> Iterator[Batch]:
+    rows = size = 0
+    for piece in dataset.pieces():
+        step = _FILES_AT_ONCE if piece.files else max(piece.count, 1)
+        for start in range(0, piece.count, step):
+            part = piece.inputs(start, min(start + step, piece.count))
+            yield part
+            rows, size = rows + _count_rows(part), size + size_in_bytes(part)
+            if rows >= _READ.rows or size >= _READ.bytes:
+                return
+
+
+def _count_rows(batch: Batch) -> int:
+    return next((len(each) for each in batch.values() if has_rows(each)), 1) or 1
