@@ -20,7 +20,7 @@ from hetero.modules.checks import list_values
 from hetero.modules.hf.model import empty_model
 from hetero.modules.partial import build_hollow
 from hetero.modules.tracing import Trace, declared_shapes, tensors_in
-from hetero.scheduler.footprints import GPU_SPEEDUP, Footprint, Footprints
+from hetero.scheduler.footprints import Footprint, Footprints
 from hetero.spec import ModuleSpec
 from hetero.spec.fields import AUTO
 from hetero.spec.parts import BatchingSpec
@@ -74,7 +74,7 @@ class _Estimator:
         weights = self._first_held(spec.name, module)
         results = self._tensors_of(spec.name)
         result_bytes = sizes.bytes_of(results)
-        seconds = sizes.cpu_seconds(
+        on_cpu, on_gpu = sizes.estimate_seconds(
             module,
             self._positions(spec, module, results),
             result_bytes or self._rows * _UNKNOWN_ROW_BYTES,
@@ -84,8 +84,8 @@ class _Estimator:
             training_bytes=self._training_bytes(spec, module, weights),
             # Only training keeps every module's result at once.
             activation_bytes=result_bytes if spec.name in self._trained else 0,
-            cpu_seconds=seconds,
-            gpu_seconds=seconds / GPU_SPEEDUP,
+            cpu_seconds=on_cpu,
+            gpu_seconds=on_gpu,
             part_bytes=self._part_bytes(spec, module),
         )
 

@@ -9,10 +9,12 @@ from hetero.errors import SpecError
 
 TABLES = (nn.Embedding, nn.EmbeddingBag)
 
-# A CPU's rough speeds. Only their ratios matter, to each other and to a crossing's.
-_FLOPS = 20e9
+# Only the ratios of these speeds matter, to each other and to a crossing's. Until a profile says
+# otherwise, they make a dense layer worth a crossing, and a module with no weights not.
+_FLOPS = 2e9
 _BYTES_A_SECOND = 20e9
-_GATHERED_BYTES_A_SECOND = 2e9
+_GATHERED_BYTES_A_SECOND = 8e9
+_GPU_SPEEDUP = 100
 
 # Tensors of a weight's size that an optimizer keeps for it. Each option that is set adds one.
 _STATES = {"SGD": 0, "Adafactor": 0, "Adagrad": 1, "ASGD": 1, "Muon": 1, "RMSprop": 1}
@@ -51,8 +53,8 @@ def training_bytes(module: nn.Module, weights: Iterable[Tensor], states: int) ->
     return sum(bytes_of([each]) * (states + (id(each) not in sparse)) for each in trained)
 
 
-def cpu_seconds(module: nn.Module, positions: int, result_bytes: int) -> float:
-    """Each dense weight is used once at each position, such as a token, but of a table one row."""
+def estimate_seconds(module: nn.Module, positions: int, result_bytes: int) -> tuple[float, float]:
+    """On the CPU and on a GPU. A position, such as a token, uses each dense weight and one row."""
     tables = list(_tables_in(module))
     dense = {
         id(weight): weight
@@ -63,7 +65,8 @@ def cpu_seconds(module: nn.Module, positions: int, result_bytes: int) -> float:
     }
     multiplying = 2 * sum(each.numel() for each in dense.values()) / _FLOPS
     gathering = sum(e.embedding_dim * e.weight.itemsize for e in tables) / _GATHERED_BYTES_A_SECOND
-    return positions * (multiplying + gathering) + result_bytes / _BYTES_A_SECOND
+    seconds = positions * (multiplying + gathering) + result_bytes / _BYTES_A_SECOND
+    return seconds, seconds / _GPU_SPEEDUP
 
 
 def _tables_in(module: nn.Module) -> Iterator[nn.Embedding | nn.EmbeddingBag]:

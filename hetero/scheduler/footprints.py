@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 from hetero.scheduler.profile import ModuleProfile, Profile
 from hetero.spec import PipelineSpec
 
-GPU_SPEEDUP = 20
-"""How much faster a GPU is taken to be, where only one kind of device was timed."""
+_GPU_SPEEDUP = 20  # where only one kind of device was timed
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class Footprints:
 
 def _measured(estimate: Footprint, measured: ModuleProfile) -> Footprint:
     seconds = measured.training_seconds or measured.seconds
-    on_cpu = seconds.get("cpu", seconds.get("cuda", 0.0) * GPU_SPEEDUP)
+    on_cpu = seconds.get("cpu", seconds.get("cuda", 0.0) * _GPU_SPEEDUP)
     training_bytes = measured.gradient_bytes + measured.optimizer_bytes
     return replace(
         estimate,
@@ -70,6 +69,6 @@ def _measured(estimate: Footprint, measured: ModuleProfile) -> Footprint:
         training_bytes=max(estimate.training_bytes, training_bytes),
         activation_bytes=measured.activation_bytes,
         cpu_seconds=on_cpu,
-        gpu_seconds=seconds.get("cuda", on_cpu / GPU_SPEEDUP),
+        gpu_seconds=seconds.get("cuda", on_cpu / _GPU_SPEEDUP),
         is_known=True,
     )

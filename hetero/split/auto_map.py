@@ -12,7 +12,6 @@ from hetero.runtime.resources import find_resources
 from hetero.scheduler import WorkerRequest, place
 from hetero.scheduler.choosing import choose
 from hetero.scheduler.costs import CPU, Edge, Problem, Unit, crossing_seconds
-from hetero.scheduler.footprints import GPU_SPEEDUP
 from hetero.scheduler.plan import Choice, choices_table
 from hetero.split.attributes import dotted
 from hetero.split.device_map import Roots
@@ -61,8 +60,8 @@ def choose_device_map(
         ties += [
             (holders.setdefault(id(each), path), path) for each in (*weights, *block.modules())
         ]
-        seconds = sizes.cpu_seconds(block, _POSITIONS, result_bytes=0)
-        units.append(Unit(path, size_of(block, own), seconds, seconds / GPU_SPEEDUP))
+        seconds = sizes.estimate_seconds(block, _POSITIONS, result_bytes=0)
+        units.append(Unit(path, size_of(block, own), *seconds))
     # The order in which a model lists its blocks is taken for the order in which it calls them.
     edges, width = [], 1
     for (path, block), (following, _) in pairwise(blocks.items()):

@@ -106,6 +106,13 @@ def test_optimizer_state_is_counted_as_torch_keeps_it(name, args):
     assert sizes.count_states(name, args) == sum(each.shape == (3, 4) for each in state)
 
 
+def test_even_a_narrow_layer_goes_to_the_gpu_but_no_lone_activation():
+    narrow = linear("score", args={"in_features": 512, "out_features": 1})
+    modules = table(), {"name": "bent", "type": "ReLU", "device": "auto"}, linear("a", device="cpu")
+    found = devices(spec_of(*modules, narrow, max_memory={"cuda": "1MiB"}))
+    assert [name for name in found if found[name] == "cuda"] == ["score"]
+
+
 def test_a_declared_device_stays_and_takes_its_room():
     modules = linear("a", device="cuda"), linear("b"), linear("c", device="cpu")
     assert devices(spec_of(*modules, max_memory={0: "1.5MiB"})) == {
