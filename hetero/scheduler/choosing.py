@@ -132,7 +132,7 @@ class _Reasons:
 
 
 def _needs(units: Sequence[Unit]) -> str:
-    return f"it and the {len(units) - 1} that go with it need" if len(units) > 1 else "it needs"
+    return f"its group of {len(units)} modules needs" if len(units) > 1 else "it needs"
 
 
 def _refusal(

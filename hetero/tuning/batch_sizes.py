@@ -18,7 +18,7 @@ def best_batch_size(
     best = start
     for factor in (4, 2):
         for step in (factor, 1 / factor):
-            while (size := min(max(int(best * step), 1), most, MOST_ROWS)) not in rates:
+            while (size := min(max(int(best * step), 1), most)) not in rates:
                 rates[size] = found = rate_at(size)
                 if found is None or found < rate * WORTH_A_CHANGE:
                     break

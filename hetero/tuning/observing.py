@@ -18,6 +18,7 @@ class WorkerUse:
     """Seconds, summed over a worker's replicas."""
 
     working: float = 0.0  # in its stages and its sends, by the clock
+    queued: float = 0.0  # for a core that other processes had
     thread_cpu: float = 0.0
     process_cpu: float = 0.0
 
@@ -60,6 +61,7 @@ def observing(
         name = _worker_at(address)
         use, seen.usages[name] = seen.workers[name], last
         use.working += _add_meter(seen, name, first.meter, last.meter)
+        use.queued += last.queued_seconds - first.queued_seconds
         use.thread_cpu += last.thread_seconds - first.thread_seconds
         use.process_cpu += last.process_seconds - first.process_seconds
 

@@ -51,16 +51,13 @@ class Costs:
     def count_actors(self, sizings: Mapping[str, Sizing]) -> int:
         return sum(each.replicas * self.workers[name].actors for name, each in sizings.items())
 
-    def proposals(self, most_actors: int, most_bytes: float) -> list[dict[str, Sizing]]:
-        """The best with shared cores and the best with single threads, the faster first."""
-        best = []
-        for threads in (None, 1):
-            steps = list(self._growing(threads, most_actors, most_bytes))
-            least = min(map(self.seconds, steps))
-            best.append(
-                next(each for each in steps if self.seconds(each) <= least * WORTH_A_CHANGE)
-            )
-        return sorted(best, key=self.seconds)
+    def best(self, most_actors: int, most_bytes: float) -> dict[str, Sizing]:
+        """Of those that are about as fast as any, the first: shared cores, and few replicas."""
+        steps = [
+            e for threads in (None, 1) for e in self._growing(threads, most_actors, most_bytes)
+        ]
+        least = min(map(self.seconds, steps))
+        return next(each for each in steps if self.seconds(each) <= least * WORTH_A_CHANGE)
 
     def _growing(
         self, threads: int | None, most_actors: int, most_bytes: float

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -43,6 +44,7 @@ class Usage(NamedTuple):
 
     meter: Reading
     thread_seconds: float  # of the CPU, on the thread that computes
+    queued_seconds: float  # for which that thread was ready, but had no core
     process_seconds: float
     resident_bytes: int
     available_bytes: int
@@ -53,11 +55,20 @@ def read_usage(worker: Worker) -> Usage:
     return Usage(
         worker.context.transport.meter.totals(),
         time.thread_time(),
+        _queued_seconds(),
         time.process_time(),
         psutil.Process().memory_info().rss,
         psutil.virtual_memory().available,
         count_cores(),
     )
+
+
+def _queued_seconds() -> float:
+    """Only Linux tells. Elsewhere, a busy machine makes a worker seem to wait for something."""
+    try:
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    except OSError:
+        return 0.0
 
 
 def count_held_bytes(worker: Worker) -> dict[str, Counter[str]]:

@@ -25,6 +25,7 @@ from hetero.tuning.sample import Sample
 from hetero.tuning.workload import Workload
 from hetero.worker.wiring import wire
 
+_LONGEST_PASS_SECONDS = 5.0
 _PARTS_OF_THE_TIME = 4  # to choose the rows, to time inference twice, and to time training
 
 
@@ -41,13 +42,15 @@ def profile_spec(
     """`seconds` is for each placement that is measured, without its start."""
     seconds /= _PARTS_OF_THE_TIME
     with start(spec) as pipeline:
-        workload = Workload(pipeline, sample, size, seconds / 2, 4 * seconds)
-        profile, plan = measure(pipeline, workload, size, seconds, trains), pipeline.plan
+        workload = Workload(pipeline, sample, size, seconds / 2, _LONGEST_PASS_SECONDS)
+        profile, plan = measure(pipeline, workload, workload.size, seconds, trains), pipeline.plan
+    if workload.size < size:
+        profile.notes.append(f"batches of {size} would not fit the time or the memory allowed")
     for kind, other in _other_placements(spec, profile) if has_gpu else ():
         try:
             with start(other) as pipeline:
-                workload.answers(pipeline, size)
-                _add_times(profile, measure(pipeline, workload, size, seconds, trains))
+                workload.answers(pipeline, workload.size)
+                _add_times(profile, measure(pipeline, workload, workload.size, seconds, trains))
         except UserError as error:
             profile.notes.append(f"some modules were not timed on {kind}, as {error}")
     if not has_gpu:
@@ -69,10 +72,10 @@ def measure(
             run(first)
         run(first)
         with observing(pipeline, references) as timed:
-            timed.batches = workload.in_turn(run, size, seconds).batches
+            timed.batches = workload.run_in_turn(run, size, seconds)
         return counted, timed
 
-    rate = workload.overlapping(pipeline, size, seconds, workload.rate).rate
+    rate = workload.measure_rate(pipeline, size, seconds, workload.rate)
     counted, timed = observe(lambda batch: pipeline.submit(batch).result())
     trained = Observation()
     if trains:
@@ -81,15 +84,13 @@ def measure(
             counted.modules += in_training.modules
         except UserError as error:
             notes.append(f"training was not measured, as {error}")
-    if workload.rows < size:
-        notes.append(f"there was time for batches of only {workload.rows} row(s), not {size}")
     values = {name: size_in_bytes(value) for name, value in first.items()}
     values |= {k: v for _, totals in counted.modules for k, v in totals.value_bytes.items()}
     stages = _stages(pipeline, timed)
     return Profile(
         pipeline=spec.name,
         digest=digest_of(spec),
-        batch_size=min(size, workload.rows),
+        batch_size=size,
         rows_per_second=rate,
         modules=list(_modules(pipeline, counted, timed, trained)),
         stages=stages,

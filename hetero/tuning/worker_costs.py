@@ -32,7 +32,7 @@ def measure_costs(
 
     def observe(threads: int) -> Observation:
         with observing(pipeline, threads=threads) as seen:
-            seen.batches = workload.in_turn(run, size, seconds).batches
+            seen.batches = workload.run_in_turn(run, size, seconds)
         return seen
 
     alone = observe(1)
@@ -69,7 +69,7 @@ def _by_setting(plan: Plan) -> dict[str, list[Worker]]:
 
 def _seconds_of(members: list[Worker], seen: Observation) -> Seconds:
     uses = [seen.workers[each.name] for each in members]
-    busy = max(max(use.working, use.thread_cpu) for use in uses)
+    busy = max(max(use.working - use.queued, use.thread_cpu) for use in uses)
     return Seconds(busy / seen.batches, sum(use.process_cpu for use in uses) / seen.batches)
 
 

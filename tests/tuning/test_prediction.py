@@ -16,7 +16,7 @@ def worker(busy, cpu, most=8, speedup=1.0, **fields):
 
 def best(workers, caller=0.01, most_actors=99, most_bytes=math.inf):
     costs = Costs(workers, caller, cores=4)
-    sizings = costs.proposals(most_actors, most_bytes)[0]
+    sizings = costs.best(most_actors, most_bytes)
     return {name: each.replicas for name, each in sizings.items()}, costs.seconds(sizings)
 
 

@@ -75,8 +75,8 @@ def test_the_command_adds_replicas_where_they_help_and_may_be(ray_cluster, data,
 
 
 def test_a_cost_for_each_call_makes_batches_larger_and_auto_plain(data):
-    fields = spec_of(sleep("a", device="auto", each_call=0.01), max_memory={"cuda": "1GiB"})
-    outcome, _ = tune(fields | {"batching": {"max_size": 512, "max_wait_ms": 5}}, data)
+    fields = spec_of(sleep("a", device="auto", each_call=0.03), max_memory={"cuda": "1GiB"})
+    outcome, _ = tune(fields | {"batching": {"max_size": 64, "max_wait_ms": 5}}, data)
     written = outcome.draft.fields
     assert written["batching"]["max_size"] > 512 and written["batching"]["max_wait_ms"] == 5
     assert written["modules"] == [fields["modules"][0] | {"device": "cuda"}]
