@@ -97,7 +97,20 @@ def search(groups: Sequence[Group], capacities: Sequence[float]) -> Layout | Non
     if size <= _MOST_FOR_BRANCHING:
         better = _BranchAndBound(Layout(groups, capacities), best.cost if best else math.inf).run()
         best = _improved(better) if better else best
-    return best
+    return best and _in_order(best, capacities)
+
+
+def _in_order(layout: Layout, capacities: Sequence[float]) -> Layout:
+    """Among GPUs that are alike, a model passes from the lowest number to the highest."""
+    pinned = {ON_CPU, *(group.pinned for group in layout.groups)}
+    unused = [gpu for gpu in range(len(capacities)) if gpu not in pinned]
+    renamed = {}
+    for device in (each for each in dict.fromkeys(layout.devices) if each and each not in pinned):
+        renamed[device] = next(gpu for gpu in unused if capacities[gpu] == capacities[device])
+        unused.remove(renamed[device])
+    for index in layout.free:
+        layout.put(index, renamed.get(layout.devices[index] or ON_CPU, layout.devices[index]))
+    return layout
 
 
 def packed(groups: Sequence[Group], capacities: Sequence[float]) -> Layout:

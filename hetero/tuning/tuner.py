@@ -30,7 +30,7 @@ from hetero.tuning.workload import Workload
 _MEASUREMENTS = 30  # that the time is divided into
 _LEAST_SECONDS, _MOST_SECONDS = 0.2, 1.0  # of one
 _SHARE_FOR_A_PASS = 0.08  # at most, of the time that is left
-_SHARE_FOR_BATCH_SIZES = 0.4
+_SHARE_FOR_BATCH_SIZES = 0.5
 _SHARE_FOR_A_START = 0.6
 _SHARE_OF_MEMORY = 0.7
 _ROUNDS = 3
@@ -167,13 +167,14 @@ class Tuner:
 
         def rate_at(size: int) -> float | None:
             nonlocal fastest
-            if self._left - 2 * workload.least_rows(pipeline, size) / fastest < stop_at:
+            if self._left - workload.least_rows(pipeline, size) / fastest < stop_at:
+                self._tell(f"batches of {size}: not tried, for want of time")
                 return None
             try:
-                if not self._answers.are_given_by(pipeline, size):
+                rate = self._rate(pipeline, size, fastest)
+                if rate > known and not self._answers.are_given_by(pipeline, size):
                     self._tell(f"batches of {size}: the answers differ")
                     return None
-                rate = self._rate(pipeline, size, fastest)
             except UserError as error:
                 self._tell(f"batches of {size}: {error}")
                 return None

@@ -67,8 +67,7 @@ def test_a_table_leaves_before_a_dense_layer():
 def test_gpus_get_even_stretches(count):
     gpus = ["cuda", "cuda:1", "cuda:2", "cuda:3"]
     devices = list(devices_of(chain(layers(count), dict.fromkeys(gpus, math.inf))).values())
-    assert [devices.count(gpu) for gpu in gpus] == [count // 4] * 4
-    assert sum(one != other for one, other in pairwise(devices)) == 3
+    assert devices == [gpu for gpu in gpus for _ in range(count // 4)]
 
 
 def test_what_overflows_stays_in_one_stretch():
