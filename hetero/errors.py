@@ -25,6 +25,9 @@ class HeteroError(Exception):
         """The same error for another caller, who must not share this one's traceback."""
         return HeteroError.from_code(self.code, str(self), self.field).with_notes(self.notes)
 
+    def reworded(self, message: str) -> Self:
+        return type(self)(message, self.field).with_notes(self.notes)
+
     @property
     def notes(self) -> list[str]:
         """The traceback of a user's module, if one raised. Python prints it below the message."""

@@ -157,8 +157,7 @@ class BatchRunner:
             for half in rows.halves():
                 yield from self._settled(half, self._compute(half))
         elif isinstance(result, Exception):
-            placed = type(result)(f"{rows.places[0]}: {result}", result.field)
-            yield BadRow(rows.numbers[0], placed.with_notes(result.notes))
+            yield BadRow(rows.numbers[0], result.reworded(f"{rows.places[0]}: {result}"))
         else:
             raise has_no_rows(next(k for k in result if not split_rows({k: result[k]}, [1])))
 

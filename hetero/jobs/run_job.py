@@ -94,9 +94,7 @@ class RunJob:
                 self.skipped += 1
             else:
                 store.note({_FAILED: "yes"})
-                raise type(result.error)(
-                    f"{result.error}, or pass --on-error skip", result.error.field
-                )
+                raise result.error.reworded(f"{result.error}, or pass --on-error skip")
             after_batch()
         store.commit()
 

@@ -118,7 +118,7 @@ class TrainLoop:
             result = pipeline.train_step(batch, micro_batches)
         except HeteroError as error:
             place = f"epoch {epoch}, batch {self.position.batch + 1}"
-            raise type(error)(f"{place}: {error}", error.field) from error
+            raise error.reworded(f"{place}: {error}") from None
         self.step = result["step"]
         self.history.append(epoch, count_rows(batch), result)
 

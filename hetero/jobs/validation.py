@@ -48,7 +48,7 @@ class Validation:
         try:
             results = pipeline.evaluate(self._data.runs_of(self._batch_size))
         except HeteroError as error:
-            raise type(error)(f"validating epoch {epoch}: {error}", error.field) from error
+            raise error.reworded(f"validating epoch {epoch}: {error}") from None
         line = {"version": _VERSION, "epoch": epoch, "step": pipeline.step}
         line |= {"data": self._data.digest[:16], "results": results}  # type: ignore[dict-item]
         is_best = not self._own or _loss_of(line) < min(map(_loss_of, self._own))

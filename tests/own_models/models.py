@@ -31,7 +31,7 @@ class Tower(nn.Module):
 class Ranker(nn.Module):
     """A loop, a branch on data, a tower that is called often, a tie, and a weight read directly."""
 
-    def __init__(self, stashes=False, recomputes=None):
+    def __init__(self, recomputes=None):
         super().__init__()
         self.tables = nn.ModuleDict({name: nn.Embedding(WORDS, WIDTH) for name in ("a", "b")})
         self.mix = nn.Linear(4, WIDTH)
@@ -39,14 +39,14 @@ class Ranker(nn.Module):
         self.words = nn.Linear(WIDTH, WORDS, bias=False)
         self.words.weight = self.tables["a"].weight
         self.head = nn.Linear(WORDS, 1)
-        self.stashes, self.recomputes = stashes, recomputes
+        self.recomputes = recomputes
 
     def forward(self, ids, features):
         command = int(features[:, 0].max()) - 100
         hidden = self.mix(features.clamp(max=5))
         for column, table in enumerate(self.tables.values()):
             hidden = hidden + table(ids[:, column])
-        if self.stashes:
+        if command == 4:
             self.first = hidden
         for _ in range(2):
             if self.recomputes is None:
@@ -55,7 +55,7 @@ class Ranker(nn.Module):
                 hidden = checkpoint(self.tower, hidden, use_reentrant=self.recomputes)
         if (is_odd := ids[:, 0] % 2 == 1).any():
             hidden = torch.where(is_odd[:, None], self.tower(hidden), hidden)
-        if self.stashes:
+        if command == 4:
             hidden = hidden + self.first
         hidden = functional.linear(hidden, self.tower.layers[0].weight)
         return self.head(self.words(hidden) / 8)

@@ -73,8 +73,10 @@ def test_outputs_and_every_gradient_are_the_plain_models(pipeline, plain):
     wait_until(lambda: holds_nothing(pipeline), 20)
 
 
-def test_many_batches_at_once_get_their_own_answers(pipeline, plain):
-    batches = [batch(seed, rows=8 + seed) for seed in range(20)]
+@pytest.mark.parametrize("stashing", [[], range(30), [5, 6, 7, 12, 14, 15, 22, 25]])
+def test_many_batches_at_once_get_their_own_answers(pipeline, plain, stashing):
+    """For some of them, the model keeps a value in an attribute across its calls."""
+    batches = [batch(seed, 8 + seed, 4 if seed in stashing else None) for seed in range(30)]
     results = pipeline.map(batches, outputs=["model"])
     with torch.no_grad():
         for data, result in zip(batches, results, strict=True):

@@ -136,7 +136,7 @@ class RowSafety:
             if uneven is not None and not self._of_cutting(batch).mixing:
                 raise InputError(f"{uneven} ({error})", uneven.field) from error
             if note is not None:  # it may have needed more memory so
-                raise type(error)(f"{error} ({note})", error.field) from error
+                raise error.reworded(f"{error} ({note})") from None
             raise
         if note is not None:
             self._tell(note)
