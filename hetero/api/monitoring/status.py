@@ -44,6 +44,9 @@ class PipelineStatus:
             for crossing in self.plan.crossings
             for pair in product(addresses[crossing.source], addresses[crossing.target])
         )
+        for part in (worker for worker in self.plan.workers if worker.part_of):
+            for own, caller in zip(part.replicas, replicas[part.part_of or ""], strict=True):
+                ends[caller.address, own.address] = ends[own.address, caller.address] = None
         totals = self.statistics.links
         return [(*pair, totals[pair]) for pair in ends if pair in totals and totals[pair].messages]
 
