@@ -1,9 +1,9 @@
 """A user's own model with a `device_map`, beside the same model written as a spec's modules.
 
-The model is an embedding and a transformer block on one worker, and a second block and a head on
-another, each on one thread. A row has 32 tokens. A training step takes 128 rows, whole or in 8
-micro-batches, and ends with an SGD update; the three contenders' losses must agree. For serving,
-one real server has both pipelines, with batches of up to 16, and wrk posts one row a request.
+The model is an embedding and two transformer blocks of width 256 on one worker, and two more and a
+head on another, each on one thread. A row has 32 tokens. A training step takes 128 rows, whole or
+in 8 micro-batches, and ends with an SGD update; the contenders' losses must agree. For serving, one
+real server has both pipelines, with batches of up to 16, and wrk posts one row a request.
 
 The contenders take turns. A figure is the median round, and a ratio the median of the rounds' own.
 """
@@ -41,9 +41,7 @@ def train(rounds: int) -> None:
     batch = {"ids": torch.randint(WORDS, (ROWS, TOKENS)), "label": torch.randint(CLASSES, (ROWS,))}
     with hetero.Pipeline(as_own_model()) as own, hetero.Pipeline(as_modules()) as listed:
         weights = own.state_dict()
-        listed.load_state_dict(
-            {k.removeprefix("scores.").replace("head.", "scores."): v for k, v in weights.items()}
-        )
+        listed.load_state_dict({k.removeprefix("scores."): v for k, v in weights.items()})
         contenders = {
             "spec": partial(hetero_steps, listed, batch, MICRO_BATCHES),
             "whole": partial(hetero_steps, own, batch, 1),

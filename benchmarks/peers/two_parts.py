@@ -5,47 +5,48 @@ from typing import Any
 from torch import Tensor, nn
 
 WORDS, WIDTH, CLASSES = 1000, 256, 4
-BLOCK = {"d_model": WIDTH, "nhead": 4, "dim_feedforward": 1024, "dropout": 0.0, "batch_first": True}
 ONE_THREAD = {"cpus": 0.25}
 
 
-class Head(nn.Linear):
+class Front(nn.Sequential):
     def __init__(self) -> None:
-        super().__init__(WIDTH, CLASSES)
+        super().__init__(nn.Embedding(WORDS, WIDTH), *_blocks())
+
+
+class Back(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.blocks, self.head = nn.Sequential(*_blocks()), nn.Linear(WIDTH, CLASSES)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return super().forward(hidden.mean(1))
+        return self.head(self.blocks(hidden).mean(1))
 
 
 class Classifier(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.words = nn.Embedding(WORDS, WIDTH)
-        self.first = nn.TransformerEncoderLayer(**BLOCK)
-        self.second = nn.TransformerEncoderLayer(**BLOCK)
-        self.head = Head()
+        self.front, self.scores = Front(), Back()
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.head(self.second(self.first(self.words(ids))))
+        return self.scores(self.front(ids))
 
 
 def as_own_model() -> dict[str, Any]:
-    device_map = {"words": "cpu", "first": "cpu", "second": "cuda", "head": "cuda"}
-    model = {"name": "scores", "type": f"{__name__}:Classifier", "device_map": device_map}
-    return _spec("own", [model | {"inputs": "ids"}])
+    model = {"name": "scores", "type": f"{__name__}:Classifier", "inputs": "ids"}
+    return _spec("own", [model | {"device_map": {"front": "cpu", "scores": "cuda"}}])
 
 
 def as_modules() -> dict[str, Any]:
-    table = {"num_embeddings": WORDS, "embedding_dim": WIDTH}
+    front = {"name": "front", "type": f"{__name__}:Front", "inputs": "ids"}
     return _spec(
-        "listed",
-        [
-            {"name": "words", "type": "Embedding", "args": table, "inputs": "ids"},
-            {"name": "first", "type": "TransformerEncoderLayer", "args": BLOCK},
-            {"name": "second", "type": "TransformerEncoderLayer", "args": BLOCK, "device": "cuda"},
-            {"name": "scores", "type": f"{__name__}:Head"},
-        ],
+        "listed", [front, {"name": "scores", "type": f"{__name__}:Back", "device": "cuda"}]
     )
+
+
+def _blocks() -> list[nn.Module]:
+    return [
+        nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0.0, batch_first=True) for _ in range(2)
+    ]
 
 
 def _spec(name: str, modules: list[dict[str, Any]]) -> dict[str, Any]:

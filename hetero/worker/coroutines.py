@@ -27,7 +27,9 @@ class Coroutine:
         self.may_go_on: Callable[[], bool] = lambda: True
         self._function = function
         self._may_wait = may_wait
-        self._gpus = [device] if device.type == "cuda" else []
+        self._generators = [torch.default_generator]
+        if device.type == "cuda":
+            self._generators.append(torch.cuda.default_generators[device.index])
         self._is_cancelled = False
         self._error: BaseException | None = None
         self._resumed, self._suspended = threading.Lock(), threading.Lock()
@@ -58,9 +60,11 @@ class Coroutine:
         """For the function itself. It goes on with the random numbers that it would have had."""
         if not (self._is_cancelled or condition()):
             self.may_go_on = condition
-            with torch.random.fork_rng(self._gpus):
-                self._suspended.release()
-                self._resumed.acquire()
+            states = [generator.get_state() for generator in self._generators]
+            self._suspended.release()
+            self._resumed.acquire()
+            for generator, state in zip(self._generators, states, strict=True):
+                generator.set_state(state)
         if self._is_cancelled:
             raise Cancelled
 
