@@ -54,7 +54,11 @@ def run(
     in_process: options.InProcess = False,
     batch_size: Annotated[
         int | None,
-        Option(min=1, help=f"Rows at a time. Default: all, or {DEFAULT_BATCH_SIZE} in a job."),
+        Option(
+            min=1,
+            help="Rows at a time. Default: all; in a job, the spec's batching.max_size, "
+            f"or else {DEFAULT_BATCH_SIZE}.",
+        ),
     ] = None,
     timeout: Annotated[float, Option(min=0.001, help="Seconds that a batch may take.")] = 300.0,
     keep: Annotated[str, _job_option(help="Columns to copy to the output, such as id,title.")] = "",
@@ -93,7 +97,8 @@ def run(
 
         _check_job_output(output, trace)
         columns = list(dict.fromkeys(filter(None, map(str.strip, keep.split(",")))))
-        size, skips = batch_size or DEFAULT_BATCH_SIZE, on_error is OnError.SKIP
+        size = batch_size or (loaded.batching.max_size if loaded.batching else DEFAULT_BATCH_SIZE)
+        skips = on_error is OnError.SKIP
         with redirect_stdout(sys.stderr):  # nothing that a module prints may get into the JSON
             summary = _run_job(
                 loaded, JobOptions(data, output, size, columns, skips, table, restart), start

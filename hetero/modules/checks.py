@@ -12,6 +12,7 @@ from hetero.modules.calling import pick
 from hetero.modules.catalogue import is_foreign, is_pretrained
 from hetero.modules.probing import Probes
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
+from hetero.spec.fields import AUTO
 
 _TAKE_THEIR_WEIGHTS_TYPE = (nn.Linear, nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase)
 
@@ -59,7 +60,7 @@ def check_weights_stay_on_one_worker(spec: PipelineSpec, modules: Mapping[str, n
     for module in (module for module in spec.modules if module.name in modules):
         for key, weight in modules[module.name].named_parameters(module.name):
             owner, owner_key = owners.setdefault(id(weight), (module, key))
-            if owner.worker != module.worker:
+            if owner.worker != module.worker and AUTO not in (owner.device, module.device):
                 raise _fault(
                     f"modules.{module.name}.worker",
                     f"'{owner_key}' on worker '{owner.worker}' and '{key}' on worker "

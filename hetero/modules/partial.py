@@ -9,6 +9,7 @@ which are wanted.
 import contextlib
 import gc
 import mmap
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -110,7 +111,13 @@ class _Hollowing(TorchDispatchMode):
             is_ours = threading.get_ident() == thread
             return create(kind, self._data_for(data) if is_ours else data, requires_grad)
 
-        with generator_lock, patch.object(nn.Parameter, "__new__", new), _RawReads(self), self:
+        with (
+            generator_lock,
+            patch.object(nn.Parameter, "__new__", new),
+            patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # or it reads all weights ahead
+            _RawReads(self),
+            self,
+        ):
             yield
 
     def miss(self, tensor: Tensor) -> None:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from hetero.adapters import ragged
 from hetero.split.changes import is_mutable
 from hetero.transport.values import ValuePickler
 
@@ -72,7 +73,7 @@ class _Pickler(ValuePickler):
         if type(value) in _ATOMS:
             return None
         number = self._shared.get(id(value), self._further.get(id(value)))
-        if number is None and isinstance(value, Tensor):
+        if number is None and isinstance(value, Tensor) and value.layout is not torch.jagged:
             number = self._further[id(value)] = ~len(self.tensors)
             self.tensors.append(value)
         elif number is None and is_mutable(value):
@@ -80,6 +81,8 @@ class _Pickler(ValuePickler):
         return number
 
     def reducer_override(self, value: Any) -> Any:
+        if ragged.is_jagged(value):
+            return ragged.jagged, ragged.parts_of(value)
         # torch refuses these only because plain pickle cannot find their generated classes.
         if isinstance(value, nn.Module) and is_parametrized(value):
             state = dict(vars(value))

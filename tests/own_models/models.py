@@ -99,6 +99,16 @@ class Normed(nn.Module):
         return self.norm(self.inner(self.inner(x)))
 
 
+class Tagged(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bags, self.words = nn.EmbeddingBag(9, 4, sparse=True), nn.Embedding(9, 4)
+
+    def forward(self, tags):
+        words = self.words(tags)
+        return self.bags(tags) + (words * self.words(tags)).values().sum(0)
+
+
 class Initialized(nn.Module):
     """Each way to give a weight its first values. Each has some after it that draw too."""
 

@@ -94,6 +94,20 @@ def test_a_trial_finds_a_batch_norm_in_a_part_and_moves_no_statistic():
         assert pipeline.state_dict()["model.inner.1.num_batches_tracked"] == 2
 
 
+def test_ragged_rows_go_to_a_part_and_come_back():
+    spec = one_module_spec("Tagged", {"bags": "cpu", "words": "cuda"})
+    spec["inputs"] = {"x": {"dtype": "int64", "ragged": True}}
+    rows = torch.nested.nested_tensor([[1, 2], [3], [4, 1, 1]], layout=torch.jagged)
+    with hetero.Pipeline(spec, in_process=True) as pipeline:
+        plain = torch.nn.ModuleDict({"model": models.Tagged()})
+        plain.load_state_dict(pipeline.state_dict())
+        results = pipeline(rows)["model"], plain["model"](rows)
+        assert_close(*results)
+        sum(results).sum().backward()
+        for name, gradient in pipeline.gradients().items():
+            assert_close(gradient.to_dense(), plain.get_parameter(name).grad.to_dense())
+
+
 def test_a_command_imports_no_ray_and_shows_prints_and_the_modules_traceback(tmp_path):
     (tmp_path / "spec.json").write_text(json.dumps(ranker_spec()))
     (tmp_path / "in.csv").write_text("a,b,f0,f1,f2,f3\n1,2,102,0,0,0\n1,2,101,0,0,0\n")
