@@ -5,8 +5,10 @@ run tests/actors against the new release; test_compat.py tries each function her
 """
 
 import re
+import subprocess
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -57,6 +59,28 @@ def without_idle_services() -> AbstractContextManager[object]:
         pass
 
     return patch.multiple(Node, start_monitor=skip, start_api_server=skip)
+
+
+@contextmanager
+def without_dashboard_agent() -> Iterator[None]:
+    """With no dashboard and no metrics it would do nothing, but Ray waits seconds for its imports.
+
+    A raylet insists on a command, so it gets one that only waits for the raylet's end. The ports
+    are those of a Ray that was installed without its dashboard.
+    """
+    idler = subprocess.list2cmdline([sys.executable, "-S", "-c", "import sys; sys.stdin.read()"])
+    ports = ("metrics-agent-port", "metrics_export_port", "dashboard_agent_listen_port")
+    flags = [f"--dashboard_agent_command={idler}", *(f"--{port}=-1" for port in ports)]
+    start = services.start_ray_process
+
+    def start_process(command: list[str], process_type: str, **options: Any) -> Any:
+        if process_type == ray_constants.PROCESS_TYPE_RAYLET:
+            command = [*command, *flags]  # the last of a name counts
+        return start(command, process_type, **options)
+
+    with_no_imports = patch.object(utils, "get_dashboard_dependency_error", ImportError)
+    with with_no_imports, patch.object(services, "start_ray_process", start_process):
+        yield
 
 
 def redirecting_output(handle: OutputHandler) -> AbstractContextManager[object]:

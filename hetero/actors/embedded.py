@@ -59,7 +59,11 @@ def embedded_ray(**options: Any) -> Iterator[None]:
         stack.enter_context(compat.staying_on_loopback())
         after_shutdown = stack.enter_context(contextlib.ExitStack())
         stack.callback(ray.shutdown, wait_for_processes=True)
-        with _variables(environment), compat.without_idle_services():
+        with (
+            _variables(environment),
+            compat.without_idle_services(),
+            compat.without_dashboard_agent(),
+        ):
             compat.init_local(
                 folder, include_dashboard=False, logging_level=logging.ERROR, **options
             )

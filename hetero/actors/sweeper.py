@@ -1,6 +1,6 @@
-"""Ends Ray's two agents when the owner of an embedded Ray is killed.
+"""Ends Ray's runtime environment agent when the owner of an embedded Ray is killed.
 
-The rest of Ray dies with its owner. The agents would spend a minute trying to report that.
+The rest of Ray dies with its owner. The agent would spend a minute trying to report that.
 This file is also the program that waits for the owner's death, so it imports nothing of hetero.
 """
 

@@ -19,7 +19,7 @@ from torch import nn
 
 import hetero
 from hetero.actors.cluster import current_resources
-from hetero.actors.compat import staying_on_loopback
+from hetero.actors.compat import staying_on_loopback, without_dashboard_agent
 from hetero.actors.embedded import quiet_environment, session_folder
 from hetero.errors import (
     ClusterError,
@@ -46,6 +46,7 @@ def start():
     os.environ.clear()
     os.environ.update(environment, RAY_enable_metrics_collection="0")
     resources.enter_context(staying_on_loopback())
+    resources.enter_context(without_dashboard_agent())
     logging.getLogger("hetero").addHandler(log)
     cluster = Cluster()
     resources.callback(cluster.shutdown)

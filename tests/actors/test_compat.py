@@ -1,5 +1,6 @@
 """Ray's private names still do what hetero needs, and only compat.py uses them."""
 
+import os
 import re
 import socket
 from pathlib import Path
@@ -28,6 +29,7 @@ def address(ray_cluster):
 
 def test_no_other_source_file_uses_a_private_name_or_patches_ray():
     sources = {path: path.read_text() for path in Path(hetero.__file__).parent.rglob("*.py")}
+    sources = {path: text for path, text in sources.items() if re.search(r"\bray\b", text)}
     for pattern in (PRIVATE_NAME, PATCH):
         assert [path for path in sources if pattern.search(sources[path])] == [
             Path(compat.__file__)
@@ -66,6 +68,23 @@ def test_the_idle_services_come_back_for_a_ray_that_the_user_starts():
     with compat.without_idle_services():
         assert Node.start_monitor not in before and Node.start_api_server not in before
     assert (Node.start_monitor, Node.start_api_server) == before
+
+
+def test_an_embedded_ray_has_no_dashboard_agent_but_sets_up_runtime_environments(ray_cluster):
+    (node,) = ray.nodes()
+    assert node["MetricsAgentPort"] == node["DashboardAgentListenPort"] == -1
+    logs = Path(ray._private.worker.global_worker.node.get_logs_dir_path())
+    assert (logs / "runtime_env_agent.log").exists() and not (logs / "dashboard_agent.log").exists()
+    task = ray.remote(num_cpus=0, runtime_env={"env_vars": {"WORD": "set"}})
+    assert ray.get(task(lambda: os.environ["WORD"]).remote()) == "set"
+
+
+def test_the_dashboard_agent_comes_back_for_a_ray_that_the_user_starts():
+    before = services.start_ray_process
+    with compat.without_dashboard_agent():
+        assert services.start_ray_process is not before
+    assert services.start_ray_process is before
+    assert ray._private.utils.get_dashboard_dependency_error() is None
 
 
 def test_what_a_task_prints_goes_to_the_log(ray_cluster, caplog):
