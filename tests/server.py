@@ -5,13 +5,14 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import httpx
 import psutil
+
+from tests import forking
 
 ROOT = Path(__file__).parent.parent
 PATIENCE = 180
@@ -82,8 +83,8 @@ class Server:
             for name, value in os.environ.items()
             if not name.startswith("HETERO_") and name != "RAY_ADDRESS"
         }
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", "hetero", "serve", "--port", str(self.port), *self.arguments],
+        self.process = forking.start_hetero(
+            *("serve", "--port", self.port, *self.arguments),
             cwd=ROOT,
             env=inherited | self.env,
             stdin=subprocess.DEVNULL,
@@ -103,7 +104,7 @@ class Server:
         return response.json()
 
     def descendants(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
+        return forking.descendants(self.process.pid)
 
     def stop(self, signal_number=signal.SIGTERM):
         """Signal the server and return its exit status."""

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests import forking
 from tests.server import PATIENCE, ROOT, is_running
 
 DIGITS = ROOT / "examples/digits.yaml"
@@ -37,7 +38,7 @@ def running(*command, **options):
         finally:
             family = []
             if process.poll() is None:
-                family = psutil.Process(process.pid).children(recursive=True)
+                family = forking.descendants(process.pid)
                 process.terminate()
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(PATIENCE)

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from hetero.actors.embedded import session_folder
+from tests import forking
 from tests.actors.support import own_environment, run, running, unsharing
 from tests.server import ROOT, is_running, wait_until
 
@@ -36,7 +37,7 @@ def session(tmp_path_factory):
             *(*unsharing("--net"), "sh", "-c", DEAD_END_NETWORK, "sh"),
             *("strace", "-f", "--seccomp-bpf", "-s0", "-e", "connect,sendto,sendmsg", "-o", trace),
             *(*OWNER, "start_twice"),
-            env=own_environment(HOME=home, TMPDIR=temporary),
+            env=own_environment(HOME=home, TMPDIR=temporary, **forking.FRESH),
         )
         assert result.returncode == 0, result.stderr
         left = [path.name for path in Path(temporary).iterdir()]
@@ -79,7 +80,7 @@ def test_sigterm_is_left_to_the_program(session):
 def test_it_dies_with_its_owner_and_the_next_start_clears_its_folder(monkeypatch):
     with tempfile.TemporaryDirectory(dir="/tmp") as temporary:
         monkeypatch.setenv("RAY_TMPDIR", temporary)
-        environment = own_environment(RAY_TMPDIR=temporary, TMPDIR=temporary)
+        environment = own_environment(RAY_TMPDIR=temporary, TMPDIR=temporary, **forking.FRESH)
         with running(
             *OWNER, "wait_to_be_killed", env=environment, cwd=ROOT, stdout=subprocess.PIPE
         ) as owner:

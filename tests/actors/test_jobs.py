@@ -14,6 +14,7 @@ import yaml
 from safetensors.torch import load_file
 
 from hetero.actors.embedded import quiet_environment, session_folder
+from tests import forking
 from tests.actors.support import DIGITS, DIGITS_DATA, own_environment, run, running, unsharing
 from tests.server import Server, free_port, wait_until
 
@@ -57,6 +58,7 @@ def head():
     port, jobs_port = free_port(), free_port()
     with session_folder() as folder, session_folder() as workers_folder:
         environment = own_environment(**quiet_environment(folder), RAY_TMPDIR=folder)
+        environment |= forking.COMMANDS
         head = Head(f"127.0.0.1:{port}", f"http://127.0.0.1:{jobs_port}", environment)
         log = folder / "head.log"
         with (
@@ -84,7 +86,7 @@ def head():
                 assert node.stdout.readline() == "up\n"
                 # Commands get only what a user would give them.
                 head.environment = own_environment(
-                    HOME=folder, RAY_AUTH_TOKEN=environment["RAY_AUTH_TOKEN"]
+                    HOME=folder, RAY_AUTH_TOKEN=environment["RAY_AUTH_TOKEN"], **forking.COMMANDS
                 )
                 yield head
 

@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import torch
 from hetero.cli.main import main
 from hetero.errors import ClusterError
 from hetero.pipeline import pipeline
+from tests import forking
 from tests.spec.test_fields import DIGITS
 
 DATA = DIGITS.with_suffix(".csv")
@@ -147,7 +149,13 @@ def test_run_gives_plain_pytorchs_values_for_digits(tmp_path):
     error = torch.nn.functional.mse_loss(model.decoded(code), pixels)
 
     arguments = ["run", DIGITS, "--data", DATA, "--weights", "weights.safetensors"]
-    done = subprocess.run([*COMMAND, *arguments], cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run(
+        [*COMMAND, *arguments],
+        cwd=tmp_path,
+        env=os.environ | forking.COMMANDS,
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 0, done.stderr
     expected = {"error": error.item(), "sparsity": code.double().abs().sum().item()}
     assert json.loads(done.stdout) == {"outputs": pytest.approx(expected, rel=1e-5)}
@@ -173,7 +181,8 @@ def test_sigterm_ends_a_run_of_the_users_own_module_and_leaves_no_process(tmp_pa
     (folder / "spec.yaml").write_text("{inputs: {x: }, modules: [{name: m, type: 'own:Waits'}]}")
     (tmp_path / "data.json").write_text("[1]")
     arguments = ["run", "project/spec.yaml", "--data", "data.json"]
-    with psutil.Popen([*COMMAND, *arguments], cwd=tmp_path, stdout=subprocess.PIPE) as command:
+    options = {"cwd": tmp_path, "env": os.environ | forking.FRESH, "stdout": subprocess.PIPE}
+    with psutil.Popen([*COMMAND, *arguments], **options) as command:
         try:
             while not (folder / "started").exists():
                 assert command.poll() is None

@@ -3,16 +3,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
+from tests import forking
 from tests.actors.support import DIGITS, own_environment, run, running
 from tests.server import PATIENCE, ROOT, free_port, is_running, wait_until
 
 
 @pytest.mark.slow
 def test_the_printed_lines_lead_to_the_cluster_and_a_signal_ends_it(tmp_path):
-    environment = own_environment(HOME=tmp_path)
+    environment = own_environment(HOME=tmp_path, **forking.COMMANDS)
     with running(
         *(sys.executable, ROOT / "deploy/local_cluster.py", "--workers=1", "--gpus=1"),
         f"--dashboard-port={free_port()}",
@@ -27,7 +27,7 @@ def test_the_printed_lines_lead_to_the_cluster_and_a_signal_ends_it(tmp_path):
             "cpu",
             "cuda",
         ]
-        family = psutil.Process(script.pid).children(recursive=True)
+        family = forking.descendants(script.pid)
         script.terminate()
         assert script.wait(PATIENCE) == 0
     wait_until(lambda: not any(map(is_running, family)), 60)

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests import forking
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -33,7 +35,9 @@ def installed(tmp_path_factory):
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_the_example_runs_from_another_folder(installed, origin, tmp_path):
     def run(*command):
-        environment = os.environ | {"PYTHONPATH": str(installed / origin)}
+        paths = filter(None, [str(installed / origin), os.environ.get("PYTHONPATH")])
+        start = forking.FRESH if origin == "wheel" else forking.COMMANDS
+        environment = os.environ | start | {"PYTHONPATH": os.pathsep.join(paths)}
         return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
 
     package = installed / origin / "hetero"

@@ -1,6 +1,7 @@
 """The manual's examples run, its specs are valid, and its links lead somewhere."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -12,6 +13,7 @@ import pytest
 import hetero
 from hetero.modules import Blueprint
 from hetero.spec import parse_spec
+from tests import forking
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")])
@@ -65,7 +67,8 @@ def test_getting_started_trains_a_classifier(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "classifier.yaml").write_text(blocks(page, "yaml")[0])
     for command in next(each for each in blocks(page, "sh") if "hetero train" in each).splitlines():
-        subprocess.run([sys.executable, "-m", *shlex.split(command)], cwd=tmp_path, check=True)
+        line = [sys.executable, "-m", *shlex.split(command)]
+        subprocess.run(line, cwd=tmp_path, env=os.environ | forking.COMMANDS, check=True)
     logits = json.loads((tmp_path / "logits.json").read_text())["outputs"]["logits"]
     rows = (ROOT / "examples/digits.csv").read_text().splitlines()[1:]
     right = [row.index(max(row)) == int(line[-1]) for row, line in zip(logits, rows, strict=True)]

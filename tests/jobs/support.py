@@ -5,12 +5,12 @@ import csv
 import json
 import os
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import psutil
 
+from tests import forking
 from tests.server import PATIENCE, ROOT, wait_until
 
 FIXTURE = Path(__file__).parent / "version_1"
@@ -24,18 +24,18 @@ def history_of(folder):
 class Training:
     """It leads a process group, as a command in a shell does."""
 
-    def __init__(self, *arguments, stderr=None, env=None, command="train", preexec_fn=None):
+    def __init__(self, *arguments, stderr=None, env=None, command="train"):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", "hetero", command, *map(str, arguments)],
+        self.process = forking.start_hetero(
+            command,
+            *arguments,
             cwd=ROOT,
             env=inherited | (env or {}),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=stderr or self._log,
             start_new_session=True,
-            preexec_fn=preexec_fn,
         )
 
     def __enter__(self):
@@ -52,7 +52,7 @@ class Training:
         return self.final_log if self._log.closed else Path(self._log.name).read_text()
 
     def descendants(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
+        return forking.descendants(self.process.pid)
 
     def workers(self):
         found = []

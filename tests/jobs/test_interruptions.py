@@ -8,6 +8,7 @@ import signal
 import time
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import safetensors.torch
 import torch
@@ -16,6 +17,7 @@ from benchmarks.faulting.rig import end_all
 from hetero.errors import ConflictError
 from hetero.storage.checkpoint import open_checkpoint
 from hetero.storage.folder_lock import locked_folder
+from tests import forking
 from tests.jobs.support import Training, history_of
 from tests.server import PATIENCE, is_running, wait_until
 
@@ -112,7 +114,9 @@ def completed_on_a_terminal(train, folder, terminated):
 @pytest.fixture(scope="module")
 def calm(train, tmp_path_factory, completed_on_a_terminal):
     folder = tmp_path_factory.mktemp("calm")
-    with train(folder, completed_on_a_terminal.epochs, "--trace", folder / "trace.json") as run:
+    flags = "--trace", folder / "trace.json"
+    # Forks share one seed of Python's hashes, on which the bits must not depend.
+    with train(folder, completed_on_a_terminal.epochs, *flags, env=forking.FRESH) as run:
         return SimpleNamespace(folder=folder, summary=run.summary(), log=run.log)
 
 
@@ -121,7 +125,7 @@ def _freeze_within_a_save(process, folder):
     while time.monotonic() < deadline:
         if any(folder.glob("*.next")):
             process.send_signal(signal.SIGSTOP)
-            os.waitpid(process.pid, os.WUNTRACED)
+            wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
             if any(folder.glob("*.next")):
                 return
             process.send_signal(signal.SIGCONT)
