@@ -230,7 +230,7 @@ def main() -> None:
         header = ["Pipeline", "Before", "Predicted", "Measured", "Prediction's error"]
         header += ["Tuned, anew", "Grid's best, anew", "Share of the best", "Tuning"]
         with tempfile.TemporaryDirectory() as folder, connect():
-            print_table(header, [tune_and_search(e, Path(folder), options.seconds) for e in chosen])
+            print_table(header, (tune_and_search(e, Path(folder), options.seconds) for e in chosen))
 
 
 if __name__ == "__main__":
