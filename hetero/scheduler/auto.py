@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from hetero.errors import PlacementError
+from hetero.scheduler.amounts import in_bytes
 from hetero.scheduler.capacities import capacities
 from hetero.scheduler.choosing import choose, connected
 from hetero.scheduler.costs import CPU, Edge, Problem, Unit, cost, crossing_seconds
@@ -37,6 +39,7 @@ def place_automatically(spec: PipelineSpec, footprints: Footprints, resources: R
     )
     chosen = {choice.module: choice for choice in choose(problem, footprints.is_measured)}
     sizes = {unit.name: unit.bytes for unit in problem.units}
+    _check_kept_fit({name: sizes[name] for name in kept}, room[CPU])
     chosen |= {name: Choice(name, CPU, sizes[name], reason) for name, reason in kept.items()}
     choices = tuple(chosen[module.name] for module in spec.modules if module.name in chosen)
     placed = {unit.name: unit.pinned or chosen[unit.name].device for unit in problem.units}
@@ -57,6 +60,17 @@ def _kept_on_cpu(spec: PipelineSpec, footprints: Footprints) -> dict[str, str]:
         elif not own.is_known:
             kept[module.name] = "its size cannot be told without building it; a profile tells it"
     return kept
+
+
+def _check_kept_fit(sizes: Mapping[str, int], capacity: float) -> None:
+    if (total := sum(sizes.values())) > capacity:
+        name = max(sizes, key=sizes.__getitem__)
+        raise PlacementError(
+            f"module '{name}' fits nowhere: it needs {in_bytes(sizes[name])}, and what must stay "
+            f"on the CPU {in_bytes(total)} in all, but cpu has {in_bytes(capacity)}; make it "
+            "smaller, raise max_memory, or add nodes",
+            "max_memory",
+        )
 
 
 def _units(spec: PipelineSpec, footprints: Footprints, kept: Mapping[str, str]) -> Iterator[Unit]:

@@ -24,7 +24,7 @@ class Workload:
         self, pipeline: Pipeline, sample: Sample, size: int, seconds: float, most_seconds: float
     ) -> None:
         """A pass takes up to `seconds`, or up to `most_seconds` if it then has two batches."""
-        self.rows = sample.fixed_size or 1
+        self.rows = sample.fixed_size or min(size, 2)  # a lone row trips many a `squeeze()`
         self._batches = lru_cache(4)(sample.batches)
         self.answers(pipeline, self.rows)  # the first call pays for lazy set-up
         while True:

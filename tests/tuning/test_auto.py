@@ -193,8 +193,9 @@ def test_a_pretrained_model_is_sized_from_its_configuration(tmp_path):
 
 
 def test_what_fits_nowhere_is_named():
-    with pytest.raises(PlacementError, match=r"'table' fits nowhere: it needs 4\.0 MiB"):
-        planned(spec_of(table(), max_memory={"cuda": "1MiB", "cpu": "2MiB"}))
+    for module, on_gpu in ((table(), "1MiB"), (table(shards=2), "1GiB")):
+        with pytest.raises(PlacementError, match=r"'table' fits nowhere: it needs 4\.0 MiB"):
+            planned(spec_of(module, max_memory={"cuda": on_gpu, "cpu": "2MiB"}))
     with pytest.raises(PlacementError, match=r"'table' fits nowhere: it needs 2\.0 PiB"):
         hetero.plan(spec_of(table(rows=1 << 40)), in_process=True)
 
