@@ -15,11 +15,14 @@ SHARING_A_FIXTURE = ("api/v2", "api/monitoring", "api", "split")
 LONGEST = (
     "api",
     "split",
-    "faults",
-    "pipeline",
     "actors",
+    "jobs",
+    "examples",
+    "faults",
     "docs",
     "service",
+    "pipeline",
+    "kernels",
     "api/v2",
     "api/monitoring",
 )

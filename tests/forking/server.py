@@ -126,6 +126,8 @@ def take_the_place_of(request, streams):
     sys.path[:] = request["path"]
     importlib.invalidate_caches()
     tempfile.tempdir = None
+    if threads := os.environ.get("OMP_NUM_THREADS"):  # as under a Ray job
+        sys.modules["torch"].set_num_threads(int(threads))
     sys.modules["torch"].seed()  # or all twins would draw the same numbers
     sys.modules["numpy"].random.seed()
 

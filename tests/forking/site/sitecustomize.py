@@ -8,7 +8,7 @@ import sys
 
 # Python, the loader or a library that the server has imported reads these only once.
 _READ_EARLY = (
-    *("CUDA_VISIBLE", "GLIBC_", "GOMP_", "HF_", "LD_", "MALLOC_", "OMP_", "THP_", "TORCH_"),
+    *("GLIBC_", "GOMP_", "HF_", "LD_", "MALLOC_", "OMP_", "THP_", "TORCH_"),
     *("PYTHONHASHSEED", "PYTHONWARNINGS", "TRANSFORMERS_"),
 )
 
@@ -17,6 +17,7 @@ def circumstances():
     """What a fork cannot take on. A process that differs from the server in it starts fresh."""
     namespaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "net", "pid")]
     variables = {name: value for name, value in os.environ.items() if name.startswith(_READ_EARLY)}
+    variables.pop("OMP_NUM_THREADS", None)  # which a twin tells torch itself
     return sys.prefix, os.getuid(), namespaces, variables
 
 
