@@ -35,7 +35,6 @@ def nothing_stays_reserved(ray_cluster):
     assert reservations() <= before
 
 
-@pytest.mark.long
 def test_five_workers_start_and_placement_does_not_change_the_weights(tmp_path):
     trace = tmp_path / "trace.json"
     with hetero.Pipeline(chain(*({"worker": f"w{n}"} for n in range(5))), trace=trace) as spread:

@@ -244,7 +244,6 @@ def test_statistics_have_tritons_fields_and_their_times_add_up(server):
     assert all({*batch} == {"batch_size", *phases} for batch in model["batch_stats"])
 
 
-@pytest.mark.long
 def test_no_counter_falls_when_a_worker_or_the_pipeline_is_replaced(server, client):
     def counters():
         lines = [e.rpartition(" ") for e in server.http.get("/metrics").text.splitlines()]
