@@ -34,7 +34,7 @@ def assert_refused(model, device_map, message, error=SpecError, **options):
         ({"mlp": "cdua"}, "'cdua', given for 'mlp', is not a device; did you mean 'cuda'"),
         ({"mlp": "disk"}, "'disk', given for 'mlp', is not a device"),
         ({}, "pass a dict"),
-        ("auto", "device_map is 'auto'"),
+        ("balanced", "device_map is 'balanced'"),
         (
             {"tied.table": "cpu", "tied.head": "cuda"},
             "'tied.table.weight' on cpu and 'tied.head.weight' on cuda are one tied weight",
