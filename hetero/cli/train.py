@@ -95,6 +95,7 @@ def train(
                 _tell(f"resuming from step {loop.step}, saved in {folder}")
             with start_pipeline(
                 loop.spec,
+                for_training=True,
                 address=address,
                 timeout=timeout,
                 wait_for_nodes=wait_for_nodes,

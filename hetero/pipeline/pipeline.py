@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import itertools
+import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -47,6 +48,8 @@ from hetero.storage.tensor_file import TensorFile, write_tensor_file, writing
 from hetero.transport.messages import RunMeta
 from hetero.worker.weights import Weights
 
+logger = logging.getLogger(__name__)
+
 
 class Pipeline(OnWorkers):
     """Its weights live in the actors, so `parameters()` is empty; `state_dict()` fetches them.
@@ -66,6 +69,7 @@ class Pipeline(OnWorkers):
         trace: a file for a timeline that Perfetto opens, written on closing.
         in_process: for debugging: run the workers on the calling thread, with no Ray or timeout.
         profile: a file from `hetero profile`, by which `device: auto` chooses.
+        for_training: refuse, rather than warn, if a GPU has room for its weights but not to train.
     """
 
     def __init__(
@@ -82,6 +86,7 @@ class Pipeline(OnWorkers):
         trace: Path | str | None = None,
         in_process: bool = False,
         profile: ProfileSource | None = None,
+        for_training: bool = False,
     ) -> None:
         super().__init__()
         if link not in ("auto", "ray"):
@@ -89,7 +94,7 @@ class Pipeline(OnWorkers):
         if trace is not None:
             check_writable(Path(trace), in_place=True)
         self.training = False
-        planner = Planner(spec, profile)
+        planner = Planner(spec, profile, for_training)
         if planner.spec.has_auto:
             planner.choose_devices(find_resources(address, in_process, with_memory=True))
         self.spec = planner.spec
@@ -114,6 +119,8 @@ class Pipeline(OnWorkers):
             history = history or stack.enter_context(contextlib.closing(History()))
             driver = self._driver = Driver(deployment, address, options)
             stack.callback(driver.close)
+            for note in driver.plan.notes:
+                logger.warning("%s: %s", deployment.label, note)
             self.requests = Requests(self.spec, driver.plan)
             trainer = Trainer(driver, self.blueprint, self.requests.caller)
             self._splitter = trainer.splitter
@@ -143,7 +150,8 @@ class Pipeline(OnWorkers):
     @property
     def plan(self) -> Plan:
         """Its notes include what trials have found since the start."""
-        return dataclasses.replace(self._driver.plan, notes=self.rows.notes)
+        plan = self._driver.plan
+        return dataclasses.replace(plan, notes=plan.notes + self.rows.notes)
 
     @property
     def driver(self) -> Driver:

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from hetero.errors import PlacementError
 from hetero.modules import Blueprint
 from hetero.modules.footprints import estimate_footprints
 from hetero.modules.metrics import resolve_metric
@@ -42,14 +43,17 @@ def plan(
     blueprint = planner.checked_blueprint()
     for name, metric in planner.spec.metrics.items() if find_spec("torchmetrics") else ():
         resolve_metric(name, metric)
-    return replace(planned, notes=notes_from_spec(blueprint))
+    return replace(planned, notes=planned.notes + notes_from_spec(blueprint))
 
 
 class Planner:
     """Devices are chosen once, and then stay in `spec`, however often the workers are placed."""
 
-    def __init__(self, spec: SpecSource, profile: ProfileSource | None = None) -> None:
+    def __init__(
+        self, spec: SpecSource, profile: ProfileSource | None = None, for_training: bool = False
+    ) -> None:
         self.spec = load_spec(spec)
+        self._for_training = for_training
         self._profile = None if profile is None else load_profile(profile, self.spec)
         self._placed: Placed | None = None
 
@@ -66,15 +70,11 @@ class Planner:
         return self._placed
 
     def schedule(self, resources: Resources) -> Plan:
-        # Sizes can take seconds to find, so only where a GPU's memory is there to compare with.
-        is_checked = any(node.gpu_memory for node in resources.nodes)
-        held = self._footprints.by_worker(self.spec) if is_checked else None
         choices = self._placed.choices if self._placed else ()
-        return replace(schedule(self.spec, resources, held), choices=choices)
+        return replace(self._within_gpu_memory(resources), choices=choices)
 
     def checked_blueprint(self) -> Blueprint:
-        blueprint = copy.copy(self._blueprint)
-        blueprint.spec = self.spec
+        blueprint = self._blueprint_of(self.spec)
         blueprint.check()
         check_device_maps(blueprint)
         return blueprint
@@ -85,6 +85,25 @@ class Planner:
 
         label, requests = f"pipeline '{self.spec.name}'", worker_requests(self.spec)
         return Deployment(label, requests, self.spec.fallback, schedule_now, setup)
+
+    def _within_gpu_memory(self, resources: Resources) -> Plan:
+        """With room to train, or else, since a spec that trains may only be served, with a note."""
+        if not any(node.gpu_memory for node in resources.nodes):
+            return schedule(self.spec, resources)  # sizes can take seconds to find
+        try:
+            return schedule(self.spec, resources, self._footprints.by_worker(self.spec))
+        except PlacementError as refusal:
+            if self._for_training or self.spec.optimizer is None:
+                raise
+            note = f"there is room for inference only: to train, {refusal}"
+        served = self.spec.model_copy(update={"optimizer": None})
+        held = estimate_footprints(self._blueprint_of(served)).by_worker(served)
+        return replace(schedule(self.spec, resources, held), notes=(note,))
+
+    def _blueprint_of(self, spec: PipelineSpec) -> Blueprint:
+        blueprint = copy.copy(self._blueprint)
+        blueprint.spec = spec
+        return blueprint
 
     @cached_property
     def _blueprint(self) -> Blueprint:

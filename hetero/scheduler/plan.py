@@ -135,7 +135,7 @@ class Plan:
     stages: tuple[Stage, ...]
     crossings: tuple[Crossing, ...]
     bundles: tuple[Bundle, ...]
-    notes: tuple[str, ...] = ()  # on rows that cannot be joined or cut
+    notes: tuple[str, ...] = ()  # such as on rows that cannot be joined or cut
     choices: tuple[Choice, ...] = ()
 
     def called_by(self, stage: Stage) -> list[Worker]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -50,8 +51,8 @@ def with_gpus(*free, name="gpus"):
     return replace(node(name, gpus=len(free)), gpu_memory=free)
 
 
-def planned(spec, resources=LAPTOP):
-    planner = Planner(spec)
+def planned(spec, resources=LAPTOP, for_training=True):
+    planner = Planner(spec, for_training=for_training)
     planner.choose_devices(resources)
     planner.checked_blueprint()
     return planner.schedule(resources)
@@ -224,6 +225,16 @@ def test_what_a_gpu_has_no_room_for_is_refused(spec, needed):
     assert "roomy" in {bundle.node for bundle in plan.bundles}
 
 
+def test_a_spec_that_trains_is_still_served_by_a_gpu_that_only_holds_its_weights():
+    spec, small = trained(linear("a", device="cuda")), with_gpus(3 * MIB)
+    (note,) = planned(spec, cluster(small), for_training=False).notes
+    assert re.search(r"inference only.*needs 4\.0 MiB.*3\.0 MiB free", note)
+    plan = planned(spec, cluster(small, with_gpus(5 * MIB, name="roomy")), for_training=False)
+    assert (plan.notes, plan.bundles[0].node) == ((), "roomy")
+    with pytest.raises(PlacementError, match=r"needs 1\.0 MiB.*1\.0 KiB free"):
+        planned(spec, cluster(with_gpus(1024)), for_training=False)
+
+
 def test_each_gpu_is_counted_once():
     spec = spec_of(linear("a", device="cuda"), linear("b", device="cuda:1"))
     with pytest.raises(PlacementError, match=r"other workers need 1\.0 MiB.*9\.0 MiB, 1\.0 KiB"):
@@ -238,6 +249,9 @@ def test_a_start_reads_the_gpus_memory_and_refuses_before_ray(monkeypatch):
     monkeypatch.setattr(compat, "free_gpu_bytes", lambda: [3 * MIB])
     with pytest.raises(PlacementError, match=r"needs 4\.0 MiB.*3\.0 MiB free"):
         hetero.Pipeline(spec_of(table(device="cuda")))
+    assert "inference only" in hetero.plan(trained(linear("a", device="cuda"))).notes[0]
+    with pytest.raises(PlacementError, match=r"needs 4\.0 MiB.*3\.0 MiB free"):
+        hetero.Pipeline(trained(linear("a", device="cuda")), for_training=True)
     with pytest.raises(PlacementError, match=r"needs 4\.0 MiB.*'0'.*3\.0 MiB free"):
         hetero.distribute(nn.Sequential(nn.Embedding(2048, 512)), {"0": "cuda"})
 
