@@ -12,6 +12,8 @@ digits, clicks, recommender and embed are the examples. dense is four wide layer
 waits 2 ms a row, as for a service, before a stand-in for a GPU that waits 3 ms and 0.4 ms a row.
 
 The chooser gets random graphs of 2 to 12 modules, for up to three GPUs, and a chain of 1,000.
+
+All of it takes about 13 minutes on two cores.
 """
 
 import argparse

@@ -33,6 +33,7 @@ _SHARE_FOR_A_PASS = 0.08  # at most, of the time that is left
 _SHARE_FOR_BATCH_SIZES = 0.5
 _SHARE_FOR_A_START = 0.8
 _SHARE_OF_MEMORY = 0.7
+_NEARLY_AS_FAST = 0.9
 _ROUNDS = 3
 _MOST_TRIALS = 3
 _OVERTIME_SECONDS = 30.0  # for the original, without whose rate there is no result
@@ -51,6 +52,8 @@ class Outcome:
 class _Basis(NamedTuple):
     """What was measured of the best pipeline so far, from which others are predicted."""
 
+    size: int
+    rate: float
     sizings: dict[str, Sizing]
     costs: Costs
     memory: int
@@ -69,7 +72,7 @@ class Tuner:
     _seconds: float  # for one measurement
     _workload: Workload
     _answers: Answers
-    _basis: _Basis
+    _bases: list[_Basis]
 
     def __init__(
         self,
@@ -144,12 +147,25 @@ class Tuner:
 
     def _study(self, pipeline: Pipeline, is_original: bool = False) -> None:
         """For the best pipeline so far, while it runs."""
+        rates: dict[int, float] = {}
         if not self._why_size_stays(pipeline):
-            self._try_batch_sizes(pipeline, is_original)
+            self._try_batch_sizes(pipeline, is_original, rates)
+        self._bases = [self._basis_at(pipeline, self._size, self._best.measured)]
+        # A larger batch that gains nothing now may relieve the worker that replicas leave slowest.
+        size = max(rates, default=0)
+        if (
+            size > self._size
+            and rates[size] > self._best.measured * _NEARLY_AS_FAST
+            and self._proposal(self._bases[0])[0] > self._best.measured * WORTH_A_CHANGE
+            and self._answers.are_given_by(pipeline, size)
+        ):
+            self._bases.append(self._basis_at(pipeline, size, rates[size]))
+
+    def _basis_at(self, pipeline: Pipeline, size: int, rate: float) -> _Basis:
         costs, memory = measure_costs(
-            pipeline, self._workload, self._size, self._seconds, self._resources
+            pipeline, self._workload, size, self._seconds, self._resources
         )
-        self._basis = _Basis(sizings_of(pipeline.plan), costs, memory)
+        return _Basis(size, rate, sizings_of(pipeline.plan), costs, memory)
 
     def _why_size_stays(self, pipeline: Pipeline) -> str | None:
         if self._sample.fixed_size:
@@ -161,7 +177,10 @@ class Tuner:
             return mixing
         return None if self._answers.have_rows else "the outputs do not have rows of one shape"
 
-    def _try_batch_sizes(self, pipeline: Pipeline, is_original: bool) -> None:
+    def _try_batch_sizes(
+        self, pipeline: Pipeline, is_original: bool, rates: dict[int, float]
+    ) -> None:
+        """It adds what it measures to `rates`."""
         workload, base, known = self._workload, self._size, self._best.measured
         stop_at, fastest = self._left * (1 - _SHARE_FOR_BATCH_SIZES), known
 
@@ -179,7 +198,7 @@ class Tuner:
                 self._tell(f"batches of {size}: {error}")
                 return None
             self._tell(f"batches of {size}: {rate:,.1f} rows/s")
-            fastest = max(fastest, rate)
+            fastest, rates[size] = max(fastest, rate), rate
             return rate
 
         most = min(workload.most_rows, MOST_ROWS)
@@ -213,38 +232,46 @@ class Tuner:
             moves = ", ".join(f"'{each.module}' on {each.device}" for each in placed.choices)
             actors = len({module.worker for module in placed.spec.modules})
             predicted = profile.batch_size / placed.seconds
-            self._try(draft.with_devices_of(placed.spec), f"{moves:.200}", predicted, actors)
+            self._try(
+                draft.with_devices_of(placed.spec), self._size, f"{moves:.200}", predicted, actors
+            )
 
     def _try_sizings(self) -> None:
         """Each trial that wins is the basis for the next, and the first that loses is the last."""
         for _ in range(_MOST_TRIALS):
-            present, costs, memory = self._basis
-            for_a_start = (self._left - self._trial_seconds) * _SHARE_FOR_A_START
-            most_actors = int(for_a_start / self._start_seconds(1) * costs.cores)
-            sizings = costs.best(most_actors, memory * _SHARE_OF_MEMORY)
-            predicted = self._best.measured * costs.seconds(present) / costs.seconds(sizings)
+            predicted, sizings, basis = max(map(self._proposal, self._bases), key=lambda e: e[0])
             if predicted <= self._best.measured * WORTH_A_CHANGE:
                 return
-            actors = costs.count_actors(sizings)
-            draft = self._best.draft.with_sizings(sizings, actors, self._resources)
-            if not self._try(draft, _in_words(sizings), predicted, actors):
+            actors, draft = basis.costs.count_actors(sizings), self._best.draft
+            draft = draft if basis.size == self._size else draft.with_batch_size(basis.size)
+            draft = draft.with_sizings(sizings, actors, self._resources)
+            change = f"{_in_words(sizings)}, in batches of {basis.size}"
+            if not self._try(draft, basis.size, change, predicted, actors):
                 return
 
-    def _try(self, draft: Draft, change: str, predicted: float, actors: int) -> bool:
+    def _proposal(self, basis: _Basis) -> tuple[float, dict[str, Sizing], _Basis]:
+        """The best sizings that there is time to start, after their predicted rate."""
+        costs, for_a_start = basis.costs, (self._left - self._trial_seconds) * _SHARE_FOR_A_START
+        most_actors = int(for_a_start / self._start_seconds(1) * costs.cores)
+        sizings = costs.best(most_actors, basis.memory * _SHARE_OF_MEMORY)
+        return basis.rate * costs.seconds(basis.sizings) / costs.seconds(sizings), sizings, basis
+
+    def _try(self, draft: Draft, size: int, change: str, predicted: float, actors: int) -> bool:
         """Whether it is the new best."""
         if self._start_seconds(actors) + self._trial_seconds > self._left:
             raise _OutOfTime
         try:
             with self._started(draft) as pipeline, _closing_after(pipeline, self._left):
-                if not self._answers.are_given_by(pipeline, self._size):
+                if not self._answers.are_given_by(pipeline, size):
                     self._tell(f"{change}: the answers differ")
                     return False
-                self._rate(pipeline, self._size, predicted, 0.5)  # every replica warms up
-                rate = self._rate(pipeline, self._size, predicted, 2.5)
+                self._rate(pipeline, size, predicted, 0.5)  # every replica warms up
+                rate = self._rate(pipeline, size, predicted, 2.5)
                 self._tell(f"{change}: {rate:,.1f} rows/s, where {predicted:,.1f} were predicted")
                 if rate <= self._best.measured * WORTH_A_CHANGE:
                     return False
                 self._best = replace(self._best, draft=draft, predicted=predicted, measured=rate)
+                self._size = size
                 self._study(pipeline)
                 return True
         except HeteroError as error:
@@ -259,7 +286,7 @@ class Tuner:
 
     def _start_seconds(self, actors: int) -> float:
         """Each actor takes a core while it imports torch."""
-        (seconds, started), cores = self._last_start, self._basis.costs.cores
+        (seconds, started), cores = self._last_start, self._bases[0].costs.cores
         return seconds * max(actors / cores, 1) / max(started / cores, 1)
 
     @property

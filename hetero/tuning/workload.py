@@ -10,7 +10,7 @@ from hetero.pipeline.pipeline import Pipeline
 from hetero.tuning.sample import Sample
 
 _MOST_ANSWER_BYTES = 128 << 20
-_BATCHES_FOR_A_REPLICA = 3  # or starting and ending would be much of what is timed
+_BATCHES_FOR_A_REPLICA = 6  # or starting and ending would be much of what is timed
 
 
 class Workload:
