@@ -131,6 +131,15 @@ def test_over_tls_with_a_token_sigterm_finishes_the_request_in_hand(tmp_path, ce
         assert "secret" not in server.log
 
 
+def test_an_idle_client_over_tls_does_not_hold_up_a_stop(certificate):
+    trust = ssl.create_default_context(cafile=certificate[0])
+    flags = ["--ssl-certfile", certificate[0], "--ssl-keyfile", certificate[1]]
+    with Server(*flags, "--in-process", tls=trust) as server:
+        assert server.http.get("/healthz").status_code == 200  # and the connection stays open
+        server.process.terminate()
+        assert server.process.wait(25) == 0  # the event loop itself gives up on TLS after 30 s
+
+
 @pytest.mark.slow
 def test_a_request_past_the_deadline_gives_504_and_the_next_one_works(tmp_path):
     gate = GateControl(tmp_path)

@@ -25,6 +25,7 @@ MIN_BYTES_PER_SECOND = 4096
 CHECK_SECONDS = 0.25
 
 _MIN_STALL_SECONDS = 2.0  # a network's own hiccups must not count, however short the deadline
+_LINGER_SECONDS = 1.0  # an idle client never answers the end of TLS, and would hold up a stop
 _PARSED_BYTES = 16 * 1024  # at a time, since a parsed head may take a hundred times its size
 
 
@@ -73,7 +74,7 @@ class BoundedConnection(HttpToolsProtocol):
     __slots__ = (
         *("_answers", "_download", "_stall_seconds", "_running", "_sending", "_upload"),
         *("_body_left", "_head_bytes", "_is_answer_leaving", "_is_in_body", "_received"),
-        *("_expects_data", "_is_parsing"),
+        *("_expects_data", "_is_parsing", "_lingered"),
     )
 
     flow: _BoundedFlowControl
@@ -83,6 +84,7 @@ class BoundedConnection(HttpToolsProtocol):
         self._stall_seconds = max(deadline, _MIN_STALL_SECONDS)
         self._answers = answers
         self._upload, self._download = RateMonitor(), RateMonitor()
+        self._lingered = 0.0
         self._received = 0
         self._head_bytes = 0
         self._body_left = 0
@@ -167,7 +169,9 @@ class BoundedConnection(HttpToolsProtocol):
     def check_progress(self) -> None:
         """Called every `CHECK_SECONDS`. Ends the connection if its client has stalled."""
         if self._sending.is_waiting():
-            if self._download.update(self._sending.delivered()) > self._stall_seconds:
+            self._lingered = self._lingered + CHECK_SECONDS if self._sending.is_lingering() else 0
+            seconds_behind = self._download.update(self._sending.delivered())
+            if seconds_behind > self._stall_seconds or self._lingered > _LINGER_SECONDS:
                 self._cut_off()
             return
         self._download.seconds_behind = 0

@@ -63,16 +63,13 @@ class SendQueue:
         """Whether the client has yet to read something, or to end a closing connection."""
         return self._transport.get_write_buffer_size() > 0 or self.is_closing()
 
-    def delivered(self) -> int:
-        """A count that grows as the client reads. With TLS it may also fall back.
+    def is_lingering(self) -> bool:
+        """The client has everything, and only TLS still waits for it to close its own side."""
+        return self._transport.is_closing() and not self._under_way()
 
-        The kernel takes more only once megabytes have left, so its own queue is asked too.
-        """
-        own_socket = self.get_extra_info("socket")
-        if own_socket is None:
-            return self._written
-        (in_kernel,) = _INT.unpack(fcntl.ioctl(own_socket, termios.TIOCOUTQ, _INT.pack(0)))
-        return self._written - self._transport.get_write_buffer_size() - in_kernel
+    def delivered(self) -> int:
+        """A count that grows as the client reads. With TLS it may also fall back."""
+        return self._written - self._under_way()
 
     def abort(self) -> None:
         """Close at once. Mid-answer it sends a TCP reset, so that the kernel frees its buffer."""
@@ -85,6 +82,14 @@ class SendQueue:
         self._is_closing = True
         self._budget.release(sum(map(len, self._queue)))
         self._queue.clear()
+
+    def _under_way(self) -> int:
+        """The kernel takes more only once megabytes have left, so its own queue is asked too."""
+        own_socket = self.get_extra_info("socket")
+        if own_socket is None:
+            return 0
+        (in_kernel,) = _INT.unpack(fcntl.ioctl(own_socket, termios.TIOCOUTQ, _INT.pack(0)))
+        return int(self._transport.get_write_buffer_size() + in_kernel)
 
     def _flush(self) -> None:
         while self._queue and not self.is_paused:
