@@ -1,10 +1,16 @@
 """Jagged nested tensors, taken apart and put together. torch has few operators for their rows."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+# In every process that makes a jagged tensor, torch would warn of a call that it makes itself.
+logging.getLogger("torch.fx._symbolic_trace").addFilter(
+    lambda record: record.funcName != "is_fx_tracing_warning"
+)
 
 
 def is_jagged(value: Any) -> bool:
