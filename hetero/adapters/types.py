@@ -52,6 +52,11 @@ def convert(value: Any, to: torch.dtype | torch.device | Tensor | str) -> Any:
     return map_tensors(convert_tensor, value)
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    """As a spec writes it: `float32`."""
+    return str(dtype).removeprefix("torch.")
+
+
 def type_name(tensor: Tensor) -> str:
     """The Torch7 name of a tensor's type and device, which `convert` takes back."""
     if not isinstance(tensor, Tensor):

@@ -160,7 +160,8 @@ def _check_cluster_gpus(report: _Report, count: int) -> None:
 
 
 def _a_cost_for_each_type_and_gpu(count: int) -> dict[str, Any]:
-    from hetero.kernels.types import COST_TYPES, short_name
+    from hetero.adapters.types import dtype_name
+    from hetero.kernels.types import COST_TYPES
 
     workers = [f"gpu{index}" for index in range(count)]
     modules = [
@@ -170,7 +171,7 @@ def _a_cost_for_each_type_and_gpu(count: int) -> dict[str, Any]:
             "inputs": ["x"],
             "device": f"cuda:{index}",
             "worker": worker,
-            "dtype": short_name(dtype),
+            "dtype": dtype_name(dtype),
         }
         for index, worker in enumerate(workers)
         for dtype in COST_TYPES
@@ -185,6 +186,6 @@ def _a_cost_for_each_type_and_gpu(count: int) -> dict[str, Any]:
 
 
 def _module_name(worker: str, dtype: "torch.dtype") -> str:
-    from hetero.kernels.types import short_name
+    from hetero.adapters.types import dtype_name
 
-    return f"{worker}_{short_name(dtype)}"
+    return f"{worker}_{dtype_name(dtype)}"

@@ -3,11 +3,8 @@
 import torch
 from torch import Tensor
 
+from hetero.adapters.types import dtype_name
 from hetero.data.input_errors import element_error, input_error
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def integer_range(dtype: torch.dtype) -> tuple[int, int]:

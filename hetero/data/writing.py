@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from hetero.adapters import ragged
+from hetero.adapters.types import dtype_name
 from hetero.data.jsonable import dump_json, to_array
-from hetero.data.narrowing import dtype_name
 from hetero.errors import ConversionError, SpecError, StorageError, fix_for
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from hetero.adapters.layout import without_gaps
+from hetero.adapters.types import dtype_name
 from hetero.errors import KernelError
 from hetero.kernels.compiler import TILE_BYTES, compile_kernel
 from hetero.kernels.driver import LoadedKernels
-from hetero.kernels.types import COST_TYPES, short_name
+from hetero.kernels.types import COST_TYPES
 
 # Several waves of blocks on the largest GPU, so that none idles for long at the end, yet few enough
 # for one block to add their partial sums. Being the same on every GPU, it keeps the sum the same.
@@ -75,7 +76,7 @@ def _launch(operation: str, x: Tensor, blocks: int, *arguments: Tensor | int) ->
 
 @functools.cache
 def _kernel_name(operation: str, dtype: torch.dtype) -> str:
-    return f"{operation}_{short_name(dtype)}"
+    return f"{operation}_{dtype_name(dtype)}"
 
 
 @functools.cache

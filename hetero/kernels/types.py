@@ -8,7 +8,3 @@ COST_TYPES = {
     torch.float32: torch.float32,
     torch.float64: torch.float64,
 }
-
-
-def short_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

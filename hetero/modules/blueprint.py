@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from hetero.adapters.types import dtype_name
 from hetero.errors import SpecError
 from hetero.modules.building import check_module_arguments, construct
 from hetero.modules.catalogue import is_foreign, is_pretrained, resolve
@@ -61,7 +62,7 @@ class Blueprint:
                 described[reference] = lists[reference], (-1,)
             elif (shape := self._probes.shape(reference)) is not None:
                 dtype = self._probes.small.value(reference).dtype
-                described[reference] = str(dtype).removeprefix("torch."), shape
+                described[reference] = dtype_name(dtype), shape
             else:
                 described[reference] = None, None
         return described

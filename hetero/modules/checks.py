@@ -3,9 +3,9 @@
 import inspect
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor, nn
 
+from hetero.adapters.types import dtype_name
 from hetero.errors import ModuleError, SpecError, summarize
 from hetero.modules import builtin
 from hetero.modules.calling import pick
@@ -129,7 +129,7 @@ def _check_dtype(spec: ModuleSpec, module: nn.Module, probes: Probes) -> None:
         fix = "drop `cast_in: false`" if value.is_floating_point() else "put a Cast in between"
         raise _fault(
             f"modules.{spec.name}.inputs",
-            f"{spec.type} computes in {_name(own)}, so it cannot take "
+            f"{spec.type} computes in {dtype_name(own)}, so it cannot take "
             f"{_describe(spec.references[0], probes)}; {fix}",
         )
 
@@ -165,11 +165,9 @@ def _describe(reference: str, probes: Probes) -> str:
     shape = probes.shape(reference)
     if shape is None:
         return f"'{reference}' (a tuple)"
-    return f"'{reference}' ({_name(probes.small.value(reference).dtype)} of shape {list(shape)})"
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+    return (
+        f"'{reference}' ({dtype_name(probes.small.value(reference).dtype)} of shape {list(shape)})"
+    )
 
 
 def _fault(field: str, cause: str) -> SpecError:

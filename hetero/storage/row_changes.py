@@ -24,6 +24,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from hetero.adapters.types import dtype_name
 from hetero.errors import explaining_os_errors
 from hetero.storage.checkpoint import FileSum, check_file, flush_folder, read_sealed, sealed
 from hetero.storage.state_dicts import ChunkedStateDict, Source, TensorInfo
@@ -121,9 +122,7 @@ class IncrementWriter:
         own = self._files | {f"{self._id}.rows": FileSum(self._rows.tell(), self._checksum)}
         changes = Changes(step, [], {}, {}) if earlier is None else earlier
         kept = {name: each for name, each in changes.files.items() if name.endswith(".rows")}
-        infos = {
-            n: (str(dtype).removeprefix("torch."), size) for n, (dtype, size) in by_rows.items()
-        }
+        infos = {n: (dtype_name(dtype), size) for n, (dtype, size) in by_rows.items()}
         changes = Changes(
             step, [*changes.increments, self._id], changes.by_rows | infos, kept | own
         )

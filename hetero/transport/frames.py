@@ -19,6 +19,7 @@ from msgspec import Meta, MsgspecError, Struct, msgpack
 from torch import Tensor
 
 from hetero.adapters import adapt
+from hetero.adapters.types import dtype_name
 from hetero.errors import ConversionError, WireError, summarize
 from hetero.transport.messages import Header, id_of, undelivered
 from hetero.transport.values import NOTHING, FlatValue
@@ -35,7 +36,7 @@ PREFIX = struct.Struct("<Iqq")
 _PADDING = bytes(ALIGNMENT)
 _CPU = torch.device("cpu")
 _NAMES = {
-    dtype: str(dtype).removeprefix("torch.")
+    dtype: dtype_name(dtype)
     for dtype in vars(torch).values()
     if type(dtype) is torch.dtype and not str(dtype).startswith("torch.q")  # not quantized
 }

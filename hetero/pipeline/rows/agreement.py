@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hetero.adapters import ragged
+from hetero.adapters.types import dtype_name
 from hetero.scheduler import Plan
 from hetero.spec import PipelineSpec
 
@@ -53,7 +54,7 @@ def _are_close(one: Any, other: Any, tolerance: float) -> bool:
     one, other = one.to_dense(), other.to_dense()
     if not (one.is_floating_point() or one.is_complex()):
         return torch.equal(one, other)
-    tolerance = max(tolerance, _TOLERANCES.get(str(one.dtype).removeprefix("torch."), 0.0))
+    tolerance = max(tolerance, _TOLERANCES.get(dtype_name(one.dtype), 0.0))
     wide = torch.complex128 if one.is_complex() else torch.float64
     one, other = one.to(wide), other.to(wide)
     return torch.allclose(one, other, tolerance, tolerance * _typical_size(other), equal_nan=True)
