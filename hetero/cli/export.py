@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Option, echo
 
 from hetero.cli import options
+from hetero.cli.destinations import check_outlives_job
 from hetero.cli.loading import open_spec
-from hetero.cli.ray_job import check_outlives_job
 from hetero.errors import SpecError
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Option, echo
 
 from hetero.cli import options
+from hetero.cli.destinations import check_destinations
 from hetero.cli.loading import open_spec
 from hetero.errors import SpecError
 
@@ -25,6 +26,7 @@ def plan(
 ) -> None:
     """Check a spec, and show its workers, stages, crossings and casts. Starts no actor."""
     loaded = open_spec(spec, fallback=fallback, weights=weights)
+    check_destinations({"--svg": svg}, spec=spec, weights=loaded.weights, profile=profile)
 
     from hetero.pipeline import planning
     from hetero.scheduler import fallback_notes, to_json, to_svg, to_table

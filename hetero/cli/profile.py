@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from typer import Option, echo
 
 from hetero.cli import options
+from hetero.cli.destinations import check_destinations
 from hetero.cli.loading import open_spec, start_pipeline
-from hetero.cli.ray_job import check_outlives_job
 from hetero.cli.signals import exit_on_stop_signals
 from hetero.errors import InputError
 
@@ -36,6 +36,9 @@ def profile(
     """Measure each module's time and memory and each crossing, and name what sets the pace."""
     exit_on_stop_signals()
     loaded = open_spec(spec, fallback=fallback, weights=weights)
+    check_destinations(
+        {"--output": output, "--svg": svg}, spec=spec, data=data, weights=loaded.weights
+    )
 
     from hetero.actors.cluster import connect
     from hetero.data import TableOptions
@@ -47,10 +50,8 @@ def profile(
     from hetero.tuning.profiling import profile_spec
     from hetero.tuning.sample import Sample
 
-    for flag, path in (("--output", output), ("--svg", svg)):
-        if path is not None:
-            check_outlives_job(flag, path)
-            check_writable(path, in_place=False)
+    for path in filter(None, (output, svg)):
+        check_writable(path, in_place=False)
     with redirect_stdout(sys.stderr):  # nothing that a module prints may get into the JSON
         plan(loaded, address=address)
         table, notes = TableOptions(**table_flags), []

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option, echo
 
 from hetero.cli import options
+from hetero.cli.destinations import check_destinations
 from hetero.cli.loading import open_spec, start_pipeline
-from hetero.cli.ray_job import check_outlives_job
 from hetero.cli.signals import exit_on_stop_signals
 from hetero.errors import SpecError
 
@@ -73,8 +73,8 @@ def run(
     """Run a pipeline on some data: at once, printing its outputs as JSON, or as a job."""
     exit_on_stop_signals()
     loaded = open_spec(spec, fallback=fallback, weights=weights)
-    check_outlives_job("--output", output)
-    check_outlives_job("--trace", trace)
+    check_destinations({"--output": output, "--trace": trace}, spec=spec, weights=loaded.weights)
+    check_destinations({"--trace": trace}, data=data)  # outputs may take their inputs' place
 
     from hetero.data import TableOptions, dump_json
     from hetero.data.row_writing import is_row_format
@@ -95,7 +95,7 @@ def run(
     if output is not None and is_row_format(output):
         from hetero.jobs.run_job import JobOptions
 
-        _check_job_output(output, trace)
+        _check_job_output(output)
         columns = list(dict.fromkeys(filter(None, map(str.strip, keep.split(",")))))
         size = batch_size or (loaded.batching.max_size if loaded.batching else DEFAULT_BATCH_SIZE)
         skips = on_error is OnError.SKIP
@@ -111,7 +111,7 @@ def run(
             ".parquet, .jsonl or .csv"
         )
     if output is not None:
-        _check_output(output, trace, loaded)
+        _check_output(output, loaded)
     with redirect_stdout(sys.stderr):
         outputs = _run_at_once(loaded, data, table, batch_size, start)
     if output is None:
@@ -164,25 +164,20 @@ def _run_job(
     return job.summary()
 
 
-def _check_job_output(output: Path, trace: Path | None) -> None:
+def _check_job_output(output: Path) -> None:
     from hetero.data.writing import check_writable
 
     check_writable(output, in_place=False)
     if output.exists() and not output.is_file():
         raise SpecError(f"{output}: a job writes its output whole, so it needs a regular file")
-    if trace is not None and trace.resolve() == output.resolve():
-        raise SpecError(f"{output}: both --output and --trace name this file; give each its own")
 
 
-def _check_output(output: Path, trace: Path | None, spec: "PipelineSpec") -> None:
+def _check_output(output: Path, spec: "PipelineSpec") -> None:
     """Refuse before the work whatever is sure to keep its result from being written."""
     from hetero.data.writing import check_holds, check_output_path, holds_only_tensors
     from hetero.modules import Blueprint
 
     check_output_path(output)
-    is_stream = output.exists() and not output.is_file()
-    if trace is not None and trace.resolve() == output.resolve() and not is_stream:
-        raise SpecError(f"{output}: both --output and --trace name this file; give each its own")
     if holds_only_tensors(output):
         with redirect_stdout(sys.stderr):  # The user's modules may print as they are built.
             blueprint = Blueprint(spec)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from hetero.cli import options
-from hetero.cli.ray_job import check_outlives_job
+from hetero.cli.destinations import check_outlives_job
 from hetero.errors import SpecError
 
 

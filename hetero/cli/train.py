@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from typer import Exit, Option, echo
 
 from hetero.cli import options
+from hetero.cli.destinations import check_destinations, check_outlives_job
 from hetero.cli.loading import open_spec, start_pipeline
-from hetero.cli.ray_job import check_outlives_job
 from hetero.cli.signals import StopRequest, exit_on_stop_signals
 from hetero.errors import SpecError
 
@@ -60,7 +60,9 @@ def train(
             raise SpecError(f"{spec}: training needs `{field}` in the spec; add it", field)
     folder = checkpoint or Path("checkpoints", loaded.name)
     check_outlives_job("--checkpoint", folder)
-    check_outlives_job("--trace", trace)
+    check_destinations(
+        {"--trace": trace}, spec=spec, data=data, validation=validation, weights=loaded.weights
+    )
 
     from hetero.cli.progress import showing_progress
     from hetero.data import TableOptions, dump_json

@@ -10,8 +10,8 @@ from typing import Annotated, Any
 from typer import Option, echo
 
 from hetero.cli import options
+from hetero.cli.destinations import check_destinations
 from hetero.cli.loading import open_spec
-from hetero.cli.ray_job import check_outlives_job
 from hetero.cli.signals import exit_on_stop_signals
 from hetero.errors import SpecError
 
@@ -38,7 +38,7 @@ def tune(
         raise SpecError(f"--max-seconds is {max_seconds:g}; give a number above 0, such as 60")
     exit_on_stop_signals()
     loaded = open_spec(spec, fallback=fallback, weights=weights)
-    check_outlives_job("--output", output)
+    check_destinations({"--output": output}, data=data, weights=loaded.weights, profile=profile)
 
     from hetero.actors.cluster import connect
     from hetero.data import TableOptions, dump_json

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import io
 import os
+import shutil
 import uuid
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
@@ -147,6 +148,8 @@ def replacing(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
     draft = draft or _partial_beside(path)
     try:
         with draft.open("wb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(path, draft)  # a private file stays private
             yield file
             file.flush()
             os.fsync(file.fileno())

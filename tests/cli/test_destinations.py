@@ -1,0 +1,54 @@
+"""No flag that names a file to write can destroy a file that the command reads."""
+
+import stat
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from typer.testing import CliRunner
+
+from hetero.cli.main import app
+from hetero.data.writing import write_atomically
+from hetero.errors import SpecError
+
+SPEC = """
+inputs: {x: {shape: [-1, 1]}}
+modules:
+  - {name: y, type: Linear, args: {in_features: 1, out_features: 1, bias: false}}
+  - {name: cost, type: L1Cost}
+loss: cost
+optimizer: SGD
+weights: w.safetensors
+"""
+
+
+@pytest.mark.parametrize(
+    ("command", "fault"),
+    [
+        ("plan s.yaml --svg s.yaml", "the spec itself; name another --svg"),
+        ("run s.yaml --data d.csv --output w.safetensors", "the weights itself"),
+        ("run s.yaml --data d.csv --trace d.csv", "the data itself; name another --trace"),
+        ("train s.yaml --data d.csv --trace link.csv", "the data itself"),
+        ("profile s.yaml --data d.csv --output d.csv", "the data itself"),
+        ("profile s.yaml --data d.csv --output s.yaml", "the spec itself"),
+        ("profile s.yaml --data d.csv --output new --svg ./new", "both --output and --svg"),
+        ("tune s.yaml --data d.csv --output link.csv", "the data itself"),
+    ],
+)
+def test_an_input_is_not_overwritten(tmp_path, monkeypatch, command, fault):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    (tmp_path / "s.yaml").write_text(SPEC)
+    (tmp_path / "d.csv").write_text("x\n1\n2\n")
+    (tmp_path / "link.csv").symlink_to("d.csv")
+    save_file({"y.weight": torch.ones(1, 1)}, "w.safetensors")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(SpecError, match=fault):
+        CliRunner().invoke(app, command.split(), catch_exceptions=False)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_replaced_file_keeps_its_permissions(tmp_path):
+    (path := tmp_path / "private").touch(0o600)
+    write_atomically(path, b"new")
+    assert (path.read_bytes(), stat.S_IMODE(path.stat().st_mode)) == (b"new", 0o600)
