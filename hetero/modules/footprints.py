@@ -64,7 +64,8 @@ class _Estimator:
         }
         references = {each for module in self._spec.modules for each in module.references}
         known = {each: sizes.bytes_of(self._tensors_of(each)) for each in references}
-        return Footprints(modules, {k: v for k, v in known.items() if v}, list(self._shared))
+        value_bytes = {reference: size for reference, size in known.items() if size}
+        return Footprints(modules, value_bytes, self._rows, list(self._shared))
 
     def _of(self, spec: ModuleSpec) -> Footprint:
         if is_pretrained(spec.type) and spec.type not in _PRETRAINED_WEIGHTS:

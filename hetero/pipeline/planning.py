@@ -1,6 +1,7 @@
 """From a spec to a plan for the cluster as it is now."""
 
 import copy
+import math
 from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
@@ -17,7 +18,7 @@ from hetero.pipeline.setup import PipelineSetup
 from hetero.runtime.deployment import Deployment
 from hetero.runtime.resources import find_resources, measure_memory
 from hetero.scheduler import Plan, Resources, schedule, worker_requests
-from hetero.scheduler.auto import Placed, place_automatically
+from hetero.scheduler.auto import Placed, most_rows, place_automatically
 from hetero.scheduler.footprints import Footprints
 from hetero.scheduler.profile import ProfileSource, load_profile
 from hetero.spec import PipelineSpec, load_spec
@@ -69,6 +70,12 @@ class Planner:
             self.spec = self._placed.spec
         return self._placed
 
+    def most_rows(self, placed: PipelineSpec, resources: Resources) -> float:
+        """Of a batch, for the `auto` modules to fit the devices that they have in `placed`."""
+        if not self.spec.has_auto:
+            return math.inf
+        return most_rows(self.spec, placed, self._footprints, resources)
+
     def schedule(self, resources: Resources) -> Plan:
         choices = self._placed.choices if self._placed else ()
         return replace(self._within_gpu_memory(resources), choices=choices)
@@ -112,4 +119,6 @@ class Planner:
     @cached_property
     def _footprints(self) -> Footprints:
         estimated = estimate_footprints(self._blueprint)
-        return estimated if self._profile is None else estimated.with_profile(self._profile)
+        if self._profile is None:
+            return estimated
+        return estimated.with_profile(self._profile, estimated.rows if self.spec.batching else 1)

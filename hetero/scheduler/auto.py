@@ -1,5 +1,7 @@
 """`device: auto`: from a spec that leaves devices open to one that names them all."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -27,9 +29,7 @@ class Placed:
 
 
 def place_automatically(spec: PipelineSpec, footprints: Footprints, resources: Resources) -> Placed:
-    devices = {module.worker: module.device for module in spec.modules}
-    on_gpus = (e.replicas for name, e in spec.workers.items() if devices.get(name, name) != CPU)
-    room = capacities(spec.max_memory, resources, max(on_gpus, default=1))
+    room = _room(spec, resources)
     kept = _kept_on_cpu(spec, footprints)
     problem = Problem(
         list(_units(spec, footprints, kept)),
@@ -39,11 +39,36 @@ def place_automatically(spec: PipelineSpec, footprints: Footprints, resources: R
     )
     chosen = {choice.module: choice for choice in choose(problem, footprints.is_measured)}
     sizes = {unit.name: unit.bytes for unit in problem.units}
-    _check_kept_fit({name: sizes[name] for name in kept}, room[CPU])
+    check_fit_on_cpu({name: sizes[name] for name in kept}, room[CPU])
     chosen |= {name: Choice(name, CPU, sizes[name], reason) for name, reason in kept.items()}
     choices = tuple(chosen[module.name] for module in spec.modules if module.name in chosen)
     placed = {unit.name: unit.pinned or chosen[unit.name].device for unit in problem.units}
     return Placed(_with_devices(spec, placed, footprints), choices, cost(problem, placed))
+
+
+def most_rows(
+    spec: PipelineSpec, placed: PipelineSpec, footprints: Footprints, resources: Resources
+) -> float:
+    """The largest batch whose activations leave room for what `auto` has put on each device."""
+    devices = {module.name: module.device for module in placed.modules}
+    held, activations = Counter[str](), Counter[str]()
+    for unit in _units(spec, footprints, {}):
+        held[unit.pinned or devices[unit.name]] += unit.bytes
+    for name, device in devices.items():
+        activations[device] += footprints.modules[name].activation_bytes
+    chosen = {devices[module.name] for module in spec.modules if module.device == AUTO}
+    growths = [
+        (room - held[device]) / activations[device]
+        for device, room in _room(spec, resources).items()
+        if device in chosen and activations[device]
+    ]
+    return footprints.rows * (1 + min(growths, default=math.inf))
+
+
+def _room(spec: PipelineSpec, resources: Resources) -> dict[str, float]:
+    devices = {module.worker: module.device for module in spec.modules}
+    on_gpus = (e.replicas for name, e in spec.workers.items() if devices.get(name, name) != CPU)
+    return capacities(spec.max_memory, resources, max(on_gpus, default=1))
 
 
 def _kept_on_cpu(spec: PipelineSpec, footprints: Footprints) -> dict[str, str]:
@@ -62,7 +87,7 @@ def _kept_on_cpu(spec: PipelineSpec, footprints: Footprints) -> dict[str, str]:
     return kept
 
 
-def _check_kept_fit(sizes: Mapping[str, int], capacity: float) -> None:
+def check_fit_on_cpu(sizes: Mapping[str, int], capacity: float) -> None:
     if (total := sum(sizes.values())) > capacity:
         name = max(sizes, key=sizes.__getitem__)
         raise PlacementError(

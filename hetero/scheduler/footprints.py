@@ -33,15 +33,22 @@ class Footprint:
 class Footprints:
     modules: Mapping[str, Footprint]
     value_bytes: Mapping[str, int]  # for one batch, by reference, where known
+    rows: int  # of the batch whose activations are counted
     shared_weights: Sequence[tuple[str, str]] = ()  # pairs of modules
     crossing_seconds: Mapping[str, float] = field(default_factory=dict)  # by reference
     is_measured: bool = False
 
-    def with_profile(self, profile: Profile) -> "Footprints":
+    def with_profile(self, profile: Profile, least_rows: int) -> "Footprints":
+        """Activations grow in proportion, if the profile's batch had fewer rows."""
         measured = {each.name: each for each in profile.modules}
+        rows = max(profile.batch_size, least_rows)
         return replace(
             self,
-            modules={name: _measured(each, measured[name]) for name, each in self.modules.items()},
+            modules={
+                name: _measured(each, measured[name], rows / profile.batch_size)
+                for name, each in self.modules.items()
+            },
+            rows=rows,
             value_bytes=profile.value_bytes,
             # The receiver takes about as long as the sender.
             crossing_seconds={e.value: 2 * e.seconds for e in profile.crossings if e.link},
@@ -59,7 +66,7 @@ class Footprints:
         return held
 
 
-def _measured(estimate: Footprint, measured: ModuleProfile) -> Footprint:
+def _measured(estimate: Footprint, measured: ModuleProfile, growth: float) -> Footprint:
     seconds = measured.training_seconds or measured.seconds
     on_cpu = seconds.get("cpu", seconds.get("cuda", 0.0) * _GPU_SPEEDUP)
     training_bytes = measured.gradient_bytes + measured.optimizer_bytes
@@ -67,7 +74,7 @@ def _measured(estimate: Footprint, measured: ModuleProfile) -> Footprint:
         estimate,
         weight_bytes=estimate.weight_bytes if estimate.is_known else measured.weight_bytes,
         training_bytes=max(estimate.training_bytes, training_bytes),
-        activation_bytes=measured.activation_bytes,
+        activation_bytes=round(measured.activation_bytes * growth),
         cpu_seconds=on_cpu,
         gpu_seconds=seconds.get("cuda", on_cpu / _GPU_SPEEDUP),
         is_known=True,

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from hetero.modules import sizes
 from hetero.runtime.resources import find_resources
 from hetero.scheduler import WorkerRequest, place
+from hetero.scheduler.auto import check_fit_on_cpu
 from hetero.scheduler.choosing import choose
 from hetero.scheduler.costs import CPU, Edge, Problem, Unit, crossing_seconds
 from hetero.scheduler.plan import Choice, choices_table
@@ -67,9 +68,22 @@ def choose_device_map(
     for (path, block), (following, _) in pairwise(blocks.items()):
         width = _width_of(block) or width
         edges.append(Edge(path, following, crossing_seconds(4 * _POSITIONS * width)))
+    loose = {
+        name: size_of(model, [each])
+        for name, each in (*model.named_parameters(), *model.named_buffers())
+        if id(each) not in holders
+    }
+    units += [Unit(name, size, 0.0, 0.0, CPU) for name, size in loose.items()]
     choices = choose(Problem(units, edges, capacities, ties))
-    device_map = DeviceMap(_merged(model, "", {each.module: each.device for each in choices}))
-    device_map.choices = tuple(choices)
+    devices = {each.module: each.device for each in choices}
+    device, *others = set(devices.values()) or [CPU]
+    if not others and sum(unit.bytes for unit in units) <= capacities[device]:
+        device_map, reason = DeviceMap({"": device}), "the whole model fits there"
+    else:
+        check_fit_on_cpu(loose, capacities[CPU])
+        device_map = DeviceMap(_merged(model, "", devices))
+        device, reason = CPU, "its module is cut, so it stays in your process"
+    device_map.choices = (*choices, *(Choice(name, device, e, reason) for name, e in loose.items()))
     return device_map
 
 

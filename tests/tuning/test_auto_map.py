@@ -76,6 +76,17 @@ def test_torchs_own_layers_and_a_transformers_blocks_are_not_cut():
     assert device_map["lm_head"] == device_map["transformer.wte"] == "cpu"
 
 
+def test_the_models_own_weights_are_counted_and_explained():
+    model = Tower(layers=1)
+    model.positions = nn.Parameter(torch.zeros(1024, 128))  # 512 KiB
+    assert auto(model, {"cuda": "1MiB"}) == {"": "cuda"}
+    cut = auto(model, {"cuda": 400 * KIB})
+    assert "" not in cut and cut["table"] == "cuda"
+    assert cut.choices[-1].module == "positions" and "stays in your process" in cut.explain()
+    with pytest.raises(PlacementError, match=r"'positions' fits nowhere: it needs 512\.0 KiB"):
+        auto(model, {"cuda": 400 * KIB, "cpu": 400 * KIB})
+
+
 def test_a_refusal_leaves_the_model_as_it_was():
     model = Tower()
     with pytest.raises(PlacementError, match=r"'table' fits nowhere: it needs 256\.0 KiB"):

@@ -126,6 +126,22 @@ def test_a_profile_decides_who_gets_the_gpu(data):
     assert " ms a batch" in measured.choices[1].reason
 
 
+def test_a_profiles_activations_grow_with_the_specs_batch(data):
+    layer = SPEC["modules"][0] | {"device": "auto"}
+    spec = SPEC | {"modules": [layer], "loss": None, "optimizer": None, "outputs": ["wide"]}
+    profile = measure(spec, data)
+    choices = [
+        hetero.plan(
+            spec | {"batching": {"max_size": rows}, "max_memory": {"cuda": "100KiB"}},
+            in_process=True,
+            profile=profile,
+        ).choices[0]
+        for rows in (1, 8, 800)
+    ]
+    assert [(each.bytes - WEIGHT_BYTES) / VALUE_BYTES for each in choices] == [1, 1, 100]
+    assert choices[-1].device == "cpu"
+
+
 def test_modules_are_also_run_on_the_other_kind_of_device(data):
     spec = load_spec(SPEC | {"max_memory": {"cuda": "1GiB"}})
     profile = measure(spec, data, has_gpu=True)
