@@ -70,7 +70,7 @@ class Draft:
                 fields["device"] = module.device
                 if module.worker != module.device and not module.device_map:
                     fields["worker"] = module.worker
-        return self._with(modules=list(written.values()))._with_workers(placed.workers)
+        return self._with_workers(placed.workers)._with(modules=list(written.values()))
 
     def with_sizings(self, sizings: Mapping[str, Sizing], actors: int, on: Resources) -> Self:
         """A worker of one thread reserves a CPU if each actor can have one, and else a little."""

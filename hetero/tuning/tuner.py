@@ -175,7 +175,9 @@ class Tuner:
         first = self._workload.batches(self._workload.size)[0]
         if mixing := pipeline.rows.of_joining(tuple(pipeline.spec.outputs), first).mixing:
             return mixing
-        return None if self._answers.have_rows else "the outputs do not have rows of one shape"
+        if not self._answers.have_rows:
+            return "the outputs do not have rows of one shape"
+        return "the answers differ with the batch" if self._answers.vary(pipeline) else None
 
     def _try_batch_sizes(
         self, pipeline: Pipeline, is_original: bool, rates: dict[int, float]
@@ -184,8 +186,14 @@ class Tuner:
         workload, base, known = self._workload, self._size, self._best.measured
         stop_at, fastest = self._left * (1 - _SHARE_FOR_BATCH_SIZES), known
 
+        planner = Planner(self._opened().spec, self._profile)
+        fitting = max(planner.most_rows(pipeline.spec, self._resources), base)
+
         def rate_at(size: int) -> float | None:
             nonlocal fastest
+            if size > fitting:
+                self._tell(f"batches of {size}: not tried, as the chosen devices have no room")
+                return None
             if self._left - workload.least_rows(pipeline, size) / fastest < stop_at:
                 self._tell(f"batches of {size}: not tried, for want of time")
                 return None

@@ -100,6 +100,35 @@ def test_nothing_is_written_that_could_change_the_answers(data, modules, why):
     assert outcome.draft.fields == spec_of(*modules) and outcome.measured == outcome.before
 
 
+def test_a_sample_that_every_batch_repeats_still_shows_that_rows_mix(data):
+    data.write_text("\n".join(data.read_text().splitlines()[:5]))
+    fields = spec_of(sleep("a", "Centre", "cuda", each_call=0.002))
+    outcome, told = tune(fields, data)
+    assert "the answers differ with the batch" in told and outcome.draft.fields == fields
+
+
+def test_batches_grow_only_while_the_chosen_device_has_room(data):
+    wide = {"name": "b", "type": "Linear", "args": {"in_features": 4, "out_features": 256}}
+    fields = spec_of(
+        sleep("a", device="cuda", each_call=0.03),
+        wide | {"device": "auto", "inputs": "x"},
+        {"name": "cost", "type": "L1Cost"},
+        outputs=["a", "b"],
+        loss="cost",
+        optimizer="SGD",
+        max_memory={"cuda": "200KiB"},  # and a row's activations take 1 KiB
+    )
+    outcome, told = tune(fields, data)
+    assert outcome.draft.batch_size == 128 and "256: not tried, as the chosen devices" in told
+    assert outcome.draft.spec.modules[1].device == "cuda"
+
+
+def test_settings_of_a_worker_that_auto_leaves_unused_are_dropped(data):
+    fields = spec_of(sleep("a", device="auto"), workers={"cuda": {"gpus": 0.5}})
+    outcome, _ = tune(fields, data, seconds=0)
+    assert outcome.draft.spec.modules[0].device == "cpu" and "workers" not in outcome.draft.fields
+
+
 @pytest.mark.parametrize("other", [sleep("a", each_row=0.04), sleep("a", "Centre")])
 def test_a_trial_that_is_slower_or_differs_is_not_taken(data, other):
     fields = spec_of(sleep("a", each_row=0.01), inputs={"x": {"shape": [1, 4], "columns": "a:d"}})
