@@ -48,7 +48,11 @@ class _Snapshot(NamedTuple):
 
 
 class Recovery:
-    """A step is complete once each of the model's optimizers has taken one, or one takes two."""
+    """A step is complete once each of the model's optimizers has taken one, or one takes two.
+
+    An optimizer is known from its first step. That belongs to the step that seemed complete, if
+    an older optimizer goes on after it.
+    """
 
     def __init__(
         self,
@@ -67,6 +71,7 @@ class Recovery:
         self._folder = workers.resources.enter_context(scratch_folder("hetero-snapshots-"))
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._latecomers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # since the last step
         self._step = 0
         self._lock = threading.RLock()
         self._is_restoring = False
@@ -84,7 +89,11 @@ class Recovery:
     def before_step(self, optimizer: Optimizer) -> None:
         if optimizer in self._stepped:
             self._count_step()
+        elif self._latecomers and optimizer in self._optimizers:
+            self._end_step()
         if optimizer not in self._optimizers and self._is_trained_by(optimizer):
+            if self._optimizers and self._stepped <= self._latecomers:
+                self._latecomers.add(optimizer)
             _save_state(optimizer, self._snapshot)
             self._optimizers.add(optimizer)
             optimizer.register_load_state_dict_post_hook(self.after_load)
@@ -92,7 +101,7 @@ class Recovery:
     def after_step(self, optimizer: Optimizer) -> None:
         if optimizer in self._optimizers:
             self._stepped.add(optimizer)
-            if len(self._stepped) == len(self._optimizers) and not self._has_other_gradients():
+            if len(self._stepped) == len(self._optimizers) and not self._may_have_others():
                 self._count_step()
 
     @property
@@ -100,8 +109,12 @@ class Recovery:
         return self._workers.driver.supervisor.state == "ready"
 
     def _count_step(self) -> None:
-        self._stepped.clear()
         self._step += 1
+        self._end_step()
+
+    def _end_step(self) -> None:
+        self._stepped.clear()
+        self._latecomers.clear()
         if self._step % self._every == 0:
             self._take_snapshot()
 
@@ -114,13 +127,11 @@ class Recovery:
     def _is_trained_by(self, optimizer: Optimizer) -> bool:
         return not _weights_in([optimizer]).isdisjoint(map(id, self._model.parameters()))
 
-    def _has_other_gradients(self) -> bool:
-        """In the first step: whether an optimizer that has not shown itself is yet to step."""
+    def _may_have_others(self) -> bool:
+        """In the first step: whether some weights are left for an optimizer that is yet to step."""
         known = _weights_in(self._optimizers)
         others = (each for each in self._model.parameters() if id(each) not in known)
-        return not self._step and any(
-            each.requires_grad and each.grad is not None for each in others
-        )
+        return not self._step and any(each.requires_grad for each in others)
 
     def _local_weights(self) -> ChunkedStateDict:
         weights = Weights({"": self._model})
@@ -192,6 +203,7 @@ class Recovery:
         torch.set_rng_state(snapshot.random_state)
         self._step = snapshot.step
         self._stepped.clear()
+        self._latecomers.clear()
 
 
 def _weights_in(optimizers: Any) -> set[int]:

@@ -58,6 +58,37 @@ def test_training_ends_with_the_plain_models_weights(ray_cluster):
     assert_close(hetero.gather(model).state_dict(), plain.state_dict())
 
 
+def train_in_turn(model, make, start_of_second, lose=lambda step: None):
+    """As a GAN does: neither network has a gradient when the other takes its step."""
+    optimizers = [make(each, torch.optim.Adam, lr=0.1) for each in model]
+    step = 0
+    while step < 5:
+        try:
+            for number in range(1 + (step >= start_of_second)):
+                optimizers[number].zero_grad()
+                model[number](torch.full((2, 4), float(step))).square().mean().backward()
+                optimizers[number].step()
+                lose(step)
+            step += 1
+        except WorkerLostError as error:
+            step = error.step
+
+
+@pytest.mark.parametrize(("start_of_second", "lost_at"), [(0, {0}), (0, {3}), (2, {3})])
+def test_optimizers_that_take_turns_lose_no_update(ray_cluster, start_of_second, lost_at):
+    plain, pending = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)]), set(lost_at)
+    model = hetero.distribute(copy.deepcopy(plain), {"0": "cpu", "1": "cpu"}, snapshot_every=1)
+
+    def lose(step):
+        if step in pending:
+            pending.clear()
+            os.kill(hetero.workers(model)[0]["pid"], signal.SIGKILL)
+
+    train_in_turn(plain, lambda e, kind, **args: kind(e.parameters(), **args), start_of_second)
+    train_in_turn(model, hetero.Optimizer, start_of_second, lose)
+    assert_close(hetero.gather(model).state_dict(), plain.state_dict())
+
+
 @pytest.mark.parametrize("every", [0, True, "1"])
 def test_the_interval_is_a_number_of_steps(every):
     with pytest.raises(SpecError, match="snapshot_every is"):
