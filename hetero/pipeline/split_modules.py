@@ -9,15 +9,12 @@ import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
 from hetero.adapters import map_tensors
 from hetero.modules.partial import build_partly
 from hetero.pipeline.device_maps import parts_of
 from hetero.spec import ModuleSpec
-from hetero.split import changes
-from hetero.split.attributes import plain_attributes
 from hetero.split.device_map import Roots
 from hetero.split.empty_tensors import no_data
 from hetero.split.held import HeldTensors
@@ -30,8 +27,10 @@ from hetero.split.moving import hollow_out, warn_of_ties
 from hetero.split.part_workers import PartWorkers
 from hetero.split.remote_tensors import readable
 from hetero.split.remote_weights import RemoteWeights
+from hetero.split.state_watch import StateWatch, state_of
+from hetero.worker.dry_run import undoing
 from hetero.worker.gpu_modules import prepare_for_gpu
-from hetero.worker.weights import ELSEWHERE, is_elsewhere
+from hetero.worker.weights import ELSEWHERE
 from hetero.worker.worker import Worker
 
 
@@ -41,7 +40,7 @@ def set_up_share(worker: Worker, module: ModuleSpec, build: Callable[[], nn.Modu
 
     def needed(built: nn.Module) -> list[Tensor]:
         modules, weights = _share_of(name, built, parts_of(module, built))
-        return weights + [each for each in _state_of(modules) if isinstance(each, Tensor)]
+        return weights + [each for each in state_of(modules) if isinstance(each, Tensor)]
 
     model = build_partly(build, needed)
     parts = parts_of(module, model)
@@ -74,48 +73,20 @@ class _Peers(PartWorkers):
         self.keeps_results = not worker.context.is_in_process
         self._overlap = worker.context.overlap
 
+    def before_write(self, address: str, name: str) -> None:
+        undo = undoing.get()
+        if undo is not None and self.caller.call(address, ModuleHost.set_aside, name).wait():
+            undo.callback(self._put_back, address, name)
+
     def note_use(self, weights: Iterable[Tensor]) -> None:
         self._overlap.note_use(weights)
 
     def await_turn(self, weights: Iterable[Tensor]) -> None:
         self._overlap.await_turn(weights)
 
-
-class _StateWatch:
-    """Tells whether anything has written to a model's attributes or buffers."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._may_have_moved_buffers = False
-        self._has_statistics = any(
-            each._buffers.keys() - each._non_persistent_buffers_set for each in model.modules()
-        )
-        self._look()
-
-    def note_forward(self) -> None:
-        """A batch norm on another worker does not say when it has written."""
-        self._may_have_moved_buffers |= self._has_statistics and self._model.training
-
-    def __call__(self) -> bool:
-        has_changed, self._may_have_moved_buffers = self._may_have_moved_buffers, False
-        if self._fingerprint.suspects() or self._versions != self._current_versions():
-            self._look()
-            return True
-        return has_changed
-
-    def _look(self) -> None:
-        modules = list(self._model.modules())
-        state = _state_of(modules)
-        objects = [each for each in state if not isinstance(each, Tensor)]
-        self._fingerprint = changes.Fingerprint(
-            [*modules, *(e._buffers for e in modules), *objects]
-        )
-        tensors = [each for each in (*state, *self._model.buffers()) if isinstance(each, Tensor)]
-        self._tensors = [each for each in tensors if not is_elsewhere(each)]
-        self._versions = self._current_versions()
-
-    def _current_versions(self) -> list[int]:
-        return list(map(changes.version_of, self._tensors))
+    def _put_back(self, address: str, name: str) -> None:
+        self.note_change()
+        self.caller.call(address, ModuleHost.put_back, name).wait()
 
 
 def _call_parts(worker: Worker, name: str, model: nn.Module, parts: Mapping[str, Roots]) -> None:
@@ -142,7 +113,7 @@ def _call_parts(worker: Worker, name: str, model: nn.Module, parts: Mapping[str,
 
     model.register_forward_pre_hook(before)
     model.register_forward_hook(after)
-    context.overlap.watches.append(watch := _StateWatch(model))
+    context.overlap.watches.append(watch := StateWatch(model))
 
 
 def _with_its_data(tensor: Tensor) -> Tensor:
@@ -168,9 +139,3 @@ def _share_of(
 
 def _weights_of(roots: Iterable[nn.Module]) -> list[Tensor]:
     return [each for root in roots for each in (*root.parameters(), *root.buffers())]
-
-
-def _state_of(modules: Iterable[nn.Module]) -> list[Any]:
-    """The tensors and the mutable objects in their plain attributes."""
-    values = tuple(value for each in modules for value in plain_attributes(each).values())
-    return list(changes.parts_of(values, (nn.Module, nn.Parameter, np.ndarray)))

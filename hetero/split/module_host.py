@@ -37,6 +37,7 @@ from hetero.worker.calls import runs_modules
 from hetero.worker.context import WorkerContext
 from hetero.worker.dry_run import dry_run
 from hetero.worker.gpu_modules import flatten_recurrent_weights, guarding
+from hetero.worker.weights import note_write
 
 
 class _Activations(NamedTuple):
@@ -64,6 +65,7 @@ class ModuleHost:
         self._attributes = Attributes(self._inventory.modules, self._inventory.shared)
         self._buffers: dict[str, tuple[Tensor | None, BufferState]] = {}
         self._changed_buffers(self._inventory.modules)
+        self._set_aside: dict[str, tuple[Tensor, Tensor]] = {}
 
     def state_dict(self) -> ChunkedStateDict:
         """Every parameter and buffer, each under one name."""
@@ -199,6 +201,19 @@ class ModuleHost:
         if not of_gradient:
             return self._held.add(weight.detach())
         return None if not weight.is_leaf or weight.grad is None else self._held.add(weight.grad)
+
+    def set_aside(self, name: str) -> bool:
+        """Before a dry run in the caller writes to the weight. False if it has done so already."""
+        if name in self._set_aside:
+            return False
+        weight = self._tensors[name]
+        self._set_aside[name] = weight.data, weight.data.clone()
+        return True
+
+    def put_back(self, name: str) -> None:
+        weight, (memory, values) = self._tensors[name], self._set_aside.pop(name)
+        note_write(weight, values, weight.data)
+        weight.data = memory.copy_(values)
 
     def mark_graph(self, name: str, has_graph: bool) -> None:
         """A backward that reaches the buffer's graph in the caller is refused."""

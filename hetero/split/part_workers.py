@@ -43,6 +43,9 @@ class PartWorkers:
     def make_room(self, address: str) -> None:
         """Before a worker computes."""
 
+    def before_write(self, address: str, name: str) -> None:
+        """The caller is about to change the values of this weight."""
+
     def note_use(self, weights: Iterable[Tensor]) -> None:
         """A forward uses these weights."""
 

@@ -66,6 +66,7 @@ class Reference:
             return values
 
     def write(self, values: Tensor, raises_version: bool) -> None:
+        self.workers.before_write(self.address, self.name)
         try:
             if self.held.layout is not torch.strided:
                 self._call(HeldTensors.write_whole, values)

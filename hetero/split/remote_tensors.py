@@ -84,6 +84,7 @@ class RemoteTensor(Tensor):
             return
         own = self._own_reference_in(value)
         value = readable(value)
+        location.weights.workers.before_write(location.weights.address, location.name)
         if own is None:
             location.weights.call(ModuleHost.renew, location.name, value.dtype)
         else:

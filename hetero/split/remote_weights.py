@@ -49,6 +49,8 @@ class RemoteWeights:
             return list(self._references.values())
 
     def write(self, weights: Mapping[str, Tensor]) -> None:
+        for name in weights:
+            self.workers.before_write(self.address, name)
         with self.workers.changing():
             copy(ChunkedStateDict(weights), self.state)
 

@@ -5,7 +5,8 @@ import copy
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from hetero.worker.weights import is_elsewhere
+from hetero.adapters import tensors_in
+from hetero.worker.weights import is_elsewhere, is_plain, note_write
+
+undoing: ContextVar[contextlib.ExitStack | None] = ContextVar("undoing", default=None)
+"""During a dry run, it takes the callbacks that undo a change."""
 
 _DATA: Any = vars(torch._C.TensorBase)["data"]  # which a watched table does not take for a write
 _TORCHS_OWN = vars(nn.Module()).keys() - {"_parameters", "_buffers"}
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+_CHANGING_NO_VALUE = {"requires_grad_", "detach_", "share_memory_"}
 _DROPOUTS = {
     *(functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d),
     *(functional.alpha_dropout, functional.feature_alpha_dropout, torch.dropout),
@@ -33,9 +39,13 @@ _DRAWS = {
 
 @contextlib.contextmanager
 def dry_run(modules: Iterable[nn.Module], device: torch.device, quiet: bool) -> Iterator[None]:
-    """With `quiet`, dropout and noise are left out, so that two runs can be compared."""
+    """With `quiet`, dropout and noise are left out, so that two runs can be compared.
+
+    Each weight or saved buffer that the modules write to gets a `note_write`.
+    """
     parts = list({id(part): part for module in modules for part in module.modules()}.values())
     with contextlib.ExitStack() as stack:
+        stack.callback(undoing.reset, undoing.set(stack))
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
@@ -61,12 +71,36 @@ def _work_on_copies(module: nn.Module, undo: contextlib.ExitStack) -> None:
             attributes[name] = copy.copy(value)
         elif isinstance(value, _GENERATORS):
             attributes[name] = copy.deepcopy(value)
+    saved = {
+        k: v for k, v in module._buffers.items() if k not in module._non_persistent_buffers_set
+    }
+    before = {
+        name: (each, _DATA.__get__(each))
+        for name, each in (module._parameters | saved).items()
+        if each is not None and not is_elsewhere(each)
+    }
     plain = [each for each in attributes.values() if type(each) is Tensor and each.is_leaf]
     for tensor in [*_here(module.buffers(recurse=False)), *plain]:
         undo.callback(setattr, tensor, "data", tensor.data)
         tensor.data = tensor.data.clone()
     for parameter in _here(module.parameters(recurse=False)):
         undo.callback(_DATA.__set__, parameter, _DATA.__get__(parameter))
+    undo.callback(_note_changes, module, before)
+
+
+def _note_changes(module: nn.Module, before: Mapping[str, tuple[Tensor, Tensor]]) -> None:
+    now = module._parameters | module._buffers
+    for name, (weight, values) in before.items():
+        if (found := now.get(name)) is not None and _differ(_DATA.__get__(found), values):
+            note_write(weight, values, _DATA.__get__(found))
+
+
+def _differ(one: Tensor, other: Tensor) -> bool:
+    """Only plain dense tensors are compared, and by their bits, since they may hold NaN."""
+    if not (is_plain(one) and is_plain(other)) or _memory_of(one) == _memory_of(other):
+        return False
+    bits = [each.resolve_conj().contiguous().view(-1).view(torch.uint8) for each in (one, other)]
+    return one.device == other.device and not torch.equal(*bits)
 
 
 def _here(weights: Iterable[Tensor]) -> list[Tensor]:
@@ -84,27 +118,26 @@ class _UndoingWrites(TorchFunctionMode):
     """Weights may be too large to copy, so only one that is about to be written to is."""
 
     def __init__(self, weights: Iterable[Tensor], undo: contextlib.ExitStack) -> None:
-        self._unsaved = {_memory_of(each): _DATA.__get__(each) for each in weights}
-        self._saved: list[tuple[Tensor, Tensor]] = []
-        undo.callback(self._restore)
+        self._unsaved = {_memory_of(each): (each, _DATA.__get__(each)) for each in weights}
+        self._undo = undo.enter_context(contextlib.ExitStack())
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        written = kwargs.get("out")
+        written, rescales = kwargs.get("out"), kwargs.get("max_norm") is not None
         if name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")):
-            written = args[0] if args else kwargs.get("tensor")
-        elif kwargs.get("max_norm") is not None:  # an embedding, which rescales its rows
+            written = (
+                None if name in _CHANGING_NO_VALUE else args[0] if args else kwargs.get("tensor")
+            )
+        elif rescales:  # an embedding's rows, which stay so however often it runs
             written = args[1]
-        if isinstance(written, Tensor) and (memory := _memory_of(written)) in self._unsaved:
-            weight = self._unsaved.pop(memory)
-            self._saved.append((weight, weight.clone()))
+        for memory in self._unsaved.keys() & map(_memory_of, tensors_in(written)):
+            weight, values = self._unsaved.pop(memory)
+            self._undo.callback(values.copy_, before := values.clone())
+            if not rescales:
+                self._undo.callback(note_write, weight, before, values)
         return func(*args, **kwargs)
-
-    def _restore(self) -> None:
-        for weight, before in self._saved:
-            weight.copy_(before)
 
 
 class _WithoutNoise(TorchFunctionMode):

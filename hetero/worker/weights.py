@@ -14,6 +14,8 @@ from hetero.storage.tensor_file import bytes_of
 ELSEWHERE = "is_elsewhere"
 """The attribute that marks a weight whose data lies on another worker."""
 
+_WRITTEN = "_hetero_written"
+
 
 class Weights:
     """Modules by their prefix in the model's `state_dict`, and what is done to all of them.
@@ -71,6 +73,11 @@ class Weights:
                 buffer.resize_(values[name].shape)
             buffer.copy_(values[name])
 
+    def take_writes(self) -> dict[str, float]:
+        """How the sums changed of those that dry runs have written to, since the last asking."""
+        weights = (self.parameters() | self.buffers()).items()
+        return {name: vars(e).pop(_WRITTEN) for name, e in weights if _WRITTEN in vars(e)}
+
     def count(self) -> tuple[int, int]:
         """How many trainable parameters, and how many buffers."""
         return len(self.trainable()), len(self.buffers())
@@ -97,6 +104,19 @@ class Weights:
 
 def is_elsewhere(weight: Tensor) -> bool:
     return getattr(weight, ELSEWHERE, False)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return type(tensor) is Tensor and is_dense
+
+
+def note_write(weight: Tensor, before: Tensor, after: Tensor) -> None:
+    """For `Weights.take_writes`."""
+    old, new = (
+        e.real.sum(dtype=torch.float64).item() if is_plain(e) else 0.0 for e in (before, after)
+    )
+    vars(weight)[_WRITTEN] = vars(weight).get(_WRITTEN, 0.0) + new - old
 
 
 def norm_of(gradient: Tensor, order: float = 2.0) -> float | None:

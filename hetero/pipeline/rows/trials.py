@@ -1,7 +1,7 @@
 """Trials: a few dry runs of the same rows, joined and apart, whose results must agree."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -66,11 +66,14 @@ class Trials:
         (whole,), cut = self._splitter.weigh([join_rows(parts)]), self._splitter.weigh(parts)
         workers = [replicas[0] for replicas in self._driver.replicas]
         self._driver.call_each(workers, Weights.set_gradients, {})
+        self._by_weight(workers, Weights.take_writes)
         try:
             expected = self._train_on(whole, +1, deadline)
-            norms = self._gradient_norms(workers)
+            written = self._by_weight(workers, Weights.take_writes)
+            norms = self._by_weight(workers, Weights.gradient_norms)
             found = [self._train_on(each, -1, deadline) for each in cut]
-            rest = self._gradient_norms(workers)
+            rest = self._by_weight(workers, Weights.gradient_norms)
+            written_by_parts = self._by_weight(workers, Weights.take_writes)
         finally:
             self._driver.call_each(workers, Weights.set_gradients, {})
         total = math.hypot(*norms.values())
@@ -85,6 +88,10 @@ class Trials:
         for name, norm in rest.items():
             if not norm <= tolerance * (10 * norms.get(name, 0.0) + total / 10):
                 return f"the gradient of '{name}' in {self._label(name)} depends on the cut"
+        # A count of rows adds up. A write that changes nothing yet proves nothing.
+        for name, change in written.items():
+            if not abs(change - written_by_parts.get(name, 0.0)) < tolerance * abs(change):
+                return f"the forward of {self._label(name)} would update '{name}' for each part"
         return None
 
     def _train_on(self, part: MicroBatch, sign: int, deadline: Deadline) -> dict[str, float]:
@@ -93,9 +100,11 @@ class Trials:
             self._run(part.inputs, tuple(seeds), True, deadline, seeds, part.share)
         )
 
-    def _gradient_norms(self, workers: list[str]) -> dict[str, float]:
-        norms = self._driver.call_each(workers, Weights.gradient_norms)
-        return dict(chain.from_iterable(each.items() for each in norms))
+    def _by_weight(
+        self, workers: list[str], method: Callable[[Weights], dict[str, float]]
+    ) -> dict[str, float]:
+        found = self._driver.call_each(workers, method)
+        return dict(chain.from_iterable(each.items() for each in found))
 
     def _run(
         self,
