@@ -1,6 +1,7 @@
 """`device_map` on `hf.Model` and `hf.Generate`, and `hetero export`, beside transformers."""
 
 import json
+import logging.handlers
 
 import pytest
 import torch
@@ -85,7 +86,9 @@ def test_planning_refuses(folder, device_map, cause):
 
 
 @pytest.mark.filterwarnings("ignore:.*starts with random values")
-def test_a_fine_tuned_model_is_exported_with_its_tokenizer_and_labels(folder, tmp_path):
+def test_a_fine_tuned_model_is_exported_with_its_tokenizer_and_labels(
+    folder, tmp_path, monkeypatch
+):
     spec = spec_of(folder, "hf.Model", DEVICE_MAP, task="sequence-classification", num_labels=2)
     spec["modules"].append(
         {"name": "error", "type": "CrossEntropyLoss", "inputs": ["model.logits", "label"]}
@@ -110,7 +113,10 @@ def test_a_fine_tuned_model_is_exported_with_its_tokenizer_and_labels(folder, tm
         with pytest.raises(HeteroError, match=cause):
             export(*flags)
     assert sorted(each.name for each in tmp_path.iterdir()) == ["run", "spec.json"]
+    logged = logging.handlers.BufferingHandler(1000)
+    monkeypatch.setattr(logging.getLogger("transformers"), "handlers", [logged])
     export("--checkpoint", tmp_path / "run")
+    assert not any("MISSING" in record.getMessage() for record in logged.buffer)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     assert_close(model(**tokenizer(TEXTS, padding=True, return_tensors="pt")).logits, after)

@@ -1,6 +1,7 @@
 """Loads a pretrained model's parts, without running any code that comes with it."""
 
 import copy
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,8 @@ def load_model(
     name: str, config: Any, task: str | None, dtype: torch.dtype | None
 ) -> tuple[Any, dict[str, Any]]:
     """The model, in its saved type if `dtype` is None, and what did not fit."""
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(_is_not_load_report)
     try:
         return _model_class(config, task).from_pretrained(
             name,
@@ -78,6 +81,8 @@ def load_model(
             f"its weights are damaged ({error}); download or save them again",
         )
         raise SpecError(cause) from error
+    finally:
+        logger.removeFilter(_is_not_load_report)
 
 
 def meta_model(config: Any, task: str | None) -> Any:
@@ -86,6 +91,11 @@ def meta_model(config: Any, task: str | None) -> Any:
         if hasattr(kind, "from_config"):
             return kind.from_config(config, trust_remote_code=False)
         return kind(config)
+
+
+def _is_not_load_report(record: logging.LogRecord) -> bool:
+    """hetero tells of missing and unused weights itself, once, unless others replace them."""
+    return record.funcName != "log_state_dict_report" or "CONVERSION" in record.getMessage()
 
 
 def _model_class(config: Any, task: str | None) -> Any:
