@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from hetero.pipeline.pipeline import Pipeline
     from hetero.pipeline.planning import plan
     from hetero.spec import PipelineSpec
-    from hetero.split import close, distribute, gather, remote, workers
-    from hetero.split.splitting import auto_device_map
+    from hetero.split.proxies import close
+    from hetero.split.splitting import auto_device_map, distribute, gather, remote, workers
 
 __version__ = "0.1.0"
 
@@ -64,8 +64,8 @@ _HOMES = {
     "optim.optimizer": "Optimizer",
     "kernels": "L1Cost L1Penalty l1_cost l1_cost_and_grad",
     "spec": "PipelineSpec",
-    "split": "close distribute gather remote workers",
-    "split.splitting": "auto_device_map",
+    "split.proxies": "close",
+    "split.splitting": "auto_device_map distribute gather remote workers",
 }
 
 

@@ -15,7 +15,7 @@ from hetero.errors import PlacementError, UnavailableError
 from hetero.scheduler import Resources, WorkerRequest, demand
 from hetero.scheduler.placement import apply_fallback
 
-logger = logging.getLogger("hetero.actors.waiting")  # its released name
+logger = logging.getLogger(__name__)
 
 Placed = TypeVar("Placed")
 

@@ -45,7 +45,7 @@ class Snapshots:
         firsts = [replicas[0] for replicas in driver.replicas]
         counts = driver.call_each(firsts, ChangedRows.count)
         self._holders = [each for each, count in zip(firsts, counts, strict=True) if count]
-        self._is_by_rows = bool(self._holders) and history.takes_increments
+        self._is_by_rows = bool(self._holders)
         if self._is_by_rows:
             history.expect_increments()
         self._seconds = weight_bytes / _GUESSED_BYTES_A_SECOND

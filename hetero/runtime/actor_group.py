@@ -32,7 +32,7 @@ from hetero.transport.transport import CALLER_ADDRESS, Message
 from hetero.transport.values import NOTHING
 from hetero.worker.cores import ThreadPlan
 
-logger = logging.getLogger("hetero.actors.crew")  # its released name
+logger = logging.getLogger(__name__)
 
 _START_SECONDS = 600.0  # modules may have to download their weights
 

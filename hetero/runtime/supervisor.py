@@ -16,7 +16,7 @@ from hetero.scheduler import fallback_notes
 from hetero.transport.messages import Failure
 from hetero.transport.transport import Message
 
-logger = logging.getLogger("hetero.engine.supervisor")  # its released name
+logger = logging.getLogger(__name__)
 
 State = Literal["ready", "recovering", "failed", "closed"]
 Result = TypeVar("Result")

@@ -23,7 +23,7 @@ from hetero.transport.transport import CALLER_ADDRESS, Message, Transport
 from hetero.transport.values import pack
 from hetero.worker.calls import GRACE_SECONDS, name_of
 
-logger = logging.getLogger("hetero.actors.crew")  # its released name
+logger = logging.getLogger(__name__)
 
 NO_TIMEOUT = 1e7
 """Seconds, for workers in the caller's process, which a breakpoint may stop for any time."""

@@ -4,14 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    SerializerFunctionWrapHandler,
-    field_validator,
-    model_serializer,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from hetero.errors import SpecError, did_you_mean
 from hetero.spec.fields import (
@@ -100,11 +93,6 @@ class PipelineSpec(Section):
     @classmethod
     def _take_path(cls, weights: Any) -> Any:
         return str(weights) if isinstance(weights, Path) else weights
-
-    @model_serializer(mode="wrap")
-    def _leave_out_unused_limits(self, dump: SerializerFunctionWrapHandler) -> Any:
-        """So that a release which does not know the field still reads such a spec."""
-        return {k: v for k, v in dump(self).items() if k != "max_memory" or v is not None}
 
     @model_validator(mode="after")
     def _resolve(self) -> "PipelineSpec":

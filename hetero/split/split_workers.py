@@ -17,7 +17,7 @@ from hetero.split.part_workers import PartWorkers
 from hetero.worker.optimizer_shard import OptimizerShards, ShardCall
 from hetero.worker.threads import stop_idle_threads
 
-logger = logging.getLogger("hetero.split.team")  # its released name
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

@@ -55,11 +55,6 @@ class History:
         self._entries: list[Entry] = []
         self._receipts: dict[str, Receipt] = {}
 
-    @property
-    def takes_increments(self) -> bool:
-        """A subclass says so if it has its own `expect_increments` and the two after that."""
-        return type(self) is History
-
     def snapshot(self) -> Path | None:
         """A checkpoint folder, which may hold increments, or only those."""
         return self._snapshot

@@ -23,7 +23,7 @@ from hetero.worker.optimizer_shard import OptimizerShards
 from hetero.worker.peers import RUN_IDS, Peers
 from hetero.worker.stage_runner import StageRunner
 
-logger = logging.getLogger("hetero.actors.worker")  # its released name
+logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 

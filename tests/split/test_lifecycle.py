@@ -14,8 +14,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import hetero
+from hetero import close, gather, workers
 from hetero.errors import HeteroError, SpecError, UnavailableError, WorkerLostError
-from hetero.split import close, gather, workers
 from tests.split.models import Does, FailsToArrive, Tied, mlp, process_id, sleep
 from tests.split.oracle import assert_alike, gradients
 

@@ -279,7 +279,6 @@ def test_a_spec_survives_being_stored():
     spec = load_spec(spec_of(*modules, max_memory={"cuda": "2GB", 1: 1e9, "cpu": "1.5 KiB"}))
     assert spec.max_memory == {"cuda": 2 * 10**9, "cuda:1": 10**9, "cpu": 1536}
     assert load_spec(json.loads(spec.model_dump_json())).model_dump() == spec.model_dump()
-    assert "max_memory" not in load_spec(spec_of(linear("a", device="cpu"))).model_dump_json()
 
 
 def test_a_server_counts_the_actors_that_auto_could_start():

@@ -123,7 +123,7 @@ class LogWriter:
         return {
             "time": datetime.now(UTC),
             "level": "error",
-            "logger": "hetero.api.observe.logs",  # its released name
+            "logger": __name__,
             "message": f"up to {count:,} lines of this log were lost ({cause}); "
             "see that stderr is read, or that its disk has room",
         }

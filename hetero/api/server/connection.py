@@ -18,7 +18,7 @@ from hetero.api.middleware.budgets import Budget
 from hetero.api.server.send_queue import SendQueue
 from hetero.errors import HeteroError, TooLargeError, UnreadableError
 
-logger = logging.getLogger("hetero.api.connections")  # its released name
+logger = logging.getLogger(__name__)
 
 MAX_HEAD_BYTES = 64 * 1024
 MIN_BYTES_PER_SECOND = 4096

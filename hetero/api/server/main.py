@@ -28,7 +28,7 @@ from hetero.service.service import Service
 from hetero.service.settings import Settings
 from hetero.spec import PipelineSpec
 
-logger = logging.getLogger("hetero.api.server")  # its released name
+logger = logging.getLogger(__name__)
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 SWITCH_INTERVAL_SECONDS = 0.001

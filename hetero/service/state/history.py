@@ -17,7 +17,6 @@ from hetero.storage.history import REMEMBERED_KEYS, Entry, History, Receipt
 
 class StoredHistory(History):
     is_durable = True
-    takes_increments = True
 
     def __init__(self, database: Database, snapshots: Path, pipeline_id: str) -> None:
         self._database = database

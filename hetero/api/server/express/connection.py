@@ -27,7 +27,7 @@ from hetero.service.service import Service
 from hetero.service.settings import SMALL_BYTES
 from hetero.service.signatures import Values
 
-logger = logging.getLogger("hetero.api.express.connection")  # its released name
+logger = logging.getLogger(__name__)
 
 _HEAD_END_BYTES = len(HEAD_END)
 _ID_NAME = b"x-request-id: "
