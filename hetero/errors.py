@@ -98,6 +98,10 @@ class CheckpointError(UserError):
     code = "bad_checkpoint"
 
 
+class OtherModelError(CheckpointError):
+    """Stored weights are another model's."""
+
+
 class UnauthorizedError(UserError):
     """The token is missing or wrong."""
 

@@ -1,6 +1,7 @@
 """How a command opens the spec that it is given, and starts it."""
 
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,18 @@ def open_spec(path: Path, **overrides: Any) -> "PipelineSpec":
         if str(folder) not in sys.path:
             sys.path.append(str(folder))
     return spec
+
+
+def default_batch_size(spec: "PipelineSpec", wanted: Iterable[str], usual: int) -> int:
+    """For a command that was given no --batch-size."""
+    if (own := spec.unbatched_class(wanted)) is None:
+        return spec.batching.max_size if spec.batching else usual
+    echo(
+        f"note: rows run one at a time, since module '{own.name}' ({own.type}) may let them affect "
+        "one another; if it does not, pass --batch-size, which is much faster",
+        err=True,
+    )
+    return 1
 
 
 def start_pipeline(spec: "PipelineSpec", **keywords: Any) -> "Pipeline":

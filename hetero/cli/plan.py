@@ -26,7 +26,7 @@ def plan(
 ) -> None:
     """Check a spec, and show its workers, stages, crossings and casts. Starts no actor."""
     loaded = open_spec(spec, fallback=fallback, weights=weights)
-    check_destinations({"--svg": svg}, spec=spec, weights=loaded.weights, profile=profile)
+    check_destinations({"--svg": svg}, loaded, spec=spec, profile=profile)
 
     from hetero.pipeline import planning
     from hetero.scheduler import fallback_notes, to_json, to_svg, to_table

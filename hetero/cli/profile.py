@@ -36,9 +36,7 @@ def profile(
     """Measure each module's time and memory and each crossing, and name what sets the pace."""
     exit_on_stop_signals()
     loaded = open_spec(spec, fallback=fallback, weights=weights)
-    check_destinations(
-        {"--output": output, "--svg": svg}, spec=spec, data=data, weights=loaded.weights
-    )
+    check_destinations({"--output": output, "--svg": svg}, loaded, spec=spec, data=data)
 
     from hetero.actors.cluster import connect
     from hetero.data import TableOptions

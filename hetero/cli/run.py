@@ -12,7 +12,7 @@ from typer import Option, echo
 
 from hetero.cli import options
 from hetero.cli.destinations import check_destinations
-from hetero.cli.loading import open_spec, start_pipeline
+from hetero.cli.loading import default_batch_size, open_spec, start_pipeline
 from hetero.cli.signals import exit_on_stop_signals
 from hetero.errors import SpecError
 
@@ -57,7 +57,7 @@ def run(
         Option(
             min=1,
             help="Rows at a time. Default: all; in a job, the spec's batching.max_size, "
-            f"or else {DEFAULT_BATCH_SIZE}.",
+            f"or else {DEFAULT_BATCH_SIZE}, or 1 for a class of your own.",
         ),
     ] = None,
     timeout: Annotated[float, Option(min=0.001, help="Seconds that a batch may take.")] = 300.0,
@@ -73,8 +73,9 @@ def run(
     """Run a pipeline on some data: at once, printing its outputs as JSON, or as a job."""
     exit_on_stop_signals()
     loaded = open_spec(spec, fallback=fallback, weights=weights)
-    check_destinations({"--output": output, "--trace": trace}, spec=spec, weights=loaded.weights)
-    check_destinations({"--trace": trace}, data=data)  # outputs may take their inputs' place
+    check_destinations(
+        {"--output": _files_of(output), "--trace": trace}, loaded, spec=spec, data=data
+    )
 
     from hetero.data import TableOptions, dump_json
     from hetero.data.row_writing import is_row_format
@@ -97,7 +98,7 @@ def run(
 
         _check_job_output(output)
         columns = list(dict.fromkeys(filter(None, map(str.strip, keep.split(",")))))
-        size = batch_size or (loaded.batching.max_size if loaded.batching else DEFAULT_BATCH_SIZE)
+        size = batch_size or default_batch_size(loaded, loaded.outputs, DEFAULT_BATCH_SIZE)
         skips = on_error is OnError.SKIP
         with redirect_stdout(sys.stderr):  # nothing that a module prints may get into the JSON
             summary = _run_job(
@@ -118,6 +119,14 @@ def run(
         echo(encode_json(outputs), nl=False)
     else:
         write_outputs(output, outputs)
+
+
+def _files_of(output: Path | None) -> list[Path]:
+    """A list of bad rows that lies beside an unfinished job's folder is that job's own."""
+    if output is None:
+        return []
+    is_begun = output.resolve().with_name(f".{output.resolve().name}.job").exists()
+    return [output] if is_begun else [output, Path(f"{output}.errors.jsonl")]
 
 
 def _run_at_once(

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Exit, Option, echo
 
 from hetero.cli import options
-from hetero.cli.destinations import check_destinations, check_outlives_job
+from hetero.cli.destinations import check_destinations, check_outlives_job, check_outside_data
 from hetero.cli.loading import open_spec, start_pipeline
 from hetero.cli.signals import StopRequest, exit_on_stop_signals
 from hetero.errors import SpecError
@@ -60,20 +60,28 @@ def train(
             raise SpecError(f"{spec}: training needs `{field}` in the spec; add it", field)
     folder = checkpoint or Path("checkpoints", loaded.name)
     check_outlives_job("--checkpoint", folder)
-    check_destinations(
-        {"--trace": trace}, spec=spec, data=data, validation=validation, weights=loaded.weights
-    )
+    check_outside_data("--checkpoint", folder, data, validation)
 
     from hetero.cli.progress import showing_progress
     from hetero.data import TableOptions, dump_json
     from hetero.data.writing import check_writable
     from hetero.jobs.epochs import open_epochs
-    from hetero.jobs.train_loop import TrainLoop
+    from hetero.jobs.train_loop import FILES, TrainLoop
     from hetero.jobs.training_data import TrainingData
     from hetero.pipeline.evaluation import check_can_evaluate
-    from hetero.storage.checkpoint import saved_position
+    from hetero.storage.checkpoint import saved_manifest
     from hetero.storage.folder_lock import locked_folder
 
+    # A run may begin with the weights of its own folder, which a checkpoint then stands in for.
+    saved = saved_manifest(folder)
+    check_destinations({"--trace": trace}, loaded)
+    check_destinations(
+        {"--checkpoint": [folder / name for name in FILES], "--trace": trace},
+        loaded.model_copy(update={"weights": None}) if saved else loaded,
+        spec=spec,
+        data=data,
+        validation=validation,
+    )
     if trace is not None:
         check_writable(trace, in_place=True)
     table, most_bytes, held_out = TableOptions(**table_flags), data_memory << 20, None
@@ -81,9 +89,8 @@ def train(
         check_can_evaluate(loaded)
         held_out = TrainingData(loaded, loaded.evaluated, validation, table, most_bytes // 4)
     read = partial(TrainingData, loaded, loaded.loss, data, table)
-    batches = open_epochs(
-        read, most_bytes, saved_position(folder), batch_size, drop_last, loaded.seed
-    )
+    position = saved.position if saved else {}
+    batches = open_epochs(read, most_bytes, position, batch_size, drop_last, loaded.seed)
     if window := batches.order.window:
         _tell(f"note: the data is streamed, and shuffled {window:,} rows at a time (--data-memory)")
     # Whatever a module or Ray prints must not end up inside the JSON.
@@ -104,6 +111,8 @@ def train(
                 trace=trace,
                 in_process=in_process,
             ) as pipeline:
+                if changed := loop.changes_in(pipeline):
+                    _tell(f"note: {changed} changed since step {loop.step}; training goes on so")
                 stop = StopRequest()
                 with showing_progress(loop) as show:
                     loop.train(pipeline, micro_batches, checkpoint_every, show, stop.is_set)

@@ -38,7 +38,7 @@ def tune(
         raise SpecError(f"--max-seconds is {max_seconds:g}; give a number above 0, such as 60")
     exit_on_stop_signals()
     loaded = open_spec(spec, fallback=fallback, weights=weights)
-    check_destinations({"--output": output}, data=data, weights=loaded.weights, profile=profile)
+    check_destinations({"--output": output}, loaded, spec=spec, data=data, profile=profile)
 
     from hetero.actors.cluster import connect
     from hetero.data import TableOptions, dump_json

@@ -3,7 +3,7 @@
 import glob
 import logging
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from itertools import takewhile
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from hetero.data.formats import SUFFIXES, Reading, pieces_of
 from hetero.data.pieces import Piece
 from hetero.data.streams import DataFile, format_of
 from hetero.errors import InputError, UnreadableError, did_you_mean
+from hetero.spec import InputSpec
 
 logger = logging.getLogger(__name__)
 
@@ -24,14 +25,12 @@ class Dataset:
     def __init__(self, path: Path, reading: Reading, leave_out: Collection[Path] = ()) -> None:
         self._reading = reading
         self._folder, names = _listing(path, {os.path.abspath(each) for each in leave_out})
-        tables = [name for name in names if format_of(Path(name)) in SUFFIXES]
-        takes_files = [each.dtype for each in reading.inputs.values()] == ["bytes"]
-        self.has_row_files = takes_files and len(tables) < len(names)
+        tables, self._files = _tables_and_row_files(names, reading.inputs)
+        self.has_row_files = bool(self._files)
         if self.has_row_files:
-            self._files = [name for name in names if format_of(Path(name)) not in SUFFIXES]
             self.tables = []
         elif tables:
-            self._files, self.tables = [], [DataFile(self._folder / name) for name in tables]
+            self.tables = [DataFile(self._folder / name) for name in tables]
         else:
             raise UnreadableError(
                 f"{path}: the format is told by the name's ending; use one of {', '.join(SUFFIXES)}"
@@ -46,7 +45,10 @@ class Dataset:
 
     def pieces(self) -> Iterator[Piece]:
         for table in self.tables:
-            yield from pieces_of(table, self._reading)
+            for piece in pieces_of(table, self._reading):
+                table.check_unchanged()
+                yield piece
+            table.check_unchanged()
         rows = self._reading.limits.rows
         for start in range(0, len(self._files), rows):
             yield self._piece_of(self._files[start : start + rows])
@@ -64,6 +66,22 @@ class Dataset:
             dict.fromkeys(self._reading.inputs, names),
             self._folder,
         )
+
+
+def files_in(path: Path, inputs: Mapping[str, InputSpec]) -> list[Path]:
+    """Those that a `Dataset` would read for these inputs."""
+    folder, names = _listing(path, set())
+    tables, row_files = _tables_and_row_files(names, inputs)
+    return [folder / name for name in row_files or tables]
+
+
+def _tables_and_row_files(
+    names: list[str], inputs: Mapping[str, InputSpec]
+) -> tuple[list[str], list[str]]:
+    tables = [name for name in names if format_of(Path(name)) in SUFFIXES]
+    takes_files = [each.dtype for each in inputs.values()] == ["bytes"]
+    others = [name for name in names if format_of(Path(name)) not in SUFFIXES]
+    return tables, others if takes_files else []
 
 
 def _listing(path: Path, left_out: set[str]) -> tuple[Path, list[str]]:

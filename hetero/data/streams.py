@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from hetero.errors import TooLargeError, UnreadableError
+from hetero.errors import InputError, TooLargeError, UnreadableError
 from hetero.spec.text import not_text, read_bytes, unreadable
 
 # Past this size, a gzip stream may be at most so many times as large as what it came from.
@@ -24,12 +24,29 @@ def format_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def changed_in_use(place: Path | str) -> InputError:
+    return InputError(f"{place}: the data changed while it was in use; put it back, and run again")
+
+
 class DataFile:
     """It can be read several times. A pipe cannot, so its contents are kept."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._contents = read_bytes(path) if not path.is_file() else None
+        self._first_stamp = self._stamp()
+
+    def check_unchanged(self) -> None:
+        """Call it after reading: what was read is then what the file held at first."""
+        if self._stamp() != self._first_stamp:
+            raise changed_in_use(self.path)
+
+    def _stamp(self) -> tuple[int, ...] | None:
+        with contextlib.suppress(OSError):
+            if self._contents is None:
+                status = self.path.stat()
+                return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return None
 
     @contextlib.contextmanager
     def open(self) -> Iterator[io.BufferedReader]:

@@ -56,6 +56,8 @@ class _Rows(NamedTuple):
 
 AlreadyDone = Callable[[range], Collection[int]]
 """Which of these rows need not be computed."""
+AfterReading = Callable[[Piece, range, int], None]
+"""Takes some rows of a piece, and the number of the piece's first row. It may raise."""
 
 
 class BatchRunner:
@@ -65,13 +67,15 @@ class BatchRunner:
         self._wanted = tuple(pipeline.spec.outputs)
         self._verdicts: dict[Hashable, Verdict] = {}
 
-    def run(self, dataset: Dataset, done: AlreadyDone) -> Iterator[Computed | BadRow]:
+    def run(
+        self, dataset: Dataset, done: AlreadyDone, after_reading: AfterReading = lambda *_: None
+    ) -> Iterator[Computed | BadRow]:
         """Each row once, in no particular order. A row's outputs are those it would get alone."""
         sent: deque[_Rows] = deque()
         unreadable: deque[BadRow] = deque()
 
         def batches() -> Iterator[Batch]:
-            for window in self._windows(dataset, done, unreadable.append):
+            for window in self._windows(dataset, done, after_reading, unreadable.append):
                 for rows in self._batches_of(window):
                     sent.append(rows)
                     yield rows.inputs
@@ -83,13 +87,18 @@ class BatchRunner:
         yield from unreadable
 
     def _windows(
-        self, dataset: Dataset, done: AlreadyDone, report: Callable[[BadRow], None]
+        self,
+        dataset: Dataset,
+        done: AlreadyDone,
+        after_reading: AfterReading,
+        report: Callable[[BadRow], None],
     ) -> Iterator[_Rows]:
         first = 0
         for piece in dataset.pieces():
             skipped = done(range(first, first + piece.count))
             for start, stop in self._ranges_of(piece, first, skipped):
                 found = list(_readable(piece, start, stop, first, report))
+                after_reading(piece, range(start, stop), first)
                 for parts in _by_shape(found):
                     window = _joined(parts)
                     wanted = [at for at, each in enumerate(window.numbers) if each not in skipped]

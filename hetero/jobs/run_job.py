@@ -7,6 +7,8 @@ written out in order, with the kept columns from a further reading of the data.
 import contextlib
 import hashlib
 import shutil
+import zlib
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,18 +18,19 @@ from hetero.data import TableOptions, dump_json
 from hetero.data.dataset import PATH_COLUMN
 from hetero.data.pieces import Piece
 from hetero.data.row_writing import Chunk, KeptCheck, write_rows
+from hetero.data.streams import changed_in_use
 from hetero.data.writing import replacing
 from hetero.errors import CheckpointError, InputError, SpecError, explaining_os_errors
 from hetero.jobs.row_store import RowStore, open_row_store
 from hetero.jobs.run_batches import BadRow, BatchRunner
 from hetero.jobs.run_source import open_dataset
+from hetero.pipeline.identity import CODE, Identity, differences, identity_of_code, identity_of_spec
 from hetero.pipeline.pipeline import Pipeline
 from hetero.spec import PipelineSpec
 from hetero.storage.folder_lock import locked_folder
 
 _CHUNK_BYTES = 8 << 20
-_DOING = {"data": "from other data", "spec": "by another spec", "weights": "with other weights"}
-_PLACEMENT_AND_WEIGHTS = {"workers", "fallback", "batching", "max_memory", "weights"}
+_KINDS = ("data", "module", "input", "columns", "dtype", "outputs", "pretrained", *CODE, "weights")
 _FAILED = "stopped at a bad row"
 
 
@@ -58,8 +61,6 @@ class RunJob:
         for name in set(options.keep or [PATH_COLUMN] * self._dataset.has_row_files):
             if name in spec.outputs:
                 raise SpecError(f"'{name}' is both a kept column and an output; rename the module")
-        if any(table.path.resolve() == self._output for table in self._dataset.tables):
-            raise SpecError(f"{options.output}: this is the data itself; name another --output")
         self.total, self._data_digest = self._survey()
         self.resumed_from = self.done = self.skipped = 0
 
@@ -82,10 +83,10 @@ class RunJob:
 
     def compute(self, pipeline: Pipeline, after_batch: Callable[[], None]) -> None:
         store = self._store
-        self._check({"weights": pipeline.digest_of_weights()})
-        for result in BatchRunner(pipeline, self._options.batch_size).run(
-            self._dataset, store.done_among
-        ):
+        state = pipeline.state_manager
+        self._check(state.identity | {"weights": state.digest(is_untouched=True)})
+        runner = BatchRunner(pipeline, self._options.batch_size)
+        for result in runner.run(self._dataset, store.done_among, self._check_files):
             if not isinstance(result, BadRow):
                 store.add(*result)
                 self.done += len(result.numbers)
@@ -101,9 +102,7 @@ class RunJob:
     def publish(self) -> None:
         """The output comes last, so that its presence means that all is there."""
         if self._survey() != (self.total, self._data_digest):
-            raise InputError(
-                f"{self._options.data}: the data changed while the job ran; pass --restart"
-            )
+            raise changed_in_use(self._options.data)
         draft = self._folder / "draft"
         with explaining_os_errors(f"write {self._options.output}"):
             if self.skipped:
@@ -122,17 +121,26 @@ class RunJob:
         """A table counts by its contents, and a file that a row names by its size and its time."""
         digest = hashlib.sha256(repr(self._options.table).encode())
         count, check = 0, KeptCheck(self._options.output)
+        self._stamps = array("I")  # of the files that each row names
         for piece in self._dataset.pieces():
             count += piece.count
             check.add(piece.kept)
             for row in range(piece.count) if piece.files else ():
                 name = piece.kept[PATH_COLUMN][row] if self._dataset.has_row_files else ""
-                digest.update(repr((name, piece.file_stamps(row))).encode())
+                stamps = piece.file_stamps(row)
+                digest.update(repr((name, stamps)).encode())
+                self._stamps.append(zlib.crc32(repr(stamps).encode()))
         for table in self._dataset.tables:
             digest.update(table.digest())
         if not count:
             raise InputError(f"{self._options.data}: there are no rows; add the data")
         return count, digest.hexdigest()
+
+    def _check_files(self, piece: Piece, rows: range, first: int) -> None:
+        """Just after they were read, so that no row is kept that came from other contents."""
+        for row in rows if piece.files else ():
+            if zlib.crc32(repr(piece.file_stamps(row)).encode()) != self._stamps[first + row]:
+                raise changed_in_use(piece.place(row))
 
     def _take_up(self, store: RowStore) -> None:
         """Rows that were skipped are tried again. Data that was mended starts a new job."""
@@ -140,22 +148,25 @@ class RunJob:
         was_mended = facts.get(_FAILED) == "yes" and facts.get("data") != self._data_digest
         store.clear(with_rows=self._options.restarts or was_mended or not store.count())
         self.resumed_from = self.done = store.count()
-        # Where a module runs may change, and the weights are checked once they are loaded.
-        fields = self._spec.model_dump_json(exclude=_PLACEMENT_AND_WEIGHTS, exclude_defaults=True)
-        self._check(
-            {"data": self._data_digest, "spec": hashlib.sha256(fields.encode()).hexdigest()}
-        )
+        spec = self._spec
+        if "spec" in store.facts and store.facts["spec"] != _digest_in_version_1(spec):
+            raise self._outdated("the spec")
+        own = identity_of_spec(spec) | {"data": self._data_digest}
+        self._check(own | identity_of_code(spec))  # a pipeline then tells the rest
         store.note({_FAILED: "no"})
 
-    def _check(self, facts: dict[str, str]) -> None:
-        earlier = self._store.facts
-        for key in (key for key in facts if earlier.get(key, facts[key]) != facts[key]):
-            raise CheckpointError(
-                f"{self._options.output}: the {key} changed: {self.resumed_from:,} rows in "
-                f"{self._folder} were computed {_DOING[key]}; undo the change to go on, or pass "
-                "--restart to start again"
-            )
-        self._store.note(facts)
+    def _check(self, identity: Identity) -> None:
+        earlier, among = self._store.facts, self._spec.needed(self._spec.outputs)
+        if found := differences(earlier, identity, _KINDS, among):
+            raise self._outdated(found)
+        self._store.note(identity)
+
+    def _outdated(self, difference: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self._options.output}: {difference} changed, and {self.resumed_from:,} rows in "
+            f"{self._folder} were computed before that; undo the change to go on, or pass "
+            "--restart to start again"
+        )
 
     def _chunks(self) -> Iterator[Chunk]:
         first = 0
@@ -180,3 +191,13 @@ class RunJob:
             for name, column in piece.kept.items()
         }
         return Chunk(kept, {name: [row[name] for _, row in rows] for name in self._spec.outputs})
+
+
+def _digest_in_version_1(spec: PipelineSpec) -> str:
+    """All that a job's folder knew of its spec before it had an identity."""
+    left_out: Any = dict.fromkeys(
+        ["workers", "fallback", "batching", "max_memory", "weights"], True
+    )
+    left_out["modules"] = {"__all__": {"overlap"}}
+    fields = spec.model_dump_json(exclude=left_out, exclude_defaults=True)
+    return hashlib.sha256(fields.encode()).hexdigest()

@@ -9,18 +9,30 @@ import msgspec
 
 from hetero.data.batches import count_rows
 from hetero.data.writing import write_atomically
-from hetero.errors import HeteroError, UserError
+from hetero.errors import CheckpointError, HeteroError, UserError
 from hetero.jobs.curves import CURVES, draw_curves
 from hetero.jobs.epochs import Epochs
-from hetero.jobs.loss_history import LossHistory
+from hetero.jobs.loss_history import LOSS_HISTORY, LossHistory
 from hetero.jobs.training_data import TrainingData
-from hetero.jobs.validation import Validation
+from hetero.jobs.validation import BEST_WEIGHTS, VALIDATION_HISTORY, Validation
 from hetero.modules import Blueprint
+from hetero.pipeline.identity import (
+    CODE,
+    MODEL,
+    differences_of_models,
+    identity_of_code,
+    identity_of_spec,
+    pinned,
+)
 from hetero.pipeline.pipeline import Pipeline
+from hetero.pipeline.state_manager import digest_of_file, of_another_model
 from hetero.spec import PipelineSpec, source_of
-from hetero.storage.checkpoint import WEIGHTS, Checkpoint, open_checkpoint
+from hetero.storage.checkpoint import MANIFEST, OPTIMIZER, WEIGHTS, Checkpoint, open_checkpoint
 from hetero.storage.state_dicts import check_fit
+from hetero.worker.module_state import is_extra_state
 from hetero.worker.weights import Weights
+
+FILES = (MANIFEST, WEIGHTS, OPTIMIZER, LOSS_HISTORY, CURVES, VALIDATION_HISTORY, BEST_WEIGHTS)
 
 # Unless told how often, save after each epoch and each minute...
 _SECONDS_BETWEEN_SAVES = 60.0
@@ -44,12 +56,13 @@ class TrainLoop:
         self.epochs = epochs
         self.folder = folder
         self.is_resumed = checkpoint is not None
-        # The checkpoint replaces the weights that the loop began with, which may be gone.
-        self.spec = spec.model_copy(update={"weights": None}) if checkpoint else spec
+        self.spec, self._saved = spec, checkpoint.manifest.identity if checkpoint else {}
+        if checkpoint:  # which replaces the weights that the loop began with; they may be gone
+            self.spec = pinned(spec, self._saved).model_copy(update={"weights": None})
         self.position = data.resume(checkpoint.manifest.position if checkpoint else {}, folder)
         self.step = checkpoint.manifest.step if checkpoint else 0
-        if checkpoint and self.is_finished:
-            _check_is_same_model(spec, checkpoint)  # no pipeline will load it, and so find out
+        if checkpoint:
+            _check_is_same_work(spec, checkpoint, folder, self.is_finished)
         self.history = LossHistory(folder, spec.loss, self.step)
         size = data.order.batch_size
         self.validation = Validation(held_out, size, folder, self.step) if held_out else None
@@ -71,6 +84,10 @@ class TrainLoop:
     def current_epoch(self) -> int:
         """The epoch of the latest step, counted from 1."""
         return self.position.epoch + bool(self.position.batch)
+
+    def changes_in(self, pipeline: Pipeline) -> str | None:
+        """What has been edited since the checkpoint, and yet leaves it the same model's."""
+        return pipeline.state_manager.differences_from(self._saved, CODE)
 
     def train(
         self,
@@ -153,11 +170,34 @@ class TrainLoop:
         return time.monotonic() - self._saved_at >= max(interval, affordable)
 
 
-def _check_is_same_model(spec: PipelineSpec, checkpoint: Checkpoint) -> None:
+def _check_is_same_work(
+    spec: PipelineSpec, checkpoint: Checkpoint, folder: Path, is_finished: bool
+) -> None:
+    """As far as can be told with no worker. A pipeline that loads the checkpoint tells the rest."""
+    saved, own = checkpoint.manifest.identity, identity_of_spec(spec)
+    if is_finished:
+        _check_shapes(spec, checkpoint)
+    start = Path(spec.weights).resolve() if spec.weights else None
+    if "start" in saved and start and start.exists() and start.parent != folder.resolve():
+        own["start"] = digest_of_file(spec.weights)
+    if found := differences_of_models(saved, own, spec, (*MODEL, "start")):
+        raise of_another_model(folder, found)
+    if is_finished and (found := differences_of_models(saved, identity_of_code(spec), spec, CODE)):
+        raise CheckpointError(
+            f"{found} changed since the training in {folder} ended, so its results are those of "
+            "the old code; raise --epochs to go on from them, or use another folder"
+        )
+
+
+def _check_shapes(spec: PipelineSpec, checkpoint: Checkpoint) -> None:
     known = Blueprint(spec).modules
     unknown = {module.name for module in spec.modules} - known.keys()
     saved = checkpoint.weights.describe()
-    comparable = {name: info for name, info in saved.items() if source_of(name) not in unknown}
+    comparable = {
+        name: info
+        for name, info in saved.items()
+        if source_of(name) not in unknown and not is_extra_state(name)
+    }
     check_fit(
         comparable, Weights(known).state_dict().describe(), str(checkpoint.weights.path), True
     )

@@ -17,6 +17,7 @@ from hetero.data.dataset import Dataset
 from hetero.data.formats import Reading
 from hetero.data.pieces import Limits, Piece
 from hetero.data.reading import joined
+from hetero.data.streams import changed_in_use
 from hetero.errors import InputError
 from hetero.modules.ids import IdOutOfRange, check_ids, limits_on_ids
 from hetero.spec import PipelineSpec
@@ -69,7 +70,7 @@ class TrainingData:
                     run, waiting, count = joined(waiting, self._path), [], 0
                     yield run
         if position != self.rows:
-            raise InputError(f"{self._path}: the data changed while it was in use; put it back")
+            raise changed_in_use(self._path)
         if waiting:
             yield joined(waiting, self._path)
 

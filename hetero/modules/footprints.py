@@ -125,8 +125,10 @@ class _Estimator:
         optimizer = spec.optimizer or self._spec.optimizer
         if optimizer is None or spec.name not in self._trained:
             return 0
-        states = sizes.count_states(optimizer.type, optimizer.args)
-        return sizes.training_bytes(module, weights, states)
+        copies = sizes.count_copies(optimizer.type, optimizer.args)
+        if self._spec.optimizer and self._spec.optimizer.update_during_backward:
+            copies = sizes.Copies(copies.states)  # it steps one weight at a time
+        return sizes.training_bytes(module, weights, copies)
 
     def _part_bytes(self, spec: ModuleSpec, module: nn.Module) -> Counter[str]:
         """The longest key that matches a weight decides."""

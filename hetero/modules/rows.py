@@ -25,7 +25,7 @@ from hetero.modules.row_rules import (
 )
 from hetero.modules.shortcuts import is_reducing
 from hetero.modules.tracing import Rows, Trace, tensors_in
-from hetero.spec import ModuleSpec, PipelineSpec, source_of
+from hetero.spec import ModuleSpec, PipelineSpec, WorkerSpec, source_of
 
 LINEAR_IN_LOSSES = ("Add", "Scale", "Identity")
 """Types that keep a sum of losses a sum of losses."""
@@ -128,8 +128,11 @@ class RowAnalysis:
             is_sum = spec.type in LINEAR_IN_LOSSES and self._reduced.issuperset(sources)
             self._reduced.add(spec.name)
             return inherited if is_sum and not spec.reduction else _DOUBTFUL
-        if cause := use_of_whole_batch(module, self._is_training):
+        if cause := use_of_whole_batch(module, self._is_training and not spec.frozen):
             return _mixing(spec, cause)
+        has_replicas = self._spec.workers.get(spec.worker, WorkerSpec()).replicas > 1
+        if self._is_training and has_replicas and getattr(module, "max_norm", None) is not None:
+            return _mixing(spec, "would rescale other rows on each replica")
         if self._is_training and self._has_uneven_mean(spec, module):
             return _mixing(spec, "averages over a number of targets that no input shows")
         own = self._by_rule(spec, module)

@@ -1,7 +1,7 @@
 """The memory and the time that a module takes, reckoned from its weights without running it."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn, optim
 
@@ -20,6 +20,16 @@ _GPU_SPEEDUP = 100
 _STATES = {"SGD": 0, "Adafactor": 0, "Adagrad": 1, "ASGD": 1, "Muon": 1, "RMSprop": 1}
 _USUAL_STATES = 2
 _ADDING_OPTIONS = ("amsgrad", "centered", "momentum")
+# And those that it makes for a moment, of all dense weights at once, in its `foreach` form.
+_TEMPORARIES = {"SGD": 0, "Muon": 0, "Adagrad": 2, "Adadelta": 2, "RAdam": 2}
+_USUAL_TEMPORARIES = 1
+
+
+class Copies(NamedTuple):
+    """Of each trained weight, beside its gradient."""
+
+    states: int = 0
+    temporaries: int = 0
 
 
 def bytes_of(tensors: Iterable[Tensor]) -> int:
@@ -35,7 +45,16 @@ def count_states(optimizer: str, args: Mapping[str, Any]) -> int:
     return _STATES.get(optimizer, _USUAL_STATES) + len(options)
 
 
-def most_states(optimizer: type | str) -> int:
+def count_copies(optimizer: str, args: Mapping[str, Any]) -> Copies:
+    if args.get("fused") or args.get("foreach") is False:
+        return Copies(count_states(optimizer, args))
+    is_decoupled = optimizer in ("AdamW", "Muon") or args.get("decoupled_weight_decay")
+    changes_gradients = args.get("maximize") or (args.get("weight_decay") and not is_decoupled)
+    temporaries = _TEMPORARIES.get(optimizer, _USUAL_TEMPORARIES) + bool(changes_gradients)
+    return Copies(count_states(optimizer, args), temporaries)
+
+
+def most_copies(optimizer: type | str) -> Copies:
     """For an optimizer whose options are not known, and so may include a momentum."""
     name = str(getattr(optimizer, "__name__", optimizer))
     kind = optimizer if isinstance(optimizer, type) else getattr(optim, name, None)
@@ -43,14 +62,15 @@ def most_states(optimizer: type | str) -> int:
         raise SpecError(
             f"optimizer is {optimizer!r:.60}; pass a torch.optim class, such as Adam", "optimizer"
         )
-    return count_states(name, {"momentum": name in ("SGD", "RMSprop")})
+    return count_copies(name, {"momentum": name in ("SGD", "RMSprop")})
 
 
-def training_bytes(module: nn.Module, weights: Iterable[Tensor], states: int) -> int:
+def training_bytes(module: nn.Module, weights: Iterable[Tensor], copies: Copies) -> int:
     """Gradients and state for these of its weights. A sparse gradient has only a batch's rows."""
     sparse = {id(table.weight) for table in _tables_in(module) if table.sparse}
     trained = (each for each in weights if each.requires_grad)
-    return sum(bytes_of([each]) * (states + (id(each) not in sparse)) for each in trained)
+    dense = copies.states + 1 + copies.temporaries
+    return sum(bytes_of([e]) * (copies.states if id(e) in sparse else dense) for e in trained)
 
 
 def estimate_seconds(module: nn.Module, positions: int, result_bytes: int) -> tuple[float, float]:

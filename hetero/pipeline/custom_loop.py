@@ -8,6 +8,7 @@ import warnings
 import weakref
 from collections.abc import Callable
 from functools import cache
+from itertools import chain, compress
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from torch import Tensor
@@ -18,6 +19,7 @@ from hetero.pipeline.state_manager import StateManager
 from hetero.pipeline.training import Trainer
 from hetero.runtime.driver import Driver
 from hetero.storage.state_dicts import TensorInfo
+from hetero.worker.module_state import ModuleState
 from hetero.worker.optimizer_shard import OptimizerShards, ShardCall, is_shard
 from hetero.worker.weights import Weights
 
@@ -27,15 +29,16 @@ Result = TypeVar("Result")
 
 class CustomLoop:
     def __init__(self, driver: Driver, trainer: Trainer, state_manager: StateManager) -> None:
-        self.has_trainable_weights = bool(trainer.trainable)
+        self._replicas = replicas = trainer.replicas
+        self.has_trainable_weights = bool(replicas.trainable)
         self.has_optimizer = False  # hetero.Optimizer sets it
         self._is_watching = False
         self._driver = driver
         self._trainer = trainer
         self._state_manager = state_manager
-        self._trainable = [address for group in trainer.trainable for address in group]
-        self._firsts = [group[0] for group in trainer.trainable]
-        self._buffered = [address for group in trainer.buffered for address in group]
+        self._trainable = [address for group in replicas.trainable for address in group]
+        self._firsts = [group[0] for group in replicas.trainable]
+        self._buffered = [address for group in replicas.buffered for address in group]
         self._losses_before_gradients: int | None = None
 
     def expect_forward(self) -> None:
@@ -45,9 +48,25 @@ class CustomLoop:
                 lambda: self._state_manager.expect_unrecorded_change(self._buffered)
             )
 
+    def note_forward(self, number: int) -> None:
+        """After a forward in train mode, which may have counted something in an attribute.
+
+        Asking costs a round trip, so it asks after the first, the second, the fourth and so on.
+        """
+        groups = self._replicas.with_own_code
+        if not groups or number & (number + 1):
+            return
+
+        def ask() -> None:
+            changes = self._driver.call_each([e[0] for e in groups], ModuleState.has_changed)
+            if changed := list(chain(*compress(groups, changes))):
+                self._state_manager.expect_unrecorded_change(changed)
+
+        self._state_manager.in_turn(ask)
+
     def share_buffers(self) -> None:
-        if any(len(group) > 1 for group in self._trainer.buffered):
-            self._state_manager.in_turn(self._trainer.share_buffers)
+        if self._replicas.share_anything:
+            self._state_manager.in_turn(self._replicas.share_buffers)
 
     def expect_gradients(self) -> None:
         if self._losses_before_gradients is None:
@@ -67,7 +86,7 @@ class CustomLoop:
 
     def gradients(self) -> dict[str, Tensor | None]:
         def collect() -> dict[str, Tensor | None]:
-            groups = map(self._trainer.gradients_of, self._trainer.trainable)
+            groups = map(self._replicas.gradients_of, self._replicas.trainable)
             return {name: gradient for group in groups for name, gradient in group.items()}
 
         gradients = self._state_manager.in_turn(collect)
@@ -89,24 +108,27 @@ class CustomLoop:
         """On the first replica of each worker that can learn."""
         return self._call_in_turn(self._firsts, OptimizerShards.perform, call)
 
-    def update(self, call: ShardCall | None) -> None:
+    def update(self, call: ShardCall | None) -> list[Any]:
         """On every replica that can learn, between runs. It is never repeated.
 
         Each replica sees the summed gradients, and the first then keeps them. None only sums.
         """
 
-        def change() -> None:
+        def change() -> list[Any]:
             with self._driver.dispatcher.paused(self._state_manager.deadline()):
                 self._check_gradients_are_whole()
                 self._state_manager.expect_unrecorded_change(self._trainable)
-                self._trainer.sum_gradients()
+                self._replicas.sum_gradients()
+                results = []
                 if call is not None:
-                    self._driver.call_each(self._trainable, OptimizerShards.perform, call)
+                    self._replicas.share_written_weights()
+                    results = self._driver.call_each(self._trainable, OptimizerShards.perform, call)
                 others = [each for each in self._trainable if each not in self._firsts]
                 self._driver.call_each(others, Weights.set_gradients, {})
+                return results
 
         self._check_gradients_are_whole()
-        self._state_manager.in_turn(change, may_repeat=False)
+        return self._state_manager.in_turn(change, may_repeat=False)
 
     @property
     def losses(self) -> int:

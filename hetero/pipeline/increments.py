@@ -48,7 +48,7 @@ class Increment:
         self._by_rows = self._layout.whole_infos({k: v for e in frozen for k, v in e.items()})
         with contextlib.ExitStack() as stack:
             self._writer = stack.enter_context(IncrementWriter(folder))
-            rest = state.weights(), state.optimizer_state()
+            rest = state.saved_weights(), state.optimizer_state()
             self._writer.write_the_rest(*[Without(each, self._by_rows) for each in rest])
             self._closing = stack.pop_all()
         self._thread = Thread(target=self._write, name="hetero-snapshot", daemon=True)

@@ -11,6 +11,7 @@ from hetero.pipeline.requests import Requests
 from hetero.pipeline.rows import RowSafety
 from hetero.runtime.driver import Driver
 from hetero.runtime.runs import Deadline, ForwardRun
+from hetero.spec import ModuleSpec, PipelineSpec
 
 logger = logging.getLogger(__name__)
 
@@ -19,8 +20,12 @@ Step = Callable[[int, str | None], dict[str, Any]]
 
 
 class SmallerBatches:
-    def __init__(self, name: str, driver: Driver, requests: Requests, rows: RowSafety) -> None:
-        self._name = name
+    """A user's class gets parts of a batch only if `batching` or `micro_batches` asks for that."""
+
+    def __init__(
+        self, spec: PipelineSpec, driver: Driver, requests: Requests, rows: RowSafety
+    ) -> None:
+        self._spec = spec
         self._driver = driver
         self._requests = requests
         self._rows = rows
@@ -40,6 +45,8 @@ class SmallerBatches:
                 raise
             error = shortage.again()
         count, rows = asked, _rows_of(batch)
+        if asked == 1 and rows > 1 and (own := self._spec.unbatched_class(self._spec.loss)):
+            raise _with_rows(error, rows, _unless_mixing(own, "ask for micro-batches"))
         while count < rows:
             count = min(2 * count, rows)
             note = f"the GPU ran out of memory, so the step took {count} micro-batches"
@@ -55,6 +62,8 @@ class SmallerBatches:
         self, inputs: Batch, wanted: tuple[str, ...], deadline: Deadline, error: HeteroError
     ) -> Batch:
         size = rows = _rows_of(inputs)
+        if rows > 1 and (own := self._spec.unbatched_class(wanted)):
+            raise _with_rows(error, rows, _unless_mixing(own, "add `batching` to the spec"))
         verdict = self._rows.of_joining(wanted, inputs) if rows > 1 else None
         while verdict is not None and size > 1 and not verdict.mixing:
             size = -(-size // 2)
@@ -88,7 +97,7 @@ class SmallerBatches:
             self._has_warned = True
             logger.warning(
                 "pipeline '%s': a GPU ran out of memory on %d rows, so they ran %d at a time",
-                *(self._name, rows, size),
+                *(self._spec.name, rows, size),
             )
 
 
@@ -100,8 +109,12 @@ def _rows_of(batch: Batch) -> int:
         return 1
 
 
-def _with_rows(error: HeteroError, rows: int) -> GpuMemoryError:
-    return GpuMemoryError(f"on a batch of {rows:,} row(s), {error}", error.field)
+def _with_rows(error: HeteroError, rows: int, advice: str = "") -> GpuMemoryError:
+    return GpuMemoryError(f"on a batch of {rows:,} row(s), {error}{advice}", error.field)
+
+
+def _unless_mixing(module: ModuleSpec, fix: str) -> str:
+    return f" (or, if module '{module.name}' treats each row by itself, {fix})"
 
 
 def _joined(answers: Sequence[Batch]) -> Batch | None:

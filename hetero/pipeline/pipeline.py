@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import itertools
 import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -16,17 +15,19 @@ from torch import Tensor, nn
 
 from hetero.data.batches import Batch
 from hetero.data.writing import check_writable
-from hetero.errors import InputError, SpecError
+from hetero.errors import SpecError
 from hetero.modules import resolve
 from hetero.pipeline.autograd import RecordedRun, run_with_autograd
 from hetero.pipeline.custom_loop import CustomLoop
 from hetero.pipeline.evaluation import Evaluation
+from hetero.pipeline.identity import pinned
 from hetero.pipeline.load_warnings import warn_of_untrained_weights
 from hetero.pipeline.out_of_memory import SmallerBatches
 from hetero.pipeline.planning import Planner, SpecSource
 from hetero.pipeline.requests import Requests
 from hetero.pipeline.rows import RowSafety, Trials
 from hetero.pipeline.setup import PipelineSetup
+from hetero.pipeline.state_dicts import fetch_state_dict, load_state_dict
 from hetero.pipeline.state_manager import StateManager
 from hetero.pipeline.streaming import Stream, copied, inputs_in
 from hetero.pipeline.training import Trainer, randomness
@@ -41,12 +42,11 @@ from hetero.runtime.supervisor import State
 from hetero.runtime.worker_group import NO_TIMEOUT, GroupOptions
 from hetero.scheduler import Plan
 from hetero.scheduler.profile import ProfileSource
-from hetero.spec import source_of
+from hetero.spec.paths import local_path
+from hetero.storage.checkpoint import saved_manifest
 from hetero.storage.history import History
-from hetero.storage.state_dicts import ChunkedStateDict, fetch
 from hetero.storage.tensor_file import TensorFile, write_tensor_file, writing
 from hetero.transport.messages import RunMeta
-from hetero.worker.weights import Weights
 
 logger = logging.getLogger(__name__)
 
@@ -92,14 +92,17 @@ class Pipeline(OnWorkers):
         if link not in ("auto", "ray"):
             raise SpecError(f"link must be 'auto' or 'ray', not {link!r}", field="link")
         if trace is not None:
-            check_writable(Path(trace), in_place=True)
+            check_writable(local_path(trace, "trace"), in_place=True)
         self.training = False
         planner = Planner(spec, profile, for_training)
         if planner.spec.has_auto:
             planner.choose_devices(find_resources(address, in_process, with_memory=True))
         self.spec = planner.spec
         factories = {module.name: resolve(module) for module in self.spec.modules}
-        setup = PipelineSetup(self.spec, factories, max_result_bytes)
+        snapshot = history and history.snapshot()
+        saved = saved_manifest(snapshot) if snapshot else None
+        as_built = pinned(self.spec, saved.identity) if saved else self.spec
+        setup = PipelineSetup(as_built, factories, max_result_bytes)
         deployment = planner.deployment(setup)
         if not in_process:
             deployment.check_fits_here(address)
@@ -124,13 +127,13 @@ class Pipeline(OnWorkers):
             self.requests = Requests(self.spec, driver.plan)
             trainer = Trainer(driver, self.blueprint, self.requests.caller)
             self._splitter = trainer.splitter
-            state = StateManager(driver, setup, trainer, history, self.blueprint.weight_bytes)
+            state = StateManager(driver, setup, trainer, history, self.blueprint)
             self._state_manager = state
             stack.callback(state.close)
             state.open()
             warn_of_untrained_weights(self.spec, driver, state)
             self.rows = RowSafety(self.blueprint, driver, state, Trials(driver, trainer))
-            self._smaller = SmallerBatches(self.spec.name, driver, self.requests, self.rows)
+            self._smaller = SmallerBatches(self.spec, driver, self.requests, self.rows)
             self.custom_loop = CustomLoop(driver, trainer, state)
             self._meters = MeterReader(driver.workers)
             if trace is not None:
@@ -157,6 +160,11 @@ class Pipeline(OnWorkers):
     def driver(self) -> Driver:
         """For hetero's own tools, which call functions on the workers."""
         return self._driver
+
+    @property
+    def state_manager(self) -> StateManager:
+        """For hetero's own tools, which compare and hand over what a pipeline has learned."""
+        return self._state_manager
 
     @property
     def step(self) -> int:
@@ -203,10 +211,14 @@ class Pipeline(OnWorkers):
         run = kind(self.requests.caller(wanted), self._deadline(), meta, values)
         run.is_retried = self._retry
         if isinstance(run, RecordedRun):
-            return run_with_autograd(self._driver, run, self, self.custom_loop.expect_gradients)
-        if not self.training:
-            self._smaller.allow_for(run, values)
-        return self._driver.start(run).wait()
+            results = run_with_autograd(self._driver, run, self, self.custom_loop.expect_gradients)
+        else:
+            if not self.training:
+                self._smaller.allow_for(run, values)
+            results = self._driver.start(run).wait()
+        if meta.randomness is not None:
+            self.custom_loop.note_forward(call)
+        return results
 
     def submit(
         self,
@@ -319,12 +331,7 @@ class Pipeline(OnWorkers):
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         """All or nothing, and between runs. The optimizer's state stays."""
-        for name, value in state_dict.items():
-            if not isinstance(value, Tensor):
-                raise InputError(f"weight '{name}' is a {type(value).__name__}, not a tensor", name)
-        held = self._state_manager.load_weights(
-            ChunkedStateDict(state_dict), "the state dict", strict
-        )
+        held = load_state_dict(self._state_manager, state_dict, strict)
         return nn.modules.module._IncompatibleKeys(
             [name for name in held if name not in state_dict],
             [name for name in state_dict if name not in held],
@@ -332,10 +339,10 @@ class Pipeline(OnWorkers):
 
     def save_weights(self, path: Path | str) -> None:
         """Write a safetensors file, piece by piece, which plain PyTorch loads."""
-        draft = Path(f"{path}.draft")
+        draft = Path(f"{local_path(path, 'path')}.draft")
 
         def save() -> None:
-            write_tensor_file(draft, self._state_manager.weights())
+            write_tensor_file(draft, self._state_manager.workers.saved_weights())
             with writing(draft):  # within the turn, or another thread's draft could be taken
                 draft.replace(path)
 
@@ -343,23 +350,19 @@ class Pipeline(OnWorkers):
 
     def digest_of_weights(self) -> str:
         """It changes if any weight does. No weight leaves its worker for it."""
-        workers = [replicas[0] for replicas in self._driver.replicas]
-        sums = self._state_manager.in_turn(partial(self._driver.call_each, workers, Weights.digest))
-        items = sorted(item for each in sums for item in each.items())
-        return hashlib.sha256(repr(items).encode()).hexdigest()
+        return self._state_manager.digest()
 
     def load_weights(self, path: Path | str) -> None:
-        self._state_manager.load_weights(TensorFile(Path(path)), str(path))
+        self._state_manager.load_weights(TensorFile(local_path(path, "path")), str(path))
 
     def save_checkpoint(self, folder: Path | str, position: dict[str, Any] | None = None) -> None:
         """Weights, optimizer state, the step and a `position` in the data, atomically."""
-        self._state_manager.in_turn(
-            partial(self._state_manager.write_checkpoint, Path(folder), position or {})
-        )
+        write = self._state_manager.write_checkpoint
+        self._state_manager.in_turn(partial(write, local_path(folder, "folder"), position or {}))
 
     def load_checkpoint(self, folder: Path | str) -> dict[str, Any] | None:
         """The saved position, or None if nothing was ever saved in the folder."""
-        return self._state_manager.load_checkpoint(Path(folder))
+        return self._state_manager.load_checkpoint(local_path(folder, "folder"))
 
     def extra_repr(self) -> str:
         workers = ", ".join(f"{worker.name} ({worker.device})" for worker in self.plan.workers)
@@ -371,10 +374,8 @@ class Pipeline(OnWorkers):
     # A parent's state_dict() and load_state_dict() reach a child through these two.
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        weights = self._state_manager.in_turn(lambda: fetch(self._state_manager.weights()))
-        order = {module.name: number for number, module in enumerate(self.spec.modules)}
-        for name in sorted(weights, key=lambda name: order[source_of(name)]):
-            destination[prefix + name] = weights[name]
+        for name, value in fetch_state_dict(self._state_manager, self.spec).items():
+            destination[prefix + name] = value
 
     def _load_from_state_dict(
         self,

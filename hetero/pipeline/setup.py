@@ -17,16 +17,21 @@ from hetero.spec import ModuleSpec, PipelineSpec, source_of
 from hetero.split.module_host import ModuleHost
 from hetero.worker.changed_rows import ChangedRows
 from hetero.worker.gpu_modules import prepare_for_gpu
+from hetero.worker.module_state import ModuleState
 from hetero.worker.optimizers import Optimizers
 from hetero.worker.stage_runner import StageRunner
 from hetero.worker.training_step import TrainingStep
 from hetero.worker.weights import Weights
 from hetero.worker.worker import Worker
+from hetero.worker.written_weights import WrittenWeights
 
 
-@dataclass(frozen=True)
+@dataclass
 class PipelineSetup:
-    """It is pickled, so `factories` may be classes that only the caller has defined."""
+    """It is pickled, so `factories` may be classes that only the caller has defined.
+
+    That happens for each new worker, so a later `spec`, with its hub names pinned, reaches those.
+    """
 
     spec: PipelineSpec
     factories: Mapping[str, Factory]
@@ -41,6 +46,10 @@ class PipelineSetup:
             if context.name in (each.worker, *each.part_workers.values())
         ]
         context.weights.replace({module.name: self._set_up(module, worker) for module in own})
+        context.weights.freeze(frozen_in(spec))
+        holds_parts = any(context.name in each.part_workers.values() for each in own)
+        worker.add_part(ModuleState(context.weights.modules, context.device, holds_parts))
+        worker.add_part(WrittenWeights(context.weights))
         changes = ChangedRows(context.weights)
         optimizers = self._optimizers(own, context.weights, changes)
         at_once = spec.optimizer is not None and spec.optimizer.update_during_backward
@@ -75,12 +84,17 @@ class PipelineSetup:
         return Optimizers(trainable, specs, usual.schedule, changes)
 
 
+def frozen_in(spec: PipelineSpec) -> set[str]:
+    return {module.name for module in spec.modules if module.frozen}
+
+
 def set_up_again(worker: Worker, setup: PipelineSetup, plan: Plan) -> None:
     """The old modules go first, since there may not be room for both."""
     worker.stages = None
     worker.context.weights.replace({})
-    worker.context.overlap.watches.clear()
-    worker.drop_parts(ChangedRows, Optimizers, TrainingStep, ModuleHost)
+    worker.drop_parts(
+        ChangedRows, Optimizers, TrainingStep, ModuleHost, ModuleState, WrittenWeights
+    )
     gc.unfreeze()  # the actor froze all that its start made
     gc.collect()
     setup(plan, worker)

@@ -68,14 +68,16 @@ class Snapshots:
         seconds = self._seconds_for_rows if is_by_rows else self._seconds
         allowed = max(_JOURNAL_SECONDS, seconds * _SECONDS_PER_SNAPSHOT_SECOND)
         most_bytes = JOURNAL_BYTES_BY_ROWS if is_by_rows else JOURNAL_BYTES
-        if self.journal.bytes <= most_bytes and self.journal.seconds <= allowed:
-            return
-        if not is_by_rows:
-            take_whole()
-            return
-        folder, follows, self._has_gap = self._history.begin_increment(), not self._has_gap, True
-        self._increment = Increment(self._driver, self._state, self._holders, folder, step, follows)
-        self._covered = self.journal
+        if self.journal.bytes > most_bytes or self.journal.seconds > allowed:
+            self._begin(step, take_whole)
+
+    def take_now(self, step: int, take_whole: Callable[[], None]) -> None:
+        """Afterwards the journal is empty."""
+        if self._increment is not None:
+            self._settle(self._increment)
+        self._begin(step, take_whole)
+        if self._increment is not None:
+            self._settle(self._increment)
 
     def take_whole(self, write: Callable[[Path], None]) -> None:
         self.cancel()
@@ -95,6 +97,14 @@ class Snapshots:
     def start_afresh(self) -> None:
         """The workers hold what the snapshot does."""
         self.journal = Cost()
+
+    def _begin(self, step: int, take_whole: Callable[[], None]) -> None:
+        if not self._is_by_rows:
+            take_whole()
+            return
+        folder, follows, self._has_gap = self._history.begin_increment(), not self._has_gap, True
+        self._increment = Increment(self._driver, self._state, self._holders, folder, step, follows)
+        self._covered = self.journal
 
     def _settle(self, increment: Increment) -> None:
         increment.wait()  # if this is interrupted, the thread must not be forgotten

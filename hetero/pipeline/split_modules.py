@@ -9,12 +9,15 @@ import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from hetero.adapters import map_tensors
 from hetero.modules.partial import build_partly
 from hetero.pipeline.device_maps import parts_of
 from hetero.spec import ModuleSpec
+from hetero.split import changes
+from hetero.split.attributes import plain_attributes
 from hetero.split.device_map import Roots
 from hetero.split.empty_tensors import no_data
 from hetero.split.held import HeldTensors
@@ -27,7 +30,6 @@ from hetero.split.moving import hollow_out, warn_of_ties
 from hetero.split.part_workers import PartWorkers
 from hetero.split.remote_tensors import readable
 from hetero.split.remote_weights import RemoteWeights
-from hetero.split.state_watch import StateWatch, state_of
 from hetero.worker.dry_run import undoing
 from hetero.worker.gpu_modules import prepare_for_gpu
 from hetero.worker.weights import ELSEWHERE
@@ -40,7 +42,9 @@ def set_up_share(worker: Worker, module: ModuleSpec, build: Callable[[], nn.Modu
 
     def needed(built: nn.Module) -> list[Tensor]:
         modules, weights = _share_of(name, built, parts_of(module, built))
-        return weights + [each for each in state_of(modules) if isinstance(each, Tensor)]
+        values = tuple(value for each in modules for value in plain_attributes(each).values())
+        held = changes.parts_of(values, (nn.Module, nn.Parameter, np.ndarray))
+        return weights + [each for each in held if isinstance(each, Tensor)]
 
     model = build_partly(build, needed)
     parts = parts_of(module, model)
@@ -104,7 +108,6 @@ def _call_parts(worker: Worker, name: str, model: nn.Module, parts: Mapping[str,
 
     def before(*_: Any) -> None:
         peers.note_change()  # a step or a load may have come between
-        watch.note_forward()
 
     def after(_: nn.Module, args: Any, result: Any) -> Any:
         for caller in callers:
@@ -113,7 +116,6 @@ def _call_parts(worker: Worker, name: str, model: nn.Module, parts: Mapping[str,
 
     model.register_forward_pre_hook(before)
     model.register_forward_hook(after)
-    context.overlap.watches.append(watch := StateWatch(model))
 
 
 def _with_its_data(tensor: Tensor) -> Tensor:

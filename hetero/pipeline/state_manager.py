@@ -8,14 +8,31 @@ import contextlib
 import hashlib
 import time
 from collections.abc import Callable, Collection, Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import Tensor
 
 from hetero.adapters import ragged
-from hetero.errors import CheckpointError, ConflictError, UnavailableError, UserError
+from hetero.errors import (
+    CheckpointError,
+    ConflictError,
+    OtherModelError,
+    UnavailableError,
+    UserError,
+)
+from hetero.modules import Blueprint
 from hetero.modules.optimizers import describe_optimizers
+from hetero.pipeline.builds import Builds, digest_of
+from hetero.pipeline.identity import (
+    CODE,
+    MODEL,
+    Identity,
+    differences_of_models,
+    identity_of_shapes,
+)
+from hetero.pipeline.replay import replay
 from hetero.pipeline.setup import PipelineSetup, set_up_again
 from hetero.pipeline.snapshots import Snapshots
 from hetero.pipeline.training import Gather, StepGradients, Trainer
@@ -24,12 +41,14 @@ from hetero.runtime.driver import Driver
 from hetero.runtime.runs import Deadline, size_of
 from hetero.storage.checkpoint import Checkpoint, Manifest, open_checkpoint, write_checkpoint
 from hetero.storage.history import Entry, History, Receipt
+from hetero.storage.incoming import Finite, Summed, read_through
 from hetero.storage.row_changes import SavedChanges, read_changes
-from hetero.storage.sharded import WholeStateDict
 from hetero.storage.state_dicts import Source, check_fit, copy
 from hetero.storage.tensor_file import TensorFile, bytes_of
 from hetero.transport.values import pack
+from hetero.worker.module_state import ModuleState, is_extra_state
 from hetero.worker.torch_settings import current_settings
+from hetero.worker.weights import Weights
 
 Result = TypeVar("Result")
 
@@ -41,32 +60,46 @@ class StateManager:
         setup: PipelineSetup,
         trainer: Trainer,
         history: History,
-        weight_bytes: int,
+        blueprint: Blueprint,
     ) -> None:
         self.step = 0
-        self.loads = 0  # how often the weights were replaced by others
+        self.loads = 0  # how often the weights were replaced by others, since they were opened
+        self.identity: Identity = {}
+        self.workers = WorkerState(driver, blueprint.spec, trainer.replicas)
+        self.layout = self.workers.layout
         self._driver = driver
         self._setup = setup
-        self._spec = setup.spec
+        self._spec = blueprint.spec
         self._trainer = trainer
         self._history = history
+        self._builds = Builds(driver, blueprint, setup)
         self._unrecorded: set[str] = set()  # addresses whose state the history does not lead to
-        self._workers = WorkerState(driver, self._spec)
-        self._snapshots = Snapshots(driver, self._workers, history, weight_bytes)
+        self._snapshots = Snapshots(driver, self.workers, history, blueprint.weight_bytes)
         self._has_base = False  # a whole snapshot, so the seed's weights will not do
-        self.layout = self._workers.layout
+        self._is_base_outdated = False  # it has another identity, so no journal may follow it
         self._journal_settings = current_settings()  # torch's, under which all its steps ran
         driver.supervisor.restore = self._restore
 
     def open(self) -> None:
         """Bring newly built workers to the history's state, or else to the spec's weights."""
-        if self._history.snapshot() is not None or any(True for _ in self._history.entries()):
-            self.in_turn(lambda: self._restore(self._driver.workers.addresses, False))
+        self.in_turn(self._open)
+
+    def _open(self) -> None:
+        is_stored = self._history.snapshot() is not None or self._has_entries()
+        if not self.identity:
+            identity = self._builds.survey(not is_stored and self._spec.weights is None)
+            shapes = identity_of_shapes(self.workers.weights().describe())
+            self.identity = identity | shapes | {"start": ""}
+        if is_stored:
+            self._restore(self._driver.workers.addresses, False, is_opening=True)
         elif self._spec.weights is not None:
             path = Path(self._spec.weights)
-            self.load_weights(TensorFile(path), str(path))
+            source = Summed(TensorFile(path))
+            self._copy_in(self._checked(source, str(path), strict=True))
+            self.identity["start"] = digest_of([source.checksums])
+            self._take_snapshot()
         elif self._history.is_durable:
-            self.in_turn(self._take_snapshot)
+            self._take_snapshot()
 
     def in_turn(
         self,
@@ -79,8 +112,23 @@ class StateManager:
     def close(self) -> None:
         self._snapshots.cancel()
 
-    def weights(self) -> WholeStateDict:
-        return self._workers.weights()
+    def settle(self) -> None:
+        """Leave nothing to replay, so that the next start may have other code or settings."""
+        if self._has_entries():
+            self.in_turn(lambda: self._snapshots.take_now(self.step, self._take_snapshot))
+
+    def digest(self, is_untouched: bool = False) -> str:
+        """Of all weights. If nothing has run since the start, some may be known already."""
+
+        def take() -> str:
+            firsts = [replicas[0] for replicas in self._driver.replicas]
+            may_be_known = is_untouched and not (self.loads or self.step)
+            known = {e: self._builds.initial_checksums(e) for e in firsts if may_be_known}
+            unknown = [each for each in firsts if known.get(each) is None]
+            found = self._driver.call_each(unknown, Weights.digest)
+            return digest_of([*filter(None, known.values()), *found])
+
+        return self.in_turn(take)
 
     def train_step(
         self,
@@ -100,7 +148,8 @@ class StateManager:
             if key is not None and (receipt := self._history.receipt(key)) is not None:
                 return _result_of(receipt, digest)
             has_journal = self._snapshots.journal.seconds > 0
-            if self._unrecorded or (has_journal and settings != self._journal_settings):
+            has_other_settings = has_journal and settings != self._journal_settings
+            if self._unrecorded or has_other_settings or self._is_base_outdated:
                 self._take_snapshot()  # or a replay would go wrong
             self._snapshots.take_if_due(self.step, self._take_snapshot)
             self._journal_settings = settings
@@ -119,9 +168,12 @@ class StateManager:
                 if note:
                     result["note"] = note
                 receipt = None if key is None else Receipt(key, digest, result)
+                outcome = gathered.loss, gathered.gradient_norm
                 with self._undoing():
                     self._trainer.commit(gathered)
-                    self._history.append(Entry(self.step + 1, kept, micro_batches, receipt))
+                    self._history.append(
+                        Entry(self.step + 1, kept, micro_batches, receipt, outcome)
+                    )
                     self._count_step(batch, started)
             return dict(result)
 
@@ -131,39 +183,51 @@ class StateManager:
         """Returns the names of all the pipeline's weights."""
 
         def load() -> list[str]:
-            target = self.weights()
-            check_fit(source.describe(), target.describe(), origin, strict)
+            read_through(self._checked(source, origin, strict))
             with self._replacing_state():
-                copy(source, target)
-            return list(target.describe())
+                self._copy_in(source)
+            return list(self.workers.weights().describe())
 
         return self.in_turn(load)
 
-    def load_checkpoint(self, folder: Path) -> dict[str, Any] | None:
+    def load_checkpoint(self, folder: Path, keeps_start: bool = False) -> dict[str, Any] | None:
         checkpoint = open_checkpoint(folder)
         if checkpoint is None:
             return None
-        saved, wanted = checkpoint.manifest.optimizer, describe_optimizers(self._spec)
+        manifest = checkpoint.manifest
+        saved, wanted = manifest.optimizer, describe_optimizers(self._spec)
         if saved and wanted and saved != wanted:
-            raise CheckpointError(
+            raise OtherModelError(
                 f"the checkpoint in {folder} was trained with {saved}, but the spec says {wanted}; "
                 "use another folder, with its weights.safetensors as the spec's weights"
             )
 
         def load() -> None:
-            origin = str(checkpoint.weights.path)
-            check_fit(checkpoint.weights.describe(), self.weights().describe(), origin, True)
+            self._check_fit(checkpoint.weights, str(checkpoint.weights.path), strict=True)
+            if found := self.differences_from(manifest.identity, MODEL):
+                raise of_another_model(folder, found)
             with self._replacing_state():
-                self._workers.load(checkpoint, None, None)
-                self.step = checkpoint.manifest.step
+                self.workers.load(checkpoint, None, None)
+                self.step = manifest.step
+                self._take_start_of(self.identity if keeps_start else manifest.identity)
 
         self.in_turn(load)
-        return checkpoint.manifest.position
+        return manifest.position
 
     def write_checkpoint(self, folder: Path, position: dict[str, Any]) -> None:
         """For the holder of a turn."""
-        manifest = Manifest(self._spec.name, self.step, describe_optimizers(self._spec), position)
-        write_checkpoint(folder, manifest, self.weights(), self._workers.optimizer_state())
+        optimizers, workers = describe_optimizers(self._spec), self.workers
+        manifest = Manifest(self._spec.name, self.step, optimizers, position, {}, self.identity)
+        write_checkpoint(folder, manifest, workers.saved_weights(), workers.optimizer_state())
+
+    def go_on_from(self, other: "StateManager", folder: Path) -> None:
+        """Take its weights, optimizer state, step and keys, by way of an empty folder."""
+        other.in_turn(partial(other.write_checkpoint, folder, {}))
+        self.load_checkpoint(folder, keeps_start=True)
+        self._history.add_receipts(other._history.receipts())
+
+    def differences_from(self, saved: Identity, kinds: Collection[str]) -> str | None:
+        return differences_of_models(saved, self.identity, self._spec, kinds)
 
     def expect_unrecorded_change(self, addresses: Collection[str]) -> None:
         """For the holder of a turn. From now to the next snapshot, these cannot be replaced."""
@@ -181,9 +245,9 @@ class StateManager:
             try:
                 return gather()
             except UserError as error:
-                if self._spec.optimizer.update_during_backward or self._driver.workers.lost:
+                has_updated = self._spec.optimizer.update_during_backward
+                if has_updated or self._driver.workers.lost or not self._trainer.abandon():
                     raise
-                self._trainer.abandon()
                 refusal = error
         raise refusal
 
@@ -212,35 +276,80 @@ class StateManager:
 
     def _take_snapshot(self) -> None:
         if self._unrecorded:
-            self._trainer.share_buffers()
+            self._trainer.replicas.share_buffers()
         self._snapshots.take_whole(lambda folder: self.write_checkpoint(folder, {}))
-        self._has_base = True
+        self._has_base, self._is_base_outdated = True, False
         self._unrecorded.clear()
 
-    def _restore(self, replaced: Collection[str], everything: bool) -> None:
+    def _restore(
+        self, replaced: Collection[str], everything: bool, is_opening: bool = False
+    ) -> None:
         """`replaced` are newly built. With no journal to replay, the others stay as they are."""
         self._snapshots.cancel()
-        everything |= any(True for _ in self._history.entries())
-        addresses = list(self._driver.workers.addresses if everything else replaced)
+        driver = self._driver
+        addresses = list(
+            driver.workers.addresses if everything or self._has_entries() else replaced
+        )
         for address in self._unrecorded.intersection(addresses):
             raise UnavailableError(
                 f"worker '{address}' was lost with weights that were changed outside train_step, "
                 "and so are in no snapshot; start again from saved weights"
             )
         base, changes = self._open_snapshot()
-        if base is None:
-            survivors = set(addresses) - set(replaced)
-            self._driver.call_each(survivors, set_up_again, self._setup, self._driver.plan)
-        if base or changes:
-            self._workers.load(base, changes, addresses)
         self.step = changes.changes.step if changes else base.manifest.step if base else 0
+        if is_opening and base is not None:
+            self._take_up(base)
+        survivors = set(addresses) - set(replaced)
+        if base is None or any(driver.call_each(survivors, ModuleState.has_changed)):
+            driver.call_each(survivors, set_up_again, self._setup, driver.plan)
+        else:
+            survivors = set()
+        if not is_opening:
+            self._builds.check({*replaced, *survivors}, with_weights=base is None)
+        if base is not None:
+            self._check_fit((changes or base).weights, "its snapshot", strict=changes is None)
+        if base or changes:
+            self.workers.load(base, changes, addresses)
         self._snapshots.start_afresh()
-        for entry in (each for each in self._history.entries() if each.step > self.step):
-            started = time.monotonic()
-            cut = self._trainer.splitter.cut(entry.batch, entry.micro_batches)
-            gather = self._trainer.start(cut, self.step, self._journal_settings, self.deadline())
-            self._trainer.commit(gather())
+        entries = (each for each in self._history.entries() if each.step > self.step)
+        settings = self._journal_settings
+        for entry, started in replay(entries, driver, self._trainer, settings, self.deadline):
             self._count_step(entry.batch, started)
+
+    def _take_up(self, base: Checkpoint) -> None:
+        """A snapshot that another process wrote."""
+        saved = base.manifest.identity
+        if found := self.differences_from(saved, (*MODEL, "seed")):
+            raise OtherModelError(f"its stored weights are another model's: {found} changed")
+        steps = sum(each.step > self.step for each in self._history.entries())
+        if steps and (found := self.differences_from(saved, CODE)):
+            raise CheckpointError(
+                f"{found} changed, and the last {steps} step(s) would have to be repeated with it, "
+                "since the server did not stop cleanly; undo the change, start the server and stop "
+                "it, and then make the change again"
+            )
+        self._take_start_of(saved)
+        self._is_base_outdated = saved != self.identity
+
+    def _take_start_of(self, saved: Identity) -> None:
+        own = {key: each for key, each in self.identity.items() if key != "start"}
+        self.identity = own | {key: saved[key] for key in saved.keys() & {"start"}}
+
+    def _has_entries(self) -> bool:
+        return any(True for _ in self._history.entries())
+
+    def _check_fit(self, source: Source, origin: str, strict: bool) -> None:
+        """A file need not have extra state, for which safetensors has no place of its own."""
+        given, held = source.describe(), self.workers.weights().describe()
+        check_fit({k: v for k, v in given.items() if not is_extra_state(k)}, held, origin, strict)
+
+    def _checked(self, source: Source, origin: str, strict: bool) -> Source:
+        self._check_fit(source, origin, strict)
+        return Finite(source, self.workers.weights(), cache(self.workers.buffer_names), origin)
+
+    def _copy_in(self, source: Source) -> None:
+        copy(source, self.workers.weights())
+        self.workers.load_module_state([source], None)
 
     def _open_snapshot(self) -> tuple[Checkpoint | None, SavedChanges | None]:
         folder = self._history.snapshot()
@@ -257,6 +366,21 @@ class StateManager:
     def deadline(self) -> Deadline:
         """For housekeeping, which must be able to outwait a recovery."""
         return Deadline(max(60.0, self._driver.workers.options.timeout))
+
+
+def of_another_model(folder: Path, difference: str) -> OtherModelError:
+    return OtherModelError(
+        f"the checkpoint in {folder} is another model's: {difference} changed since it was saved; "
+        "undo that, or use another folder, with its weights.safetensors as the spec's weights"
+    )
+
+
+def digest_of_file(path: str | None) -> str:
+    """What `start` would be, in the identity of a pipeline that begins with these weights."""
+    if path is None:
+        return ""
+    read_through(source := Summed(TensorFile(Path(path))))
+    return digest_of([source.checksums])
 
 
 def _digest_of(batch: dict[str, Any], micro_batches: int) -> str:

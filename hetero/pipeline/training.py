@@ -3,17 +3,15 @@
 import math
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from itertools import chain
-from typing import Any
-
-import torch
 
 from hetero.errors import ModuleError
 from hetero.modules import Blueprint
 from hetero.pipeline.micro_batches import BatchSplitter, MicroBatch
+from hetero.pipeline.replicas import Replicas
 from hetero.runtime.driver import Driver
 from hetero.runtime.runs import (
     Deadline,
@@ -26,9 +24,9 @@ from hetero.runtime.runs import (
 )
 from hetero.runtime.waiting import Waiter
 from hetero.transport.messages import RunMeta
+from hetero.worker.module_state import ModuleState
 from hetero.worker.threads import stop_idle_threads
 from hetero.worker.training_step import TrainingStep
-from hetero.worker.weights import Weights
 from hetero.worker.wiring import StageWiring
 
 
@@ -101,15 +99,14 @@ class Trainer:
         self.splitter = BatchSplitter(self.spec, blueprint)
         self.caller_for = caller_for
         self._driver = driver
-        groups = driver.replicas
-        counts = self._driver.call_each([group[0] for group in groups], Weights.count)
-        self._replica_counts = [len(group) for group in groups]
+        self.replicas = Replicas(driver)
+        self._replica_counts = [len(group) for group in driver.replicas]
         replicas = {worker.name: len(worker.replicas) for worker in driver.plan.workers}
         self._replicas_by_stage = [replicas[stage.worker] for stage in driver.plan.stages]
-        # The addresses of each worker that has any of these.
-        self.trainable = [group for group, count in zip(groups, counts, strict=True) if count[0]]
-        self.buffered = [group for group, count in zip(groups, counts, strict=True) if count[1]]
-        self._stateful = list(dict.fromkeys(chain(*self.trainable, *self.buffered)))
+        self._with_own_code = list(chain(*self.replicas.with_own_code))
+        self._stateful = list(
+            dict.fromkeys(chain(*self.replicas.trainable, *self.replicas.buffered))
+        )
 
     def start(
         self, cut: list[MicroBatch], step: int, settings: bytes, deadline: Deadline
@@ -130,11 +127,11 @@ class Trainer:
                 "was changed; check the batch and the learning rate",
                 field=f"loss.{culprit}",
             )
-        for group in self.trainable:
+        for group in self.replicas.trainable:
             if len(group) > 1:  # some replicas may have had no rows
                 self._driver.call_each(group, TrainingStep.begin, run.id, step)
-        self.sum_gradients()
-        firsts = [group[0] for group in self.trainable]
+        self.replicas.sum_gradients()
+        firsts = [group[0] for group in self.replicas.trainable]
         squares = self._driver.call_each(firsts, TrainingStep.measure, run.id, step)
         for address, square in zip(firsts, squares, strict=True):
             if not math.isfinite(square):
@@ -149,28 +146,16 @@ class Trainer:
         started = time.perf_counter()
         limit = self.spec.optimizer and self.spec.optimizer.clip_norm
         scale = min(1.0, limit / (gathered.gradient_norm + 1e-6)) if limit else 1.0  # as torch does
+        self.replicas.share_written_weights()
         self._driver.call_each(self._stateful, TrainingStep.commit, scale)
-        self.share_buffers()
+        self.replicas.share_buffers()
         self._driver.workers.transport.meter.note("update", started)
 
-    def abandon(self) -> None:
-        self._driver.call_each(self._stateful, TrainingStep.abandon)
-
-    def sum_gradients(self) -> None:
-        """Give every replica of a worker the sum of their gradients, added in replica order."""
-        for group in self.trainable:
-            if len(group) > 1:
-                self._driver.call_each(group, Weights.set_gradients, self.gradients_of(group))
-
-    def gradients_of(self, group: list[str]) -> dict[str, torch.Tensor | None]:
-        return reduce(_add_gradients, self._driver.call_each(group, Weights.gradients))
-
-    def share_buffers(self) -> None:
-        """Replicas take the first one's buffers, as in DistributedDataParallel."""
-        for first, *others in self.buffered:
-            if others:
-                buffers = self._driver.call(first, Weights.buffers).wait()
-                self._driver.call_each(others, Weights.set_buffers, buffers)
+    def abandon(self) -> bool:
+        """False if the forward may have left traces that only the history can take away."""
+        is_clean = all(self._driver.call_each(self._stateful, TrainingStep.abandon))
+        changes = self._driver.call_each(self._with_own_code, ModuleState.has_changed)
+        return is_clean and not any(changes)
 
     def _run_for(
         self, cut: list[MicroBatch], step: int, settings: bytes, deadline: Deadline
@@ -196,8 +181,3 @@ class Trainer:
 
         caller = self.caller_for(wanted)
         return StepRun(caller, deadline, wanted, cut, meta_for, self._replicas_by_stage)
-
-
-def _add_gradients(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
-    present = {name: [g for g in (first[name], second[name]) if g is not None] for name in first}
-    return {name: reduce(torch.add, terms) if terms else None for name, terms in present.items()}

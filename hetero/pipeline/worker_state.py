@@ -1,17 +1,19 @@
 """The weights and the optimizers' state in a pipeline's workers: reading them, and loading them."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from itertools import chain
 from typing import Any
 
+from hetero.pipeline.replicas import Replicas
 from hetero.runtime.driver import Driver
 from hetero.runtime.remote_state import RemoteStateDict
 from hetero.spec import PipelineSpec
 from hetero.storage.checkpoint import Checkpoint
 from hetero.storage.row_changes import ROWS, SavedChanges
 from hetero.storage.sharded import ShardLayout, WholeStateDict
-from hetero.storage.state_dicts import ChunkedStateDict, copy
+from hetero.storage.state_dicts import ChunkedStateDict, Joined, Source, Without, copy, fetch
 from hetero.worker.changed_rows import ChangedRows
+from hetero.worker.module_state import ModuleState, is_module_state
 from hetero.worker.optimizers import Optimizers
 from hetero.worker.training_step import TrainingStep
 from hetero.worker.weights import Weights
@@ -20,15 +22,38 @@ from hetero.worker.weights import Weights
 class WorkerState:
     """For the holder of a turn. `among` limits a method to these addresses."""
 
-    def __init__(self, driver: Driver, spec: PipelineSpec) -> None:
+    def __init__(self, driver: Driver, spec: PipelineSpec, replicas: Replicas) -> None:
         self.layout = ShardLayout(spec)
         self._driver = driver
+        self._with_own_code = replicas.with_own_code
 
     def weights(self, among: Collection[str] | None = None) -> WholeStateDict:
         return self._whole(Weights.state_dict, among)
 
-    def optimizer_state(self) -> WholeStateDict:
-        return self._whole(Optimizers.state, None)
+    def saved_weights(self) -> Source:
+        """As a file holds them: with the modules' extra state."""
+        return Joined(self.weights(), self.ask_modules(ModuleState.extra_state))
+
+    def optimizer_state(self) -> Source:
+        """With the attributes and unsaved buffers that have changed."""
+        return Joined(self._whole(Optimizers.state, None), self.ask_modules(ModuleState.changes))
+
+    def buffer_names(self) -> set[str]:
+        firsts = [group[0] for group in self._driver.replicas]
+        return set(chain(*self._driver.call_each(firsts, Weights.buffer_names)))
+
+    def ask_modules(self, method: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
+        """A method of `ModuleState`, on the first replica of each worker that has any."""
+        found = self._driver.call_each([each[0] for each in self._with_own_code], method, *args)
+        return {name: value for each in found for name, value in each.items()}
+
+    def load_module_state(self, sources: Iterable[Source], among: Collection[str] | None) -> None:
+        saved = {}
+        for source in sources if self._with_own_code else ():
+            others = {name for name in source.describe() if not is_module_state(name)}
+            saved |= fetch(Without(source, others))
+        holders = [e for e in chain(*self._with_own_code) if among is None or e in among]
+        self._driver.call_each(holders if saved else (), ModuleState.load, saved)
 
     def load(
         self, base: Checkpoint | None, changes: SavedChanges | None, among: Collection[str] | None
@@ -50,6 +75,8 @@ class WorkerState:
             copy(changes.weights, weights)
             copy(changes.optimizer_state, state)
         driver.call_each(addresses, Optimizers.install_state)
+        if latest := changes or base:
+            self.load_module_state([latest.weights, latest.optimizer_state], among)
 
     def _write_rows(self, changes: SavedChanges, among: Collection[str] | None) -> None:
         holders = RemoteStateDict(self._driver, Weights.state_dict, self._groups(among)).holders

@@ -6,11 +6,13 @@ them work then does it, one task after another, until none is left.
 
 import contextlib
 import os
+import random
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from hetero.errors import ModuleError
@@ -153,6 +155,8 @@ def _as_in_a_new_process() -> Iterator[None]:
     gpus = range(torch.cuda.device_count() * torch.cuda.is_initialized())
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(gpus))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):

@@ -1,14 +1,21 @@
 """One named pipeline behind the server: its queue, its deadlines and access to its weights."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from hetero.errors import DeadlineError, QueueFullError, UnavailableError, UserError
+from hetero.errors import (
+    DeadlineError,
+    HeteroError,
+    QueueFullError,
+    UnavailableError,
+    UserError,
+)
 from hetero.pipeline.pipeline import Pipeline
 from hetero.runtime.runs import Ending
 from hetero.runtime.statistics import Statistics
@@ -16,10 +23,14 @@ from hetero.service.batching import Batcher
 from hetero.service.request_queue import Inference
 from hetero.service.settings import Settings
 from hetero.service.signatures import SignatureCache, Values
+from hetero.service.state import Record
 from hetero.service.usage import Usage
-from hetero.spec import PipelineSpec
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_DIGEST_SECONDS = 2.0  # that a description waits for it
 
 
 class ServedPipeline:
@@ -30,13 +41,14 @@ class ServedPipeline:
 
     def __init__(
         self,
-        spec: PipelineSpec,
+        record: Record,
         settings: Settings,
         pipeline: Pipeline | None,
         failure: str | None = None,
     ) -> None:
+        self.record = record
+        self.spec = spec = record.spec
         self.name = spec.name
-        self.spec = spec
         self.pipeline = pipeline
         self.usage = Usage()
         self.queue_length = 0
@@ -44,6 +56,9 @@ class ServedPipeline:
         self._failure = failure
         self._inherited: tuple[Statistics, set[int]] | None = None
         self._weights_lock = asyncio.Lock()
+        self._successor: ServedPipeline | None = None
+        self._digest: tuple[tuple[int, int], str] | None = None  # after so many loads and steps
+        self._digesting: asyncio.Future[str] | None = None
         self._idle = asyncio.Event()
         if pipeline is not None:
             self._signatures = SignatureCache(pipeline, settings)
@@ -154,21 +169,64 @@ class ServedPipeline:
 
     async def train(self, inputs: Values, micro_batches: int, key: str | None) -> dict[str, Any]:
         with self._admitted():
-            train_step = self.require_pipeline().train_step
+            self.require_pipeline()
             await self._signatures.check_size(inputs)
-            return await self._run_exclusively(partial(train_step, inputs, micro_batches, key=key))
+            return await self._run_exclusively(
+                lambda served: served.require_pipeline().train_step(inputs, micro_batches, key=key)
+            )
 
     async def save_weights(self, path: Path) -> None:
         with self._admitted():
-            await self._run_exclusively(partial(self.require_pipeline().save_weights, path))
+            await self._run_exclusively(lambda served: served.require_pipeline().save_weights(path))
 
     async def load_weights(self, path: Path) -> None:
+        def load(served: ServedPipeline) -> None:
+            served.require_pipeline().load_weights(path)
+            with suppress(HeteroError):  # the weights are in, whatever becomes of the workers
+                digest = served.take_digest()
+                logger.info("pipeline '%s' was given weights_digest %s", served.name, digest)
+
         with self._admitted():
             try:
-                await self._run_exclusively(partial(self.require_pipeline().load_weights, path))
+                await self._run_exclusively(load)
             except UserError as error:  # the client knows nothing of the server's temporary file
                 message = str(error).replace(str(path), "the body")
                 raise type(error)(message, error.field) from None
+
+    async def hand_over(self, successor: "ServedPipeline", take_over: Callable[[], None]) -> None:
+        """It runs between two changes to the weights. Those that wait then go to the successor."""
+        async with self._weights_lock:
+            await asyncio.to_thread(take_over)
+            self._successor = successor
+            successor._weights_lock = self._weights_lock
+
+    async def weights_digest(self) -> str | None:
+        """None if it cannot be had within moments. It is then still taken, for a later request."""
+        if (known := self._known_digest()) or self.state != "ready":
+            return known
+        if self._digesting is None or self._digesting.done():
+            self._digesting = asyncio.ensure_future(asyncio.to_thread(self.take_digest))
+            self._digesting.add_done_callback(lambda done: done.cancelled() or done.exception())
+        with suppress(TimeoutError, HeteroError):
+            return await asyncio.wait_for(asyncio.shield(self._digesting), _DIGEST_SECONDS)
+        return None
+
+    def take_digest(self, is_untouched: bool = False) -> str:
+        """It blocks, and any thread may call it."""
+        state = self.require_pipeline().state_manager
+        if known := self._known_digest():
+            return known
+        version = state.loads, state.step
+        self._digest = version, (digest := state.digest(is_untouched))
+        return digest
+
+    def settle(self) -> None:
+        """Before a clean stop. If it fails, the journal is still there to be replayed."""
+        try:
+            if self.state in ("ready", "recovering"):
+                self.require_pipeline().state_manager.settle()
+        except HeteroError as error:
+            logger.warning("pipeline '%s' keeps its journal: %s", self.name, error)
 
     async def drain(self) -> None:
         """Wait until the queue is empty. The caller must keep new requests away."""
@@ -220,14 +278,19 @@ class ServedPipeline:
         self.usage.record(count, seconds, answered=answered)
         self._leave_queue(count)
 
-    async def _run_exclusively(self, call: Callable[[], T]) -> T:
+    def _known_digest(self) -> str | None:
+        state = self.pipeline and self.pipeline.state_manager
+        version, digest = self._digest or (None, None)
+        return digest if state and version == (state.loads, state.step) else None
+
+    async def _run_exclusively(self, call: Callable[["ServedPipeline"], T]) -> T:
         """Make blocking calls one at a time, so that those waiting hold no thread.
 
         A call that has begun cannot be stopped: it is seen through even if its client leaves.
         """
         async with self._deadline(self._settings.deadline):
             await self._weights_lock.acquire()
-        running = asyncio.ensure_future(asyncio.to_thread(call))
+        running = asyncio.ensure_future(asyncio.to_thread(call, self._successor or self))
         try:
             return await asyncio.shield(running)
         finally:

@@ -4,7 +4,8 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -13,19 +14,18 @@ from hetero.errors import (
     ConflictError,
     HeteroError,
     NotFoundError,
-    PlacementError,
     TooLargeError,
     did_you_mean,
     explaining_os_errors,
 )
-from hetero.pipeline.pipeline import Pipeline
 from hetero.pipeline.planning import plan
-from hetero.scheduler import Plan, fallback_notes
+from hetero.scheduler import Plan
+from hetero.service.launcher import Launcher
 from hetero.service.served_pipeline import ServedPipeline
 from hetero.service.settings import Settings
 from hetero.service.spec_policy import enforce_policy
 from hetero.service.state import Record, StateFolder, Store
-from hetero.spec import PipelineSpec, load_spec
+from hetero.spec import PipelineSpec
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +45,7 @@ class Service:
         self.pipelines: dict[str, ServedPipeline] = {}
         self._changing: set[str] = set()
         self._store = Store()
+        self._launcher = Launcher(settings, self._store)
         self._resources = ExitStack()
 
     def start(self, specs: Sequence[PipelineSpec]) -> None:
@@ -57,25 +58,26 @@ class Service:
         else:
             self._store = StateFolder(self.settings.state_dir)
             self._resources.callback(self._store.close)
-        records = self._store.records(specs)
-        give_up = 0.0
+        self._launcher = launcher = Launcher(self.settings, self._store)
+        stored = {record.spec.name: record for record in self._store.records()}
         if not self.settings.in_process:
             connection = self._resources.enter_context(connect(self.settings.address))
-            give_up = 0 if connection.is_embedded else time.monotonic() + RESERVATION_FREED_SECONDS
-        for record in records:
-            name = record.spec.name
-            try:
-                self.pipelines[name] = self._launch_when_freed(record, give_up)
-            except HeteroError as error:
-                if name in names:
-                    raise
-                logger.error("stored pipeline '%s' cannot start: %s", name, error)
-                self.pipelines[name] = ServedPipeline(record.spec, self.settings, None, str(error))
+            if not connection.is_embedded:
+                launcher.patient_until = time.monotonic() + RESERVATION_FREED_SECONDS
+        given = dict(zip(names, specs, strict=True))
+        for name in dict.fromkeys([*stored, *given]):
+            if name in given:
+                self.pipelines[name] = launcher.launch_given(given[name], stored.get(name))
+            else:
+                self.pipelines[name] = self._launch_stored(stored[name])
             self._store.purge(name)
 
     def close(self) -> None:
         while self.pipelines:
-            self._resources.callback(self.pipelines.popitem()[1].close)
+            served = self.pipelines.popitem()[1]
+            self._resources.callback(served.close)
+            if self.settings.state_dir is not None:
+                self._resources.callback(served.settle)
         self._resources.close()
 
     @property
@@ -91,7 +93,9 @@ class Service:
     async def plan(self, spec: PipelineSpec) -> Plan:
         spec = await asyncio.to_thread(enforce_policy, spec, self.settings)
         in_process = self.settings.in_process
-        return await asyncio.to_thread(plan, self._with_fallback(spec), in_process=in_process)
+        return await asyncio.to_thread(
+            plan, self._launcher.with_fallback(spec), in_process=in_process
+        )
 
     async def create(self, spec: PipelineSpec) -> ServedPipeline:
         """The pipeline is listed only once it is ready, so that /readyz is not disturbed."""
@@ -109,10 +113,18 @@ class Service:
             self.pipelines[spec.name] = await asyncio.to_thread(self._launch_for_client, spec)
             return self.pipelines[spec.name]
 
-    async def replace(self, spec: PipelineSpec) -> ServedPipeline:
-        old = self.get(spec.name)
+    async def replace(self, spec: PipelineSpec, reset: bool = False) -> ServedPipeline:
+        """It keeps what the old pipeline has learned, or is refused, unless it is to `reset`."""
+        old, launcher = self.get(spec.name), self._launcher
         with self._exclusive_change(spec.name):
-            new = await asyncio.to_thread(self._launch_for_client, spec)
+            spec = await asyncio.to_thread(enforce_policy, spec, self.settings)
+            if reset:
+                new = await asyncio.to_thread(launcher.launch, Record(spec))
+            elif old.state == "failed":
+                new = await asyncio.to_thread(launcher.replace_stopped, old, spec)
+            else:
+                new = await asyncio.to_thread(launcher.start, Record(spec), old)
+                await old.hand_over(new, partial(self._take_over, new, old))
             await new.inherit_counters(old)
             self.pipelines[spec.name] = new
             await self._retire(old)
@@ -135,39 +147,19 @@ class Service:
             yield Path(folder) / "weights.safetensors"
 
     def _launch_for_client(self, spec: PipelineSpec) -> ServedPipeline:
-        return self._launch(Record(enforce_policy(spec, self.settings)))
+        return self._launcher.launch(Record(enforce_policy(spec, self.settings)))
 
-    def _launch_when_freed(self, record: Record, give_up: float) -> ServedPipeline:
-        """Retry while the cluster may still hold a killed server's reservation."""
-        while record.is_stored and time.monotonic() < give_up:
-            with suppress(PlacementError):
-                return self._launch(record)
-            time.sleep(0.5)
-        return self._launch(record)
+    def _launch_stored(self, record: Record) -> ServedPipeline:
+        try:
+            return self._launcher.launch(record)
+        except HeteroError as error:
+            logger.error("stored pipeline '%s' cannot start: %s", record.spec.name, error)
+            return ServedPipeline(record, self.settings, None, str(error))
 
-    def _launch(self, record: Record) -> ServedPipeline:
-        """Start a pipeline and then store it. If either fails, what was stored before stands."""
-        with ExitStack() as undo:
-            with self._store.starting(record) as history:
-                pipeline = Pipeline(
-                    self._with_fallback(record.spec),
-                    timeout=self.settings.deadline,
-                    retry=True,
-                    history=history,
-                    wait_for_nodes=self.settings.wait_for_nodes,
-                    max_result_bytes=self.settings.max_result_bytes,
-                    in_process=self.settings.in_process,
-                )
-                undo.callback(pipeline.close)
-                served = ServedPipeline(record.spec, self.settings, pipeline)
-            undo.pop_all()
-        for note in fallback_notes(pipeline.plan.workers):
-            logger.warning("pipeline '%s': %s", served.name, note)
-        logger.info("pipeline '%s' is ready at step %d", served.name, pipeline.step)
-        return served
-
-    def _with_fallback(self, spec: PipelineSpec) -> PipelineSpec:
-        return load_spec(spec, fallback=self.settings.fallback)
+    def _take_over(self, new: ServedPipeline, old: ServedPipeline) -> None:
+        with self._launcher.discarding_on_error(new), self.scratch_file() as path:
+            self._launcher.take_over(new, old, path.parent)
+        self._launcher.commit(new)
 
     async def _retire(self, served: ServedPipeline) -> None:
         await served.drain()

@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 from hetero.errors import SpecError
 from hetero.spec.document import MAX_ALIASES, MAX_DEPTH, parse_document
 from hetero.spec.parts import LIST_TAG, OTHER_TAG, UnknownField
+from hetero.spec.paths import local_path
 from hetero.spec.pipeline import PipelineSpec
 from hetero.spec.text import decode, read_bytes
 
@@ -22,7 +23,7 @@ def load_spec(source: SpecSource, **overrides: Any) -> PipelineSpec:
     """Validate a spec. Each override that is not None replaces the field of its name."""
     overrides = {field: value for field, value in overrides.items() if value is not None}
     if "weights" in overrides:
-        overrides["weights"] = Path(overrides["weights"]).absolute()
+        overrides["weights"] = local_path(overrides["weights"], "weights").absolute()
     if isinstance(source, PipelineSpec):
         return _validate(dict(source), overrides) if overrides else source
     if isinstance(source, str | os.PathLike):

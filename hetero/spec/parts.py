@@ -166,6 +166,17 @@ class ModuleSpec(Section):
     device_map: DeviceMap | None = Field(
         None, description="Submodules that move to workers of their own, each with its device."
     )
+    overlap: bool = Field(
+        False,
+        description="With a device_map: the model keeps no batch's values outside its forward's "
+        "own variables, so batches may overlap.",
+    )
+
+    @model_validator(mode="after")
+    def _check_overlap_has_parts(self) -> "ModuleSpec":
+        if self.overlap and not self.device_map:
+            raise ValueError("overlap is for the parts of a device_map; add one, or drop overlap")
+        return self
 
     @property
     def references(self) -> tuple[str, ...]:

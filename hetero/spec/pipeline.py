@@ -34,6 +34,7 @@ from hetero.spec.parts import (
     Section,
     WorkerSpec,
 )
+from hetero.spec.paths import local_path
 
 
 class PipelineSpec(Section):
@@ -75,6 +76,11 @@ class PipelineSpec(Section):
                 names.update(map(source_of, module.references))
         return names
 
+    def unbatched_class(self, references: Iterable[str]) -> ModuleSpec | None:
+        """A user's class among these, unless `batching` claims that its rows are independent."""
+        needed = () if self.batching else self.needed(references)
+        return next((e for e in self.modules if e.name in needed and ":" in e.type), None)
+
     @property
     def evaluated(self) -> list[str]:
         """The references that the loss and the metrics take."""
@@ -92,6 +98,8 @@ class PipelineSpec(Section):
     @field_validator("weights", mode="before")
     @classmethod
     def _take_path(cls, weights: Any) -> Any:
+        if isinstance(weights, str | Path):
+            local_path(weights, "weights")
         return str(weights) if isinstance(weights, Path) else weights
 
     @model_validator(mode="after")

@@ -32,12 +32,12 @@ class DeviceMap(dict[str, str]):
 
 
 def choose_device_map(
-    model: nn.Module, capacities: Mapping[str, float], states: int | None
+    model: nn.Module, capacities: Mapping[str, float], copies: sizes.Copies | None
 ) -> DeviceMap:
-    """`states` is the optimizer's number of tensors for each weight, or None for inference."""
+    """`copies` are the optimizer's, or None for inference."""
 
     def size_of(module: nn.Module, weights: list[Tensor]) -> int:
-        training = 0 if states is None else sizes.training_bytes(module, weights, states)
+        training = 0 if copies is None else sizes.training_bytes(module, weights, copies)
         return sizes.bytes_of(weights) + training
 
     on_gpus = [size for device, size in capacities.items() if device != CPU]

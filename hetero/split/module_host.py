@@ -212,7 +212,7 @@ class ModuleHost:
 
     def put_back(self, name: str) -> None:
         weight, (memory, values) = self._tensors[name], self._set_aside.pop(name)
-        note_write(weight, values, weight.data)
+        note_write(weight)
         weight.data = memory.copy_(values)
 
     def mark_graph(self, name: str, has_graph: bool) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hetero.adapters import dtype_of
 from hetero.errors import SpecError, summarize
 from hetero.modules.casting import cast_module, is_fp8
-from hetero.modules.sizes import most_states
+from hetero.modules.sizes import most_copies
 from hetero.runtime.resources import find_resources
 from hetero.scheduler.capacities import capacities
 from hetero.spec.fields import memory_limits
@@ -97,9 +97,9 @@ def auto_device_map(
         limits = None if max_memory is None else memory_limits(max_memory)
     except ValueError as error:
         raise SpecError(f"max_memory: {error}", "max_memory") from None
-    states = None if optimizer is None else most_states(optimizer)
+    copies = None if optimizer is None else most_copies(optimizer)
     resources = find_resources(address, in_process, with_memory=True)
-    return choose_device_map(model, capacities(limits, resources), states)
+    return choose_device_map(model, capacities(limits, resources), copies)
 
 
 def remote(

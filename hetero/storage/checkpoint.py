@@ -43,6 +43,7 @@ class Manifest(msgspec.Struct):
     optimizer: str | None
     position: dict[str, Any]
     files: dict[str, FileSum] = {}
+    identity: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -83,12 +84,12 @@ def open_checkpoint(folder: Path) -> Checkpoint | None:
     return Checkpoint(manifest, TensorFile(folder / WEIGHTS), TensorFile(folder / OPTIMIZER))
 
 
-def saved_position(folder: Path) -> dict[str, Any]:
-    """A look at the manifest alone, which changes nothing. Empty if there is none."""
+def saved_manifest(folder: Path) -> Manifest | None:
+    """A look at the manifest alone, which changes nothing."""
     for path in (_next(folder, MANIFEST), folder / MANIFEST):
         if os.path.exists(path):
-            return read_sealed(path, FORMAT, VERSION, Manifest).position
-    return {}
+            return read_sealed(path, FORMAT, VERSION, Manifest)
+    return None
 
 
 def _next(folder: Path, name: str) -> Path:

@@ -35,6 +35,7 @@ class Entry:
     batch: dict[str, Any]
     micro_batches: int
     receipt: Receipt | None = None
+    outcome: tuple[float, float] | None = None  # loss and gradient norm; older folders lack it
 
 
 class History:
@@ -85,6 +86,14 @@ class History:
 
     def receipt(self, key: str) -> Receipt | None:
         return self._receipts.get(key)
+
+    def receipts(self) -> Iterable[Receipt]:
+        """Oldest first."""
+        return self._receipts.values()
+
+    def add_receipts(self, receipts: Iterable[Receipt]) -> None:
+        """Those of a pipeline that this one goes on from."""
+        self._receipts |= {each.key: each for each in receipts}
 
     def keep(self, batch: dict[str, Any]) -> dict[str, Any]:
         """The batch for an entry, safe from whatever its owner does with it after the step."""

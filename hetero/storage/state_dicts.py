@@ -74,6 +74,22 @@ class Without:
         return self._source.read(pieces)
 
 
+class Joined:
+    """A source, and some further tensors."""
+
+    def __init__(self, source: Source, further: Mapping[str, Tensor]) -> None:
+        self._source = source
+        self._further = ChunkedStateDict(further)
+
+    def describe(self) -> dict[str, TensorInfo]:
+        return self._source.describe() | self._further.describe()
+
+    def read(self, pieces: list[Piece]) -> list[Tensor]:
+        further = self._further
+        others = iter(self._source.read([e for e in pieces if e[0] not in further.tensors]))
+        return [further.read([e])[0] if e[0] in further.tensors else next(others) for e in pieces]
+
+
 def chunks(infos: Mapping[str, TensorInfo]) -> Iterator[list[Piece]]:
     """Every element of every tensor, in order, a few megabytes at a time."""
     chunk: list[Piece] = []

@@ -3,8 +3,8 @@
 import torch
 
 from hetero.data.batches import Batch, join_results, split_rows, take_rows
+from hetero.pipeline.agreement import agree, tolerance_for
 from hetero.pipeline.pipeline import Pipeline
-from hetero.pipeline.rows.agreement import agree, tolerance_for
 from hetero.tuning.workload import Workload
 
 

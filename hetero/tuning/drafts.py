@@ -40,6 +40,9 @@ class Draft:
 
     @property
     def batch_size(self) -> int:
+        """As a job would choose it."""
+        if self.spec.unbatched_class(self.spec.outputs):
+            return 1
         return (self.spec.batching or BatchingSpec()).max_size
 
     def with_batch_size(self, size: int) -> Self:

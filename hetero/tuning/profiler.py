@@ -77,7 +77,7 @@ def count_held_bytes(worker: Worker) -> dict[str, Counter[str]]:
     for name, module in worker.context.weights.modules.items():
         weights = [each for each in sizes.weights_of(module) if not is_elsewhere(each)]
         held[source_of(name)]["weights"] += sizes.bytes_of(weights)
-        held[source_of(name)]["gradients"] += sizes.training_bytes(module, weights, states=0)
+        held[source_of(name)]["gradients"] += sizes.training_bytes(module, weights, sizes.Copies())
     for name, (dtype, shape) in worker.describe_state(name_of(Optimizers.state)).items():
         held[source_of(name)]["optimizer"] += torch.Size(shape).numel() * dtype.itemsize
     return dict(held)

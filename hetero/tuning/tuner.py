@@ -170,6 +170,8 @@ class Tuner:
     def _why_size_stays(self, pipeline: Pipeline) -> str | None:
         if self._sample.fixed_size:
             return "the spec declares its inputs' rows"
+        if own := pipeline.spec.unbatched_class(pipeline.spec.outputs):
+            return f"only you can say, by `batching`, that '{own.name}' keeps its rows apart"
         if self._workload.size < self._original.batch_size:
             return "there is no time for whole batches"
         first = self._workload.batches(self._workload.size)[0]

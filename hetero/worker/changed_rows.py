@@ -162,7 +162,8 @@ class ChangedRows:
         with contextlib.ExitStack() as stack:
             for name in block.keys() - {ROWS}:
                 if name in self._tables:
-                    stack.enter_context(self._tables[name].changing(rows.numpy(), is_recent=False))
+                    numbers = rows.numpy(force=True)
+                    stack.enter_context(self._tables[name].changing(numbers, is_recent=False))
                 target = targets[name].detach()
                 target.index_copy_(0, rows.to(target.device), block[name].to(target))
 

@@ -4,11 +4,14 @@ Each such task has a thread, for its stack and for torch's thread-local modes. B
 ever runs, and only while the worker's own thread waits for it. So nothing here needs a lock.
 """
 
+import contextlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+
+from hetero.modules.generators import fork_python
 
 _threads = ThreadPoolExecutor(1 << 10, "hetero-task")
 
@@ -20,8 +23,14 @@ class Cancelled(BaseException):
 class Coroutine:
     """A function that can `wait_until` something holds, and is `resume`d from there."""
 
-    def __init__(self, function: Callable[[], None], device: torch.device, may_wait: bool) -> None:
-        """Unless it `may_wait`, it needs no thread of its own."""
+    def __init__(
+        self, function: Callable[[], None], device: torch.device, may_wait: bool, is_seeded: bool
+    ) -> None:
+        """Unless it `may_wait`, it needs no thread of its own.
+
+        One that `is_seeded` keeps its place in Python's and NumPy's generators, as well as torch's.
+        """
+        self._fork = fork_python if is_seeded else contextlib.nullcontext
         self.thread: int | None = None  # None until it has started
         self.is_done = False
         self.may_go_on: Callable[[], bool] = lambda: True
@@ -61,8 +70,9 @@ class Coroutine:
         if not (self._is_cancelled or condition()):
             self.may_go_on = condition
             states = [generator.get_state() for generator in self._generators]
-            self._suspended.release()
-            self._resumed.acquire()
+            with self._fork():
+                self._suspended.release()
+                self._resumed.acquire()
             for generator, state in zip(self._generators, states, strict=True):
                 generator.set_state(state)
         if self._is_cancelled:

@@ -2,28 +2,29 @@
 
 import contextlib
 import copy
-import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from hetero.adapters import tensors_in
-from hetero.worker.weights import is_elsewhere, is_plain, note_write
+from hetero.modules.generators import fork_python
+from hetero.storage.packing import GENERATORS
+from hetero.worker.module_state import Attributes
+from hetero.worker.torch_settings import exact_float32
+from hetero.worker.weights import is_elsewhere, is_plain, note_attribute, note_write
 
 undoing: ContextVar[contextlib.ExitStack | None] = ContextVar("undoing", default=None)
 """During a dry run, it takes the callbacks that undo a change."""
 
 _DATA: Any = vars(torch._C.TensorBase)["data"]  # which a watched table does not take for a write
 _TORCHS_OWN = vars(nn.Module()).keys() - {"_parameters", "_buffers"}
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 _CHANGING_NO_VALUE = {"requires_grad_", "detach_", "share_memory_"}
 _DROPOUTS = {
@@ -41,25 +42,51 @@ _DRAWS = {
 def dry_run(modules: Iterable[nn.Module], device: torch.device, quiet: bool) -> Iterator[None]:
     """With `quiet`, dropout and noise are left out, so that two runs can be compared.
 
-    Each weight or saved buffer that the modules write to gets a `note_write`.
+    All that the modules write to is noted for `Weights.take_writes`.
     """
     parts = list({id(part): part for module in modules for part in module.modules()}.values())
     with contextlib.ExitStack() as stack:
         stack.callback(undoing.reset, undoing.set(stack))
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(fork_python())
+        stack.enter_context(exact_float32())
         if "torch._dynamo" in sys.modules:  # or a compiled module would be compiled once more
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        noting = stack.enter_context(contextlib.ExitStack())  # once the attributes are back
         for part in parts:
             _work_on_copies(part, stack)
+        for part in parts if quiet else ():
+            _switch_off_dropout(part)
+        stack.enter_context(_undoing_attributes(parts, device, noting))
         weights = [each for part in parts for each in _here(part.parameters(recurse=False))]
         stack.enter_context(_UndoingWrites(weights, stack))
         if quiet:
-            for part in parts:
-                _switch_off_dropout(part)
             stack.enter_context(_WithoutNoise())
         yield
+
+
+@contextlib.contextmanager
+def _undoing_attributes(
+    parts: list[nn.Module], device: torch.device, noting: contextlib.ExitStack
+) -> Iterator[None]:
+    """Also what lies deeper than `_work_on_copies` reaches: in arrays, helpers and nested lists."""
+    attributes = Attributes({str(number): part for number, part in enumerate(parts)}, device)
+    before = attributes.packed()
+
+    def put_back() -> None:
+        for name in attributes.changed_since(before):
+            if name in changed and (packed := before.get(name)):
+                attributes.put(name, packed.data)
+
+    try:
+        yield
+    finally:
+        changed = attributes.changed_since(before)
+        for name in (name for name in changed if not attributes.is_generator(name)):
+            number, _, key = name.rpartition(":")[0].partition(".")
+            noting.callback(note_attribute, parts[int(number)], key)
+        if changed:
+            noting.callback(put_back)
 
 
 def _work_on_copies(module: nn.Module, undo: contextlib.ExitStack) -> None:
@@ -69,7 +96,7 @@ def _work_on_copies(module: nn.Module, undo: contextlib.ExitStack) -> None:
     for name, value in attributes.items():
         if name not in _TORCHS_OWN and type(value) in (list, dict, set, deque):
             attributes[name] = copy.copy(value)
-        elif isinstance(value, _GENERATORS):
+        elif isinstance(value, GENERATORS):
             attributes[name] = copy.deepcopy(value)
     saved = {
         k: v for k, v in module._buffers.items() if k not in module._non_persistent_buffers_set
@@ -92,7 +119,7 @@ def _note_changes(module: nn.Module, before: Mapping[str, tuple[Tensor, Tensor]]
     now = module._parameters | module._buffers
     for name, (weight, values) in before.items():
         if (found := now.get(name)) is not None and _differ(_DATA.__get__(found), values):
-            note_write(weight, values, _DATA.__get__(found))
+            note_write(weight)
 
 
 def _differ(one: Tensor, other: Tensor) -> bool:
@@ -134,9 +161,8 @@ class _UndoingWrites(TorchFunctionMode):
             written = args[1]
         for memory in self._unsaved.keys() & map(_memory_of, tensors_in(written)):
             weight, values = self._unsaved.pop(memory)
-            self._undo.callback(values.copy_, before := values.clone())
-            if not rescales:
-                self._undo.callback(note_write, weight, before, values)
+            self._undo.callback(values.copy_, values.clone())
+            note_write(weight, "rescaling" if rescales else "weight")
         return func(*args, **kwargs)
 
 

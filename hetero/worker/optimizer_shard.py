@@ -14,7 +14,7 @@ from hetero.errors import HeteroError, ModuleError, WorkerLostError, summarize
 from hetero.modules.sparse import coalesced
 from hetero.worker.context import WorkerContext
 from hetero.worker.row_updates import row_update_for
-from hetero.worker.weights import norm_of
+from hetero.worker.weights import norm_of, numbers_in
 
 ChangingRows = Callable[[Tensor, Tensor], contextlib.AbstractContextManager[None]]
 """Wraps each update of some rows of a table."""
@@ -74,7 +74,8 @@ class OptimizerShard:
 
     def norms(self, order: float) -> list[float]:
         """The norm of each gradient."""
-        return [norm for each in self._gradients() if (norm := norm_of(each, order)) is not None]
+        filled = (e for e in self._gradients() if (e._nnz() if e.is_sparse else e.numel()))
+        return numbers_in(norm_of(each, order) for each in filled)
 
     def scale(self, factor: float) -> None:
         for gradient in self._gradients():

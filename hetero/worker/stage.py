@@ -13,14 +13,16 @@ from hetero.adapters import adapt, map_tensors, ragged
 from hetero.errors import ModuleError, summarize
 from hetero.kernels import L1Penalty, l1_penalty
 from hetero.modules import Invocation, is_foreign, pick
+from hetero.modules.generators import seed_python
 from hetero.modules.ids import bad_id_behind
 from hetero.scheduler.plan import CALLER
 from hetero.scheduler.shards import whole_name
-from hetero.spec import PipelineSpec, source_of
+from hetero.spec import ModuleSpec, PipelineSpec, source_of
 from hetero.transport.messages import RunMeta
 from hetero.transport.values import FlatValue, pack
 from hetero.worker.dry_run import dry_run
 from hetero.worker.overlap import WeightUses
+from hetero.worker.torch_settings import autocast_in
 from hetero.worker.wiring import StageWiring
 
 
@@ -45,11 +47,13 @@ class Activations:
 class _Step:
     """One module of a stage, with all that is the same from call to call worked out."""
 
+    spec: ModuleSpec
     name: str
     type: str
     module: nn.Module
     invocation: Invocation
     references: tuple[str, ...]
+    is_foreign: bool
     gets_copies: bool  # it may write to its input, and something else could see that
     spent: list[str]  # results of this stage that nothing reads after it
 
@@ -91,9 +95,11 @@ class Stage:
         self.wiring = wiring
         self.names = ", ".join(dict.fromkeys(f"'{whole_name(e.name)}'" for e in wiring.modules))
         self.peers = sum(len(each.part_workers) for each in wiring.modules)  # that it calls
+        self.overlaps = all(each.overlap for each in wiring.modules if each.device_map)
         self._spec = spec
         self._has_ragged_inputs = any(each.ragged for each in spec.inputs.values())
         self._device = device
+        self._device_type = device.type
         self._is_on_gpu = device.type != "cpu"
         self._for_caller = [
             reference
@@ -105,11 +111,13 @@ class Stage:
         spent_after = _spent_after(wiring)
         self._steps = [
             _Step(
+                each,
                 each.name,
                 each.type,
                 modules[each.name],
                 Invocation(each, getattr(torch, spec.dtype)),
                 each.references,
+                is_foreign(each.type),
                 getattr(modules[each.name], "inplace", False)
                 or (shares_values and is_foreign(each.type)),
                 spent_after[each.name],
@@ -142,6 +150,8 @@ class Stage:
             if meta.differentiable or self._is_on_gpu:
                 payload = FlatValue(payload.skeleton, list(map(self._enter, payload.tensors)))
             values.update(zip(edge.references, payload.unpack(), strict=True))
+        # A trial compares in the weights' own types, which are the more exact.
+        autocast = None if meta.is_dry else autocast_in(meta.settings, self._device_type)
         for step in self._steps:
             compute = step.module if meta.randomness is None else self._in_training(step, meta)
             arguments = [*map(read, step.references)]
@@ -150,7 +160,10 @@ class Stage:
                     arguments = map_tensors(Tensor.clone, arguments, strict=False)
                 if self._has_ragged_inputs and len(arguments) > 1:
                     arguments = ragged.aligned(arguments)
-                values[step.name] = step.invocation.call(compute, arguments)
+                if autocast is None or step.spec.dtype:
+                    values[step.name] = step.invocation.call(compute, arguments)
+                else:
+                    values[step.name] = self._in_autocast(step.spec, compute, arguments, autocast)
             except Exception as error:
                 raise self._failure(step, arguments, meta, error) from error
             for name in step.spent:
@@ -226,12 +239,31 @@ class Stage:
             tensor = _Entry.apply(tensor)
         return adapt(tensor, self._device)
 
+    def _in_autocast(
+        self, spec: ModuleSpec, module: Callable[..., Any], arguments: list[Any], low: torch.dtype
+    ) -> Any:
+        """What autocast has made stays in its type, as it would between torch's own modules."""
+        usual = getattr(torch, self._spec.dtype)
+
+        def cast(tensor: Tensor) -> Tensor:
+            is_spared = tensor.dtype is low or not spec.cast_in
+            return adapt(tensor, self._device, None if is_spared else usual)
+
+        uncast = Invocation(spec.model_copy(update={"cast_in": False}), usual)
+        try:
+            with torch.autocast(self._device_type, low):
+                return uncast.call(module, map_tensors(cast, arguments, strict=False))
+        finally:
+            torch.clear_autocast_cache()  # a caller in this process may hold an outer autocast
+
     def _in_training(self, step: _Step, meta: RunMeta) -> Callable[..., Any]:
         """Seeds the module's random numbers, and gives what is to be called for it."""
         seed = zlib.crc32(step.name.encode(), meta.randomness or 0)
         torch.default_generator.manual_seed(seed)
         if self._is_on_gpu:
             torch.cuda.manual_seed(seed)
+        if step.is_foreign:
+            seed_python(seed)
         module = step.module
         if meta.share != 1 and isinstance(module, L1Penalty) and module.size_average:
             return _share_of_penalty(module.weight * meta.share)

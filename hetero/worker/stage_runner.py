@@ -1,6 +1,7 @@
 """A worker's stages: each fires when its inputs are in, and pushes its results on."""
 
 import time
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
@@ -10,6 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from hetero.errors import ConversionError, ModuleError, TooLargeError, UnavailableError, summarize
+from hetero.modules.generators import seed_python
 from hetero.scheduler.plan import CALLER, Plan
 from hetero.spec import PipelineSpec
 from hetero.transport.messages import Backward, Forward, RunMeta
@@ -58,6 +60,7 @@ class StageRunner:
         self._stages_for = lru_cache(maxsize=64)(self._wire_stages)
         self._active: dict[Progress, None] = {}  # those that may have something to do
         self._released: dict[int, None] = {}  # the latest runs that must not go on
+        self._seeded_run = -1
         self._overlap = context.overlap
         calls_peers = any(worker.part_of == context.name for worker in plan.workers)
         self._ordered = list(context.weights.trainable().values()) if calls_peers else []
@@ -84,6 +87,9 @@ class StageRunner:
             raise UnavailableError("the run has ended")
         if meta.trains:
             self._step.begin(meta.run, meta.steps_before)
+        if meta.randomness is not None and meta.run != self._seeded_run:
+            self._seeded_run = meta.run  # torch's generator comes with each call
+            seed_python(zlib.crc32(self._context.name.encode(), meta.randomness))
 
     def has_tasks(self) -> bool:
         return bool(self._active) or self._overlap.next_ready() is not None
@@ -152,10 +158,14 @@ class StageRunner:
         work: Callable[[], None],
     ) -> None:
         """Enough may be under way to keep each of the stage's peers busy, and one more."""
-        coroutine = Coroutine(work, self._context.device, not self._context.is_in_process)
+        at_once = stage.peers + 1 if stage.overlaps else 1
+        is_seeded = stage.overlaps and meta.randomness is not None
+        coroutine = Coroutine(
+            work, self._context.device, not self._context.is_in_process, is_seeded
+        )
         prepare = partial(self._take_modes, stage, meta)
         self._overlap.add(
-            OverlappingTask(meta, stage.index, direction, stage.peers + 1, uses, prepare, coroutine)
+            OverlappingTask(meta, stage.index, direction, at_once, uses, prepare, coroutine)
         )
 
     def _forward(

@@ -1,16 +1,19 @@
-"""torch's process-wide settings for precision and determinism, as the caller has them.
+"""torch's settings for precision and determinism, and autocast, as the caller has them.
 
 They travel with each run and each call of a split model, so a worker computes as the caller would
 at that moment, even within `torch.backends.cudnn.flags(...)`.
 """
 
-from collections.abc import Callable
-from functools import partial
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from msgspec import msgpack
 from torch.backends import cuda, cudnn, mkldnn
+
+from hetero.adapters.types import dtype_name
 
 
 class _Setting(NamedTuple):
@@ -67,18 +70,56 @@ _encode = msgpack.Encoder().encode
 
 
 def current_settings() -> bytes:
-    return _encode([read() for read, _ in _SETTINGS])
+    return _encode([*_read(), _autocast()])
+
+
+@lru_cache(64)
+def autocast_in(settings: bytes, device: str) -> torch.dtype | None:
+    """A caller with no GPU can only autocast "cpu", so either kind counts for any worker."""
+    types = settings and msgpack.decode(settings)[-1]
+    return getattr(torch, types.get(device) or next(iter(types.values()))) if types else None
+
+
+def rounds_float32(convolves: bool) -> bool:
+    """Whether a GPU would multiply float32 with the precision of float16, as things are set."""
+    operations = ("matmul", "conv", "rnn") if convolves else ("matmul",)
+    return any(_precision("cuda", each).read() == "tf32" for each in operations)
+
+
+@contextlib.contextmanager
+def exact_float32() -> Iterator[None]:
+    before = _read()
+    torch.set_float32_matmul_precision("highest")
+    cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        _write(before)
 
 
 class TorchSettings:
     """A worker's side. What its modules set themselves stays until the caller's settings change."""
 
     def __init__(self) -> None:
-        self._followed = current_settings()
+        self._followed, self._values = current_settings(), _read()
 
     def follow(self, settings: bytes) -> None:
         if settings and settings != self._followed:
-            for (read, write), value in zip(_SETTINGS, msgpack.decode(settings), strict=True):
-                if value is not None and value != read():
-                    write(value)
-            self._followed = settings
+            if (values := msgpack.decode(settings)[:-1]) != self._values:
+                _write(values)
+            self._followed, self._values = settings, values
+
+
+def _read() -> list[Any]:
+    return [read() for read, _ in _SETTINGS]
+
+
+def _write(values: list[Any]) -> None:
+    for (read, write), value in zip(_SETTINGS, values, strict=True):
+        if value is not None and value != read():
+            write(value)
+
+
+def _autocast() -> dict[str, str]:
+    kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    return {kind: dtype_name(torch.get_autocast_dtype(kind)) for kind in kinds}

@@ -2,16 +2,20 @@
 
 import contextlib
 from collections.abc import Collection, Iterator
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from hetero.errors import HeteroError, ModuleError, summarize
 from hetero.modules.sparse import coalesced
 from hetero.scheduler.shards import whole_name
 from hetero.spec import source_of
 from hetero.worker.context import WorkerContext
+from hetero.worker.module_state import named_parts
 from hetero.worker.optimizers import Optimizers
+from hetero.worker.weights import numbers_in
 
 _TAKE_SPARSE_GRADIENTS = ("SGD", "Adagrad", "SparseAdam")
 MOST_BLAS_ELEMENTS = 2**30  # BLAS counts them in 32 bits
@@ -28,16 +32,28 @@ class TrainingStep:
         self._optimizers = optimizers
         self._updates_at_once = updates_at_once
         self._parameters = weights.trainable()
+        tables = (e for _, e in named_parts(weights.modules) if getattr(e, "sparse", False))
+        sparse = {id(each) for table in tables for each in table.parameters()}
+        self._halves = {
+            name: each
+            for name, each in self._parameters.items()
+            if each.dtype is torch.float16 and id(each) not in sparse
+        }
+        self._overflows_before: list[float] = []
         self._run: int | None = None
         self._steps_before = 0
         self._buffers_before: dict[str, Tensor] = {}
-        self._squares_so_far = 0.0
+        self._versions_before: list[int] = []
+        self._squares_so_far: list[Tensor] = []
+        self._all_parameters = [e for e in weights.parameters().values() if not is_lazy(e)]
 
     def begin(self, run: int, steps_before: int) -> None:
         """Whichever message of a step comes first begins it."""
         if run != self._run:
-            self._run, self._steps_before, self._squares_so_far = run, steps_before, 0.0
+            self._run, self._steps_before, self._squares_so_far = run, steps_before, []
             self._drop_gradients()
+            self._versions_before = [each._version for each in self._all_parameters]
+            self._overflows_before = self._overflows()
             self._buffers_before = {
                 name: buffer.detach().clone() for name, buffer in self._weights.buffers().items()
             }
@@ -54,7 +70,7 @@ class TrainingStep:
         self._optimizers.check_schedule(steps_before)
         self._context.choose_threads(is_inference=False)  # all workers do this at once
         squares = [self._squares(name, each) for name, each in self._parameters.items()]
-        return self._squares_so_far + sum(map(_total, squares))  # a GPU has them all queued
+        return sum(numbers_in(chain(self._squares_so_far, *squares)))
 
     def commit(self, gradient_scale: float) -> None:
         self._context.choose_threads(is_inference=False)
@@ -63,13 +79,17 @@ class TrainingStep:
             for name, gradient in gradients.items():
                 self._parameters[name].grad = _summed(gradient).mul_(gradient_scale)
         self._update(gradients)
+        self._check_half_precision()
         self.forget()
 
-    def abandon(self) -> None:
-        if self._run is not None:
-            self._weights.set_buffers(self._buffers_before)
-            self._drop_gradients()
-            self.forget()
+    def abandon(self) -> bool:
+        """False if a forward has written to a parameter, which this cannot take back."""
+        if self._run is None:
+            return True
+        self._weights.set_buffers(self._buffers_before)
+        self._drop_gradients()
+        self.forget()
+        return self._versions_before == [each._version for each in self._all_parameters]
 
     def forget(self) -> None:
         """No step is under way any more."""
@@ -80,7 +100,7 @@ class TrainingStep:
         """Update each weight as its gradient completes, so that no gradient is kept."""
 
         def update(name: str, parameter: nn.Parameter) -> None:
-            self._squares_so_far += _total(self._squares(name, parameter))
+            self._squares_so_far += self._squares(name, parameter)
             self._update([name])
 
         with contextlib.ExitStack() as hooks:
@@ -126,6 +146,21 @@ class TrainingStep:
         for name in names:
             self._parameters[name].grad = None
 
+    def _overflows(self) -> list[float]:
+        """How many values of each float16 weight are not finite. A sparse table is not read."""
+        with torch.no_grad():
+            return numbers_in((~each.isfinite()).sum() for each in self._halves.values())
+
+    def _check_half_precision(self) -> None:
+        """Finite gradients can still ruin float16 weights: Adam's `eps` is zero in that type."""
+        counts = zip(self._halves, self._overflows_before, self._overflows(), strict=True)
+        for name in (name for name, before, now in counts if now > before):
+            raise ModuleError(
+                f"the update would leave '{name}' not finite in float16, so no weight was changed; "
+                "train in float32 or bfloat16, or raise the optimizer's eps",
+                field="optimizer",
+            )
+
     def _drop_gradients(self) -> None:
         for parameter in self._parameters.values():
             parameter.grad = None
@@ -134,7 +169,3 @@ class TrainingStep:
 def _summed(gradient: Tensor) -> Tensor:
     """Every replica scales the same numbers, though only the first has measured its gradient."""
     return coalesced(gradient) if gradient.is_sparse else gradient
-
-
-def _total(parts: list[Tensor]) -> float:
-    return sum(part.item().real for part in parts)

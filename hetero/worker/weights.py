@@ -2,11 +2,13 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from functools import cache
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from hetero.storage.state_dicts import ChunkedStateDict, TensorInfo, chunks
 from hetero.storage.tensor_file import bytes_of
@@ -14,7 +16,13 @@ from hetero.storage.tensor_file import bytes_of
 ELSEWHERE = "is_elsewhere"
 """The attribute that marks a weight whose data lies on another worker."""
 
+EXTRA_STATE = "_extra_state"
+"""How torch's key for it ends."""
+
+Write = Literal["weight", "rescaling", "attribute"]
+
 _WRITTEN = "_hetero_written"
+_LIBRARIES = ("torch", "transformers", "hetero", "builtins", "abc", "typing")
 
 
 class Weights:
@@ -29,17 +37,18 @@ class Weights:
     def replace(self, modules: Mapping[str, nn.Module]) -> None:
         self.modules = modules
         self._training = False
+        self._frozen: Collection[str] = ()
 
     def state_dict(self) -> ChunkedStateDict:
-        state: dict[str, Any] = {}
-        for prefix, module in self.modules.items():
-            module.state_dict(destination=state, prefix=_dotted(prefix), keep_vars=True)
-        tensors = {name: each for name, each in state.items() if isinstance(each, Tensor)}
-        return ChunkedStateDict({k: v.detach() for k, v in tensors.items() if not is_elsewhere(v)})
+        """Without extra state, which only its module can take in."""
+        tensors = self._saved_tensors().items()
+        return ChunkedStateDict({k: v.detach() for k, v in tensors if not k.endswith(EXTRA_STATE)})
 
     def digest(self) -> dict[str, int]:
         """A checksum of each weight, taken in pieces."""
-        state, sums = self.state_dict(), defaultdict[str, int](int)
+        tensors = self._saved_tensors().items()
+        state = ChunkedStateDict({k: _elements(v) for k, v in tensors if not is_lazy(v)})
+        sums = defaultdict[str, int](int)
         for chunk in chunks(state.describe()):
             for piece, tensor in zip(chunk, state.read(chunk), strict=True):
                 sums[piece[0]] = zlib.crc32(bytes_of(tensor.cpu()), sums[piece[0]])
@@ -67,16 +76,25 @@ class Weights:
             if not is_elsewhere(buffer)
         }
 
+    def buffer_names(self) -> list[str]:
+        return [
+            name for name, e in self._saved_tensors().items() if not isinstance(e, nn.Parameter)
+        ]
+
     def set_buffers(self, values: Mapping[str, Tensor]) -> None:
         for name, buffer in self.buffers().items():
             if buffer.shape != values[name].shape:
                 buffer.resize_(values[name].shape)
             buffer.copy_(values[name])
 
-    def take_writes(self) -> dict[str, float]:
-        """How the sums changed of those that dry runs have written to, since the last asking."""
+    def take_writes(self) -> dict[str, Write]:
+        """What dry runs have written to, since the last asking."""
         weights = (self.parameters() | self.buffers()).items()
-        return {name: vars(e).pop(_WRITTEN) for name, e in weights if _WRITTEN in vars(e)}
+        writes = {name: vars(e).pop(_WRITTEN) for name, e in weights if _WRITTEN in vars(e)}
+        for prefix, root in self.modules.items():
+            for path, part in root.named_modules(prefix=prefix):
+                writes |= {f"{path}.{key}": "attribute" for key in vars(part).pop(_WRITTEN, ())}
+        return writes
 
     def count(self) -> tuple[int, int]:
         """How many trainable parameters, and how many buffers."""
@@ -87,7 +105,8 @@ class Weights:
 
     def gradient_norms(self) -> dict[str, float]:
         gradients = self.gradients().items()
-        return {name: norm_of(each) or 0.0 for name, each in gradients if each is not None}
+        present = {name: each for name, each in gradients if each is not None}
+        return dict(zip(present, numbers_in(map(norm_of, present.values())), strict=True))
 
     def set_gradients(self, gradients: Mapping[str, Tensor | None]) -> None:
         """Parameters that are not named lose their gradient."""
@@ -98,8 +117,29 @@ class Weights:
     def set_training(self, training: bool) -> None:
         if training != self._training:
             self._training = training
-            for module in self.modules.values():
-                module.train(training)
+            for name, module in self.modules.items():
+                module.train(training and name not in self._frozen)
+
+    def freeze(self, names: Collection[str]) -> None:
+        """These modules stay in eval mode, in which a batch norm keeps its statistics."""
+        self.set_training(False)
+        self._frozen = names
+
+    def _saved_tensors(self) -> dict[str, Tensor]:
+        state: dict[str, Any] = {}
+        for prefix, module in self.modules.items():
+            module.state_dict(destination=state, prefix=_dotted(prefix), keep_vars=True)
+        return {k: v for k, v in state.items() if isinstance(v, Tensor) and not is_elsewhere(v)}
+
+
+def is_users(module: nn.Module) -> bool:
+    """Whether its class has code of which hetero knows nothing."""
+    return _is_users_class(type(module))
+
+
+@cache
+def _is_users_class(kind: type) -> bool:
+    return any(each.__module__.partition(".")[0] not in _LIBRARIES for each in kind.__mro__)
 
 
 def is_elsewhere(weight: Tensor) -> bool:
@@ -111,19 +151,36 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and is_dense
 
 
-def note_write(weight: Tensor, before: Tensor, after: Tensor) -> None:
+def note_write(weight: Tensor, kind: Write = "weight") -> None:
     """For `Weights.take_writes`."""
-    old, new = (
-        e.real.sum(dtype=torch.float64).item() if is_plain(e) else 0.0 for e in (before, after)
-    )
-    vars(weight)[_WRITTEN] = vars(weight).get(_WRITTEN, 0.0) + new - old
+    if vars(weight).get(_WRITTEN) != "weight":
+        vars(weight)[_WRITTEN] = kind
 
 
-def norm_of(gradient: Tensor, order: float = 2.0) -> float | None:
-    """None if it has no elements."""
+def note_attribute(module: nn.Module, key: str) -> None:
+    vars(module)[_WRITTEN] = {*vars(module).get(_WRITTEN, ()), key}
+
+
+def norm_of(gradient: Tensor, order: float = 2.0) -> Tensor:
     values = gradient.coalesce().values() if gradient.is_sparse else gradient
     wide = torch.promote_types(values.dtype, torch.float32)
-    return torch.linalg.vector_norm(values, order, dtype=wide).item() if values.numel() else None
+    if not values.numel():
+        return torch.zeros((), device=values.device)
+    return torch.linalg.vector_norm(values, order, dtype=wide)
+
+
+def numbers_in(scalars: Iterable[Tensor]) -> list[float]:
+    """With one wait for the device."""
+    parts = list(scalars)
+    if len({each.device for each in parts}) > 1:
+        parts = [each.to(parts[0].device) for each in parts]
+    return torch.stack(parts).real.tolist() if parts else []
+
+
+def _elements(tensor: Tensor) -> Tensor:
+    if tensor.layout is not torch.strided:
+        return tensor.detach().to_sparse().coalesce().values()
+    return tensor.int_repr() if tensor.is_quantized else tensor.detach()
 
 
 def _dotted(prefix: str) -> str:

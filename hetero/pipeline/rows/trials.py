@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,8 +11,8 @@ from torch import Tensor
 from hetero.adapters import ragged, tensors_in
 from hetero.data.batches import Batch, count_rows, join_rows, split_rows
 from hetero.errors import ModuleError, UserError
+from hetero.pipeline.agreement import agree, tolerance_for
 from hetero.pipeline.micro_batches import MicroBatch
-from hetero.pipeline.rows.agreement import agree, tolerance_for
 from hetero.pipeline.rows.samples import altered
 from hetero.pipeline.training import Trainer
 from hetero.runtime.driver import Driver
@@ -20,7 +20,9 @@ from hetero.runtime.runs import Deadline, ForwardRun
 from hetero.scheduler.shards import whole_name
 from hetero.spec import source_of
 from hetero.transport.messages import RunMeta
-from hetero.worker.weights import Weights
+from hetero.worker.weights import Weights, Write
+
+Value = TypeVar("Value")
 
 
 class Trials:
@@ -32,6 +34,7 @@ class Trials:
         self._splitter = trainer.splitter
         self._caller_for = trainer.caller_for
         self._modules = {module.name: module for module in self._spec.modules}
+        self._may_have_cached = False
 
     def variant_of(
         self, part: Batch, wanted: tuple[str, ...], is_training: bool, deadline: Deadline
@@ -69,11 +72,10 @@ class Trials:
         self._by_weight(workers, Weights.take_writes)
         try:
             expected = self._train_on(whole, +1, deadline)
-            written = self._by_weight(workers, Weights.take_writes)
             norms = self._by_weight(workers, Weights.gradient_norms)
             found = [self._train_on(each, -1, deadline) for each in cut]
             rest = self._by_weight(workers, Weights.gradient_norms)
-            written_by_parts = self._by_weight(workers, Weights.take_writes)
+            written = self._by_weight(workers, Weights.take_writes)
         finally:
             self._driver.call_each(workers, Weights.set_gradients, {})
         total = math.hypot(*norms.values())
@@ -88,9 +90,15 @@ class Trials:
         for name, norm in rest.items():
             if not norm <= tolerance * (10 * norms.get(name, 0.0) + total / 10):
                 return f"the gradient of '{name}' in {self._label(name)} depends on the cut"
-        # A count of rows adds up. A write that changes nothing yet proves nothing.
-        for name, change in written.items():
-            if not abs(change - written_by_parts.get(name, 0.0)) < tolerance * abs(change):
+        return self._of_writes(written)
+
+    def _of_writes(self, written: dict[str, Write]) -> str | None:
+        has_replicas = any(len(replicas) > 1 for replicas in self._driver.replicas)
+        for name, kind in sorted(written.items(), key=lambda item: item[1] == "attribute"):
+            if kind == "attribute" and not self._may_have_cached:
+                self._may_have_cached = True  # a cache is full after one step, and then stays
+                raise ModuleError(f"the forward of {self._label(name)} changed '{name}'")
+            if kind != "rescaling" or has_replicas:
                 return f"the forward of {self._label(name)} would update '{name}' for each part"
         return None
 
@@ -101,8 +109,8 @@ class Trials:
         )
 
     def _by_weight(
-        self, workers: list[str], method: Callable[[Weights], dict[str, float]]
-    ) -> dict[str, float]:
+        self, workers: list[str], method: Callable[[Weights], dict[str, Value]]
+    ) -> dict[str, Value]:
         found = self._driver.call_each(workers, method)
         return dict(chain.from_iterable(each.items() for each in found))
 
@@ -159,7 +167,7 @@ class Trials:
         return agree(one, other, self._tolerance([reference]))
 
     def _tolerance(self, references: Iterable[str]) -> float:
-        return tolerance_for(self._spec, references, [self._driver.plan])
+        return tolerance_for(self._spec, references)  # a dry run multiplies float32 exactly
 
     def _is_computed(self, reference: str) -> bool:
         return source_of(reference) in self._modules

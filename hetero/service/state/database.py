@@ -3,14 +3,13 @@
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from hetero.errors import CheckpointError, StorageError
 
-VERSION = 2
-"""A folder has version 1 until a snapshot's increments replace some of its journal."""
+VERSION = 3
 APPLICATION_ID = int.from_bytes(b"htro")
 
 _SCHEMA = f"""
@@ -49,6 +48,15 @@ PRAGMA user_version = 1;
 COMMIT;
 """
 
+# Versions 1 and 2 have the same tables.
+_UPGRADE = """
+BEGIN;
+ALTER TABLE journal ADD COLUMN outcome TEXT;
+ALTER TABLE pipelines ADD COLUMN given TEXT;
+PRAGMA user_version = 3;
+COMMIT;
+"""
+
 _PRAGMAS = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
@@ -82,6 +90,8 @@ class Database:
         with self._explaining_failures():
             self._connection = sqlite3.connect(path, check_same_thread=False)
             try:
+                with suppress(OSError):  # it may be another user's. Its log gets the same mode
+                    path.chmod(0o600)
                 self._prepare(may_create)
             except BaseException:
                 self.close()
@@ -117,6 +127,8 @@ class Database:
                 f"{VERSION}; use the hetero that wrote it, or another --state-dir"
             )
         self._connection.executescript(_PRAGMAS)
+        if version < VERSION:
+            self._connection.executescript(_UPGRADE)
 
     @contextmanager
     def _explaining_failures(self) -> Iterator[None]:

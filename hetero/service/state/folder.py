@@ -1,31 +1,20 @@
 """The state folder: which pipelines a server has, across restarts and crashes."""
 
-import hashlib
 import json
 import logging
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import replace
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import Any
 
-from hetero.errors import ConflictError, StorageError, UnreadableError, explaining_os_errors
+from hetero.errors import StorageError, explaining_os_errors
 from hetero.service.state.database import Database
 from hetero.service.state.history import StoredHistory
-from hetero.service.state.store import Record, Store
+from hetero.service.state.store import Given, Record, Store
+from hetero.service.state.version_2 import given_in_version_2
 from hetero.spec import PipelineSpec, load_spec
 from hetero.storage.folder_lock import locked_folder
 
 logger = logging.getLogger(__name__)
-
-_NOT_OF_THE_MODEL: dict[str, Any] = {
-    **dict.fromkeys(["fallback", "outputs", "workers", "batching", "weights", "metrics"], True),
-    "max_memory": True,
-    "modules": {"__all__": {"device", "worker", "shards", "device_map"}},
-    "optimizer": {"allow_inexact_micro_batches"},
-    "inputs": {"__all__": {"columns", "separator"}},
-}
 
 
 class StateFolder(Store):
@@ -50,40 +39,51 @@ class StateFolder(Store):
                 self._sweep(scratch)
             self._opened = stack.pop_all()
 
-    def records(self, specs: Sequence[PipelineSpec]) -> list[Record]:
-        rows = self._database.execute(
-            "SELECT spec, id, model, command_line FROM pipelines WHERE is_current ORDER BY rowid"
-        )
-        stored = [
-            Record(load_spec(json.loads(spec)), id, model, command_line, is_stored=True)
-            for spec, id, model, command_line in rows
+    def records(self) -> list[Record]:
+        query = "SELECT spec, id FROM pipelines WHERE is_current ORDER BY rowid"
+        return [
+            Record(load_spec(json.loads(spec)), id, is_stored=True)
+            for spec, id in self._database.execute(query)
         ]
-        records = {record.spec.name: record for record in stored}
-        for spec in specs:
-            records[spec.name] = self._reconcile(spec, records.get(spec.name))
-        return list(records.values())
 
-    @contextmanager
-    def starting(self, record: Record) -> Iterator[StoredHistory]:
-        name, spec = record.spec.name, record.spec.model_dump_json()
+    def begin(self, record: Record) -> StoredHistory:
         self._database.execute(
-            "INSERT OR IGNORE INTO pipelines (id, name, spec, model) VALUES (?, ?, ?, ?)",
-            *(record.id, name, spec, record.model or _model_digest(record.spec)),
+            "INSERT OR IGNORE INTO pipelines (id, name, spec, model) VALUES (?, ?, ?, '')",
+            *(record.id, record.spec.name, record.spec.model_dump_json()),
         )
-        try:
-            yield StoredHistory(self._database, self._snapshots, record.id)
-            with self._database.transaction() as database:
-                before = database.execute(
-                    "SELECT command_line FROM pipelines WHERE name = ? AND is_current", [name]
-                ).fetchone()
-                database.execute("UPDATE pipelines SET is_current = 0 WHERE name = ?", [name])
-                database.execute(
-                    "UPDATE pipelines SET is_current = 1, spec = ?, command_line = ? WHERE id = ?",
-                    (spec, record.command_line or (before and before[0]), record.id),
-                )
-        except Exception:
-            self.purge(name)
-            raise
+        return self.history(record)
+
+    def commit(self, record: Record) -> None:
+        name, given = record.spec.name, record.given
+        with self._database.transaction() as database:
+            before = database.execute(
+                "SELECT given, command_line FROM pipelines WHERE name = ? AND is_current", [name]
+            ).fetchone()
+            said = (
+                (json.dumps([given.spec.model_dump_json(), given.start]), None) if given else before
+            )
+            database.execute("UPDATE pipelines SET is_current = 0 WHERE name = ?", [name])
+            database.execute(
+                "UPDATE pipelines SET is_current = 1, spec = ?, given = ?, command_line = ? "
+                "WHERE id = ?",
+                (record.spec.model_dump_json(), *(said or (None, None)), record.id),
+            )
+
+    def history(self, record: Record) -> StoredHistory:
+        return StoredHistory(self._database, self._snapshots, record.id)
+
+    def has_learned(self, record: Record) -> bool:
+        query = "SELECT 1 FROM pipelines WHERE id = ? AND has_learned"
+        return bool(self._database.execute(query, record.id))
+
+    def last_given(self, record: Record, now: PipelineSpec) -> Given:
+        ((given, model, command_line),) = self._database.execute(
+            "SELECT given, model, command_line FROM pipelines WHERE id = ?", record.id
+        )
+        if given is None:
+            return given_in_version_2(record.spec, model, command_line, now)
+        spec, start = json.loads(given)
+        return Given(load_spec(json.loads(spec)), start)
 
     def delete(self, name: str) -> None:
         self._database.execute("UPDATE pipelines SET is_current = 0 WHERE name = ?", name)
@@ -103,58 +103,12 @@ class StateFolder(Store):
 
     def _sweep(self, scratch: Path) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir(exist_ok=True)
-        self._snapshots.mkdir(exist_ok=True)
+        for folder in (scratch, self._snapshots):
+            folder.mkdir(exist_ok=True)
+            with suppress(PermissionError):  # it may be another user's
+                folder.chmod(0o700)
         in_use = self._database.execute("SELECT snapshot FROM pipelines WHERE is_current")
         for folder in self._snapshots.iterdir():
             if (folder.name,) not in in_use:
                 shutil.rmtree(folder, ignore_errors=True)
         self._database.execute("DELETE FROM pipelines WHERE NOT is_current")
-
-    def _reconcile(self, spec: PipelineSpec, stored: Record | None) -> Record:
-        """Choose between a spec on the command line and the stored pipeline of its name."""
-        model = _model_digest(spec)
-        whole = _digest(model + spec.model_dump_json(exclude_defaults=True))
-        given = Record(spec, model=model, command_line=whole)
-        if stored is None:
-            return given
-        if stored.command_line == given.command_line:
-            return stored  # nothing new is asked for, so a PUT made since then stands
-        if stored.model == given.model:
-            return replace(given, id=stored.id, is_stored=True)
-        if self._database.execute(
-            "SELECT 1 FROM pipelines WHERE id = ? AND has_learned", stored.id
-        ):
-            if spec.weights is not None:
-                _check_readable(Path(spec.weights))
-            raise ConflictError(
-                f"{self._path} holds trained weights for another model named '{spec.name}'; "
-                "rename the spec, or start without it and replace or delete that pipeline"
-            )
-        logger.warning("the spec of '%s' has changed, and replaces the stored one", spec.name)
-        return given
-
-
-def _model_digest(spec: PipelineSpec) -> str:
-    """A digest of the fields that decide what training gives. Placement is not among them."""
-    fields = spec.model_dump(mode="json", exclude=_NOT_OF_THE_MODEL, exclude_defaults=True)
-    if spec.weights is not None:
-        # A file that cannot be read is the pipeline's to report, if it turns out to need it.
-        with suppress(OSError), open(spec.weights, "rb") as file:
-            fields["weights"] = hashlib.file_digest(file, "sha256").hexdigest()
-    return _digest(json.dumps(fields, sort_keys=True))
-
-
-def _check_readable(weights: Path) -> None:
-    """Without the file, nobody can say that the spec is of another model."""
-    try:
-        weights.open("rb").close()
-    except OSError as error:
-        raise UnreadableError(
-            f"{weights}: cannot be read ({error.strerror}); put it back, or start without the spec",
-            "weights",
-        ) from None
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()

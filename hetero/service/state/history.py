@@ -4,12 +4,12 @@ import json
 import shutil
 import uuid
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from hetero.errors import CheckpointError, explaining_os_errors
-from hetero.service.state.database import VERSION, Database
+from hetero.service.state.database import Database
 from hetero.storage.batch_files import decode_batch, encode_batch
 from hetero.storage.checkpoint import flush_folder
 from hetero.storage.history import REMEMBERED_KEYS, Entry, History, Receipt
@@ -36,18 +36,16 @@ class StoredHistory(History):
         return folder
 
     def forget_steps(self, last: int) -> None:
-        with self._database.transaction() as database:
-            database.execute(
-                "DELETE FROM journal WHERE pipeline = ? AND step <= ?", (self._id, last)
-            )
-            database.execute(f"PRAGMA user_version = {VERSION}")
+        self._database.execute(
+            "DELETE FROM journal WHERE pipeline = ? AND step <= ?", self._id, last
+        )
 
     def entries(self) -> Iterator[Entry]:
         """Read one by one, so that a replay holds a single batch."""
         steps = "SELECT step FROM journal WHERE pipeline = ? ORDER BY step"
         for (step,) in self._database.execute(steps, self._id):
-            ((micro_batches, texts, checksum, tensors),) = self._database.execute(
-                "SELECT micro_batches, texts, crc32, tensors FROM journal "
+            ((micro_batches, texts, checksum, tensors, outcome),) = self._database.execute(
+                "SELECT micro_batches, texts, crc32, tensors, outcome FROM journal "
                 "WHERE pipeline = ? AND step = ?",
                 self._id,
                 step,
@@ -57,13 +55,26 @@ class StoredHistory(History):
                     f"step {step} of the journal in {self._snapshots.parent} is damaged; "
                     "restore the folder from a copy"
                 )
-            yield Entry(step, decode_batch(texts, tensors), micro_batches)
+            batch = decode_batch(texts, tensors)
+            yield Entry(step, batch, micro_batches, None, outcome and tuple(json.loads(outcome)))
 
     def receipt(self, key: str) -> Receipt | None:
         query = "SELECT digest, result FROM receipts WHERE pipeline = ? AND key = ?"
         for digest, result in self._database.execute(query, self._id, key):
             return Receipt(key, digest, json.loads(result))
         return None
+
+    def receipts(self) -> Iterator[Receipt]:
+        query = "SELECT key, digest, result FROM receipts WHERE pipeline = ? ORDER BY step"
+        for key, digest, result in self._database.execute(query, self._id):
+            yield Receipt(key, digest, json.loads(result))
+
+    def add_receipts(self, receipts: Iterable[Receipt]) -> None:
+        rows = [
+            (self._id, e.key, e.result["step"], e.digest, json.dumps(e.result)) for e in receipts
+        ]
+        with self._database.transaction() as database:
+            database.executemany("INSERT INTO receipts VALUES (?, ?, ?, ?, ?)", rows)
 
     def keep(self, batch: dict[str, Any]) -> dict[str, Any]:
         return batch  # `append` writes it out
@@ -72,7 +83,10 @@ class StoredHistory(History):
         texts, tensors = encode_batch(entry.batch)
         row = self._id, entry.step, entry.micro_batches, texts, _checksum(texts, tensors), tensors
         with self._database.transaction() as database:
-            database.execute("INSERT INTO journal VALUES (?, ?, ?, ?, ?, ?)", row)
+            database.execute(
+                "INSERT INTO journal VALUES (?, ?, ?, ?, ?, ?, ?)",
+                (*row, json.dumps(entry.outcome)),
+            )
             database.execute(
                 "UPDATE pipelines SET has_learned = 1 WHERE id = ? AND NOT has_learned", [self._id]
             )

@@ -1,27 +1,28 @@
 """What the service asks of a place that keeps its pipelines."""
 
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from hetero.spec import PipelineSpec
 from hetero.storage.history import History
 
 
+class Given(NamedTuple):
+    """A spec from the command line, and the digest of its weights file if that has been read."""
+
+    spec: PipelineSpec
+    start: str | None = None
+
+
 @dataclass(frozen=True)
 class Record:
-    """A stored pipeline. Its replacement has the same name, and another `id`.
-
-    `model` is a digest of what decides its weights, and `command_line` one of the spec that was
-    last given under this name on the command line. A restart compares its own specs with these.
-    """
+    """A stored pipeline. One that replaces it has the same name, and may have another `id`."""
 
     spec: PipelineSpec
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    model: str | None = None
-    command_line: str | None = None
+    given: Given | None = None  # if this start comes from the command line
     is_stored: bool = field(default=False, compare=False)
 
 
@@ -31,14 +32,26 @@ class Store:
     scratch: Path | None = None
     """Where temporary files go, if not in the system's folder for them."""
 
-    def records(self, specs: Sequence[PipelineSpec]) -> list[Record]:
-        """The pipelines to start with, given the specs on the command line."""
-        return [Record(spec) for spec in specs]
+    def records(self) -> list[Record]:
+        return []
 
-    @contextmanager
-    def starting(self, record: Record) -> Iterator[History | None]:
-        """If the block succeeds, the record takes over its name. If not, nothing has changed."""
-        yield None
+    def begin(self, record: Record) -> History | None:
+        """Follow it with `commit`, or else `purge`, after which nothing has changed."""
+        return None
+
+    def commit(self, record: Record) -> None:
+        """The record takes over its name."""
+
+    def history(self, record: Record) -> History | None:
+        return None
+
+    def has_learned(self, record: Record) -> bool:
+        """Whether it was ever trained or given weights."""
+        return False
+
+    def last_given(self, record: Record, now: PipelineSpec) -> Given:
+        """What the command line last said of this name; if nothing, the record's own spec."""
+        return Given(record.spec)
 
     def delete(self, name: str) -> None:
         """The pipeline will not come back, but it may go on writing until `purge`."""

@@ -1,5 +1,6 @@
 """Whether two results are the same but for rounding, which depends on batches and devices."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,9 +12,11 @@ from hetero.adapters import ragged
 from hetero.adapters.types import dtype_name
 from hetero.scheduler import Plan
 from hetero.spec import PipelineSpec
+from hetero.worker.torch_settings import rounds_float32
 
 # How far rounding may take two results apart, as a share of their size.
 _TOLERANCES = {"float64": 1e-7, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+_MAY_CONVOLVE = re.compile(r":|^(Conv|RNN|LSTM|GRU|hf\.Model|hf\.Generate)")
 
 
 def agree(one: Any, other: Any, tolerance: float) -> bool:
@@ -23,11 +26,16 @@ def agree(one: Any, other: Any, tolerance: float) -> bool:
     )
 
 
-def tolerance_for(spec: PipelineSpec, references: Iterable[str], plans: Iterable[Plan]) -> float:
-    """By the coarsest type on the way. A GPU multiplies float32 with float16's precision."""
+def tolerance_for(
+    spec: PipelineSpec, references: Iterable[str], plans: Iterable[Plan] = ()
+) -> float:
+    """By the coarsest type on the way, and by the precision in force on the `plans`' GPUs."""
     needed = spec.needed(references)
-    dtypes = {spec.dtype, *(e.dtype for e in spec.modules if e.dtype and e.name in needed)}
-    if dtypes != {"float64"} and any(e.device != "cpu" for plan in plans for e in plan.workers):
+    modules = [each for each in spec.modules if each.name in needed]
+    dtypes = {spec.dtype, *(each.dtype for each in modules if each.dtype)}
+    has_gpu = any(each.device != "cpu" for plan in plans for each in plan.workers)
+    convolves = any(_MAY_CONVOLVE.search(each.type) for each in modules)
+    if "float32" in dtypes and has_gpu and rounds_float32(convolves):
         dtypes.add("float16")
     return max(_TOLERANCES[each] for each in dtypes)
 

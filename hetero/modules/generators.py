@@ -1,0 +1,23 @@
+"""The global random generators of Python and NumPy, from which a user's module may draw."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+
+import numpy as np
+
+
+def seed_python(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+@contextlib.contextmanager
+def fork_python() -> Iterator[None]:
+    """As `torch.random.fork_rng`: what is drawn or seeded within leaves no trace."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
