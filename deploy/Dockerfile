@@ -7,8 +7,8 @@ ARG BASE_IMAGE=python:3.11.14-slim-bookworm
 
 FROM ${BASE_IMAGE} AS base
 ENV PATH=/opt/hetero/bin:$PATH PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
-# KubeRay's probes of Ray's pods use wget.
-RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
+# KubeRay's probes of Ray's pods use wget. torch compiles C for some CUDA products, even when eager.
+RUN apt-get update && apt-get install -y --no-install-recommends wget gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 RUN useradd --uid 1000 --create-home hetero && install -d -o hetero -g hetero /var/lib/hetero
 # KubeRay starts Ray from a login shell, and that resets PATH.
 RUN echo 'PATH=/opt/hetero/bin:$PATH' > /etc/profile.d/hetero.sh
@@ -29,7 +29,7 @@ ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 RUN pip install -c /opt/source/constraints.txt torch
 COPY pyproject.toml README.md /opt/source/
 COPY hetero /opt/source/hetero
-RUN pip install -c /opt/source/constraints.txt "/opt/source[cuda,hf]"
+RUN pip install -c /opt/source/constraints.txt "/opt/source[cuda,hf,metrics,parquet]"
 COPY examples /home/hetero/examples
 USER 1000:1000
 

@@ -28,9 +28,11 @@ def main() -> None:
     arguments = parser.parse_args()
     with session_folder() as folder, staying_on_loopback(), contextlib.ExitStack() as stack:
         token_file = prepare_environment(folder)
+        # Each node unpacks a job's files in its folder, and first deletes whatever lies there.
+        node_folders = [stack.enter_context(session_folder()) for _ in range(arguments.workers)]
         cluster = Cluster()
         stack.callback(cluster.shutdown)
-        add_nodes(cluster, folder, arguments)
+        add_nodes(cluster, folder, node_folders, arguments)
         # Only now, as each node sets a handler of its own that would end that node alone.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda *_: sys.exit(0))
@@ -55,20 +57,24 @@ def prepare_environment(folder: Path) -> Path:
     return token_file
 
 
-def add_nodes(cluster: Cluster, folder: Path, arguments: argparse.Namespace) -> None:
+def add_nodes(
+    cluster: Cluster, head_folder: Path, node_folders: list[Path], arguments: argparse.Namespace
+) -> None:
     """As on a real cluster, the head takes no worker. Node N has the label `node: worker-N`."""
     cluster.add_node(
         num_cpus=0,
         object_store_memory=OBJECT_STORE_BYTES,
-        temp_dir=str(folder),
+        temp_dir=str(head_folder),
         include_dashboard=True,
         dashboard_port=arguments.dashboard_port,
     )
-    for index in range(arguments.workers):
+    for index, folder in enumerate(node_folders):
         cluster.add_node(
             num_cpus=arguments.cpus,
             num_gpus=arguments.gpus if index == 0 else 0,
             object_store_memory=OBJECT_STORE_BYTES,
+            temp_dir=str(folder),
+            include_log_monitor=True,  # or what its workers print would reach no log
             labels={"node": f"worker-{index + 1}"},
         )
 

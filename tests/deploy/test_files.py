@@ -75,10 +75,11 @@ def test_built_in_objects_fit_the_kubernetes_schemas(manifest):
 
 
 def test_objects_name_only_each_other():
-    secret, cluster, deployment = only("Secret"), only("RayCluster"), only("Deployment")
+    cluster, deployment = only("RayCluster"), only("Deployment")
+    manual = (ROOT / "docs/deployment.md").read_text()
     for reference in values_under("secretKeyRef", OBJECTS):
-        assert reference["name"] == secret["metadata"]["name"]
-        assert reference["key"] in secret["stringData"]
+        assert f"kubectl create secret generic {reference['name']} " in manual
+        assert f"--from-literal={reference['key']}=" in manual
     assert cluster["spec"]["authOptions"] == {"mode": "token", "secretName": "hetero"}
     claims = [each for each in OBJECTS if each["kind"] == "PersistentVolumeClaim"]
     assert sorted(values_under("claimName", OBJECTS)) == sorted(
@@ -91,9 +92,12 @@ def test_objects_name_only_each_other():
     assert only("Service")["spec"]["selector"] == labels
 
 
-def test_the_cluster_has_the_installed_ray_and_no_known_token():
+def test_the_cluster_has_the_installed_ray():
     assert only("RayCluster")["spec"]["rayVersion"] == version("ray")
-    assert not any(only("Secret")["stringData"].values())
+
+
+def test_applying_every_manifest_neither_sets_nor_erases_a_token():
+    assert "Secret" not in [manifest["kind"] for manifest in OBJECTS]
 
 
 @pytest.mark.parametrize(
@@ -125,6 +129,14 @@ def test_images_are_pinned_copy_what_exists_and_do_not_run_as_root(target):
         for source in rest.split()[:-1] if keyword == "COPY" else ():
             assert (ROOT / source).exists()
             assert f"!{source}" in let_through
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_images_have_a_c_compiler_and_the_extras_that_the_examples_need(target):
+    steps = "\n".join(rest for keyword, rest in instructions_for(target) if keyword == "RUN")
+    assert {"gcc", "libc6-dev"} <= set(re.search(r"apt-get install ([^&]*)", steps)[1].split())
+    needed = set(re.findall(r"`\[(\w+)\]` extra", (ROOT / "examples/README.md").read_text()))
+    assert set() < needed <= set(re.search(r"/opt/source\[(.*)\]", steps)[1].split(","))
 
 
 @pytest.fixture
