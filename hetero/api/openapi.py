@@ -11,9 +11,9 @@ Schema = dict[str, Any]
 
 EXAMPLE_NAME = "example"
 
-# The statuses with which a route can refuse a caller, and those that a request body adds.
-ACCESS_ERRORS = (401, 403)
-BODY_ERRORS = (*ACCESS_ERRORS, 400, 413, 422, 429)
+# The statuses with which any route can refuse a request, and those that a body adds.
+ACCESS_ERRORS = (401, 403, 422)
+BODY_ERRORS = (*ACCESS_ERRORS, 400, 413, 429)
 
 _MEANINGS = {
     400: "The body cannot be read, or did not arrive in time.",
@@ -22,7 +22,7 @@ _MEANINGS = {
     404: "There is no such pipeline.",
     409: "The name or key is taken, or the cluster has no room.",
     413: "A limit on size or number is exceeded.",
-    422: "The spec or an input is wrong.",
+    422: "The query, the spec or an input is wrong.",
     429: "The queue or the server's buffers are full; see Retry-After.",
     503: "The pipeline is recovering or has failed.",
     504: "The deadline passed.",

@@ -4,17 +4,22 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
+import msgspec
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
 from hetero.data import dump_json
+from hetero.errors import InputError, did_you_mean
 from hetero.service.service import Service
 
 T = TypeVar("T")
 
 JSON = "application/json"
 WATCH_CLIENT_AFTER_SECONDS = 0.05
+
+_QUERY = "hetero.query"
+_QUERY_TYPES = {"boolean": (bool, "true or false"), "integer": (int, "a whole number")}
 
 
 class LeanRoute(APIRoute):
@@ -26,6 +31,48 @@ class LeanRoute(APIRoute):
 
     def get_route_handler(self) -> Callable[..., Any]:
         return self.endpoint
+
+
+class StrictRoute(LeanRoute):
+    """Takes only the query keys that its `openapi_extra` declares. `query_of` has their values."""
+
+    def get_route_handler(self) -> Callable[..., Any]:
+        endpoint, parameters = self.endpoint, (self.openapi_extra or {}).get("parameters", ())
+        types = {key["name"]: key["schema"]["type"] for key in parameters if key["in"] == "query"}
+
+        async def handle(request: Request) -> Response:
+            if request.scope["query_string"]:
+                request.scope[_QUERY] = _parse_query(request, types)
+            return await endpoint(request)
+
+        return handle
+
+
+def query_of(request: Request) -> dict[str, Any]:
+    """The keys that the client gave, each with a value of its declared type."""
+    return request.scope.get(_QUERY, {})
+
+
+def _parse_query(request: Request, types: dict[str, str]) -> dict[str, Any]:
+    query: dict[str, Any] = {}
+    for key, text in request.query_params.multi_items():
+        if key not in types:
+            key = key[:100]
+            known = f"; this route takes {', '.join(types) or 'none'}"
+            raise InputError(
+                f"the query has the unknown key {key!r}{did_you_mean(key, types) or known}", key
+            )
+        if types[key] == "array":
+            query.setdefault(key, []).append(text)
+            continue
+        kind, wanted = _QUERY_TYPES.get(types[key], (str, "a text"))
+        try:
+            value = msgspec.convert(text, kind, strict=False)
+        except msgspec.ValidationError:
+            raise InputError(f"the query's '{key}' is {text[:100]!r}; give {wanted}", key) from None
+        if query.setdefault(key, value) != value:
+            raise InputError(f"the query has several values for '{key}'; give one", key)
+    return query
 
 
 def service_of(request: Request) -> Service:

@@ -41,6 +41,26 @@ def test_the_examples_work(http, document, path):
         assert response.status_code == 200, response.text
 
 
+def test_every_route_refuses_a_query_key_that_it_does_not_declare(http, document):
+    before = http.get("/v1/pipelines/example").json()
+    paths = [path for path in document["paths"] if path.startswith(("/v1", "/v2"))]
+    assert paths
+    for path in paths:
+        for method, operation in document["paths"][path].items():
+            address = path.format(name="example", version=1) + "?temperature=2"
+            bodies = operation.get("requestBody", {}).get("content", {})
+            body = examples(operation)[0] if "application/json" in bodies else None
+            response = http.request(method, address, json=body)
+            assert response.status_code == 422, (method, path)
+            assert "unknown key 'temperature'" in response.json()["error"]
+    assert http.get("/v1/pipelines/example").json() == before
+
+
+@pytest.mark.parametrize("path", ["/", "/docs", "/healthz", "/readyz", "/metrics"])
+def test_pages_and_probes_take_any_query(http, path):
+    assert http.get(f"{path}?from=elsewhere").status_code == 200
+
+
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode), ids=lambda mode: mode.value)
 def test_schemathesis_finds_no_fault_on_any_route(rest_server, document, mode):
     schema = schemathesis.openapi.from_dict(document)

@@ -49,6 +49,8 @@ def decode_json(
     except msgspec.ValidationError as error:
         unknown = re.fullmatch("Object contains unknown field `(.{,100})`", str(error))
         hint = unknown and did_you_mean(unknown[1], getattr(decoder.type, "__struct_fields__", ()))
+        if not hint and "unknown field" in str(error):
+            hint = "; leave it out, since it would have no effect"
         raise InputError(
             f"the body has the wrong form ({error!s:.200}){hint or '; /docs has an example'}"
         ) from None

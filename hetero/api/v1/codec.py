@@ -1,10 +1,9 @@
 """Decodes the bodies of `run` and `train`, which may be uploads too, and encodes answers."""
 
 import re
-from typing import Generic
+from typing import Any, Generic
 
 import msgspec
-from starlette.datastructures import QueryParams
 
 from hetero.api.codecs.interface import GetHeader, PlainInference
 from hetero.api.codecs.json_bodies import decode_body
@@ -13,7 +12,7 @@ from hetero.api.codecs.json_texts import AdmitTexts, admit_any
 from hetero.api.codecs.replies import Reply
 from hetero.api.codecs.uploads import MULTIPART, inputs_from_form
 from hetero.api.routing import JSON
-from hetero.api.v1.messages import B, RunBody, TrainBody, merge_query, options_from_query
+from hetero.api.v1.messages import B, RunBody, TrainBody, merge_query
 from hetero.data import dump_json
 from hetero.data.cells import conform_written
 from hetero.data.conforming import declared_input
@@ -50,14 +49,14 @@ class Codec(Generic[B]):
         self,
         body: bytes | bytearray,
         spec: PipelineSpec,
-        query: QueryParams | None = None,
+        query: dict[str, Any] | None = None,
         admit: AdmitTexts = admit_any,
     ) -> tuple[B, Values]:
         """The request's options, and its inputs in the dtypes that the spec declares."""
         if not self._is_declared_json and (inputs := self._unless_json(body, spec)) is not None:
-            body_type = self._body_type
-            return options_from_query(body_type, query) if query else body_type(inputs={}), inputs
-        options, inputs = decode_body(body, self._decoder), {}
+            options = self._body_type(inputs={})
+        else:
+            options, inputs = decode_body(body, self._decoder), {}
         for name, raw in options.inputs.items():
             declared = declared_input(spec, name)
             inputs[name] = tensor_from_json(name, declared, raw, self._max_depth, admit)

@@ -20,7 +20,14 @@ from hetero.api.openapi import (
     operation,
     parameter,
 )
-from hetero.api.routing import LeanRoute, header, json_response, service_of, unless_client_leaves
+from hetero.api.routing import (
+    StrictRoute,
+    header,
+    json_response,
+    query_of,
+    service_of,
+    unless_client_leaves,
+)
 from hetero.api.v1.codec import Codec, RunCodec, TrainCodec
 from hetero.api.v1.messages import MAX_MICRO_BATCHES, B
 from hetero.api.v1.openapi import EXAMPLE_INPUTS
@@ -82,7 +89,7 @@ _TRAIN = operation(
     ),
 )
 
-router = APIRouter(route_class=LeanRoute, tags=["compute"])
+router = APIRouter(route_class=StrictRoute, tags=["compute"])
 
 
 @router.post("/v1/pipelines/{name}/run", openapi_extra=_RUN)
@@ -115,7 +122,7 @@ async def train(request: Request) -> Response:
     service, name = service_of(request), request.path_params["name"]
     codec = TrainCodec(partial(header, request), service.settings.max_depth)
     options, inputs = await _read(request, codec)
-    work = service.get(name).train(inputs, options.micro_batches, key)
+    work = service.get(name).train(inputs, options.micro_batches or 1, key)
     try:
         return json_response(await unless_client_leaves(request, work))
     except ConflictError as error:
@@ -128,9 +135,8 @@ async def _read(request: Request, codec: Codec[B]) -> tuple[B, Values]:
     served = service_of(request).get(request.path_params["name"])
     served.check_capacity()  # under overload, refuse before paying for the body
     body = await read_body(request)
-    query = request.query_params if request.scope["query_string"] else None
     admit = partial(admit_texts, request, served.spec)
-    return await off_loop(len(body), codec.decode, body, served.spec, query, admit)
+    return await off_loop(len(body), codec.decode, body, served.spec, query_of(request), admit)
 
 
 def _as_written(key: str) -> str:

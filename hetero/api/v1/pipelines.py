@@ -16,7 +16,7 @@ from hetero.api.openapi import (
     operation,
     reference,
 )
-from hetero.api.routing import LeanRoute, json_response, service_of
+from hetero.api.routing import StrictRoute, json_response, service_of
 from hetero.api.v1.openapi import EXAMPLE_SPEC
 from hetero.errors import SpecError
 from hetero.scheduler import to_json
@@ -28,7 +28,7 @@ _SPEC = json_content(reference("Spec"), example=EXAMPLE_SPEC) | {
 }
 _DESCRIPTION = json_content(reference("Description"))
 
-router = APIRouter(route_class=LeanRoute, tags=["pipelines"])
+router = APIRouter(route_class=StrictRoute, tags=["pipelines"])
 
 
 @router.post(

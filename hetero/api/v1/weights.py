@@ -18,7 +18,7 @@ from hetero.api.openapi import (
     NAME,
     operation,
 )
-from hetero.api.routing import LeanRoute, service_of
+from hetero.api.routing import StrictRoute, service_of
 from hetero.data.safetensors_bytes import MAX_HEADER_BYTES, SAFETENSORS, check_header_length
 from hetero.errors import explaining_os_errors
 
@@ -26,7 +26,7 @@ PIECE_BYTES = 2**20
 
 _UPLOAD = {SAFETENSORS: BINARY, "application/octet-stream": BINARY}
 
-router = APIRouter(route_class=LeanRoute, tags=["weights"])
+router = APIRouter(route_class=StrictRoute, tags=["weights"])
 
 
 @router.get(

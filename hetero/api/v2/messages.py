@@ -13,28 +13,35 @@ from hetero.service.settings import HIGHEST_MAX_DEPTH
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
-class InputParameters(Struct, frozen=True):
-    binary_data_size: Count | None = None
+class TensorParameters(Struct, frozen=True, forbid_unknown_fields=True):
+    """These are known so that their refusal can say what to use instead."""
+
     shared_memory_region: str | None = None
+    shared_memory_byte_size: Count = 0
+    shared_memory_offset: Count = 0
 
 
-class OutputParameters(Struct, frozen=True):
+class InputParameters(TensorParameters, frozen=True):
+    binary_data_size: Count | None = None
+
+
+class OutputParameters(TensorParameters, frozen=True):
     binary_data: bool | None = None
     classification: Count = 0
-    shared_memory_region: str | None = None
 
 
-class RequestParameters(Struct, frozen=True):
-    """`timeout` is in microseconds, and 0 means none."""
+class RequestParameters(Struct, frozen=True, forbid_unknown_fields=True):
+    """`timeout` is in microseconds, and 0 means none. There is only one level of `priority`."""
 
     binary_data_output: bool = False
     timeout: Count = 0
+    priority: Annotated[int, Meta(ge=0)] = 0
     sequence_id: int | str | None = None
     sequence_start: bool | None = None
     sequence_end: bool | None = None
 
 
-class Input(Struct):
+class Input(Struct, forbid_unknown_fields=True):
     name: Name
     shape: list[Count]
     datatype: Name
@@ -50,14 +57,16 @@ class Input(Struct):
             )
 
 
-class RequestedOutput(Struct):
+class RequestedOutput(Struct, forbid_unknown_fields=True):
     name: Name
     parameters: OutputParameters = OutputParameters()
 
 
-class RequestHeader(Struct):
+class RequestHeader(Struct, forbid_unknown_fields=True):
     inputs: list[Input]
     id: str | None = None
+    model_name: str | None = None  # KServe's client repeats what the path says
+    model_version: str | None = None
     outputs: list[RequestedOutput] | None = None
     parameters: RequestParameters = RequestParameters()
 

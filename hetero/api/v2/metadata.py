@@ -26,7 +26,7 @@ SERVER = {
 }
 
 
-class _IndexRequest(msgspec.Struct):
+class _IndexRequest(msgspec.Struct, forbid_unknown_fields=True):
     ready: bool = False
 
 

@@ -51,7 +51,7 @@ _VERSION = parameter("version", "path", "Every model has one.", {"enum": [VERSIO
 
 _operation = partial(operation, error_schema=object_schema({"error": TEXT}))
 
-HEALTH = _operation(json_content(_ANY_OBJECT))
+HEALTH = _operation(json_content(_ANY_OBJECT), 422)
 HEALTH["responses"]["400"] = {"description": "Not ready."}
 SERVER = _operation(json_content(_ANY_OBJECT), *ACCESS_ERRORS)
 INDEX = _operation(json_content(list_of(_ANY_OBJECT)), *BODY_ERRORS)
@@ -59,7 +59,7 @@ MODEL = _operation(json_content(_ANY_OBJECT), *ACCESS_ERRORS, 404, 503, paramete
 MODEL_HEALTH = MODEL | {"responses": MODEL["responses"] | HEALTH["responses"]}
 INFER = _operation(
     json_content(_ANSWER) | _BINARY,
-    *(*ACCESS_ERRORS, 404, 400, 413, 422, 429, 503, 504),
+    *(*BODY_ERRORS, 404, 503, 504),
     body=json_content(_REQUEST, example=_EXAMPLE) | _BINARY,
     parameters=(NAME, _HEADER_LENGTH),
 )

@@ -10,7 +10,7 @@ from hetero.api.codecs.limits import admit_texts, size_of_answer
 from hetero.api.codecs.replies import ReplyResponse
 from hetero.api.middleware.budgets import reserve_answer
 from hetero.api.openapi import Schema
-from hetero.api.routing import LeanRoute, header, json_response, service_of, unless_client_leaves
+from hetero.api.routing import StrictRoute, header, json_response, service_of, unless_client_leaves
 from hetero.api.v2 import metadata, openapi
 from hetero.api.v2.codec import InferCodec
 from hetero.api.v2.encoding import outputs_to_compute
@@ -22,7 +22,7 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 NOT_READY = 400
 """The protocol answers a health question with 200 for yes and 4xx for no."""
 
-router = APIRouter(prefix="/v2", route_class=LeanRoute, tags=["Open Inference Protocol"])
+router = APIRouter(prefix="/v2", route_class=StrictRoute, tags=["Open Inference Protocol"])
 
 
 def model_route(method: str, suffix: str, described: Schema) -> Callable[[Endpoint], Endpoint]:

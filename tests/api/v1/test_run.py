@@ -110,9 +110,7 @@ def test_options_in_the_query_count_beside_json_too(http, gate):
         return http.post(f"/v1/pipelines/gated/run?{query}", json=body)
 
     cost = {"outputs": {"cost": 2}}
-    assert (
-        run("outputs=cost&cache=7").json() == run("outputs=cost", outputs=["cost"]).json() == cost
-    )
+    assert run("outputs=cost").json() == run("outputs=cost", outputs=["cost"]).json() == cost
     assert run("of=cost&wrt=x", outputs=["cost"]).json() == cost | {"gradients": {"x": [[2, 0]]}}
     assert_error(run("outputs=y", outputs=["cost"]), 422, "disagree", field="outputs")
     assert_error(run("of=cost&of=mean&wrt=x"), 422, "several", field="of")
@@ -125,7 +123,13 @@ def test_training_reads_the_query_beside_json_too(http):
         return http.post(f"/v1/pipelines/digits/train?{query}", json=body)
 
     assert_error(train("micro_batches=0"), 422, "micro_batches")
+    assert_error(train("micro_batches=two"), 422, "whole number", field="micro_batches")
+    assert_error(train("micro_batches="), 422, "whole number", field="micro_batches")
+    assert_error(train("micro_batches=1&micro_batches=2"), 422, "several", field="micro_batches")
+    assert_error(train("microbatches=2"), 422, "did you mean 'micro_batches'")
+    assert_error(train("outputs=error"), 422, "takes micro_batches", field="outputs")
     assert_error(train("micro_batches=2", micro_batches=3), 422, "disagree")
+    assert_error(train("micro_batches=2", micro_batches=1), 422, "disagree")
     assert_error(train("outputs=error"), 422, "outputs")
 
 

@@ -67,7 +67,9 @@ BAD_REQUESTS = {
     "too few texts": (texts(b"\1\0\0\0a", count=2), 422, "2 texts"),
     "text not UTF-8": (texts(b"\1\0\0\0\xff"), 422, "UTF-8"),
     "shared memory": (
-        plain(tensor(data=None, parameters={"shared_memory_region": "r"})),
+        plain(
+            tensor(data=None, parameters={"shared_memory_region": "r", "shared_memory_offset": 8})
+        ),
         422,
         "shared memory",
     ),
@@ -77,6 +79,14 @@ BAD_REQUESTS = {
         "classification",
     ),
     "sequence": (plain(tensor(), parameters={"sequence_start": True}), 422, "sequence_start"),
+    "unknown key": (plain(tensor(), output=[{"name": "y"}]), 422, "did you mean 'outputs'"),
+    "unknown key of an input": (plain(tensor(scale=2)), 422, "`scale`"),
+    "unknown parameter of an input": (plain(tensor(parameters={"scale": 2})), 422, "leave it out"),
+    "unknown parameter of an output": (
+        plain(tensor(), outputs=[{"name": "y", "parameters": {"top_k": 2}}]),
+        422,
+        "`top_k`",
+    ),
     "not gzip": ((GOOD, {"Content-Encoding": "gzip"}), 400, "gzip"),
     "gzip cut short": ((gzip.compress(GOOD)[:-5], {"Content-Encoding": "gzip"}), 400, "gzip"),
     "deflate cut short": ((zlib.compress(GOOD)[:9], {"Content-Encoding": "deflate"}), 400, "defl"),

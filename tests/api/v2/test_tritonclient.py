@@ -205,12 +205,17 @@ def test_a_part_of_a_sequence_is_refused(triton, options):
     [
         {"sequence_id": 7, "sequence_start": True, "sequence_end": True},
         {"priority": 3},
-        {"parameters": {"tenant": "a", "attempt": 2}},
-        {"query_params": {"trace": "a"}},
     ],
 )
 def test_options_that_cannot_change_the_answer_pass(triton, options):
     assert np.array_equal(echo(triton, extremes("INT32"), **options), extremes("INT32"))
+
+
+@pytest.mark.parametrize("place", ["parameters", "query_params"])
+def test_an_option_that_would_have_no_effect_is_refused(triton, place):
+    with pytest.raises(InferenceServerException, match=r"unknown .*temperature") as raised:
+        echo(triton, extremes("INT32"), **{place: {"temperature": 2}})
+    assert raised.value.status() == "422"
 
 
 def test_the_client_shows_the_servers_sentence(triton):
