@@ -11,6 +11,7 @@ import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from hetero.actors.janitor import remove_when_this_process_dies
 from hetero.errors import PlacementError, summarize
 from hetero.scheduler.bundles import WHOLE, exact_in_ray, to_units
 from hetero.scheduler.gpus import shares_to_block
@@ -44,6 +45,7 @@ class Claim:
                 f"Ray refuses what the workers ask for ({summarize(error)}); correct `workers`",
                 "workers",
             ) from None
+        remove_when_this_process_dies(self._group)
 
     def is_granted(self) -> bool:
         return self._state() == "CREATED"
