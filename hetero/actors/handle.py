@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from typing import Any
@@ -54,10 +55,16 @@ class WorkerHandle:
         self.actor = _remote(actor_class).options(**options).remote(config)
         self.is_lost = False
         self._dismissed = False
+        self._last_heard = time.monotonic()
         self._watcher: threading.Thread | None = None
         self._inherited = Reading() if predecessor is None else predecessor.totals()
         self._latest = Reading()
         self._noting = threading.Lock()
+
+    @property
+    def is_silent(self) -> bool:
+        """Its heartbeat is overdue, though it may not count as lost until the timeout is up."""
+        return time.monotonic() - self._last_heard > POLL_SECONDS + _LEAST_SILENCE_SECONDS
 
     def totals(self) -> Reading:
         """Of this actor, as far as it has told them, and of all that it replaced."""
@@ -97,11 +104,13 @@ class WorkerHandle:
             try:
                 while cause is None and not self._dismissed:
                     cause = self._poll(timeout, on_message)
+                    self._last_heard = time.monotonic()
                 if cause is not None and not self._dismissed:
                     on_loss(self, cause)
             except BaseException as error:  # without this thread, no death or hang would show
                 on_fault(error)
 
+        self._last_heard = time.monotonic()
         name = f"hetero-{self.replica.address}"
         self._watcher = threading.Thread(target=run, name=name, daemon=True)
         self._watcher.start()

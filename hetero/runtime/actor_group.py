@@ -91,6 +91,9 @@ class ActorGroup(WorkerGroup):
     def describe(self) -> list[dict[str, Any]]:
         return [handle.describe() for handle in list(self.handles.values())]
 
+    def silent(self) -> list[str]:
+        return [address for address, handle in list(self.handles.items()) if handle.is_silent]
+
     def readings(self, timeout: float) -> dict[str, Reading]:
         """A worker that does not answer in time shows its last totals, and no memory."""
         handles, fresh = dict(self.handles), {}

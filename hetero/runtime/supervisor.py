@@ -43,6 +43,7 @@ class Supervisor(Listener):
         self.restarts = 0
         self.untold_loss: WorkerLostError | None = None
         self._last_loss: WorkerLostError | None = None
+        self._losses: list[str] = []  # since it was last ready
         self._must_undo = False
         self._restarts_in_a_row = 0
         self._last_recovery = 0.0, 0  # when, and how many runs had been answered or blamed
@@ -50,6 +51,15 @@ class Supervisor(Listener):
         self._turn_is_taken = False
         self._changed = Condition()
         self._recovery: Thread | None = None
+
+    @property
+    def trouble(self) -> str | None:
+        """What it is recovering from, or which workers have gone silent."""
+        if self.state == "recovering":
+            return ", and ".join(dict.fromkeys(self._losses)) or "a failed change is being undone"
+        if self.state == "ready" and (silent := self._workers.silent()):
+            return ", and ".join(f"worker '{address}' does not answer" for address in silent)
+        return None
 
     def close(self) -> None:
         self._end("closed", f"{self._label} is closed")
@@ -100,6 +110,7 @@ class Supervisor(Listener):
         is_news = self.state == "ready"
         with self._changed:  # keeps the recovery from starting before the runs are recalled
             if self.restore is not None:
+                self._losses.append(str(error))
                 self._begin_recovery()
             if not self._dispatcher.on_loss(error, culprit) and is_news:
                 self.untold_loss = error
@@ -194,7 +205,7 @@ class Supervisor(Listener):
             self._check_open()
             if self._workers.lost or self._must_undo:
                 return False
-            self.state, self.untold_loss = "ready", None
+            self.state, self.untold_loss, self._losses = "ready", None, []
             self._last_recovery = time.monotonic(), self._count_settled()
             self._changed.notify_all()
         logger.info("%s is ready again", self._label)

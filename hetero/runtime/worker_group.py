@@ -105,6 +105,10 @@ class WorkerGroup(ABC):
     def readings(self, timeout: float) -> dict[str, Reading]:
         """The meters of the caller and of every worker, whose totals never fall."""
 
+    def silent(self) -> list[str]:
+        """The addresses of the workers whose heartbeat is overdue."""
+        return []
+
     def work(self) -> None:  # noqa: B027
         """Call it after sending anything: workers with no thread of their own then use this one."""
 
