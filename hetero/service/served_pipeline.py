@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from hetero.actors.head_watch import head
 from hetero.errors import DeadlineError, QueueFullError, UnavailableError, UserError
 from hetero.pipeline.pipeline import Pipeline
 from hetero.runtime.runs import Ending
@@ -55,11 +56,15 @@ class ServedPipeline:
 
     @property
     def state(self) -> str:
-        return "failed" if self.pipeline is None else self.pipeline.state
+        state = "failed" if self.pipeline is None else self.pipeline.state
+        return "recovering" if state == "ready" and self.failure else state
 
     @property
     def failure(self) -> str | None:
-        return self._failure if self.pipeline is None else self.pipeline.failure
+        """Why it is not ready."""
+        if self.pipeline is None:
+            return self._failure
+        return self.pipeline.failure or head.fault or self.pipeline.driver.supervisor.trouble
 
     @property
     def step(self) -> int | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from hetero.actors.cluster import connect
+from hetero.actors.head_watch import head
 from hetero.errors import (
     ConflictError,
     HeteroError,
@@ -61,6 +62,7 @@ class Service:
         give_up = 0.0
         if not self.settings.in_process:
             connection = self._resources.enter_context(connect(self.settings.address))
+            self._resources.enter_context(head.watching())
             give_up = 0 if connection.is_embedded else time.monotonic() + RESERVATION_FREED_SECONDS
         for record in records:
             name = record.spec.name
@@ -80,7 +82,7 @@ class Service:
 
     @property
     def ready(self) -> bool:
-        return all(served.state == "ready" for served in self.pipelines.values())
+        return not head.fault and all(served.state == "ready" for served in self.pipelines.values())
 
     def get(self, name: str) -> ServedPipeline:
         if name not in self.pipelines:
@@ -89,6 +91,7 @@ class Service:
         return self.pipelines[name]
 
     async def plan(self, spec: PipelineSpec) -> Plan:
+        head.check()
         spec = await asyncio.to_thread(enforce_policy, spec, self.settings)
         in_process = self.settings.in_process
         return await asyncio.to_thread(plan, self._with_fallback(spec), in_process=in_process)
@@ -176,6 +179,7 @@ class Service:
 
     @contextmanager
     def _exclusive_change(self, name: str) -> Iterator[None]:
+        head.check()
         if name in self._changing:
             raise ConflictError(
                 f"pipeline '{name}' is being created, replaced or deleted; wait for that to end",
