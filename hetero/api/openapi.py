@@ -24,7 +24,7 @@ _MEANINGS = {
     413: "A limit on size or number is exceeded.",
     422: "The query, the spec or an input is wrong.",
     429: "The queue or the server's buffers are full; see Retry-After.",
-    503: "The pipeline is recovering or has failed.",
+    503: "The pipeline is recovering or has failed, or Ray's head does not answer.",
     504: "The deadline passed.",
     507: "A write failed, as on a full disk, and nothing was changed.",
 }

@@ -50,6 +50,15 @@ class FailsInWorker(nn.Module):
         return x * self.weight
 
 
+class HeldAtStart(nn.ReLU):
+    """A worker cannot finish building it while `marker` exists."""
+
+    def __init__(self, marker):
+        super().__init__()
+        while Path(marker).exists():
+            time.sleep(0.01)
+
+
 def make_relu():
     return nn.ReLU()
 

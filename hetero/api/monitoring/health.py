@@ -2,6 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
+from hetero.actors.head_watch import head
 from hetero.api.openapi import (
     TEXT,
     json_content,
@@ -24,7 +25,9 @@ async def alive(request: Request) -> Response:
 
 @router.get("/readyz", openapi_extra=operation(_STATUS, 503))
 async def ready(request: Request) -> Response:
-    """Every pipeline is ready."""
+    """Ray's head answers, and every pipeline is ready."""
+    if head.fault:
+        raise UnavailableError("Ray's head does not answer; check the head and the network to it")
     if not service_of(request).ready:
         raise UnavailableError(
             "a pipeline is recovering or has failed; GET /v1/pipelines says which, and why"

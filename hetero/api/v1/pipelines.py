@@ -95,7 +95,9 @@ async def replace(request: Request) -> Response:
 @router.delete(
     "/v1/pipelines/{name}",
     status_code=204,
-    openapi_extra=operation(None, *ACCESS_ERRORS, 404, 409, 507, status=204, parameters=(NAME,)),
+    openapi_extra=operation(
+        None, *ACCESS_ERRORS, 404, 409, 503, 507, status=204, parameters=(NAME,)
+    ),
 )
 async def delete(request: Request) -> Response:
     """Finish a pipeline's requests in hand, stop its workers and forget its weights."""
