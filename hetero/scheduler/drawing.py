@@ -1,17 +1,19 @@
-"""A plan as SVG: a box for each stage, in columns by depth, with arrows for what crosses.
+"""A plan as SVG: a box for each stage, from top to bottom, with arrows for what crosses.
 
 It is styled by attributes alone, so that it can stand inside a page that forbids inline styles.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from html import escape
 
-from hetero.scheduler.plan import CALLER, Crossing, Plan, Stage, Worker, device_label
+from hetero.scheduler.plan import CALLER, Crossing, Plan, Worker, device_label
 
-_MARGIN, _PADDING, _LINE, _CHARACTER, _SPACING = 16, 12, 17, 7.3, 28
-_MOST_LINES, _MOST_CHARACTERS = 8, 44
+_MARGIN, _PADDING, _LINE, _CHARACTER = 8, 10, 18, 7.3
+_BOX_WIDTH = 290
+_STEM = 18  # from a box's left edge to its arrow
+_LANE, _ALL_LANES = 9, 45  # arrows that pass a box run in lanes on its left
 _INK, _FAINT, _CAST, _SLOWEST = "#1f2937", "#5b6472", "#9a4b00", "#c81e1e"
 # Fill and outline.
 _CALLER_COLOURS = "#f3f4f6", "#9ca3af"
@@ -19,76 +21,24 @@ _CPU_COLOURS = "#dbeafe", "#2563eb"
 _GPU_COLOURS = "#dcfce7", "#15803d"
 
 
-@dataclass(frozen=True)
-class _Line:
-    text: str
-    colour: str = _INK
-    bold: bool = False
-
-    @property
-    def shown(self) -> str:
-        too_long = len(self.text) > _MOST_CHARACTERS
-        return self.text[: _MOST_CHARACTERS - 1] + "…" if too_long else self.text
-
-
-@dataclass
-class _Box:
-    column: int
-    lines: list[_Line]
-    colours: tuple[str, str]
-    is_fallback: bool = False
-    is_slowest: bool = False
-    left: float = 0
-    top: float = 0
-    width: float = 0
-
-    @property
-    def height(self) -> float:
-        return len(self.lines) * _LINE + 2 * _PADDING
-
-    @property
-    def middle(self) -> float:
-        return self.top + self.height / 2
-
-
-@dataclass
-class _Arrow:
-    source: _Box
-    target: _Box
-    lines: list[_Line]
-    # An arrow that skips a column runs below the boxes, at a height of its own.
-    lane: float | None = None
-    label_top: float = 0
-
-
-def to_svg(plan: Plan, timings: Mapping[int, float] | None = None, pace: int | None = None) -> str:
+def to_svg(
+    plan: Plan,
+    timings: Mapping[int, float] | None = None,
+    pace: int | None = None,
+    *,
+    narrow: bool = False,
+) -> str:
     """`timings` are seconds by stage index. The stage that sets the `pace` is marked as slowest.
 
-    By default that is the one with the longest time.
+    By default that is the one with the longest time. A `narrow` drawing fits a phone: it breaks
+    long names into lines, where any other grows wider.
     """
-    timings = timings or {}
-    slowest = max(timings, key=timings.__getitem__, default=None) if pace is None else pace
-    workers = {worker.name: worker for worker in plan.workers}
-    stages = [
-        _stage_box(stage, workers[stage.worker], timings.get(stage.index), stage.index == slowest)
-        for stage in plan.stages
-    ]
-    start = _Box(0, [_Line("caller", bold=True), _Line("inputs", _FAINT)], _CALLER_COLOURS)
-    end = _Box(stages[-1].column + 1, [start.lines[0], _Line("outputs", _FAINT)], _CALLER_COLOURS)
-    between = defaultdict(list)
-    for crossing in plan.crossings:
-        between[crossing.source, crossing.target].append(crossing)
-    arrows = [
-        _Arrow(
-            start if source == CALLER else stages[source],
-            end if target == CALLER else stages[target],
-            _arrow_lines(crossings),
-        )
-        for (source, target), crossings in between.items()
-    ]
-    parts = [_part_box(stage, each) for stage in plan.stages for each in plan.called_by(stage)]
-    boxes = [start, *stages, *parts, end]
-    width, height = _lay_out(boxes, arrows)
+    if timings and pace is None:
+        pace = max(timings, key=timings.__getitem__)
+    drawing = _draw(plan, timings, pace, _BOX_WIDTH)
+    if drawing.shortfall and not narrow:
+        drawing = _draw(plan, timings, pace, _BOX_WIDTH + math.ceil(drawing.shortfall))
+    width, height = drawing.right + _MARGIN, drawing.y + _MARGIN
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" role="img" width="{width}" '
@@ -96,147 +46,166 @@ def to_svg(plan: Plan, timings: Mapping[int, float] | None = None, pace: int | N
             'font-family="ui-monospace, Menlo, Consolas, monospace">',
             f"<title>Pipeline {escape(plan.name)}</title>",
             f'<rect width="{width}" height="{height}" rx="8" fill="#ffffff"/>',
-            *map(_draw_path, arrows),
-            *(element for arrow in arrows for element in _draw_label(arrow)),
-            *(element for box in boxes for element in _draw_box(box)),
+            *drawing.shapes,
+            *drawing.texts,
             "</svg>",
         ]
     )
 
 
-def _stage_box(stage: Stage, worker: Worker, seconds: float | None, is_slowest: bool) -> _Box:
-    box = _worker_box(f"stage {stage.index}", stage, worker, stage.modules)
-    if seconds is not None:
-        time = f"{seconds * 1000:,.2f} ms"
-        box.lines.append(_Line(f"{time}, slowest", _SLOWEST, True) if is_slowest else _Line(time))
-    box.is_slowest = is_slowest
-    return box
+def _draw(
+    plan: Plan, timings: Mapping[int, float] | None, pace: int | None, box_width: int
+) -> "_Drawing":
+    """A box's row is its stage's index. The caller has the row before them, and the one after."""
+    end = len(plan.stages)
+    arriving: dict[int, dict[int, list[Crossing]]] = defaultdict(lambda: defaultdict(list))
+    for crossing in sorted(plan.crossings, key=lambda crossing: -crossing.source):
+        target = end if crossing.target == CALLER else crossing.target
+        arriving[target][crossing.source].append(crossing)
+    drawing = _Drawing(box_width, _lanes(arriving))
+    workers = {worker.name: worker for worker in plan.workers}
+    drawing.caller(CALLER, "inputs")
+    for stage in plan.stages:
+        drawing.arrows(stage.index, arriving[stage.index])
+        top, worker = drawing.y, workers[stage.worker]
+        drawing.worker(f"stage {stage.index}", worker, stage.modules)
+        if timings is not None:
+            drawing.timing(timings.get(stage.index), stage.index == pace)
+        drawing.outline(top, worker, is_slowest=stage.index == pace)
+        drawing.bottoms[stage.index] = drawing.y
+        for part in plan.called_by(stage):
+            drawing.part(f"stage {stage.index} calls", part)
+    drawing.arrows(end, arriving[end])
+    drawing.caller(end, "outputs")
+    return drawing
 
 
-def _part_box(stage: Stage, worker: Worker) -> _Box:
-    """It stands below the stage that calls it."""
-    return _worker_box(f"stage {stage.index} calls", stage, worker, worker.modules)
+def _lanes(arriving: Mapping[int, Mapping[int, object]]) -> dict[int, int]:
+    """For each row whose arrows pass a box, a lane that is free until the last of them ends."""
+    ends = {s: row for row in sorted(arriving) for s in arriving[row] if row > s + 1}
+    lanes: dict[int, int] = {}
+    for source in sorted(ends, reverse=True):
+        taken = {lane for later, lane in lanes.items() if later < ends[source]}
+        lanes[source] = min(set(range(len(taken) + 1)) - taken)
+    return lanes
 
 
-def _worker_box(title: str, stage: Stage, worker: Worker, modules: Sequence[str]) -> _Box:
-    replicas = f" ×{len(worker.replicas)}" if len(worker.replicas) > 1 else ""
-    lines = [
-        _Line(f"{title}: {worker.name}{replicas}", bold=True),
-        _Line(f"on {device_label(worker)}", _FAINT),
-        *_abridged([_Line(name) for name in modules]),
-    ]
-    colours = _CPU_COLOURS if worker.declared_device == "cpu" else _GPU_COLOURS
-    return _Box(stage.depth + 1, lines, colours, worker.device != worker.declared_device)
+class _Drawing:
+    """Each method adds to its bottom, at `y`. `shortfall` is the most width that a text lacked."""
 
+    def __init__(self, box_width: int, lanes: Mapping[int, int]) -> None:
+        count = len(set(lanes.values()))
+        gutter = min(count * _LANE, _ALL_LANES)
+        self.left = _MARGIN + gutter
+        self.right = self.left + box_width
+        self.y = _MARGIN
+        self.shortfall = 0.0
+        self.shapes: list[str] = []
+        self.texts: list[str] = []
+        self.bottoms: dict[int, int] = {}
+        self._lanes = {row: self.left - gutter * (lane + 1) / count for row, lane in lanes.items()}
 
-def _arrow_lines(crossings: Sequence[Crossing]) -> list[_Line]:
-    lines = []
-    for crossing in crossings:
-        lines.append(_Line(crossing.value))
-        if crossing.cast:
-            lines.append(_Line(crossing.cast, _CAST))
-    return [*_abridged(lines), _Line(crossings[0].link or "same worker", _FAINT)]
+    def caller(self, row: int, role: str) -> None:
+        top = self.y
+        self.y += _PADDING // 2
+        self._write([f"caller: {role}"], self.left, bold=True)
+        self.y += _PADDING // 2
+        self._rectangle(self.left, top, *_CALLER_COLOURS)
+        self.bottoms[row] = self.y
 
+    def worker(self, title: str, worker: Worker, modules: Sequence[str], indent: int = 0) -> None:
+        left = self.left + indent
+        replicas = f" ×{len(worker.replicas)}" if len(worker.replicas) > 1 else ""
+        self.y += _PADDING
+        self._write([f"{title}: {worker.name}{replicas}"], left, bold=True)
+        self._write([f"on {device_label(worker)}"], left, _FAINT)
+        self._write(modules, left)
 
-def _abridged(lines: list[_Line]) -> list[_Line]:
-    if len(lines) <= _MOST_LINES:
-        return lines
-    return [*lines[: _MOST_LINES - 1], _Line(f"and {len(lines) - _MOST_LINES + 1} more", _FAINT)]
+    def timing(self, seconds: float | None, is_slowest: bool) -> None:
+        if seconds is None:
+            self._write(["idle"], self.left, _FAINT)
+        elif is_slowest:
+            self._write([f"{seconds * 1000:,.2f} ms, slowest"], self.left, _SLOWEST, bold=True)
+        else:
+            self._write([f"{seconds * 1000:,.2f} ms"], self.left, bold=True)
 
+    def outline(self, top: int, worker: Worker, indent: int = 0, is_slowest: bool = False) -> None:
+        fill, colour = _CPU_COLOURS if worker.declared_device == "cpu" else _GPU_COLOURS
+        dashes = ' stroke-dasharray="6 3"' if worker.device != worker.declared_device else ""
+        self.y += _PADDING
+        self._rectangle(self.left + indent, top, fill, _SLOWEST if is_slowest else colour, dashes)
 
-def _text_width(lines: Sequence[_Line]) -> float:
-    return max(len(line.shown) for line in lines) * _CHARACTER + 2 * _PADDING
+    def part(self, title: str, worker: Worker) -> None:
+        """It hangs below the stage that calls it, beside that one's arrow."""
+        self._path(f"M{self.left + 3 * _STEM},{self.y} v{_PADDING}")
+        top = self.y = self.y + _PADDING
+        self.worker(title, worker, worker.modules, 2 * _STEM)
+        self.outline(top, worker, 2 * _STEM)
 
+    def arrows(self, row: int, by_source: Mapping[int, Sequence[Crossing]]) -> None:
+        """All that enter a row's box join one stem, each beside the words for what it carries."""
+        stem, stem_top = self.left + _STEM, None
+        for source, crossings in by_source.items():
+            self.y += _PADDING // 2
+            link: str = crossings[0].link or "same worker"
+            if source == row - 1:
+                stem_top = self.bottoms[source]
+            else:
+                start, joint = self.bottoms[source] - _PADDING, self.y + _LINE // 2
+                lane = self._lanes[source]
+                self._path(f"M{self.left},{start} H{lane:.1f} V{joint} H{stem - 6} q6,0 6,6")
+                stem_top = stem_top or joint + 6
+                link = f"from {'caller' if source == CALLER else f'stage {source}'}, {link}"
+            self._write([crossing.value for crossing in crossings if not crossing.cast], stem)
+            for crossing in crossings:
+                if crossing.cast:
+                    self._write([crossing.value], stem)
+                    self._write([crossing.cast], stem, _CAST)
+            self._write([link], stem, _FAINT)
+        self.y += _PADDING
+        if stem_top:
+            self._path(f"M{stem},{stem_top} V{self.y - 8}")
+            self.shapes.append(f'<path d="M{stem - 4},{self.y - 8} h8 l-4,8 z" fill="{_FAINT}"/>')
 
-def _lay_out(boxes: Sequence[_Box], arrows: Sequence[_Arrow]) -> tuple[int, int]:
-    """Give every box and lane its place, and return the size of the whole."""
-    columns = defaultdict(list)
-    for box in boxes:
-        columns[box.column].append(box)
-    short = [arrow for arrow in arrows if arrow.target.column == arrow.source.column + 1]
-    gap_after: dict[int, float] = defaultdict(lambda: 2 * _SPACING)
-    for arrow in short:
-        index = arrow.source.column
-        gap_after[index] = max(gap_after[index], _text_width(arrow.lines) + _PADDING)
-    heights = {
-        index: sum(box.height + _SPACING for box in column) - _SPACING
-        for index, column in columns.items()
-    }
-    tallest = max([*heights.values(), *(2 * len(arrow.lines) * _LINE for arrow in short)])
+    def _write(
+        self, texts: Sequence[str], edge: int, colour: str = _INK, bold: bool = False
+    ) -> None:
+        """Side by side, in as many lines as they need."""
+        x = start = edge + _PADDING
+        room = self.right - _PADDING - start
+        style = f'fill="{colour}"' + (' font-weight="bold"' if bold else "")
+        for text in texts:
+            text = text if text.isprintable() else repr(text)[1:-1]
+            width = _width(text)
+            self.shortfall = max(self.shortfall, width - room)
+            if x > start and x + width > start + room:
+                x, self.y = start, self.y + _LINE
+            first, *rest = map(escape, _broken(text, room))
+            more = "".join(f'<tspan x="{x}" dy="{_LINE}">{line}</tspan>' for line in rest)
+            self.texts.append(f'<text x="{x}" y="{self.y + 13}" {style}>{first}{more}</text>')
+            x, self.y = x + round(width + 2 * _CHARACTER), self.y + len(rest) * _LINE
+        self.y += _LINE if texts else 0
 
-    left: float = _MARGIN
-    for index, column in columns.items():
-        width = max(_text_width(box.lines) for box in column)
-        top = _MARGIN + (tallest - heights[index]) / 2
-        for box in column:
-            box.left, box.top, box.width = left, top, width
-            top += box.height + _SPACING
-        left += width + gap_after[index]
-    bottom = max(_MARGIN + tallest, _place_labels(short))
-    for arrow in arrows:
-        if arrow.target.column > arrow.source.column + 1:
-            arrow.label_top = bottom + _PADDING
-            bottom += len(arrow.lines) * _LINE + _PADDING
-            arrow.lane = bottom - _LINE
-    return round(boxes[-1].left + boxes[-1].width + _MARGIN), round(bottom + _MARGIN)
-
-
-def _place_labels(arrows: Sequence[_Arrow]) -> float:
-    """Values and casts stand above the arrow and its link below, or lower if that place is taken.
-
-    Returns where the lowest label ends.
-    """
-    taken_to: dict[int, float] = defaultdict(float)
-    for arrow in sorted(arrows, key=lambda arrow: arrow.source.middle + arrow.target.middle):
-        halfway = (arrow.source.middle + arrow.target.middle) / 2
-        gap = arrow.source.column
-        arrow.label_top = max(halfway - (len(arrow.lines) - 1) * _LINE, taken_to[gap])
-        taken_to[gap] = arrow.label_top + len(arrow.lines) * _LINE
-    return max(taken_to.values(), default=0)
-
-
-def _curve(left: float, start: float, right: float, end: float) -> str:
-    half = (left + right) / 2
-    return f"C{half:.0f},{start:.0f} {half:.0f},{end:.0f} {right:.0f},{end:.0f}"
-
-
-def _draw_path(arrow: _Arrow) -> str:
-    left, start = arrow.source.left + arrow.source.width, arrow.source.middle
-    right, end = arrow.target.left - 8, arrow.target.middle
-    if arrow.lane is None:
-        route = _curve(left, start, right, end)
-    else:
-        down = _curve(left, start, left + _SPACING, arrow.lane)
-        route = f"{down} H{right - _SPACING:.0f} {_curve(right - _SPACING, arrow.lane, right, end)}"
-    return (
-        f'<path d="M{left:.0f},{start:.0f} {route}" fill="none" stroke="{_FAINT}"/>'
-        f'<path d="M{right:.0f},{end - 4:.0f} l8,4 l-8,4 z" fill="{_FAINT}"/>'
-    )
-
-
-def _draw_label(arrow: _Arrow) -> Iterator[str]:
-    centre = (arrow.source.left + arrow.source.width + arrow.target.left) / 2
-    yield '<g text-anchor="middle" stroke="#ffffff" stroke-width="4" paint-order="stroke">'
-    yield from _draw_lines(arrow.lines, centre, arrow.label_top)
-    yield "</g>"
-
-
-def _draw_box(box: _Box) -> Iterator[str]:
-    fill, outline = box.colours
-    dashes = ' stroke-dasharray="6 3"' if box.is_fallback else ""
-    yield (
-        f'<rect x="{box.left:.0f}" y="{box.top:.0f}" width="{box.width:.0f}" '
-        f'height="{box.height:.0f}" rx="8" fill="{fill}" '
-        f'stroke="{_SLOWEST if box.is_slowest else outline}" '
-        f'stroke-width="{3 if box.is_slowest else 1.5}"{dashes}/>'
-    )
-    yield from _draw_lines(box.lines, box.left + _PADDING, box.top + _PADDING)
-
-
-def _draw_lines(lines: Sequence[_Line], x: float, top: float) -> Iterator[str]:
-    for index, line in enumerate(lines):
-        weight = ' font-weight="bold"' if line.bold else ""
-        yield (
-            f'<text x="{x:.0f}" y="{top + index * _LINE + 12:.0f}" fill="{line.colour}"{weight}>'
-            f"{escape(line.shown)}</text>"
+    def _rectangle(self, left: int, top: int, fill: str, colour: str, dashes: str = "") -> None:
+        self.shapes.append(
+            f'<rect x="{left}" y="{top}" width="{self.right - left}" height="{self.y - top}" '
+            f'rx="8" fill="{fill}" stroke="{colour}" '
+            f'stroke-width="{3 if colour == _SLOWEST else 1.5}"{dashes}/>'
         )
+
+    def _path(self, route: str) -> None:
+        self.shapes.append(f'<path d="{route}" fill="none" stroke="{_FAINT}"/>')
+
+
+def _width(text: str) -> float:
+    """Letters beyond Latin, Greek and Cyrillic come from other fonts, and get two cells."""
+    return _CHARACTER * sum(1 if character < "\u0530" else 2 for character in text)
+
+
+def _broken(text: str, room: float) -> list[str]:
+    lines = [""]
+    for character in text:
+        if _width(lines[-1] + character) > room:
+            lines.append("")
+        lines[-1] += character
+    return lines

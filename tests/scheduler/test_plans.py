@@ -125,6 +125,17 @@ def test_names_in_the_drawing_stay_text():
     assert "a.<b>&" in texts_in(to_svg(plan_of({"name": "a"}, outputs=["a.<b>&"])))
 
 
+def test_the_drawing_grows_to_hold_every_name_whole():
+    names = ["x" * 100, "名" * 100, *(f"layer{number}" for number in range(40))]
+    svg = to_svg(plan_of(*({"name": name} for name in names), outputs=names))
+    assert all(texts_in(svg).count(name) == 2 for name in names)  # in its box, and on the arrow
+    assert int(ElementTree.fromstring(svg).get("width")) > 100 * 12  # the font's size
+
+
+def test_a_key_that_xml_cannot_hold_is_drawn_escaped():
+    assert "a.\\x01" in texts_in(to_svg(plan_of({"name": "a"}, outputs=["a.\x01"])))
+
+
 @st.composite
 def random_modules(draw):
     modules = []
