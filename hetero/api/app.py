@@ -34,6 +34,7 @@ def create_app(service: Service) -> FastAPI:
 
     for routes in (compute, pipelines, weights, health, v2_routes, metrics, pages):
         app.include_router(routes.router)
+    app.include_router(pipelines.clean_up_router)
     pages.mount_static_files(app)
     errors.install(app)
     openapi.install(app, schemas, is_public)

@@ -15,6 +15,16 @@ EXAMPLE_NAME = "example"
 ACCESS_ERRORS = (401, 403, 422)
 BODY_ERRORS = (*ACCESS_ERRORS, 400, 413, 429)
 
+# In the order in which their examples work.
+TAGS = {
+    "pipelines": f"Start here: Create makes the pipeline `{EXAMPLE_NAME}` that the examples use.",
+    "compute": "Run and train a pipeline.",
+    "weights": "Download a pipeline's weights, and choose that file to upload them again.",
+    "Open Inference Protocol": "For Triton's and KServe's clients.",
+    "monitoring": "Health checks and metrics.",
+    "clean up": "Delete a pipeline, after which its name is free again.",
+}
+
 _MEANINGS = {
     400: "The body cannot be read, or did not arrive in time.",
     401: "The token is missing or wrong.",
@@ -51,7 +61,11 @@ def _add_components(document: Schema, schemas: Schema, is_public: Callable[[str]
     components["securitySchemes"] = {
         "token": {"type": "http", "scheme": "bearer", "description": "HETERO_TOKEN, if it is set."}
     }
-    for path, operations in document["paths"].items():
+    document["tags"] = [{"name": name, "description": words} for name, words in TAGS.items()]
+    paths = document["paths"]
+    places = {path: list(TAGS).index(next(iter(paths[path].values()))["tags"][0]) for path in paths}
+    document["paths"] = {path: paths[path] for path in sorted(paths, key=places.__getitem__)}
+    for path, operations in paths.items():
         if not is_public(path):
             for described in operations.values():
                 described["security"] = [{"token": []}]

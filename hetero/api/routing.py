@@ -67,7 +67,7 @@ def _parse_query(request: Request, types: dict[str, str]) -> dict[str, Any]:
             continue
         kind, wanted = _QUERY_TYPES.get(types[key], (str, "a text"))
         try:
-            value = msgspec.convert(text, kind, strict=False)
+            value: object = msgspec.convert(text, kind, strict=False)
         except msgspec.ValidationError:
             raise InputError(f"the query's '{key}' is {text[:100]!r}; give {wanted}", key) from None
         if query.setdefault(key, value) != value:

@@ -14,7 +14,7 @@ from hetero.errors import UnavailableError
 
 _STATUS = json_content(object_schema({"status": TEXT}))
 
-router = APIRouter(route_class=LeanRoute, tags=["health"])
+router = APIRouter(route_class=LeanRoute, tags=["monitoring"])
 
 
 @router.get("/healthz", openapi_extra=operation(_STATUS))

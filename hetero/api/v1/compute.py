@@ -1,5 +1,6 @@
 """Routes that compute: run and train."""
 
+import json
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
@@ -39,16 +40,20 @@ MAX_KEY_LENGTH = 255
 
 _NAMES = list_of(TEXT) | {"minItems": 1}
 _NUMBER = {"anyOf": [{"type": "number"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]}
-_MICRO_BATCHES = {"type": "integer", "minimum": 1, "maximum": MAX_MICRO_BATCHES, "default": 1}
+_MICRO_BATCHES = {"type": "integer", "minimum": 1, "maximum": MAX_MICRO_BATCHES}
 _TENSORS = {
     "type": "object",
     "description": 'Nested lists by name. "NaN", "Infinity" and "-Infinity" count as numbers.',
 }
 _SAFETENSORS = {SAFETENSORS: BINARY}
-_UPLOADS = {
-    MULTIPART: {"schema": {"type": "object", "description": "A field for each input and row."}},
-    "application/octet-stream": BINARY,
+_FORM = {
+    "type": "object",
+    "description": "A field for each input and row. Those shown are the example pipeline's.",
+    "properties": {
+        name: TEXT | {"example": json.dumps(rows)} for name, rows in EXAMPLE_INPUTS.items()
+    },
 }
+_UPLOADS = {MULTIPART: {"schema": _FORM}, "application/octet-stream": BINARY}
 _IN_QUERY = "In place of the JSON key, as for a safetensors body: "
 
 _RUN = operation(
@@ -81,7 +86,8 @@ _TRAIN = operation(
         object_schema({"inputs": _TENSORS}, micro_batches=_MICRO_BATCHES),
         example={"inputs": EXAMPLE_INPUTS, "micro_batches": 2},
     )
-    | _SAFETENSORS,
+    | _SAFETENSORS
+    | _UPLOADS,
     parameters=(
         NAME,
         parameter("Idempotency-Key", "header", "A step is applied once per key.", TEXT),

@@ -3,6 +3,8 @@
 The examples work in order: create the pipeline `example`, then run it and train it.
 """
 
+import yaml
+
 from hetero.api.openapi import EXAMPLE_NAME, TEXT, Schema, list_of, object_schema
 from hetero.spec import PipelineSpec
 
@@ -24,6 +26,7 @@ EXAMPLE_SPEC = {
     "loss": {"cost": 1.0},
     "optimizer": {"type": "SGD", "args": {"lr": 0.01}},
 }
+EXAMPLE_YAML = yaml.safe_dump(EXAMPLE_SPEC, sort_keys=False, default_flow_style=None)
 EXAMPLE_INPUTS = {"x": [[1.0, 2.0], [3.0, 4.0]]}
 
 

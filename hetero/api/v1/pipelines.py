@@ -17,18 +17,19 @@ from hetero.api.openapi import (
     reference,
 )
 from hetero.api.routing import StrictRoute, json_response, service_of
-from hetero.api.v1.openapi import EXAMPLE_SPEC
+from hetero.api.v1.openapi import EXAMPLE_SPEC, EXAMPLE_YAML
 from hetero.errors import SpecError
 from hetero.scheduler import to_json
 from hetero.service.served_pipeline import ServedPipeline
 from hetero.spec import PipelineSpec, parse_spec
 
 _SPEC = json_content(reference("Spec"), example=EXAMPLE_SPEC) | {
-    "application/yaml": {"schema": reference("Spec")}
+    "application/yaml": {"schema": reference("Spec"), "example": EXAMPLE_YAML}
 }
 _DESCRIPTION = json_content(reference("Description"))
 
 router = APIRouter(route_class=StrictRoute, tags=["pipelines"])
+clean_up_router = APIRouter(route_class=StrictRoute, tags=["clean up"])
 
 
 @router.post(
@@ -47,7 +48,7 @@ async def plan(request: Request) -> Response:
     openapi_extra=operation(_DESCRIPTION, *BODY_ERRORS, 409, 503, 504, 507, status=201, body=_SPEC),
 )
 async def create(request: Request) -> Response:
-    """Start a pipeline, and answer once it is ready."""
+    """Start a pipeline, and answer once it is ready. Its name is taken until it is deleted."""
     served = await service_of(request).create(await _read_spec(request))
     response = json_response(_description(served), 201)
     response.headers["Location"] = f"/v1/pipelines/{quote(served.name)}"
@@ -92,7 +93,7 @@ async def replace(request: Request) -> Response:
     return json_response(_description(await service.replace(spec)))
 
 
-@router.delete(
+@clean_up_router.delete(
     "/v1/pipelines/{name}",
     status_code=204,
     openapi_extra=operation(

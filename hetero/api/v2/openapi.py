@@ -46,7 +46,8 @@ _HEADER_LENGTH = parameter(
     {"type": "integer", "minimum": 0},
 )
 _VERSION = parameter("version", "path", "Every model has one.", {"enum": [VERSION]}) | {
-    "required": True
+    "required": True,
+    "example": VERSION,
 }
 
 _operation = partial(operation, error_schema=object_schema({"error": TEXT}))
