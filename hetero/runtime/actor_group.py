@@ -95,15 +95,17 @@ class ActorGroup(WorkerGroup):
         return [address for address, handle in list(self.handles.items()) if handle.is_silent]
 
     def readings(self, timeout: float) -> dict[str, Reading]:
-        """A worker that does not answer in time shows its last totals, and no memory."""
+        """A worker that does not answer in time shows its last totals, and nothing recent."""
         handles, fresh = dict(self.handles), {}
         if not self._closed and is_ray_running():
             alive = {address: each for address, each in handles.items() if address not in self.lost}
             fresh = read_meters(alive, timeout)
         readings = {CALLER_ADDRESS: self.transport.meter.read()}
         for address, handle in handles.items():
-            now = fresh.get(address, Reading())
-            readings[address] = replace(handle.totals(), spans=now.spans, memory=now.memory)
+            if (now := fresh.get(address)) is None:
+                readings[address] = Reading().after(handle.totals())
+            else:
+                readings[address] = replace(handle.totals(), spans=now.spans, memory=now.memory)
         return readings
 
     def _find_plan(

@@ -10,7 +10,7 @@ from typing import Any
 
 from hetero.runtime.worker_group import WorkerGroup
 from hetero.storage.tensor_file import writing
-from hetero.transport.meter import MOST_SPANS, LinkTotals, Span, StageTotals
+from hetero.transport.meter import MOST_SPANS, LinkTotals, Span, StageTotals, Tally
 
 __all__ = ["LinkTotals", "MeterReader", "StageTotals", "Statistics"]
 
@@ -34,10 +34,10 @@ class Statistics:
         )
         for index, stage in earlier.stages.items():
             if index in stages:
-                totals.stages.setdefault(index, StageTotals()).add(replace(stage, recent_seconds=0))
+                totals.stages.setdefault(index, StageTotals()).add(replace(stage, recent=Tally()))
         for ends, link in earlier.links.items():
             total = totals.links.setdefault(ends, LinkTotals(link.kind))
-            total.add(replace(link, kind=total.kind))
+            total.add(replace(link, kind=total.kind, recent=Tally()))
         return totals
 
 

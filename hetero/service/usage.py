@@ -4,6 +4,8 @@ import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from hetero.transport.meter import RecentValues
+
 
 @dataclass
 class Phases:
@@ -19,16 +21,21 @@ class Phases:
         self.output += output * times
 
 
-@dataclass
+@dataclass(eq=False)
 class Usage:
-    """Inference requests. `batches` counts good runs by their rows; times are in seconds."""
+    """Inference requests. `batches` counts good runs by their rows; times are in seconds.
 
+    One lasts from a pipeline's creation to its deletion, through any replacements.
+    """
+
+    created: float = field(default_factory=time.time)
     answered: int = 0
     answered_seconds: float = 0.0
     failed: int = 0
     failed_seconds: float = 0.0
     last_request: float = 0.0
     batches: Counter[int] = field(default_factory=Counter)
+    recent_batches: RecentValues = field(default_factory=RecentValues)
     queue_seconds: float = 0.0
     phases_of_requests: Phases = field(default_factory=Phases)
     phases_by_rows: defaultdict[int, Phases] = field(default_factory=lambda: defaultdict(Phases))
@@ -41,6 +48,7 @@ class Usage:
         started, sent, returned, ended = times
         phases = sent - started, returned - sent, ended - returned
         self.batches[rows] += 1
+        self.recent_batches.add(rows)
         self.queue_seconds += seconds - requests * (ended - started)
         self.phases_of_requests.add(*phases, requests)
         self.phases_by_rows[rows].add(*phases)

@@ -3,42 +3,78 @@
 import threading
 import time
 from collections import defaultdict, deque
-from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 MOST_SPANS = 1_000_000
+RECENT_SECONDS = 10
+
+
+@dataclass(slots=True, frozen=True)
+class Tally:
+    count: int = 0
+    total: float = 0.0
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(self.count + other.count, self.total + other.total)
+
+    @property
+    def mean(self) -> float | None:
+        return self.total / self.count if self.count else None
+
+
+class RecentValues:
+    """The values added in the last `RECENT_SECONDS`, summed by the second."""
+
+    def __init__(self) -> None:
+        self._seconds: deque[list[float]] = deque([[0, 0, 0]], maxlen=RECENT_SECONDS + 1)
+
+    def add(self, value: float) -> None:
+        now, latest = time.monotonic(), self._seconds[-1]
+        if now < latest[0] + 1:
+            latest[1] += 1
+            latest[2] += value
+        else:
+            self._seconds.append([now, 1, value])
+
+    def tally(self) -> Tally:
+        since, seconds = time.monotonic() - RECENT_SECONDS, list(self._seconds)
+        tallies = (Tally(int(count), total) for start, count, total in seconds if start > since)
+        return sum(tallies, Tally())
 
 
 @dataclass(slots=True)
 class StageTotals:
-    """`calls` and `seconds` cover forward and backward; `recent_seconds` is a moving mean."""
+    """`calls` and `seconds` cover forward and backward. `recent` has their last ten seconds."""
 
     calls: int = 0
     seconds: float = 0.0
-    recent_seconds: float = 0.0
+    recent: Tally = field(default_factory=Tally)
     most_held: int = 0  # micro-batches of one run that awaited backward at once
 
     def add(self, other: "StageTotals") -> None:
         self.calls += other.calls
         self.seconds += other.seconds
-        self.recent_seconds = max(self.recent_seconds, other.recent_seconds)
+        self.recent += other.recent
         self.most_held = max(self.most_held, other.most_held)
 
 
 @dataclass(slots=True)
 class LinkTotals:
-    """`seconds` is the sender's time to encode and hand over."""
+    """`seconds` is the sender's time to encode and hand over. `recent` is as for a stage."""
 
     kind: str = ""
     messages: int = 0
     bytes: int = 0
     seconds: float = 0.0
+    recent: Tally = field(default_factory=Tally)
 
     def add(self, other: "LinkTotals") -> None:
         self.kind = other.kind
         self.messages += other.messages
         self.bytes += other.bytes
         self.seconds += other.seconds
+        self.recent += other.recent
 
 
 @dataclass(slots=True, frozen=True)
@@ -61,12 +97,10 @@ class Reading:
 
     def after(self, earlier: "Reading") -> "Reading":
         """These totals, counted on from those of a process whose place this one took."""
-        stages = {index: copy(totals) for index, totals in earlier.stages.items()}
-        links = {target: copy(totals) for target, totals in earlier.links.items()}
+        stages = {index: replace(old, recent=Tally()) for index, old in earlier.stages.items()}
+        links = {target: replace(old, recent=Tally()) for target, old in earlier.links.items()}
         for index, stage in self.stages.items():
-            total = stages.setdefault(index, StageTotals())
-            total.add(stage)
-            total.recent_seconds = stage.recent_seconds
+            stages.setdefault(index, StageTotals()).add(stage)
         for target, link in self.links.items():
             links.setdefault(target, LinkTotals()).add(link)
         return Reading(stages, links)
@@ -82,6 +116,7 @@ class Meter:
     def __init__(self, traces: bool = False) -> None:
         self._stages: defaultdict[int, StageTotals] = defaultdict(StageTotals)
         self._links: defaultdict[str, LinkTotals] = defaultdict(LinkTotals)
+        self._recent: defaultdict[int | str, RecentValues] = defaultdict(RecentValues)
         self._spans: deque[Span] | None = deque(maxlen=MOST_SPANS) if traces else None
         self._reading = threading.Lock()
 
@@ -92,8 +127,7 @@ class Meter:
         totals = self._stages[stage]
         totals.calls += 1
         totals.seconds += seconds
-        # The first call pays for lazy set-up, so the second starts the mean afresh.
-        totals.recent_seconds += (seconds - totals.recent_seconds) / min(totals.calls - 1 or 1, 16)
+        self._recent[stage].add(seconds)
         if self._spans is not None:
             name = f"stage {stage} {direction}"
             self.note(name, started, ended, run=run, micro_batch=micro_batch)
@@ -109,7 +143,9 @@ class Meter:
         totals.bytes += size
 
     def time_link(self, target: str, size: int, started: float) -> None:
-        self._links[target].seconds += time.perf_counter() - started
+        seconds = time.perf_counter() - started
+        self._links[target].seconds += seconds
+        self._recent[target].add(seconds)
         if self._spans is not None:
             self.note(f"send to {target}", started, bytes=size)
 
@@ -123,9 +159,7 @@ class Meter:
     def totals(self) -> Reading:
         with self._reading:  # so that a later reading never has lower totals
             return Reading(
-                {stage: copy(totals) for stage, totals in list(self._stages.items())},
-                {target: copy(totals) for target, totals in list(self._links.items())},
-                taken=time.monotonic(),
+                self._copy(self._stages), self._copy(self._links), taken=time.monotonic()
             )
 
     def read(self) -> Reading:
@@ -134,3 +168,9 @@ class Meter:
         with self._reading:
             reading.spans = [spans.popleft() for _ in range(len(spans))]
         return reading
+
+    def _copy(self, table: dict[Any, Any]) -> dict[Any, Any]:
+        return {
+            key: replace(totals, recent=self._recent[key].tally())
+            for key, totals in list(table.items())
+        }

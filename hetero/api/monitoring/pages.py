@@ -13,6 +13,7 @@ from fastapi.staticfiles import StaticFiles
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from hetero import __version__
+from hetero.actors.head_watch import head
 from hetero.api.monitoring import status
 from hetero.api.monitoring.pipeline_stats import collect_pipeline_stats
 from hetero.api.routing import LeanRoute, service_of
@@ -32,7 +33,7 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals["version"] = __version__
+_templates.globals |= {"version": __version__, "head": head}
 _templates.filters |= {"duration": status.duration}
 
 router = APIRouter(route_class=LeanRoute, include_in_schema=False)

@@ -21,14 +21,14 @@ class PipelineStatus:
     step: int | None
     queue_length: int
     mean_batch: float | None
-    recent: RecentRequests | None
+    recent: RecentRequests
     plan: Plan | None
     statistics: Statistics | None
 
     def timings(self) -> dict[int, float]:
-        """For each stage that has run, the seconds that its recent calls took each."""
+        """For each stage that has run lately, the mean seconds of those calls."""
         stages = self.statistics.stages if self.statistics else {}
-        return {index: totals.recent_seconds for index, totals in stages.items() if totals.calls}
+        return {index: mean for index, totals in stages.items() if (mean := totals.recent.mean)}
 
     def links(self) -> list[tuple[str, str, LinkTotals]]:
         """The links that carry the plan's values, in its order. The others carry control calls."""
@@ -51,25 +51,25 @@ class PipelineStatus:
         return [(*pair, totals[pair]) for pair in ends if pair in totals and totals[pair].messages]
 
     def drawing(self) -> str:
-        return to_svg(self.plan, self.timings()) if self.plan else ""
+        return to_svg(self.plan, self.timings(), narrow=True) if self.plan else ""
 
 
 def status_of_pipeline(stats: PipelineStats, request_stats: RequestStats) -> PipelineStatus:
     served = stats.served
-    batches = served.usage.batches
-    all_rows = sum(rows * runs for rows, runs in batches.items())
     return PipelineStatus(
         name=served.name,
         state=served.state,
         failure=served.failure,
         step=served.step,
         queue_length=served.queue_length,
-        mean_batch=all_rows / batches.total() if batches else None,
-        recent=request_stats.recent(served.name),
+        mean_batch=served.usage.recent_batches.tally().mean,
+        recent=request_stats.recent(served.usage),
         plan=None if served.pipeline is None else served.pipeline.plan,
         statistics=stats.statistics,
     )
 
 
-def duration(seconds: float) -> str:
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "–"
     return f"{seconds:,.1f} s" if seconds >= 1 else f"{seconds * 1000:.2f} ms"

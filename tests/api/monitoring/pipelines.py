@@ -1,4 +1,4 @@
-"""A pipeline with markup in the one place where a spec allows it: the key of a result."""
+"""Pipelines that are hard to show. The key of a result is the one place that allows markup."""
 
 from torch import nn
 
@@ -15,4 +15,17 @@ MARKED_UP = {
     "inputs": {"x": {"dtype": "float32"}},
     "modules": [{"name": "a", "type": f"{__name__}:Label"}],
     "outputs": [f"a.{MARKUP}"],
+}
+
+LONG, JAPANESE = "W" * 100, "日本語のとても長いモジュールの名前" * 5
+UNWIELDY = {
+    "name": "名前" * 30,
+    "inputs": {"x": {"dtype": "float32"}},
+    "modules": [
+        {"name": LONG, "type": "ReLU", "worker": "w" * 80},
+        {"name": JAPANESE, "type": "ReLU", "inputs": ["x"], "worker": "作業者" * 10},
+        {"name": "sum", "type": "Add", "inputs": [LONG, JAPANESE], "worker": "w" * 80},
+        *({"name": f"layer{n}", "type": "ReLU", "worker": "w" * 80} for n in range(30)),
+    ],
+    "outputs": ["layer29", JAPANESE],
 }

@@ -1,3 +1,4 @@
+from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import psutil
@@ -6,6 +7,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from hetero.api.monitoring import request_stats
 from hetero.api.monitoring.request_stats import RequestStats
+from hetero.service.usage import Usage
+from tests.api.support import one_module
 
 RUN = {"route": "/v1/pipelines/{name}/run", "pipeline": "digits"}
 
@@ -71,32 +74,46 @@ def test_metrics_need_the_token_and_count_the_refusal(server):
     assert Scrape(server).total("requests_total", status="401") == before + 1
 
 
-def answered(pipeline, seconds):
-    return SimpleNamespace(
-        method="POST", route="/run", pipeline=pipeline, status=200, duration_ms=seconds * 1000
+def test_a_pipeline_that_is_deleted_and_made_again_counts_from_zero(server):
+    def run():
+        server.http.post("/v1/pipelines/one/run", json={"inputs": {"x": [[1]]}}).raise_for_status()
+
+    server.create(one_module("ReLU"))
+    run()
+    assert Scrape(server).total("requests_total", pipeline="one") == 1
+    run()
+    server.http.delete("/v1/pipelines/one").raise_for_status()
+    server.create(one_module("ReLU"))
+    counters = (
+        "requests_total",
+        "request_duration_seconds_count",
+        "batch_size_count",
+        "stage_calls_total",
     )
+    for runs in (0, 1):
+        scrape = Scrape(server)
+        assert [scrape.total(name, pipeline="one") for name in counters] == [runs] * 4
+        run()
+    server.http.delete("/v1/pipelines/one").raise_for_status()
+    assert 'pipeline="one"' not in server.http.get("/metrics").text
 
 
-def test_a_deleted_pipelines_series_go():
-    service = SimpleNamespace(pipelines={"old": None, "kept": None})
-    counted = RequestStats(service)
-    for name in service.pipelines:
-        counted.count([answered(name, 0.01)])
-    del service.pipelines["old"]
-    assert [series.pipeline for series in counted.latencies()] == ["kept"]
-    assert counted.recent("old") is None
+def answered(pipeline, seconds):
+    labels = {"method": "POST", "route": "/run", "pipeline": pipeline, "status": 200}
+    return SimpleNamespace(**labels, time=datetime.now(UTC), duration_ms=seconds * 1000)
 
 
 @pytest.mark.parametrize("rate", [100, 2000])
 def test_recent_figures_follow_the_last_seconds(monkeypatch, rate):
     clock = SimpleNamespace(monotonic=lambda: now)
     monkeypatch.setattr(request_stats, "time", clock)
-    counted = RequestStats(SimpleNamespace(pipelines={"p": None}))
+    usage = Usage(created=0)
+    counted = RequestStats(SimpleNamespace(pipelines={"p": SimpleNamespace(usage=usage)}))
     for number in range(20 * rate):
         now = number / rate
         counted.count([answered("p", 0.5 if number % 50 == 0 else 0.001)])
-    recent = counted.recent("p")
+    recent = counted.recent(usage)
     assert recent.requests_per_second == pytest.approx(rate, rel=0.01)
     assert (recent.median_seconds, recent.p99_seconds) == (0.001, 0.5)
     now += 10.1
-    assert counted.recent("p") is None
+    assert counted.recent(usage).requests_per_second == 0

@@ -6,9 +6,12 @@ import signal
 
 import httpx
 import pytest
+import safetensors.torch
+import torch
 from playwright.sync_api import expect, sync_playwright
 
-from tests.api.monitoring.pipelines import MARKUP
+from tests.api.monitoring.pipelines import MARKUP, UNWIELDY
+from tests.api.support import one_module
 from tests.server import Server
 
 QUIET_FLAGS = [
@@ -20,6 +23,24 @@ QUIET_FLAGS = [
     "--no-first-run",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+# The example pipeline has no input that is a file, so there a raw body can only be its JSON.
+FILES = {
+    "application/x-safetensors": {"/v1": safetensors.torch.save({"x": torch.ones(2, 2)})},
+    "application/octet-stream": {
+        "/v1": b'{"inputs": {"x": [[1, 2]]}}',
+        "/v2": b'{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}]}',
+    },
+}
+# The elements that reach beyond the screen or their own box, and texts that cross a drawn box.
+SPILLED = """() => [...document.querySelectorAll("body *")].filter((element) => {
+  const { left, right, top } = element.getBoundingClientRect();
+  if (left < 0 || right > innerWidth) return true;
+  if (element instanceof HTMLElement) return element.scrollWidth > element.clientWidth + 1;
+  return element.matches("text") && [...element.parentNode.querySelectorAll("rect")].some((box) => {
+    const edges = box.getBoundingClientRect();
+    return edges.top < top && top < edges.bottom && right > edges.right;
+  });
+}).map((element) => element.outerHTML.slice(0, 200))"""
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +76,14 @@ def sign_in(page, token):
     page.get_by_role("button", name="Continue").click()
 
 
+def card_of(page, name):
+    return page.locator("section", has=page.get_by_role("heading", name=name, exact=True))
+
+
+def figure_of(card, label):
+    return card.locator("dt", has_text=label).locator("+ dd")
+
+
 def test_nothing_shows_without_the_token(server):
     with httpx.Client(base_url=server.url, trust_env=False) as stranger:
         for path in ("/", "/docs"):
@@ -72,11 +101,30 @@ def test_a_wrong_token_is_asked_for_again(page, token):
     expect(page.get_by_role("heading", name="digits")).to_be_visible()
 
 
+@pytest.mark.parametrize("path", ["/", "/docs"])
+def test_there_is_one_way_in_and_out_for_both_pages(page, token, path):
+    content, sign_out = page.locator("main > *"), page.get_by_role("button", name="Sign out")
+    page.goto(path)
+    sign_in(page, "wrong")
+    expect(page.get_by_text("That token is wrong")).to_be_visible()
+    expect(sign_out).to_be_hidden()
+    sign_in(page, token)
+    expect(content.first).to_be_visible()
+    page.get_by_role("link", name="API").click()
+    expect(page.locator(".opblock").first).to_be_visible()
+    expect(page.get_by_role("button", name=re.compile("authoriz", re.I))).to_have_count(0)
+    page.goto(path)
+    sign_out.click()
+    expect(page.get_by_label("This server needs its token")).to_be_visible()
+    expect(content).to_have_count(0)
+    assert page.evaluate("sessionStorage.length") == 0
+
+
 def test_the_page_draws_the_pipeline_and_stays_live(page, token, run_digits):
     run_digits()
     page.goto("/")
     sign_in(page, token)
-    card = page.locator("section", has=page.get_by_role("heading", name="digits"))
+    card = card_of(page, "digits")
     drawing = card.locator("svg")
     for words in ("scaled", "encoded", "float64 → float32", "ms, slowest"):
         expect(drawing).to_contain_text(words)
@@ -150,13 +198,103 @@ def test_a_stopped_server_is_unreachable_since_one_moment(browser):
         assert notice.inner_text() == first
 
 
-def test_a_page_that_a_selection_holds_still_says_so(page, token):
+def test_a_refresh_keeps_scrolling_focus_selection_and_what_is_closed(
+    page, server, token, run_digits
+):
+    page.set_viewport_size({"width": 360, "height": 400})
     page.goto("/")
     sign_in(page, token)
-    page.get_by_role("heading", name="digits").select_text()
-    assert_stale(page, "paused since .*text is selected")
-    page.evaluate("getSelection().empty()")
+    card, other = card_of(page, "digits"), card_of(page, "marked-up")
+    other.locator("summary").click()
+    name = card.locator("svg text", has_text="encoded")
+    name.dblclick()
+    card.locator("summary").evaluate("summary => summary.focus({preventScroll: true})")
+    place = name.bounding_box()
+    calls = card.locator("table").first.locator("td").nth(2)
+    before = int(calls.inner_text())
+
+    run_digits()
+    server.create(one_module("ReLU", name="above"))
+    try:
+        expect(card_of(page, "above")).to_be_attached()
+        expect(calls).to_have_text(str(before + 1))
+        assert name.bounding_box() == pytest.approx(place, abs=1)
+    finally:
+        server.http.delete("/v1/pipelines/above")
+    expect(card_of(page, "above")).to_have_count(0)
+    assert name.bounding_box() == pytest.approx(place, abs=1)
+    expect(card.locator("summary")).to_be_focused()
+    assert page.evaluate("getSelection().toString()") == "encoded"
+    expect(other.locator("svg")).to_be_hidden()
     assert_live(page)
+
+
+def test_a_selected_figure_holds_still_while_the_others_go_on(page, token, run_digits):
+    page.goto("/")
+    sign_in(page, token)
+    rows = card_of(page, "digits").locator("table").first.locator("tr")
+    held, live = (rows.nth(row).locator("td").nth(2) for row in (1, 2))
+    before = int(held.inner_text())
+    held.evaluate(
+        "({firstChild: text}) => getSelection().setBaseAndExtent(text, 0, text, text.length)"
+    )
+    run_digits()
+    expect(live).to_have_text(str(before + 1))
+    assert page.evaluate("getSelection().toString()") == str(before)
+    page.evaluate("getSelection().empty()")
+    expect(held).to_have_text(str(before + 1))
+
+
+def test_every_name_is_whole_and_nothing_spills_at_any_width(page, server, token):
+    plan = server.create(UNWIELDY)["plan"]
+    try:
+        path = f"/v1/pipelines/{UNWIELDY['name']}/run"
+        server.http.post(path, json={"inputs": {"x": [[1] * 4000]}}).raise_for_status()
+        page.goto("/")
+        sign_in(page, token)
+        drawing = card_of(page, UNWIELDY["name"]).locator("svg")
+        expect(drawing).to_be_visible()
+        names = {module["name"] for module in UNWIELDY["modules"]}
+        assert names <= set(drawing.locator("text").all_text_contents())
+        assert len(plan["stages"]) > 2
+        for width in (320, 390, 768, 1280):
+            page.set_viewport_size({"width": width, "height": 700})
+            assert page.evaluate(SPILLED) == []
+            assert drawing.bounding_box()["width"] > 0.8 * int(drawing.get_attribute("width"))
+    finally:
+        server.http.delete(f"/v1/pipelines/{UNWIELDY['name']}")
+
+
+def test_figures_are_recent_and_show_the_share_of_errors(page, server, token):
+    def run(*rows):
+        for row in rows:
+            server.http.post("/v1/pipelines/one/run", json={"inputs": {"x": [row]}})
+
+    spec = one_module("ReLU", shape=(-1, 1))
+    server.create(spec)
+    try:
+        page.goto("/")
+        sign_in(page, token)
+        card = card_of(page, "one")
+        run([1, 2])
+        expect(figure_of(card, "errors")).to_have_text("100%")
+        expect(figure_of(card, "median")).to_have_text("–")
+        run([1], [1], [1])
+        expect(figure_of(card, "errors")).to_have_text("25%")
+        expect(card).to_contain_text("1 with status 422")
+        expect(card.locator("svg")).to_contain_text("ms, slowest")
+
+        expect(card.locator("svg")).to_contain_text("idle")
+        expect(figure_of(card, "mean batch")).to_have_text("–")
+        expect(card).not_to_contain_text(re.compile(r"\d ms|\d%|slowest|status 422"))
+
+        run([1])
+        replaced = spec | {"modules": [{"name": "y", "type": "Tanh"}]}
+        server.http.put("/v1/pipelines/one", json=replaced).raise_for_status()
+        expect(card.locator("svg")).to_contain_text("idle")
+        expect(card.locator("table").first.locator("td")).to_have_text(["0", "cpu", "4", "–", ""])
+    finally:
+        server.http.delete("/v1/pipelines/one")
 
 
 def test_docs_can_call_the_server(page, token):
@@ -167,3 +305,60 @@ def test_docs_can_call_the_server(page, token):
     operation.locator(".opblock-summary-control").click()
     operation.get_by_role("button", name="Execute").click()
     expect(operation.locator(".live-responses-table")).to_contain_text('"digits"')
+    assert token not in page.content()
+
+
+def execute(page, operation, media_type, weights):
+    """Press Execute, with nothing changed but the body's type and, if it asks for one, a file."""
+    path = operation.locator("[data-path]").get_attribute("data-path")
+    if media_type:
+        operation.locator(".body-param-content-type select").select_option(media_type)
+    if media_type in FILES:
+        chosen = weights if path.endswith("/weights") else FILES[media_type][path[:3]]
+        file = {"name": "body", "mimeType": media_type, "buffer": chosen}
+        operation.locator("input[type=file]").set_input_files(file)
+    with page.expect_response(lambda response: "/static/" not in response.url) as sent:
+        operation.get_by_role("button", name="Execute").click()
+    response = sent.value
+    assert response.ok, (path, media_type, response.text())
+    assert response.request.headers.get("content-type", "").startswith(media_type or "")
+    expect(operation.locator(".live-responses-table")).to_contain_text(str(response.status))
+
+
+def press_every_example(page, server):
+    """The page's order must do. Only Create's second body needs the name to be freed first."""
+    operations, tried = page.locator(".opblock"), set()
+    paths = server.http.get("/openapi.json").json()["paths"]
+    expect(operations).to_have_count(sum(map(len, paths.values())))
+    for operation in operations.all():
+        summary = operation.locator(".opblock-summary-control")
+        summary.click()
+        expect(operation.get_by_role("button", name="Execute")).to_be_visible()
+        media_types = operation.locator(".body-param-content-type option").all_inner_texts()
+        weights = server.http.get("/v1/pipelines/example/weights").content
+        for number, media_type in enumerate(media_types or [None]):
+            if number and "Create" in summary.inner_text():
+                server.http.delete("/v1/pipelines/example").raise_for_status()
+            execute(page, operation, media_type, weights)
+            examples = operation.locator(".opblock-section-request-body .examples-select select")
+            for index in range(1, examples.locator("option").count()):
+                examples.select_option(index=index)
+                execute(page, operation, media_type, weights)
+        tried.update(media_types)
+        summary.click()
+    assert tried == {"application/json", "application/yaml", "multipart/form-data", *FILES}
+    assert server.http.get("/v1/pipelines/example").status_code == 404
+
+
+def test_each_untouched_example_works_in_order_with_a_token(page, server, token):
+    page.goto("/docs")
+    sign_in(page, token)
+    press_every_example(page, server)
+
+
+@pytest.mark.slow
+def test_each_untouched_example_works_in_order_without_a_token(browser):
+    with Server("--in-process") as server, browser.new_page() as page:
+        page.goto(f"{server.url}/docs")
+        press_every_example(page, server)
+        expect(page.get_by_role("button", name="Sign out")).to_be_hidden()

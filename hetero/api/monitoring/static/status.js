@@ -1,4 +1,5 @@
-import { fetchWithToken } from "./token.js";
+import { patch } from "./patch.js";
+import { fetchText } from "./token.js";
 
 const REFRESH_MILLISECONDS = 1000;
 const PATIENCE_MILLISECONDS = 3000;
@@ -7,31 +8,26 @@ const notice = document.getElementById("notice");
 const signIn = document.getElementById("sign-in");
 
 let answeredAt = new Date(); // The page itself was the first answer.
-let shownAt = answeredAt;
 
 function show(html) {
-  const scrolled = [...pipelines.querySelectorAll("figure")].map((figure) => figure.scrollLeft);
-  pipelines.innerHTML = html; // The server has escaped every name.
-  pipelines.querySelectorAll("figure").forEach((figure, index) => {
-    figure.scrollLeft = scrolled[index] ?? 0;
-  });
-  shownAt = answeredAt;
+  const fresh = document.createElement("template");
+  fresh.innerHTML = html; // The server has escaped every name.
+  patch(pipelines, fresh.content);
+  answeredAt = new Date();
   pipelines.classList.remove("stale");
   notice.textContent = "";
 }
 
-function markStale(reason) {
-  const text = `Not live: ${reason}.`;
+function markUnreachable(cause) {
+  const since = answeredAt.toLocaleString();
+  const text = `Not live: the server has been unreachable since ${since} (${cause}).`;
   if (notice.textContent !== text) notice.textContent = text; // Screen readers tell each change.
   pipelines.classList.add("stale");
   for (const state of pipelines.querySelectorAll(".state:not(.unknown)")) {
     state.className = "state unknown";
+    state.dataset.key = "unknown";
     state.textContent = "unknown";
   }
-}
-
-function markUnreachable(cause) {
-  markStale(`the server has been unreachable since ${answeredAt.toLocaleString()} (${cause})`);
 }
 
 async function refresh() {
@@ -41,13 +37,7 @@ async function refresh() {
     else notice.textContent = "";
   }, PATIENCE_MILLISECONDS);
   try {
-    const html = await (await fetchWithToken("status")).text();
-    answeredAt = new Date();
-    // Redrawing would drop the text that someone is selecting.
-    if (!getSelection().toString()) show(html);
-    else if (answeredAt - shownAt > PATIENCE_MILLISECONDS) {
-      markStale(`paused since ${shownAt.toLocaleString()}, while text is selected`);
-    }
+    show(await fetchText("status"));
   } catch (error) {
     const causes = { TimeoutError: "it does not answer", TypeError: "the connection failed" };
     markUnreachable(causes[error.name] ?? error.message);
