@@ -331,20 +331,22 @@ def press_every_example(page, server):
     paths = server.http.get("/openapi.json").json()["paths"]
     expect(operations).to_have_count(sum(map(len, paths.values())))
     for operation in operations.all():
+        path = operation.locator("[data-path]").get_attribute("data-path")
+        method = operation.locator(".opblock-summary-method").inner_text().lower()
+        bodies = paths[path][method].get("requestBody", {}).get("content", {})
         summary = operation.locator(".opblock-summary-control")
         summary.click()
-        expect(operation.get_by_role("button", name="Execute")).to_be_visible()
-        media_types = operation.locator(".body-param-content-type option").all_inner_texts()
+        expect(operation.locator(".body-param-content-type option")).to_have_text(list(bodies))
         weights = server.http.get("/v1/pipelines/example/weights").content
-        for number, media_type in enumerate(media_types or [None]):
+        for number, media_type in enumerate(bodies or [None]):
             if number and "Create" in summary.inner_text():
                 server.http.delete("/v1/pipelines/example").raise_for_status()
             execute(page, operation, media_type, weights)
-            examples = operation.locator(".opblock-section-request-body .examples-select select")
-            for index in range(1, examples.locator("option").count()):
-                examples.select_option(index=index)
+            for name in list(bodies.get(media_type, {}).get("examples", ()))[1:]:
+                choice = operation.locator(".opblock-section-request-body .examples-select select")
+                choice.select_option(name)
                 execute(page, operation, media_type, weights)
-        tried.update(media_types)
+        tried.update(bodies)
         summary.click()
     assert tried == {"application/json", "application/yaml", "multipart/form-data", *FILES}
     assert server.http.get("/v1/pipelines/example").status_code == 404
