@@ -43,10 +43,9 @@ def test_the_examples_work(http, document, path):
 
 def test_every_route_refuses_a_query_key_that_it_does_not_declare(http, document):
     before = http.get("/v1/pipelines/example").json()
-    paths = [path for path in document["paths"] if path.startswith(("/v1", "/v2"))]
-    assert paths
-    for path in paths:
-        for method, operation in document["paths"][path].items():
+    assert {"/readyz", "/metrics", "/v1/plan", "/v2"} < document["paths"].keys()
+    for path, operations in document["paths"].items():
+        for method, operation in operations.items():
             address = path.format(name="example", version=1) + "?temperature=2"
             bodies = operation.get("requestBody", {}).get("content", {})
             body = examples(operation)[0] if "application/json" in bodies else None
@@ -56,8 +55,8 @@ def test_every_route_refuses_a_query_key_that_it_does_not_declare(http, document
     assert http.get("/v1/pipelines/example").json() == before
 
 
-@pytest.mark.parametrize("path", ["/", "/docs", "/healthz", "/readyz", "/metrics"])
-def test_pages_and_probes_take_any_query(http, path):
+@pytest.mark.parametrize("path", ["/", "/docs"])
+def test_pages_take_whatever_query_a_link_adds(http, path):
     assert http.get(f"{path}?from=elsewhere").status_code == 200
 
 

@@ -9,21 +9,21 @@ from hetero.api.openapi import (
     object_schema,
     operation,
 )
-from hetero.api.routing import LeanRoute, json_response, service_of
+from hetero.api.routing import StrictRoute, json_response, service_of
 from hetero.errors import UnavailableError
 
 _STATUS = json_content(object_schema({"status": TEXT}))
 
-router = APIRouter(route_class=LeanRoute, tags=["monitoring"])
+router = APIRouter(route_class=StrictRoute, tags=["monitoring"])
 
 
-@router.get("/healthz", openapi_extra=operation(_STATUS))
+@router.get("/healthz", openapi_extra=operation(_STATUS, 422))
 async def alive(request: Request) -> Response:
     """The server is alive."""
     return json_response({"status": "alive"})
 
 
-@router.get("/readyz", openapi_extra=operation(_STATUS, 503))
+@router.get("/readyz", openapi_extra=operation(_STATUS, 422, 503))
 async def ready(request: Request) -> Response:
     """Ray's head answers, and every pipeline is ready."""
     if head.fault:

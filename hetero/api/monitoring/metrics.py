@@ -20,14 +20,19 @@ from prometheus_client.utils import floatToGoString
 from hetero.api.monitoring.logs import log_writer
 from hetero.api.monitoring.pipeline_stats import PipelineStats, collect_pipeline_stats
 from hetero.api.monitoring.request_stats import LATENCY_BOUNDS, RequestStats, Series
-from hetero.api.routing import LeanRoute, service_of
+from hetero.api.openapi import ACCESS_ERRORS, TEXT, operation
+from hetero.api.routing import StrictRoute, service_of
 
 BATCH_BOUNDS = tuple(2**power for power in range(13))
 
-router = APIRouter(route_class=LeanRoute, tags=["monitoring"])
+router = APIRouter(route_class=StrictRoute, tags=["monitoring"])
 
 
-@router.get("/metrics", response_class=PlainTextResponse)
+@router.get(
+    "/metrics",
+    response_class=PlainTextResponse,
+    openapi_extra=operation({"text/plain": {"schema": TEXT}}, *ACCESS_ERRORS),
+)
 async def metrics(request: Request) -> Response:
     """Requests, queues, batches, stages, links and workers, in Prometheus's text format."""
     request.app.state.recorder.flush()
