@@ -12,8 +12,9 @@ from hetero.api.codecs.replies import Reply
 from hetero.api.v2.decoding import decode_request
 from hetero.api.v2.encoding import encode_response, outputs_to_compute
 from hetero.api.v2.messages import RequestHeader
+from hetero.api.v2.metadata import VERSION
 from hetero.data.cells import conform_written
-from hetero.errors import UnreadableError
+from hetero.errors import InputError, UnreadableError
 from hetero.service.signatures import Values
 from hetero.spec import PipelineSpec
 
@@ -41,6 +42,8 @@ class InferCodec:
         body = memoryview(padded_body)[self.padding :]
         files = [name for name, declared in spec.inputs.items() if declared.dtype == "bytes"]
         header, inputs = decode_request(body, self._header_length, self._max_depth, admit, files)
+        if header.model_name or header.model_version:
+            _check_same_model(header, spec.name)
         for name, declared in spec.inputs.items():
             if name in inputs and declared.is_written_as_text and name not in files:
                 inputs[name] = conform_written(name, declared, inputs[name])
@@ -62,6 +65,16 @@ class InferCodec:
             parts = _compress(parts, self._encoding)
         media_type = b"application/octet-stream" if binary_parts else b"application/json"
         return Reply(media_type, parts, headers)
+
+
+def _check_same_model(header: RequestHeader, name: str) -> None:
+    for key, in_path in (("model_name", name), ("model_version", VERSION)):
+        if (in_body := getattr(header, key)) and in_body != in_path:
+            raise InputError(
+                f"the body's {key} is {in_body[:100]!r}, but the path's is '{in_path}'; "
+                "make them agree, or leave it out",
+                key,
+            )
 
 
 def _parse_header_length(value: str | None) -> int | None:

@@ -87,8 +87,12 @@ async def repository_index(request: Request) -> Response:
 
 @router.get("/models/stats", openapi_extra=openapi.SERVER)
 async def all_statistics(request: Request) -> Response:
-    """Request counts and times of every pipeline."""
-    return json_response(metadata.statistics(service_of(request).pipelines.values()))
+    """Request counts and times of every pipeline, and the metadata of one named `stats`."""
+    pipelines = service_of(request).pipelines
+    document = metadata.statistics(pipelines.values())
+    if (namesake := pipelines.get("stats")) and namesake.pipeline:
+        document |= await metadata.describe(namesake)
+    return json_response(document)
 
 
 @model_route("GET", "/stats", openapi.MODEL)

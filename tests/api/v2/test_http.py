@@ -5,6 +5,7 @@ import zlib
 
 import pytest
 
+from tests.api.support import one_module
 from tests.api.v2.bodies import HEADER_LENGTH, binary_tensor, request, tensor
 
 INFER = "/v2/models/linear/infer"
@@ -80,6 +81,8 @@ BAD_REQUESTS = {
     ),
     "sequence": (plain(tensor(), parameters={"sequence_start": True}), 422, "sequence_start"),
     "unknown key": (plain(tensor(), output=[{"name": "y"}]), 422, "did you mean 'outputs'"),
+    "another model": (plain(tensor(), model_name="echo"), 422, "model_name is 'echo'"),
+    "another version": (plain(tensor(), model_version="2"), 422, "model_version is '2'"),
     "unknown key of an input": (plain(tensor(scale=2)), 422, "`scale`"),
     "unknown parameter of an input": (plain(tensor(parameters={"scale": 2})), 422, "leave it out"),
     "unknown parameter of an output": (
@@ -121,6 +124,21 @@ def test_a_bfloat16_output_is_refused_as_json(server):
 def test_the_defaults_of_a_sequence_mean_none(server):
     parameters = {"sequence_id": 0, "sequence_start": False, "sequence_end": False}
     assert server.http.post(INFER, content=request(tensor(), parameters=parameters)).is_success
+
+
+def test_the_body_may_repeat_the_paths_model(server):
+    body = request(tensor(), model_name="linear", model_version="1")
+    assert server.http.post(INFER, content=body).is_success
+
+
+def test_a_pipeline_named_stats_has_metadata_and_hides_no_statistics(server, triton):
+    server.create(one_module("ReLU", name="stats"))
+    try:
+        assert triton.get_model_metadata("stats")["inputs"][0]["name"] == "x"
+        names = {model["name"] for model in triton.get_inference_statistics()["model_stats"]}
+        assert {"stats", "linear"} <= names
+    finally:
+        server.http.delete("/v1/pipelines/stats")
 
 
 def test_flat_and_nested_data_are_the_same(server):
