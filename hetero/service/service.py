@@ -67,6 +67,8 @@ class Service:
         for record in records:
             name = record.spec.name
             try:
+                if record.is_stored_for_client:
+                    enforce_policy(record.spec, self.settings)
                 self.pipelines[name] = self._launch_when_freed(record, give_up)
             except HeteroError as error:
                 if name in names:

@@ -13,7 +13,7 @@ from typing import Any
 from hetero.errors import ConflictError, StorageError, UnreadableError, explaining_os_errors
 from hetero.service.state.database import Database
 from hetero.service.state.history import StoredHistory
-from hetero.service.state.store import Record, Store
+from hetero.service.state.store import Record, Store, command_line_digest
 from hetero.spec import PipelineSpec, load_spec
 from hetero.storage.folder_lock import locked_folder
 
@@ -114,7 +114,7 @@ class StateFolder(Store):
     def _reconcile(self, spec: PipelineSpec, stored: Record | None) -> Record:
         """Choose between a spec on the command line and the stored pipeline of its name."""
         model = _model_digest(spec)
-        whole = _digest(model + spec.model_dump_json(exclude_defaults=True))
+        whole = command_line_digest(spec, model)
         given = Record(spec, model=model, command_line=whole)
         if stored is None:
             return given

@@ -1,5 +1,6 @@
 """What the service asks of a place that keeps its pipelines."""
 
+import hashlib
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +24,16 @@ class Record:
     model: str | None = None
     command_line: str | None = None
     is_stored: bool = field(default=False, compare=False)
+
+    @property
+    def is_stored_for_client(self) -> bool:
+        """Its spec came over REST, perhaps in place of the one on the command line."""
+        return self.is_stored and self.command_line != command_line_digest(self.spec, self.model)
+
+
+def command_line_digest(spec: PipelineSpec, model: str | None) -> str:
+    text = f"{model}{spec.model_dump_json(exclude_defaults=True)}"
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 class Store:
