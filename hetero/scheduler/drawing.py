@@ -123,7 +123,7 @@ class _Drawing:
 
     def timing(self, seconds: float | None, is_slowest: bool) -> None:
         if seconds is None:
-            self._write(["idle"], self.left, _FAINT)
+            self._write(["no call has ended lately"], self.left, _FAINT)
         elif is_slowest:
             self._write([f"{seconds * 1000:,.2f} ms, slowest"], self.left, _SLOWEST, bold=True)
         else:

@@ -133,7 +133,8 @@ def test_the_drawing_grows_to_hold_every_name_whole():
 
 
 def test_a_key_that_xml_cannot_hold_is_drawn_escaped():
-    assert "a.\\x01" in texts_in(to_svg(plan_of({"name": "a"}, outputs=["a.\x01"])))
+    plan = plan_of({"name": "a", "device_map": {"\x01": "cpu"}})
+    assert "a.\\x01" in texts_in(to_svg(plan))
 
 
 @st.composite

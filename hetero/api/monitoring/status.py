@@ -72,4 +72,6 @@ def status_of_pipeline(stats: PipelineStats, request_stats: RequestStats) -> Pip
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return "–"
+    if seconds < 1e-5:
+        return "<0.01 ms"
     return f"{seconds:,.1f} s" if seconds >= 1 else f"{seconds * 1000:.2f} ms"

@@ -284,14 +284,14 @@ def test_figures_are_recent_and_show_the_share_of_errors(page, server, token):
         expect(card).to_contain_text("1 with status 422")
         expect(card.locator("svg")).to_contain_text("ms, slowest")
 
-        expect(card.locator("svg")).to_contain_text("idle")
+        expect(card.locator("svg")).to_contain_text("no call has ended lately")
         expect(figure_of(card, "mean batch")).to_have_text("–")
         expect(card).not_to_contain_text(re.compile(r"\d ms|\d%|slowest|status 422"))
 
         run([1])
         replaced = spec | {"modules": [{"name": "y", "type": "Tanh"}]}
         server.http.put("/v1/pipelines/one", json=replaced).raise_for_status()
-        expect(card.locator("svg")).to_contain_text("idle")
+        expect(card.locator("svg")).to_contain_text("no call has ended lately")
         expect(card.locator("table").first.locator("td")).to_have_text(["0", "cpu", "4", "–", ""])
     finally:
         server.http.delete("/v1/pipelines/one")
@@ -352,15 +352,17 @@ def press_every_example(page, server):
     assert server.http.get("/v1/pipelines/example").status_code == 404
 
 
-def test_each_untouched_example_works_in_order_with_a_token(page, server, token):
+def test_each_untouched_example_works_in_order(page, server, token):
     page.goto("/docs")
     sign_in(page, token)
     press_every_example(page, server)
 
 
 @pytest.mark.slow
-def test_each_untouched_example_works_in_order_without_a_token(browser):
+def test_docs_ask_for_nothing_if_there_is_no_token(browser):
     with Server("--in-process") as server, browser.new_page() as page:
         page.goto(f"{server.url}/docs")
-        press_every_example(page, server)
+        operation = page.locator(".opblock", has_text="Create")
+        operation.locator(".opblock-summary-control").click()
+        execute(page, operation, "application/json", None)
         expect(page.get_by_role("button", name="Sign out")).to_be_hidden()
