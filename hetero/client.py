@@ -82,8 +82,9 @@ class Client:
     def describe(self, name: str) -> dict[str, Any]:
         return self._send("GET", _path(name)).json()
 
-    def replace(self, name: str, spec: SpecSource) -> dict[str, Any]:
-        return self._send("PUT", _path(name), **_spec_body(spec)).json()
+    def replace(self, name: str, spec: SpecSource, *, reset: bool = False) -> dict[str, Any]:
+        """It keeps what the pipeline has learned, or is refused, unless it is to `reset`."""
+        return self._send("PUT", _path(name) + "?reset=true" * reset, **_spec_body(spec)).json()
 
     def delete(self, name: str) -> None:
         self._send("DELETE", _path(name))

@@ -20,7 +20,7 @@ from hetero.split.empty_tensors import no_data
 from hetero.split.plain_optimizers import excuse
 from hetero.split.remote_tensors import RemoteTensor
 from hetero.split.split_workers import SplitWorkers
-from hetero.worker.optimizer_shard import Group, OptimizerShard, ShardCall
+from hetero.worker.optimizer_shard import Group, OptimizerShard, ShardCall, are_same, settings_of
 
 Result = TypeVar("Result")
 
@@ -101,8 +101,10 @@ class Optimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._check_nothing_is_lost()
-        self._update(OptimizerShard.step, needs_state=True, makes_state=True)
+        changes = self._update(OptimizerShard.step, needs_state=True, makes_state=True)
         self._with_state.update(self._names)
+        for number, group in enumerate(self.param_groups):
+            group.update(self._agreed(each[number] for each in changes if each))
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -130,10 +132,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         shares = self._ask(OptimizerShard.state, needs_state=True)
-        state = {number: each for share in shares for number, each in share.items()}
+        state = {key: each for share in shares for key, each in share.items() if type(key) is int}
+        common = self._agreed({k: v for k, v in e.items() if type(k) is str} for e in shares)
         parameters = _members(self.param_groups)
         local = self.state
-        self.state = {parameters[number]: state[number] for number in sorted(state)}  # type: ignore[assignment]
+        self.state = {parameters[number]: state[number] for number in sorted(state)} | common  # type: ignore[assignment]
         try:
             return super().state_dict()
         finally:
@@ -141,12 +144,13 @@ class Optimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state = _fitting_state(state_dict, self.param_groups)
+        common = {key: each for key, each in state_dict["state"].items() if type(key) is str}
         super().load_state_dict({**state_dict, "state": {}})
         for site in self._sites():
             numbers = {number for names in self._names[site] for number in names}
-            own = {number: each for number, each in state.items() if number in numbers}
+            own = {number: each for number, each in state.items() if number in numbers} | common
             site.update(self._call(site, partial(OptimizerShard.load, state=own), makes_state=True))
-        self._locally(partial(OptimizerShard.load, state=state))
+        self._locally(partial(OptimizerShard.load, state=state | common))
         self.state = self._local.optimizer.state
         self._with_state.update(self._names)
 
@@ -160,12 +164,24 @@ class Optimizer(torch.optim.Optimizer):
                 site.check(self._call(site, OptimizerShard.check, needs_state=True))
                 self._losses_checked[site] = losses
 
+    def _agreed(self, shares: Iterable[dict[str, Any]]) -> dict[str, Any]:
+        """What the processes' optimizers keep for all of their weights together."""
+        agreed: dict[str, Any] = {}
+        for key, value in itertools.chain.from_iterable(share.items() for share in shares):
+            if not are_same(agreed.setdefault(key, value), value):
+                raise SpecError(
+                    f"{self._kind.__name__} computes its '{key}' from all weights together, but "
+                    "these lie in several processes, so its steps are wrong; use an optimizer that "
+                    "updates each weight by itself, such as AdamW"
+                )
+        return agreed
+
     def _sites(self) -> list[Site]:
         return [site for site in self._names if site is not None]
 
     def _groups(self, site: Site | None) -> list[Group]:
         return [
-            Group({k: v for k, v in group.items() if k not in ("params", "param_names")}, names)
+            Group(settings_of(group), names)
             for group, names in zip(self.param_groups, self._names[site], strict=True)
         ]
 
@@ -181,11 +197,10 @@ class Optimizer(torch.optim.Optimizer):
         remote = [site.ask(self._call(site, method, **state)) for site in self._sites()]
         return [*itertools.chain(*remote), self._locally(method)]
 
-    def _update(self, method: Callable[[OptimizerShard], None], **state: bool) -> None:
+    def _update(self, method: Callable[[OptimizerShard], Result], **state: bool) -> list[Result]:
         """Workers first: if one is lost, the local weights are left as they were."""
-        for site in self._sites():
-            site.update(self._call(site, method, **state))
-        self._locally(method)
+        remote = [site.update(self._call(site, method, **state)) for site in self._sites()]
+        return [*itertools.chain(*remote), self._locally(method)]
 
     def _locally(self, method: Callable[[OptimizerShard], Result]) -> Result:
         self._local.follow(self._groups(None))

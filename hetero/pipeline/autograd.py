@@ -2,39 +2,85 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from hetero.adapters import tensors_in
 from hetero.errors import HeteroError, ModuleError, summarize
 from hetero.runtime.autograd import attach
+from hetero.runtime.derived_results import separated
 from hetero.runtime.driver import Driver
-from hetero.runtime.runs import BackwardRun, Deadline, ForwardRun, outputs_of
+from hetero.runtime.runs import BackwardRun, Deadline, ForwardRun, Outgoing, Route, outputs_of
+from hetero.spec import PipelineSpec, source_of
+from hetero.transport.messages import Backward, Forward
 from hetero.transport.values import FlatValue
+from hetero.worker.weights import is_plain
 
 
 class RecordedRun(ForwardRun):
     """A forward run whose stages keep their activations. It gives what came back, unopened."""
+
+    def begin(self, new_id: int, route: Route) -> Iterator[Outgoing]:
+        self.derived: dict[int, dict[int, list[int]]] = {}  # by stage, as its header has it
+        return super().begin(new_id, route)
+
+    def accept(self, header: Forward | Backward, payload: FlatValue) -> bool:
+        if isinstance(header, Forward):
+            self.derived[header.source] = header.derived or {}
+        return super().accept(header, payload)
 
     def finish(self) -> dict[tuple[int, int], FlatValue]:
         return self.values
 
 
 def run_with_autograd(
-    driver: Driver, run: RecordedRun, owner: object, on_weight_gradients: Callable[[], None]
+    driver: Driver,
+    spec: PipelineSpec,
+    run: RecordedRun,
+    owner: object,
+    on_weight_gradients: Callable[[], None],
 ) -> dict[str, Any]:
     """`owner` is kept alive for as long as a backward may need its workers."""
     inputs = [tensor for payload in run.sent.values() for tensor in payload.tensors]
     arrived = driver.start(run).wait()
     tape = _Tape(driver, run, arrived, owner, on_weight_gradients)
     outputs = [tensor for payload in arrived.values() for tensor in payload.tensors]
-    attached = iter(attach(inputs, outputs, tape))
+    sources = _sources_among(spec, run, arrived, outputs)
+    attached = iter(separated(attach(inputs, outputs, tape), sources, f"pipeline '{spec.name}'"))
     values = {
         key: FlatValue(payload.skeleton, [next(attached) for _ in payload.tensors])
         for key, payload in arrived.items()
     }
     return outputs_of(run.caller, run.meta.wanted, values)
+
+
+def _sources_among(
+    spec: PipelineSpec,
+    run: RecordedRun,
+    arrived: dict[tuple[int, int], FlatValue],
+    outputs: list[Tensor],
+) -> dict[int, list[int]]:
+    """Within a stage its graph tells which output comes from which, and between stages the spec."""
+    places = {id(e): place for place, e in enumerate(outputs) if e.requires_grad and is_plain(e)}
+    if len(places) < 2:
+        return {}
+    origins: dict[int, tuple[int, set[str]]] = {}
+    sources: dict[int, list[int]] = {}
+    for edge in run.caller.incoming:
+        payload = arrived[0, edge.source]
+        own = {at: places[id(e)] for at, e in enumerate(payload.tensors) if id(e) in places}
+        for at, place in own.items():
+            sources[place] = [own[e] for e in run.derived[edge.source].get(at, ()) if e in own]
+            origins[place] = edge.source, set()
+        for reference, value in zip(edge.references, payload.unpack(), strict=True):
+            for tensor in (each for each in tensors_in(value) if id(each) in places):
+                origins[places[id(tensor)]][1].add(source_of(reference))
+    for place, (stage, modules) in origins.items():
+        needed = spec.needed(modules)
+        sources[place] += [e for e, (at, names) in origins.items() if at < stage and names & needed]
+    return sources if any(sources.values()) else {}
 
 
 class _Tape:

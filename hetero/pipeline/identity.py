@@ -106,7 +106,7 @@ def differences_of_models(
 
 
 def pinned(spec: PipelineSpec, identity: Mapping[str, str], always: bool = False) -> PipelineSpec:
-    """With each hub name at the commit that it had; unless `always`, only those with no revision."""
+    """With each hub name at the commit that it had. Unless `always`, a `revision` stands."""
     own, modules = identity_of_spec(spec), []
     for module in spec.modules:
         kind, _, commit = identity.get(f"pretrained:{module.name}", "").partition(" ")

@@ -211,7 +211,8 @@ class Pipeline(OnWorkers):
         run = kind(self.requests.caller(wanted), self._deadline(), meta, values)
         run.is_retried = self._retry
         if isinstance(run, RecordedRun):
-            results = run_with_autograd(self._driver, run, self, self.custom_loop.expect_gradients)
+            expect = self.custom_loop.expect_gradients
+            results = run_with_autograd(self._driver, self.spec, run, self, expect)
         else:
             if not self.training:
                 self._smaller.allow_for(run, values)

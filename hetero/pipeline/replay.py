@@ -39,7 +39,7 @@ def replay(
             if not all(math.isclose(*each, rel_tol=tolerance, abs_tol=1e-6) for each in pairs):
                 (loss, loss_now), (norm, norm_now) = pairs
                 raise CheckpointError(
-                    f"step {entry.step} had a loss of {loss:.6g} and a gradient of norm {norm:.6g}, "
+                    f"step {entry.step} had a loss of {loss:.6g} and a grad_norm of {norm:.6g}, "
                     f"but {loss_now:.6g} and {norm_now:.6g} when repeated, so its weights cannot "
                     "be rebuilt; a module depends on something besides its inputs, its weights "
                     "and the global generators, or draws random numbers on another kind of device"

@@ -48,7 +48,7 @@ class WorkerState:
         return {name: value for each in found for name, value in each.items()}
 
     def load_module_state(self, sources: Iterable[Source], among: Collection[str] | None) -> None:
-        saved = {}
+        saved: dict[str, Any] = {}
         for source in sources if self._with_own_code else ():
             others = {name for name in source.describe() if not is_module_state(name)}
             saved |= fetch(Without(source, others))

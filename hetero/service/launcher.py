@@ -49,7 +49,7 @@ class Launcher:
         return self.commit(self.start(record))
 
     def start(self, record: Record, after: ServedPipeline | None = None) -> ServedPipeline:
-        """It is not stored before `commit`. It has the hub commits of the one that it is `after`."""
+        """It is not stored before `commit`. It has the hub commits of the one it comes `after`."""
         spec = record.spec
         if after is not None and self.has_learned(after):
             spec = pinned(spec, after.require_pipeline().state_manager.identity)

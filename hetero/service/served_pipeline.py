@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from hetero.actors.head_watch import head
 from hetero.errors import (
     DeadlineError,
     HeteroError,
@@ -70,11 +71,15 @@ class ServedPipeline:
 
     @property
     def state(self) -> str:
-        return "failed" if self.pipeline is None else self.pipeline.state
+        state = "failed" if self.pipeline is None else self.pipeline.state
+        return "recovering" if state == "ready" and self.failure else state
 
     @property
     def failure(self) -> str | None:
-        return self._failure if self.pipeline is None else self.pipeline.failure
+        """Why it is not ready."""
+        if self.pipeline is None:
+            return self._failure
+        return self.pipeline.failure or head.fault or self.pipeline.driver.supervisor.trouble
 
     @property
     def step(self) -> int | None:
@@ -207,9 +212,8 @@ class ServedPipeline:
         if self._digesting is None or self._digesting.done():
             self._digesting = asyncio.ensure_future(asyncio.to_thread(self.take_digest))
             self._digesting.add_done_callback(lambda done: done.cancelled() or done.exception())
-        with suppress(TimeoutError, HeteroError):
-            return await asyncio.wait_for(asyncio.shield(self._digesting), _DIGEST_SECONDS)
-        return None
+        await asyncio.wait([self._digesting], timeout=_DIGEST_SECONDS)
+        return self._known_digest()
 
     def take_digest(self, is_untouched: bool = False) -> str:
         """It blocks, and any thread may call it."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from hetero.actors.cluster import connect
+from hetero.actors.head_watch import head
 from hetero.errors import (
     ConflictError,
     HeteroError,
@@ -58,18 +59,16 @@ class Service:
         else:
             self._store = StateFolder(self.settings.state_dir)
             self._resources.callback(self._store.close)
-        self._launcher = launcher = Launcher(self.settings, self._store)
+        self._launcher = Launcher(self.settings, self._store)
         stored = {record.spec.name: record for record in self._store.records()}
         if not self.settings.in_process:
             connection = self._resources.enter_context(connect(self.settings.address))
+            self._resources.enter_context(head.watching())
             if not connection.is_embedded:
-                launcher.patient_until = time.monotonic() + RESERVATION_FREED_SECONDS
+                self._launcher.patient_until = time.monotonic() + RESERVATION_FREED_SECONDS
         given = dict(zip(names, specs, strict=True))
         for name in dict.fromkeys([*stored, *given]):
-            if name in given:
-                self.pipelines[name] = launcher.launch_given(given[name], stored.get(name))
-            else:
-                self.pipelines[name] = self._launch_stored(stored[name])
+            self.pipelines[name] = self._launch_at_start(stored.get(name), given.get(name))
             self._store.purge(name)
 
     def close(self) -> None:
@@ -82,7 +81,7 @@ class Service:
 
     @property
     def ready(self) -> bool:
-        return all(served.state == "ready" for served in self.pipelines.values())
+        return not head.fault and all(served.state == "ready" for served in self.pipelines.values())
 
     def get(self, name: str) -> ServedPipeline:
         if name not in self.pipelines:
@@ -91,6 +90,7 @@ class Service:
         return self.pipelines[name]
 
     async def plan(self, spec: PipelineSpec) -> Plan:
+        head.check()
         spec = await asyncio.to_thread(enforce_policy, spec, self.settings)
         in_process = self.settings.in_process
         return await asyncio.to_thread(
@@ -149,12 +149,20 @@ class Service:
     def _launch_for_client(self, spec: PipelineSpec) -> ServedPipeline:
         return self._launcher.launch(Record(enforce_policy(spec, self.settings)))
 
-    def _launch_stored(self, record: Record) -> ServedPipeline:
+    def _launch_at_start(self, stored: Record | None, given: PipelineSpec | None) -> ServedPipeline:
+        """One from the command line must start. Any other is listed as failed if it cannot."""
         try:
-            return self._launcher.launch(record)
+            if stored is not None and stored.is_from_client:
+                enforce_policy(stored.spec, self.settings)
+            if given is not None:
+                return self._launcher.launch_given(given, stored)
+            assert stored is not None
+            return self._launcher.launch(stored)
         except HeteroError as error:
-            logger.error("stored pipeline '%s' cannot start: %s", record.spec.name, error)
-            return ServedPipeline(record, self.settings, None, str(error))
+            if given is not None or stored is None:
+                raise
+            logger.error("stored pipeline '%s' cannot start: %s", stored.spec.name, error)
+            return ServedPipeline(stored, self.settings, None, str(error))
 
     def _take_over(self, new: ServedPipeline, old: ServedPipeline) -> None:
         with self._launcher.discarding_on_error(new), self.scratch_file() as path:
@@ -168,6 +176,7 @@ class Service:
 
     @contextmanager
     def _exclusive_change(self, name: str) -> Iterator[None]:
+        head.check()
         if name in self._changing:
             raise ConflictError(
                 f"pipeline '{name}' is being created, replaced or deleted; wait for that to end",

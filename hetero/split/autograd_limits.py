@@ -1,8 +1,6 @@
 """The parts of autograd that cannot cross to a worker: each is noticed, and refused."""
 
-import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -41,57 +39,6 @@ def refuse_saved_tensor_hooks(label: str) -> None:
             f"saved_tensors_hooks do not cross to the worker of {label}; enter them inside its "
             "forward instead"
         )
-
-
-def separated(results: list[Tensor], sources: Mapping[int, list[int]], label: str) -> list[Tensor]:
-    """Each result with an autograd node of its own, so that only its own gradient calls its hooks.
-
-    Gradients between results flow on the worker, so whoever looks at one of those is refused.
-    """
-    results = list(results)
-    observers: dict[int, _Observers] = {}
-    observed = {place for places in sources.values() for place in places}
-    for place in sorted(sources, key=lambda place: len(sources[place])):
-        earlier = [results[other] for other in sources[place]]
-        watched = [observers[other] for other in sources[place]]
-        results[place] = _Result.apply(label, watched, results[place], *earlier)
-        if place in observed:
-            observers[place] = _Observers(results[place])
-    return results
-
-
-class _Observers:
-    """Those who wait for a result's gradient. A hook outlives the tensor that it was put on."""
-
-    def __init__(self, result: Tensor) -> None:
-        result.register_hook(print).remove()  # which makes the table of hooks
-        self._hooks = result._backward_hooks
-        self._result = weakref.ref(result)
-
-    def exist(self) -> bool:
-        result = self._result()
-        return bool(self._hooks) or (result is not None and result.retains_grad)
-
-
-class _Result(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, label: str, watched: list[_Observers], *results: Tensor) -> Tensor:
-        ctx.label, ctx.watched = label, watched
-        ctx.set_materialize_grads(False)
-        return results[0].detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> Any:
-        if gradient is not None and ctx.watched:
-            # If the pass ends before the call itself, it is after one of the earlier results.
-            goes_on = torch._C._will_engine_execute_node(ctx.next_functions[0][0])
-            if not goes_on or any(each.exist() for each in ctx.watched):
-                raise ModuleError(
-                    f"{ctx.label} computed one of its results from another, whose gradient thus "
-                    "arises on its worker, out of reach of hooks, retain_grad() and autograd.grad; "
-                    "move the module's children instead, or call retain_grad() inside its forward"
-                )
-        return None, None, gradient, *[None] * len(ctx.watched)
 
 
 class SoleUse:

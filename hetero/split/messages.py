@@ -86,6 +86,7 @@ class Backward(NamedTuple):
     checks_nan: bool
     settings: bytes
     keeping: Keeping
+    trainable: list[bool]  # as they are now: a call since the forward may have left them otherwise
 
 
 class ModuleState(NamedTuple):

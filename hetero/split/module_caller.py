@@ -17,12 +17,12 @@ from torch.nn.utils import parametrize
 from hetero.adapters import adapt
 from hetero.errors import ConversionError, HeteroError, summarize
 from hetero.runtime.autograd import attach
+from hetero.runtime.derived_results import separated
 from hetero.split.attributes import Attributes, Change, dotted, replaced
 from hetero.split.autograd_limits import (
     SoleUse,
     refuse_saved_tensor_hooks,
     refuse_transforms,
-    separated,
 )
 from hetero.split.empty_tensors import no_data, plainly, set_data
 from hetero.split.held import HeldTensors
@@ -122,11 +122,11 @@ class ModuleCaller:
             sent = self._ship(path, (args, kwargs, changes), mirrored)
             refuse_transforms(sent.tensors, _label(path))
             inputs = [readable(tensor) for tensor in sent.tensors]
-            with plainly():
-                trainable = [each.requires_grad for each in self.inventory.parameters_under(path)]
+            trainable = self.trainable_under(path)
             if modes.has_grad and (any(trainable) or any(each.requires_grad for each in inputs)):
                 refuse_saved_tensor_hooks(_label(path))
             self.weights.workers.note_use(self.inventory.parameters_under(path))
+            self.weights.workers.forwards += modes.has_grad
             self.results.note_passed_to(self.weights.address, inputs if modes.has_grad else given)
             call = Call(
                 tape.run,
@@ -149,21 +149,25 @@ class ModuleCaller:
             self.mirror.put(answer.mirrored, held, given, changed, modes)
         return result
 
+    def trainable_under(self, path: str) -> list[bool]:
+        with plainly():
+            return [each.requires_grad for each in self.inventory.parameters_under(path)]
+
     def backward(self, call: Backward, runs_user_code: bool) -> Gradients:
-        """Only the user's own code can tell attributes and random numbers, so only it gets them."""
+        """A hook, or a checkpoint that repeats the forward, sees the attributes as they are now."""
         self.weights.workers.make_room(self.weights.address)
-        if not runs_user_code:
-            return self._await(self.weights.send(ModuleHost.backward, call, None), [], None)
         with self._lock:
             changes = self._attributes.changes(self.inventory.paths_under(call.path))
-            sent = self._ship(call.path, changes)
-            tensors = [readable(each) for each in sent.tensors]
-            before = ModuleState(sent.data, tensors, random_state(), {})
+            before = None
+            if changes or runs_user_code:
+                sent = self._ship(call.path, changes)
+                tensors = [readable(each) for each in sent.tensors]
+                before = ModuleState(sent.data, tensors, random_state(), {})
             pending = self.weights.send(ModuleHost.backward, call, before)
             self._attributes.note(changes)
         gradients = self._await(pending, changes, None)
-        after = gradients.module_state
-        assert after is not None
+        if (after := gradients.module_state) is None:
+            return gradients
         tensors = adapt([each.detach() for each in after.tensors], self._outer_device)
         changes, _ = self.inventory.shared.receive(after.data, tensors)
         self._catch_up(changes, after.buffers, after.random_state)
@@ -348,6 +352,7 @@ class _Tape:
                 torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled(),
                 current_settings(),
                 kept.keeping(self._path, "backward"),
+                self._caller.trainable_under(self._path),
             ),
             self._runs_user_code,
         )

@@ -13,7 +13,6 @@ from hetero.errors import ConversionError, HeteroError, ModuleError, summarize
 from hetero.split.arguments import FROM_CALLER, Arguments, fetch_direct
 from hetero.split.attributes import Attributes, dotted
 from hetero.split.changes import Contents, Snapshot, parts_of
-from hetero.split.graphs import Graph
 from hetero.split.held import HeldTensors
 from hetero.split.hugging_face import prepare_recording
 from hetero.split.kept_tensors import Kept
@@ -37,6 +36,7 @@ from hetero.worker.calls import runs_modules
 from hetero.worker.context import WorkerContext
 from hetero.worker.dry_run import dry_run
 from hetero.worker.gpu_modules import flatten_recurrent_weights, guarding
+from hetero.worker.graphs import Graph
 from hetero.worker.weights import note_write
 
 
@@ -91,6 +91,7 @@ class ModuleHost:
             )
         self._context.settings.follow(call.settings)
         self._context.choose_threads(is_inference=False)
+        self._set_trainable(call)
         held = self._activations[call.run] if call.keeps_graph else self._activations.pop(call.run)
         if before is not None:
             tensors = adapt([each.detach() for each in before.tensors], self._device)
@@ -249,9 +250,7 @@ class ModuleHost:
         given = [*args, *kwargs.values()]
         fetch_direct(given)
         self._attributes.apply(changes)
-        flags = zip(inventory.parameters_under(call.path), call.trainable, strict=True)
-        for parameter, is_trainable in flags:
-            parameter.requires_grad = is_trainable
+        self._set_trainable(call)
 
         until_answered.enter_context(self._leaving_no_trace(call.path))
         before, hooks_before = Snapshot(mutables), RemovableHandle.next_id
@@ -328,6 +327,11 @@ class ModuleHost:
             self._has_hooks or graph.has_custom_functions(),
             self._mirror_after(call, mirror, changed, given, staying) if staying else None,
         )
+
+    def _set_trainable(self, call: Call | Backward) -> None:
+        flags = zip(self._inventory.parameters_under(call.path), call.trainable, strict=True)
+        for parameter, is_trainable in flags:
+            parameter.requires_grad = is_trainable
 
     def _mirror_after(
         self,

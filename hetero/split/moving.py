@@ -140,6 +140,7 @@ class Split:
             self.gather()
             raise
         self._undo.enter_context(model.register_load_state_dict_post_hook(recovery.after_load))
+        self._undo.enter_context(model.register_forward_pre_hook(recovery.before_forward))
 
     def _install(self, deliveries: Mapping[str, Delivery]) -> None:
         installing = [

@@ -19,6 +19,7 @@ class PartWorkers:
     def __init__(self, caller: Caller) -> None:
         self.caller = caller
         self.epoch = 0  # changes after anything that may have changed a worker's tensors
+        self.forwards = 0  # calls that kept a graph
         self.before_changes: list[Callable[[], None]] = []
         self._epochs = count(1)
 

@@ -5,14 +5,13 @@ together: the weights on every worker and in the caller, and the optimizers' sta
 """
 
 import functools
-import shutil
 import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -26,32 +25,21 @@ from hetero.errors import UnavailableError, WorkerLostError, explaining_os_error
 from hetero.runtime.supervisor import MOST_RESTARTS
 from hetero.scratch import scratch_folder
 from hetero.split.module_caller import ModuleCaller
+from hetero.split.snapshot import Snapshot, schedulers_of, settings_in
 from hetero.split.split_workers import SplitWorkers
 from hetero.storage.state_dicts import ChunkedStateDict, copy
-from hetero.storage.tensor_file import TensorFile, write_tensor_file, writing
-from hetero.worker.optimizer_shard import is_shard
+from hetero.storage.tensor_file import TensorFile, write_tensor_file
+from hetero.worker.optimizer_shard import are_same, is_shard
 from hetero.worker.weights import Weights
 
 _recoveries: "weakref.WeakSet[Recovery]" = weakref.WeakSet()
 
 
-class _Snapshot(NamedTuple):
-    folder: Path
-    step: int
-    random_state: torch.Tensor
-
-    def weights(self, holder: int | str) -> Path:
-        return self.folder / f"{holder}.safetensors"
-
-    def state(self, optimizer: Optimizer) -> Path:
-        return self.folder / f"{id(optimizer)}.pt"
-
-
 class Recovery:
-    """A step is complete once each of the model's optimizers has taken one, or one takes two.
+    """A step seems complete once each optimizer that took the last step has taken this one.
 
-    An optimizer is known from its first step. That belongs to the step that seemed complete, if
-    an older optimizer goes on after it.
+    One that comes after that belongs to it after all. The step's snapshot is then dropped, so
+    the one before is kept for as long as some trainable weight had no part in the step.
     """
 
     def __init__(
@@ -69,12 +57,19 @@ class Recovery:
         self._install = install
         self._every = every
         self._folder = workers.resources.enter_context(scratch_folder("hetero-snapshots-"))
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._schedulers: weakref.WeakKeyDictionary[Optimizer, weakref.WeakSet[Any] | None]
+        self._schedulers = weakref.WeakKeyDictionary()  # of each optimizer that has ever stepped
+        self._expected: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._latecomers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # since the last step
+        self._joined: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # late, after its own forward
+        self._is_late = False  # the optimizer in hand belongs to the step that seemed complete
+        self._last: tuple[int, int] | None = None  # an optimizer's id, and the forwards before it
+        self._settings_used: dict[tuple[int, int], Any] = {}  # by step and optimizer's id
+        self._repeated: dict[tuple[int, int], Any] = {}  # those of them that a loss took back
         self._step = 0
         self._lock = threading.RLock()
         self._is_restoring = False
+        self._earlier: Snapshot | None = None
         self._snapshot = self._write_snapshot()
         workers.recover = self._recover
         workers.before_changes.append(self._wait_for_restore)
@@ -84,72 +79,116 @@ class Recovery:
     def after_load(self, *_: object) -> None:
         """Of the model's state dict, or an optimizer's."""
         if self.is_open and not self._is_restoring:
-            self._take_snapshot()
+            self._take_snapshot(keeps_earlier=False)
+
+    def before_forward(self, *_: object) -> None:
+        if torch.is_grad_enabled():
+            self._snapshot.keep_attributes(self._model)
 
     def before_step(self, optimizer: Optimizer) -> None:
-        if optimizer in self._stepped:
+        if optimizer not in self._schedulers and not self._is_trained_by(optimizer):
+            return
+        if optimizer in self._stepped:  # some took no part, and the next forward has run already
             self._count_step()
-        elif self._latecomers and optimizer in self._optimizers:
-            self._end_step()
-        if optimizer not in self._optimizers and self._is_trained_by(optimizer):
-            if self._optimizers and self._stepped <= self._latecomers:
-                self._latecomers.add(optimizer)
-            _save_state(optimizer, self._snapshot)
-            self._optimizers.add(optimizer)
+        self._place_in_step(optimizer)
+        snapshots = list(filter(None, (self._snapshot, self._earlier)))
+        if optimizer not in self._schedulers:
+            for snapshot in snapshots:
+                snapshot.keep_state(optimizer)
+            self._schedulers[optimizer] = None
             optimizer.register_load_state_dict_post_hook(self.after_load)
+        if self._schedulers[optimizer] is None and "initial_lr" in optimizer.param_groups[0]:
+            self._schedulers[optimizer] = schedulers_of(optimizer)
+        for snapshot in snapshots:
+            snapshot.keep_settings(optimizer, self._schedulers[optimizer] or weakref.WeakSet())
+        self._check_settings(optimizer)
 
     def after_step(self, optimizer: Optimizer) -> None:
-        if optimizer in self._optimizers:
-            self._stepped.add(optimizer)
-            if len(self._stepped) == len(self._optimizers) and not self._may_have_others():
-                self._count_step()
+        if optimizer not in self._schedulers:
+            return
+        self._last = id(optimizer), self._workers.forwards
+        if self._is_late:
+            self._expected.add(optimizer)
+            if self._snapshot.step == self._step:  # there was no earlier one to fall back on
+                self._take_snapshot(keeps_earlier=False)
+            self._is_late = False
+            return
+        self._stepped.add(optimizer)
+        if self._stepped >= self._expected and (self._expected or not self._may_have_others()):
+            self._count_step()
+            if self._step // self._every > self._snapshot.step // self._every:
+                self._take_snapshot(self._may_have_others() or len(self._expected) > 1)
 
     @property
     def is_open(self) -> bool:
         return self._workers.driver.supervisor.state == "ready"
 
+    def _place_in_step(self, optimizer: Optimizer) -> None:
+        """Optimizers with no forward between them take the same step."""
+        last, forwards = self._last or (id(optimizer), None)
+        follows_at_once = last != id(optimizer) and forwards == self._workers.forwards
+        if follows_at_once:
+            self._stepped |= self._joined  # it began this step, rather than ended the last
+        is_unexpected = bool(self._expected) and optimizer not in self._expected
+        self._is_late = not self._stepped and (follows_at_once or is_unexpected)
+        self._joined = weakref.WeakSet([optimizer] if self._is_late and not follows_at_once else [])
+        if self._is_late:
+            self._drop_doubtful_snapshot()
+
     def _count_step(self) -> None:
         self._step += 1
-        self._end_step()
+        self._expected, self._stepped = self._stepped, weakref.WeakSet()
 
-    def _end_step(self) -> None:
-        self._stepped.clear()
-        self._latecomers.clear()
-        if self._step % self._every == 0:
-            self._take_snapshot()
+    def _check_settings(self, optimizer: Optimizer) -> None:
+        """A step that is repeated must have the settings that it had."""
+        step, settings = self._step - self._is_late, settings_in(optimizer)
+        key = step, id(optimizer)
+        if key in self._repeated and not are_same(self._repeated.pop(key), settings):
+            raise UnavailableError(
+                f"step {step + 1} is being repeated with other settings than it had, such as "
+                "another learning rate; set them from the step's number, or by a torch scheduler"
+            )
+        self._settings_used.setdefault(key, settings)
 
-    def _take_snapshot(self) -> None:
+    def _take_snapshot(self, keeps_earlier: bool) -> None:
         """The last one stands until this one is whole."""
         new = self._write_snapshot()
-        old, self._snapshot = self._snapshot, new
-        shutil.rmtree(old.folder, ignore_errors=True)
+        for old in filter(None, (self._earlier, None if keeps_earlier else self._snapshot)):
+            old.delete()
+        self._earlier, self._snapshot = self._snapshot if keeps_earlier else None, new
+        oldest = (self._earlier or new).step
+        self._settings_used = {k: v for k, v in self._settings_used.items() if k[0] >= oldest}
+
+    def _drop_doubtful_snapshot(self) -> None:
+        if self._earlier is not None and self._snapshot.step == self._step:
+            self._snapshot.delete()
+            self._snapshot, self._earlier = self._earlier, None
 
     def _is_trained_by(self, optimizer: Optimizer) -> bool:
         return not _weights_in([optimizer]).isdisjoint(map(id, self._model.parameters()))
 
     def _may_have_others(self) -> bool:
-        """In the first step: whether some weights are left for an optimizer that is yet to step."""
-        known = _weights_in(self._optimizers)
-        others = (each for each in self._model.parameters() if id(each) not in known)
-        return not self._step and any(each.requires_grad for each in others)
+        """Whether some weights are left for an optimizer that is yet to take this step."""
+        known = _weights_in(self._stepped or self._expected)
+        return any(e.requires_grad for e in self._model.parameters() if id(e) not in known)
 
     def _local_weights(self) -> ChunkedStateDict:
         weights = Weights({"": self._model})
         return ChunkedStateDict({**weights.parameters(), **weights.buffers()})
 
-    def _write_snapshot(self) -> _Snapshot:
+    def _write_snapshot(self) -> Snapshot:
         with explaining_os_errors(f"write a snapshot in {self._folder}"):
             folder = Path(tempfile.mkdtemp(dir=self._folder))
-        snapshot = _Snapshot(folder, self._step, torch.get_rng_state())
+        snapshot = Snapshot(folder, self._step, self._expected)
         try:
             with self._workers.changing():
                 for number, caller in enumerate(self._callers):
                     write_tensor_file(snapshot.weights(number), caller.weights.state, flushes=False)
             write_tensor_file(snapshot.weights("caller"), self._local_weights(), flushes=False)
-            for optimizer in self._optimizers:
-                _save_state(optimizer, snapshot)
+            for optimizer in self._schedulers:
+                snapshot.keep_state(optimizer)
         except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
+            snapshot.delete()
             raise
         return snapshot
 
@@ -185,7 +224,15 @@ class Recovery:
         raise UnavailableError(f"the model has failed: {loss}, after {MOST_RESTARTS} restarts")
 
     def _restore(self, loss: WorkerLostError) -> None:
+        if not self._stepped and self._may_have_others():  # the loss may have met a late one
+            self._drop_doubtful_snapshot()
         snapshot = self._snapshot
+        if self._is_late and snapshot.step == self._step:
+            raise UnavailableError(
+                f"the model has failed: {loss}, and its snapshot was taken before a new optimizer "
+                "had finished that step; load your last checkpoint"
+            )
+        self._is_late = False
         self._workers.driver.supervisor.replace_all(loss)
         self._install()
         for number, caller in enumerate(self._callers):
@@ -195,26 +242,16 @@ class Recovery:
             copy(TensorFile(snapshot.weights("caller")), local)
         for weight in local.tensors.values():
             weight.grad = None
-        for optimizer in self._optimizers:
-            # Its settings stay, since they belong to a scheduler that has not gone back.
-            groups = Optimizer.state_dict(optimizer)["param_groups"]
-            state = torch.load(snapshot.state(optimizer), weights_only=False)
-            optimizer.load_state_dict({"state": state, "param_groups": groups})
-        torch.set_rng_state(snapshot.random_state)
-        self._step = snapshot.step
-        self._stepped.clear()
-        self._latecomers.clear()
+        for optimizer in self._schedulers:
+            snapshot.restore_optimizer(optimizer)
+        snapshot.restore_loop(self._model)
+        self._step, self._last, self._repeated = snapshot.step, None, dict(self._settings_used)
+        self._expected, self._stepped = weakref.WeakSet(snapshot.expected), weakref.WeakSet()
 
 
 def _weights_in(optimizers: Any) -> set[int]:
     groups = chain.from_iterable(optimizer.param_groups for optimizer in optimizers)
     return {id(weight) for group in groups for weight in group["params"]}
-
-
-def _save_state(optimizer: Optimizer, snapshot: _Snapshot) -> None:
-    state, path = optimizer.state_dict()["state"], snapshot.state(optimizer)
-    with writing(path), path.open("wb") as file:
-        torch.save(state, file)
 
 
 @functools.cache

@@ -184,7 +184,7 @@ class _Unpacker:
 
 
 def _is_value(tensor: Tensor) -> bool:
-    """Not a weight that is only referred to, and not one of the layouts that have no plain bytes."""
+    """Not a weight that is only referred to, nor of a layout that has no plain bytes."""
     if isinstance(tensor, nn.Parameter) or getattr(tensor, "is_elsewhere", False):
         return False
     is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)

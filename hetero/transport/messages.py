@@ -42,6 +42,8 @@ class Forward(Struct, tag=0, array_like=True, gc=False):
     meta: RunMeta
     source: int
     target: int
+    # For a caller that will run backward: by a tensor's place, those that it was computed from.
+    derived: dict[int, list[int]] | None = None
 
 
 class Backward(Struct, tag=1, array_like=True, gc=False):

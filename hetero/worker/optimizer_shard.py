@@ -1,6 +1,7 @@
 """One process's part of an optimizer: a plain torch optimizer over the weights that it holds."""
 
 import contextlib
+import copy
 import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from hetero.errors import HeteroError, ModuleError, WorkerLostError, summarize
 from hetero.modules.sparse import coalesced
+from hetero.storage.packing import pack
 from hetero.worker.context import WorkerContext
 from hetero.worker.row_updates import row_update_for
 from hetero.worker.weights import norm_of, numbers_in
@@ -58,8 +60,18 @@ class OptimizerShard:
         for group in groups[len(self.optimizer.param_groups) :]:
             self.optimizer.add_param_group(self._take(group))
 
-    def step(self) -> None:
-        self._step([group["params"] for group in self.optimizer.param_groups])
+    def step(self) -> list[dict[str, Any]]:
+        """Gives each group's settings that the optimizer has changed, such as a count of steps."""
+        groups = self.optimizer.param_groups
+        if type(self.optimizer).__module__.startswith("torch.optim."):  # which change none
+            self._step([group["params"] for group in groups])
+            return []
+        before = copy.deepcopy(list(map(settings_of, groups)))
+        self._step([group["params"] for group in groups])
+        return [
+            {k: v for k, v in settings_of(now).items() if k not in old or not are_same(v, old[k])}
+            for old, now in zip(before, groups, strict=True)
+        ]
 
     def step_only(self, parameters: list[Tensor], settings: Mapping[str, Any]) -> None:
         """For a shard of one group, whose `settings` a schedule may have changed."""
@@ -81,15 +93,17 @@ class OptimizerShard:
         for gradient in self._gradients():
             gradient.mul_(factor)
 
-    def state(self) -> dict[int, Any]:
+    def state(self) -> dict[Any, Any]:
+        """By each weight's number, and by its own name what belongs to no weight."""
         state = self.optimizer.state
-        return {number: state[each] for number, each in self._numbered.items() if each in state}
+        own = {number: state[each] for number, each in self._numbered.items() if each in state}
+        return own | _of_no_weight(state)
 
-    def load(self, state: Mapping[int, Any]) -> None:
+    def load(self, state: Mapping[Any, Any]) -> None:
         whole = self.optimizer.state_dict()
         whole["state"] = {
             place: state[number] for place, number in enumerate(self._numbered) if number in state
-        }
+        } | copy.deepcopy(_of_no_weight(state))
         self.optimizer.load_state_dict(whole)
 
     def _step(self, chosen: Sequence[list[Tensor]]) -> None:
@@ -128,6 +142,18 @@ class OptimizerShard:
 
     def _gradients(self) -> list[Tensor]:
         return [each.grad for each in self._numbered.values() if each.grad is not None]
+
+
+def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def are_same(one: Any, other: Any) -> bool:
+    return pack(one, ()).data == pack(other, ()).data
+
+
+def _of_no_weight(state: Mapping[Any, Any]) -> dict[str, Any]:
+    return {key: value for key, value in state.items() if isinstance(key, str)}
 
 
 def _made(kind: Any, groups: list[dict[str, Any]], options: Mapping[str, Any]) -> Any:

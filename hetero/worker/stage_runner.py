@@ -19,6 +19,7 @@ from hetero.transport.transport import CALLER_ADDRESS
 from hetero.transport.values import FlatValue
 from hetero.worker.context import WorkerContext
 from hetero.worker.coroutines import Coroutine
+from hetero.worker.graphs import derived_among
 from hetero.worker.overlap import Overlap, OverlappingTask, WeightUses
 from hetero.worker.progress import Progress
 from hetero.worker.schedule import Direction
@@ -199,7 +200,10 @@ class StageRunner:
         self._count(stage, "forward", meta, started, ended)
         # Other workers first: the caller is only waiting.
         for target, payload in reversed(departures.items()):
-            self._push(stage, meta, Forward(meta, stage.index, target), payload)
+            header = Forward(meta, stage.index, target)
+            if meta.differentiable and target == CALLER and meta.seeds is None:
+                header.derived = derived_among(payload.tensors)
+            self._push(stage, meta, header, payload)
         return activations
 
     def _backward(self, progress: Progress, turn: int, cause: Backward) -> None:

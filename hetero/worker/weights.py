@@ -134,7 +134,8 @@ class Weights:
 
 def is_users(module: nn.Module) -> bool:
     """Whether its class has code of which hetero knows nothing."""
-    return _is_users_class(type(module))
+    kind: type = type(module)
+    return _is_users_class(kind)
 
 
 @cache

@@ -1,5 +1,6 @@
 """Routes that compute: run and train."""
 
+import json
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
@@ -20,7 +21,14 @@ from hetero.api.openapi import (
     operation,
     parameter,
 )
-from hetero.api.routing import LeanRoute, header, json_response, service_of, unless_client_leaves
+from hetero.api.routing import (
+    StrictRoute,
+    header,
+    json_response,
+    query_of,
+    service_of,
+    unless_client_leaves,
+)
 from hetero.api.v1.codec import Codec, RunCodec, TrainCodec
 from hetero.api.v1.messages import MAX_MICRO_BATCHES, B
 from hetero.api.v1.openapi import EXAMPLE_INPUTS
@@ -32,16 +40,20 @@ MAX_KEY_LENGTH = 255
 
 _NAMES = list_of(TEXT) | {"minItems": 1}
 _NUMBER = {"anyOf": [{"type": "number"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]}
-_MICRO_BATCHES = {"type": "integer", "minimum": 1, "maximum": MAX_MICRO_BATCHES, "default": 1}
+_MICRO_BATCHES = {"type": "integer", "minimum": 1, "maximum": MAX_MICRO_BATCHES}
 _TENSORS = {
     "type": "object",
     "description": 'Nested lists by name. "NaN", "Infinity" and "-Infinity" count as numbers.',
 }
 _SAFETENSORS = {SAFETENSORS: BINARY}
-_UPLOADS = {
-    MULTIPART: {"schema": {"type": "object", "description": "A field for each input and row."}},
-    "application/octet-stream": BINARY,
+_FORM = {
+    "type": "object",
+    "description": "A field for each input and row. Those shown are the example pipeline's.",
+    "properties": {
+        name: TEXT | {"example": json.dumps(rows)} for name, rows in EXAMPLE_INPUTS.items()
+    },
 }
+_UPLOADS = {MULTIPART: {"schema": _FORM}, "application/octet-stream": BINARY}
 _IN_QUERY = "In place of the JSON key, as for a safetensors body: "
 
 _RUN = operation(
@@ -74,7 +86,8 @@ _TRAIN = operation(
         object_schema({"inputs": _TENSORS}, micro_batches=_MICRO_BATCHES),
         example={"inputs": EXAMPLE_INPUTS, "micro_batches": 2},
     )
-    | _SAFETENSORS,
+    | _SAFETENSORS
+    | _UPLOADS,
     parameters=(
         NAME,
         parameter("Idempotency-Key", "header", "A step is applied once per key.", TEXT),
@@ -82,7 +95,7 @@ _TRAIN = operation(
     ),
 )
 
-router = APIRouter(route_class=LeanRoute, tags=["compute"])
+router = APIRouter(route_class=StrictRoute, tags=["compute"])
 
 
 @router.post("/v1/pipelines/{name}/run", openapi_extra=_RUN)
@@ -115,7 +128,7 @@ async def train(request: Request) -> Response:
     service, name = service_of(request), request.path_params["name"]
     codec = TrainCodec(partial(header, request), service.settings.max_depth)
     options, inputs = await _read(request, codec)
-    work = service.get(name).train(inputs, options.micro_batches, key)
+    work = service.get(name).train(inputs, options.micro_batches or 1, key)
     try:
         return json_response(await unless_client_leaves(request, work))
     except ConflictError as error:
@@ -128,9 +141,8 @@ async def _read(request: Request, codec: Codec[B]) -> tuple[B, Values]:
     served = service_of(request).get(request.path_params["name"])
     served.check_capacity()  # under overload, refuse before paying for the body
     body = await read_body(request)
-    query = request.query_params if request.scope["query_string"] else None
     admit = partial(admit_texts, request, served.spec)
-    return await off_loop(len(body), codec.decode, body, served.spec, query, admit)
+    return await off_loop(len(body), codec.decode, body, served.spec, query_of(request), admit)
 
 
 def _as_written(key: str) -> str:

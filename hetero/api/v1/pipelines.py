@@ -16,19 +16,26 @@ from hetero.api.openapi import (
     operation,
     reference,
 )
-from hetero.api.routing import LeanRoute, json_response, service_of
-from hetero.api.v1.openapi import EXAMPLE_SPEC
+from hetero.api.routing import StrictRoute, json_response, query_of, service_of
+from hetero.api.v1.openapi import EXAMPLE_SPEC, EXAMPLE_YAML
 from hetero.errors import SpecError
 from hetero.scheduler import to_json
 from hetero.service.served_pipeline import ServedPipeline
 from hetero.spec import PipelineSpec, parse_spec
 
 _SPEC = json_content(reference("Spec"), example=EXAMPLE_SPEC) | {
-    "application/yaml": {"schema": reference("Spec")}
+    "application/yaml": {"schema": reference("Spec"), "example": EXAMPLE_YAML}
 }
 _DESCRIPTION = json_content(reference("Description"))
+_RESET = {
+    "name": "reset",
+    "in": "query",
+    "description": "Start afresh, and discard trained or uploaded weights.",
+    "schema": {"type": "boolean"},
+}
 
-router = APIRouter(route_class=LeanRoute, tags=["pipelines"])
+router = APIRouter(route_class=StrictRoute, tags=["pipelines"])
+clean_up_router = APIRouter(route_class=StrictRoute, tags=["clean up"])
 
 
 @router.post(
@@ -47,9 +54,9 @@ async def plan(request: Request) -> Response:
     openapi_extra=operation(_DESCRIPTION, *BODY_ERRORS, 409, 503, 504, 507, status=201, body=_SPEC),
 )
 async def create(request: Request) -> Response:
-    """Start a pipeline, and answer once it is ready."""
+    """Start a pipeline, and answer once it is ready. Its name is taken until it is deleted."""
     served = await service_of(request).create(await _read_spec(request))
-    response = json_response(_description(served), 201)
+    response = json_response(await _description(served), 201)
     response.headers["Location"] = f"/v1/pipelines/{quote(served.name)}"
     return response
 
@@ -62,7 +69,8 @@ async def create(request: Request) -> Response:
 async def list_all(request: Request) -> Response:
     """Describe every pipeline."""
     pipelines = service_of(request).pipelines
-    return json_response([_description(pipelines[name]) for name in sorted(pipelines)])
+    each = (_description(pipelines[name]) for name in sorted(pipelines))
+    return json_response(await asyncio.gather(*each))
 
 
 @router.get(
@@ -71,17 +79,22 @@ async def list_all(request: Request) -> Response:
 )
 async def describe(request: Request) -> Response:
     """Describe one pipeline: its state, step, spec, plan and workers."""
-    return json_response(_description(service_of(request).get(request.path_params["name"])))
+    served = service_of(request).get(request.path_params["name"])
+    return json_response(await _description(served))
 
 
 @router.put(
     "/v1/pipelines/{name}",
     openapi_extra=operation(
-        _DESCRIPTION, *BODY_ERRORS, 404, 409, 503, 504, 507, body=_SPEC, parameters=(NAME,)
+        _DESCRIPTION, *BODY_ERRORS, 404, 409, 503, 504, 507, body=_SPEC, parameters=(NAME, _RESET)
     ),
 )
 async def replace(request: Request) -> Response:
-    """Start the new spec beside the old one and switch to it, with fresh weights at step 0."""
+    """Start the new spec beside the old one and switch to it.
+
+    It keeps the weights, the optimizer's state, the step and the idempotency keys. An edit that
+    cannot keep trained or uploaded weights is refused, unless it asks to `reset`.
+    """
     service = service_of(request)
     name = service.get(request.path_params["name"]).name
     spec = await _read_spec(request)
@@ -89,13 +102,16 @@ async def replace(request: Request) -> Response:
         raise SpecError(
             f"the spec is named '{spec.name}' but the path says '{name}'; make them agree", "name"
         )
-    return json_response(_description(await service.replace(spec)))
+    served = await service.replace(spec, query_of(request).get("reset", False))
+    return json_response(await _description(served))
 
 
-@router.delete(
+@clean_up_router.delete(
     "/v1/pipelines/{name}",
     status_code=204,
-    openapi_extra=operation(None, *ACCESS_ERRORS, 404, 409, 507, status=204, parameters=(NAME,)),
+    openapi_extra=operation(
+        None, *ACCESS_ERRORS, 404, 409, 503, 507, status=204, parameters=(NAME,)
+    ),
 )
 async def delete(request: Request) -> Response:
     """Finish a pipeline's requests in hand, stop its workers and forget its weights."""
@@ -111,13 +127,14 @@ async def _read_spec(request: Request) -> PipelineSpec:
     )
 
 
-def _description(served: ServedPipeline) -> dict[str, Any]:
-    pipeline = served.pipeline
+async def _description(served: ServedPipeline) -> dict[str, Any]:
+    pipeline, digest = served.pipeline, await served.weights_digest()
     return {
         "name": served.name,
         "state": served.state,
         "failure": served.failure,
         "step": served.step,
+        "weights_digest": digest,
         "spec": served.spec.model_dump(mode="json"),
         "plan": None if pipeline is None else to_json(pipeline.plan),
         "workers": [] if pipeline is None else pipeline.workers(),

@@ -10,7 +10,7 @@ from hetero.errors import StorageError, explaining_os_errors
 from hetero.service.state.database import Database
 from hetero.service.state.history import StoredHistory
 from hetero.service.state.store import Given, Record, Store
-from hetero.service.state.version_2 import given_in_version_2
+from hetero.service.state.version_2 import given_in_version_2, whole_digest
 from hetero.spec import PipelineSpec, load_spec
 from hetero.storage.folder_lock import locked_folder
 
@@ -40,11 +40,19 @@ class StateFolder(Store):
             self._opened = stack.pop_all()
 
     def records(self) -> list[Record]:
-        query = "SELECT spec, id FROM pipelines WHERE is_current ORDER BY rowid"
-        return [
-            Record(load_spec(json.loads(spec)), id, is_stored=True)
-            for spec, id in self._database.execute(query)
-        ]
+        records = []
+        for text, id, given, model, command_line in self._database.execute(
+            "SELECT spec, id, given, model, command_line FROM pipelines WHERE is_current "
+            "ORDER BY rowid"
+        ):
+            spec = load_spec(json.loads(text))
+            is_operators = (
+                _given_in(given).spec == spec
+                if given
+                else command_line == whole_digest(model, spec)
+            )
+            records.append(Record(spec, id, is_stored=True, is_from_client=not is_operators))
+        return records
 
     def begin(self, record: Record) -> StoredHistory:
         self._database.execute(
@@ -82,8 +90,7 @@ class StateFolder(Store):
         )
         if given is None:
             return given_in_version_2(record.spec, model, command_line, now)
-        spec, start = json.loads(given)
-        return Given(load_spec(json.loads(spec)), start)
+        return _given_in(given)
 
     def delete(self, name: str) -> None:
         self._database.execute("UPDATE pipelines SET is_current = 0 WHERE name = ?", name)
@@ -112,3 +119,8 @@ class StateFolder(Store):
             if (folder.name,) not in in_use:
                 shutil.rmtree(folder, ignore_errors=True)
         self._database.execute("DELETE FROM pipelines WHERE NOT is_current")
+
+
+def _given_in(text: str) -> Given:
+    spec, start = json.loads(text)
+    return Given(load_spec(json.loads(spec)), start)

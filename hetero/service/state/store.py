@@ -24,6 +24,7 @@ class Record:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     given: Given | None = None  # if this start comes from the command line
     is_stored: bool = field(default=False, compare=False)
+    is_from_client: bool = field(default=False, compare=False)  # of a stored one: it came over REST
 
 
 class Store:

@@ -26,9 +26,9 @@ def given_in_version_2(
     if not (model or command_line):
         return Given(stored)
     own = _model_digest(now)
-    if _whole_digest(own, now) == command_line:
+    if whole_digest(own, now) == command_line:
         return Given(now, digest_of_file(now.weights))
-    if own != model and command_line not in (None, _whole_digest(model, stored)):
+    if own != model and command_line not in (None, whole_digest(model, stored)):
         raise ConflictError(
             f"pipeline '{now.name}' was replaced by PUT under an earlier hetero, and its spec on "
             "the command line has changed too; start once with that spec as it was, or without it"
@@ -45,7 +45,7 @@ def _model_digest(spec: PipelineSpec) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
-def _whole_digest(model: str, spec: PipelineSpec) -> str:
+def whole_digest(model: str, spec: PipelineSpec) -> str:
     fields = spec.model_dump_json(
         exclude_defaults=True, exclude={"modules": {"__all__": {"overlap"}}}
     )

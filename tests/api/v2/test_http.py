@@ -5,6 +5,7 @@ import zlib
 
 import pytest
 
+from tests.api.support import one_module
 from tests.api.v2.bodies import HEADER_LENGTH, binary_tensor, request, tensor
 
 INFER = "/v2/models/linear/infer"
@@ -67,7 +68,9 @@ BAD_REQUESTS = {
     "too few texts": (texts(b"\1\0\0\0a", count=2), 422, "2 texts"),
     "text not UTF-8": (texts(b"\1\0\0\0\xff"), 422, "UTF-8"),
     "shared memory": (
-        plain(tensor(data=None, parameters={"shared_memory_region": "r"})),
+        plain(
+            tensor(data=None, parameters={"shared_memory_region": "r", "shared_memory_offset": 8})
+        ),
         422,
         "shared memory",
     ),
@@ -77,6 +80,16 @@ BAD_REQUESTS = {
         "classification",
     ),
     "sequence": (plain(tensor(), parameters={"sequence_start": True}), 422, "sequence_start"),
+    "unknown key": (plain(tensor(), output=[{"name": "y"}]), 422, "did you mean 'outputs'"),
+    "another model": (plain(tensor(), model_name="echo"), 422, "model_name is 'echo'"),
+    "another version": (plain(tensor(), model_version="2"), 422, "model_version is '2'"),
+    "unknown key of an input": (plain(tensor(scale=2)), 422, "`scale`"),
+    "unknown parameter of an input": (plain(tensor(parameters={"scale": 2})), 422, "leave it out"),
+    "unknown parameter of an output": (
+        plain(tensor(), outputs=[{"name": "y", "parameters": {"top_k": 2}}]),
+        422,
+        "`top_k`",
+    ),
     "not gzip": ((GOOD, {"Content-Encoding": "gzip"}), 400, "gzip"),
     "gzip cut short": ((gzip.compress(GOOD)[:-5], {"Content-Encoding": "gzip"}), 400, "gzip"),
     "deflate cut short": ((zlib.compress(GOOD)[:9], {"Content-Encoding": "deflate"}), 400, "defl"),
@@ -111,6 +124,21 @@ def test_a_bfloat16_output_is_refused_as_json(server):
 def test_the_defaults_of_a_sequence_mean_none(server):
     parameters = {"sequence_id": 0, "sequence_start": False, "sequence_end": False}
     assert server.http.post(INFER, content=request(tensor(), parameters=parameters)).is_success
+
+
+def test_the_body_may_repeat_the_paths_model(server):
+    body = request(tensor(), model_name="linear", model_version="1")
+    assert server.http.post(INFER, content=body).is_success
+
+
+def test_a_pipeline_named_stats_has_metadata_and_hides_no_statistics(server, triton):
+    server.create(one_module("ReLU", name="stats"))
+    try:
+        assert triton.get_model_metadata("stats")["inputs"][0]["name"] == "x"
+        names = {model["name"] for model in triton.get_inference_statistics()["model_stats"]}
+        assert {"stats", "linear"} <= names
+    finally:
+        server.http.delete("/v1/pipelines/stats")
 
 
 def test_flat_and_nested_data_are_the_same(server):

@@ -58,3 +58,10 @@ class Graph:
             place: [other for other in results if masks[each.grad_fn] >> other & 1]
             for place, each in results.items()
         }
+
+
+def derived_among(tensors: Sequence[Tensor]) -> dict[int, list[int]]:
+    """As `Graph.sources`, with no walk of a graph that has but one result."""
+    if sum(each.requires_grad for each in tensors) < 2:
+        return {}
+    return Graph(tensors).sources(len(tensors))
