@@ -48,15 +48,14 @@ class PipelineSetup:
         context.weights.replace({module.name: self._set_up(module, worker) for module in own})
         context.weights.freeze(frozen_in(spec))
         holds_parts = any(context.name in each.part_workers.values() for each in own)
-        worker.add_part(ModuleState(context.weights.modules, context.device, holds_parts))
-        worker.add_part(WrittenWeights(context.weights))
+        state = ModuleState(context.weights.modules, context.device, holds_parts)
         changes = ChangedRows(context.weights)
         optimizers = self._optimizers(own, context.weights, changes)
         at_once = spec.optimizer is not None and spec.optimizer.update_during_backward
         step = TrainingStep(context, optimizers, at_once)
-        for part in (changes, optimizers, step):
+        for part in (changes, optimizers, step, state, WrittenWeights(context.weights)):
             worker.add_part(part)
-        worker.stages = StageRunner(context, spec, plan, step, self.max_result_bytes)
+        worker.stages = StageRunner(context, spec, plan, step, state, self.max_result_bytes)
 
     def _set_up(self, module: ModuleSpec, worker: Worker) -> nn.Module:
         if module.device_map:

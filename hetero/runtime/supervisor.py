@@ -13,7 +13,7 @@ from hetero.runtime.dispatcher import Dispatcher, killed_twice
 from hetero.runtime.runs import Deadline
 from hetero.runtime.worker_group import Listener, NodeLostError, WorkerGroup
 from hetero.scheduler import fallback_notes
-from hetero.transport.messages import Failure
+from hetero.transport.messages import Failure, StateChanged
 from hetero.transport.transport import Message
 
 logger = logging.getLogger(__name__)
@@ -41,6 +41,7 @@ class Supervisor(Listener):
         self.state: State = "ready"
         self.failure: str | None = None
         self.restarts = 0
+        self.changed_by_inference: set[str] = set()  # addresses
         self.untold_loss: WorkerLostError | None = None
         self._last_loss: WorkerLostError | None = None
         self._losses: list[str] = []  # since it was last ready
@@ -103,7 +104,10 @@ class Supervisor(Listener):
         self._replace(dict(self._workers.lost))
 
     def on_message(self, message: Message) -> None:
-        self._dispatcher.on_message(message)
+        if type(header := message[0]) is StateChanged:
+            self.changed_by_inference.add(header.address)
+        else:
+            self._dispatcher.on_message(message)
 
     def on_loss(self, error: WorkerLostError, culprit: Failure | None) -> None:
         logger.warning("%s: %s", self._label, error)

@@ -18,6 +18,7 @@ from hetero.adapters import adapt
 from hetero.errors import ConversionError, HeteroError, summarize
 from hetero.runtime.autograd import attach
 from hetero.runtime.derived_results import separated
+from hetero.split.aliases import refuse_overlap
 from hetero.split.attributes import Attributes, Change, dotted, replaced
 from hetero.split.autograd_limits import (
     SoleUse,
@@ -219,6 +220,8 @@ class ModuleCaller:
             inputs[place].requires_grad_()
         outputs = tape.join(answer, inputs, [*tensors, *answer.overwritten.values()])
         results, overwritten = outputs[: len(answer.tensors)], outputs[len(answer.tensors) :]
+        for place in answer.overwritten:
+            refuse_overlap(inputs, place, _label(path))
         for place, value in zip(answer.overwritten, overwritten, strict=True):
             _overwrite(known[place], value)
         for place in answer.retaining:

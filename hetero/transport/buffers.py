@@ -28,9 +28,12 @@ from hetero.transport.frames import Frame, write_into
 SLOTS = 64  # as many as there may be runs under way
 TRIM_EVERY = 256  # frames
 
-_loans: dict[int, weakref.ref] = {}  # by their own ids; a loan may outlast its link
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+_libc, _pointer, _size, _int = ctypes.CDLL(None), ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+_madvise, _mmap, _mremap, _munmap = _libc.madvise, _libc.mmap, _libc.mremap, _libc.munmap
+_madvise.argtypes, _munmap.argtypes = (_pointer, _size, _int), (_pointer, _size)
+_mmap.argtypes, _mmap.restype = (_pointer, _size, _int, _int, _int, ctypes.c_long), ctypes.c_ssize_t
+_mremap.argtypes, _mremap.restype = (_pointer, _size, _size, _int, _pointer), ctypes.c_ssize_t
+_MAY_MOVE, _FIXED = 1, 2
 
 
 class _Buffer:
@@ -48,6 +51,7 @@ class _Buffer:
         # The sender's: how many slots it has used since the last trim, and had before it.
         self.used_lately = self.used_before = 0
         self.is_retired = False  # the receiver's: nothing more will come in it
+        self.private: set[int] = set()  # the receiver's: slots that it keeps for good
         _buffers[self.address] = self
 
     def is_in_use(self, slot: int) -> bool:
@@ -61,7 +65,25 @@ class _Buffer:
             if not self.is_in_use(slot):
                 _madvise(self.address + slot * capacity, capacity, mmap.MADV_REMOVE)
 
+    def make_private(self, slot: int, size: int) -> None:
+        """Put a copy in a lent slot's place, at the same address, and free its shared pages."""
+        address, size = self.address + slot * self.slots.shape[1], size + -size % mmap.PAGESIZE
+        if slot in self.private or self._locks[:, slot].any():
+            return
+        access, kind = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        if (copy := _mmap(None, size, access, kind, -1, 0)) == -1:
+            raise MemoryError("there is no room to give a forked process its own results")
+        ctypes.memmove(copy, address, size)
+        shared = _mremap(address, 0, size, _MAY_MOVE, None)
+        _mremap(copy, size, size, _MAY_MOVE | _FIXED, address)
+        self.private.add(slot)
+        if shared != -1:
+            _madvise(shared, size, mmap.MADV_REMOVE)
+            _munmap(shared, size)
 
+
+# By their own ids, each with its buffer, slot and size. A loan may outlast its link.
+_loans: dict[int, tuple[weakref.ref, _Buffer, int, int]] = {}
 _buffers: weakref.WeakValueDictionary[int, _Buffer] = weakref.WeakValueDictionary()  # by address
 
 
@@ -159,7 +181,7 @@ class BorrowedBuffers:
             return None
         frame = buffer.slots[slot, :size]
         loan = weakref.ref(frame, partial(_give_back, buffer, slot, self._pid))
-        _loans[id(loan)] = loan
+        _loans[id(loan)] = loan, buffer, slot, size
         return frame
 
     def close(self) -> None:
@@ -174,11 +196,24 @@ class BorrowedBuffers:
 
 
 def _give_back(buffer: _Buffer, slot: int, borrower: int, loan: weakref.ref) -> None:
-    del _loans[id(loan)]
-    if os.getpid() == borrower:  # a forked child shares the flag, but not the loan
+    *_, size = _loans.pop(id(loan))
+    if slot in buffer.private:
+        _madvise(buffer.address + slot * buffer.slots.shape[1], size, mmap.MADV_DONTNEED)
+    elif os.getpid() == borrower:  # a forked child shares the flag, but not the loan
         buffer.flags[slot] = 0
         if buffer.is_retired:
             buffer.free_memory(range(slot, slot + 1))
+
+
+def _before_fork() -> None:
+    """A child, such as a `DataLoader`'s, must get a copy of each result, as of any tensor."""
+    for loan, buffer, slot, size in list(_loans.values()):
+        if (frame := loan()) is not None:  # and so it stays lent meanwhile
+            buffer.make_private(slot, size)
+            del frame
+
+
+os.register_at_fork(before=_before_fork)
 
 
 def _capacity_for(size: int) -> int:

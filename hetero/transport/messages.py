@@ -101,7 +101,14 @@ class PeerLost(Struct, tag=6, array_like=True, gc=False):
     address: str
 
 
-Header = Forward | Backward | Release | Call | Reply | Failure | PeerLost
+class StateChanged(Struct, tag=7, array_like=True, gc=False):
+    """Tells the caller that inference changes a worker's state, which no replay can bring back."""
+
+    id: int
+    address: str
+
+
+Header = Forward | Backward | Release | Call | Reply | Failure | PeerLost | StateChanged
 
 
 def id_of(header: Header) -> int:

@@ -5,6 +5,7 @@ still lacks, that row is set aside as it was.
 """
 
 import contextlib
+import sys
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -24,9 +25,21 @@ _RECENT, _SINCE_BASE, _WANTED = np.uint8(1), np.uint8(2), np.uint8(4)
 
 
 class _Watched(nn.Parameter):
-    """A write through `.data` does not count as a new version, so any use of it counts as one."""
+    """A write through `.data` does not count as a new version, so any use of it counts as one.
+
+    Nor does a write through NumPy, so the same goes for the ways by which a user's code gets there.
+    """
 
     is_exposed = False
+
+    def detach(self) -> Tensor:
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        self.is_exposed |= not caller.startswith(("hetero.", "torch."))
+        return super().detach()
+
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        self.is_exposed = True
+        return super().numpy(force=force)
 
     @property
     def data(self) -> Tensor:

@@ -118,6 +118,21 @@ class ModuleState:
         """The checksum of each value, and whether it holds a tensor or an array."""
         return {k: (each.checksum, each.has_arrays) for k, each in self._built.items() if each}
 
+    def declared(self) -> list[object]:
+        """It differs once a forward has changed a saved buffer or extra state of the user's."""
+        parts = self._attributes.parts.values()
+        saved = (
+            each
+            for part in parts
+            for key, each in part._buffers.items()
+            if not (each is None or key in part._non_persistent_buffers_set or is_elsewhere(each))
+        )
+        packages = self._attributes.packages
+        return [
+            *((id(each), each.is_inference() or each._version) for each in saved),
+            *(pack(each, packages).data for each in self.extra_values().values()),
+        ]
+
     def has_changed(self) -> bool:
         """Extra state counts as changed, since it may stand for anything."""
         return bool(self._with_extra_state or self.changes())

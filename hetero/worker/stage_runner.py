@@ -14,12 +14,13 @@ from hetero.errors import ConversionError, ModuleError, TooLargeError, Unavailab
 from hetero.modules.generators import seed_python
 from hetero.scheduler.plan import CALLER, Plan
 from hetero.spec import PipelineSpec
-from hetero.transport.messages import Backward, Forward, RunMeta
+from hetero.transport.messages import Backward, Forward, RunMeta, StateChanged
 from hetero.transport.transport import CALLER_ADDRESS
 from hetero.transport.values import FlatValue
 from hetero.worker.context import WorkerContext
 from hetero.worker.coroutines import Coroutine
 from hetero.worker.graphs import derived_among
+from hetero.worker.module_state import ModuleState
 from hetero.worker.overlap import Overlap, OverlappingTask, WeightUses
 from hetero.worker.progress import Progress
 from hetero.worker.schedule import Direction
@@ -29,6 +30,7 @@ from hetero.worker.wiring import Addresses, wire
 
 _REMEMBERED_RELEASES = 4096  # far more than the runs that the caller's window lets be under way
 _UPLOADS_AHEAD = 2  # batches that may wait in a GPU's memory while it computes another
+_WATCHED_FORWARDS = 16
 
 Task = tuple[int, Callable[[], None]]
 """The run that fails if the function raises, and the function."""
@@ -43,6 +45,7 @@ class StageRunner:
         spec: PipelineSpec,
         plan: Plan,
         step: TrainingStep,
+        state: ModuleState,
         max_result_bytes: int | None,
     ) -> None:
         self._context = context
@@ -51,6 +54,8 @@ class StageRunner:
         self._spec = spec
         self._plan = plan
         self._step = step
+        self._state = state if state.exists() else None
+        self._inferences = 0
         self._max_result_bytes = max_result_bytes
         self._replicas = next(
             len(each.replicas) for each in plan.workers if each.name == context.name
@@ -192,7 +197,10 @@ class StageRunner:
     ) -> Activations | None:
         started = time.perf_counter()
         self._prepare(stage, meta, arrivals)
-        departures, activations = stage.forward(meta, arrivals)
+        if self._state is not None and meta.randomness is None and not meta.is_dry:
+            departures, activations = self._infer(stage, meta, arrivals, self._state)
+        else:
+            departures, activations = stage.forward(meta, arrivals)
         self._wait_for_device(stage)
         ended = time.perf_counter()
         if (limit := self._max_result_bytes) is not None:
@@ -205,6 +213,19 @@ class StageRunner:
                 header.derived = derived_among(payload.tensors)
             self._push(stage, meta, header, payload)
         return activations
+
+    def _infer(
+        self, stage: Stage, meta: RunMeta, arrivals: dict[int, FlatValue], state: ModuleState
+    ) -> tuple[dict[int, FlatValue], Activations | None]:
+        """It watches the first few forwards, and then every one whose number is a power of two."""
+        self._inferences = number = self._inferences + 1
+        if number > _WATCHED_FORWARDS and number & (number - 1):
+            return stage.forward(meta, arrivals)
+        before, results = state.declared(), stage.forward(meta, arrivals)
+        if state.declared() != before:
+            self._state = None
+            self._transport.send(CALLER_ADDRESS, StateChanged(meta.run, self._transport.address))
+        return results
 
     def _backward(self, progress: Progress, turn: int, cause: Backward) -> None:
         stage, arrivals, activations = (

@@ -33,13 +33,24 @@ weights: w.safetensors
         ("profile s.yaml --data d.csv --output s.yaml", "the spec itself"),
         ("profile s.yaml --data d.csv --output new --svg ./new", "both --output and --svg"),
         ("tune s.yaml --data d.csv --output link.csv", "the data itself"),
+        ("tune s.yaml --data d.csv --output s.yaml", "the spec itself"),
+        ("run s.yaml --data d.csv --output d.csv", "the data itself"),
+        ("run s.yaml --data . --output d.csv", "a file of the data"),
+        ("run s.yaml --data *.csv --trace history.csv", "a file of the data"),
+        ("run s.yaml --data o.csv.errors.jsonl --output o.csv", "the data itself"),
+        ("train s.yaml --data history.csv --checkpoint .", "name another --checkpoint"),
+        ("train s.yaml --data . --checkpoint c", "lies in the data folder"),
+        ("train s.yaml --data d.csv --checkpoint c --trace c/manifest.json", "both --checkpoint"),
+        ("train s.yaml --data d.csv --checkpoint ftp://lake/c", "--checkpoint is a URL"),
+        ("serve --state-dir ftp://lake/c", "--state-dir is a URL"),
     ],
 )
 def test_an_input_is_not_overwritten(tmp_path, monkeypatch, command, fault):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("signal.signal", lambda *_: None)
     (tmp_path / "s.yaml").write_text(SPEC)
-    (tmp_path / "d.csv").write_text("x\n1\n2\n")
+    for name in ("d.csv", "history.csv", "o.csv.errors.jsonl"):
+        (tmp_path / name).write_text("x\n1\n2\n")
     (tmp_path / "link.csv").symlink_to("d.csv")
     save_file({"y.weight": torch.ones(1, 1)}, "w.safetensors")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}

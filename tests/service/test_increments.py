@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import hetero
 from hetero.errors import CheckpointError
 from hetero.pipeline import snapshots
-from hetero.service.state import StateFolder
+from hetero.service.state import Record, StateFolder
 from hetero.spec import load_spec
 from hetero.storage.row_changes import SavedChanges, read_changes
 
@@ -29,10 +29,10 @@ SPEC = {
 @contextlib.contextmanager
 def started(path):
     with contextlib.closing(StateFolder(path)) as folder:
-        (record,) = folder.records([load_spec(SPEC)])
-        with folder.starting(record) as history:
-            pipeline = hetero.Pipeline(record.spec, history=history)
-        with pipeline:
+        (record,) = folder.records() or [Record(load_spec(SPEC))]
+        history = folder.begin(record)
+        with hetero.Pipeline(record.spec, history=history) as pipeline:
+            folder.commit(record)
             yield pipeline, history
 
 
@@ -51,10 +51,12 @@ def test_training_goes_on_from_increments_as_plain_torch_would(ray_cluster, tmp_
             pipeline.train_step(batch(step))
         before, snapshot = pipeline.state_dict(), history.snapshot()
         assert 0 < len(list(history.entries())) < 15
-    with started(tmp_path) as (pipeline, _):
+    with started(tmp_path) as (pipeline, history):
         assert_close(pipeline.state_dict(), before, rtol=0, atol=0)
         assert pipeline.train_step(batch(30))["step"] == 31
         found = pipeline.state_dict()["bags.weight"]
+        pipeline.state_manager.settle()
+        assert (list(history.entries()), history.snapshot()) == ([], snapshot)
     for step in range(31):
         optimizer.zero_grad()
         plain(
@@ -64,7 +66,7 @@ def test_training_goes_on_from_increments_as_plain_torch_would(ray_cluster, tmp_
     assert_close(found, plain.weight)
 
     with contextlib.closing(sqlite3.connect(tmp_path / "state.sqlite3")) as database:
-        assert database.execute("PRAGMA user_version").fetchone() == (2,)
+        assert database.execute("PRAGMA user_version").fetchone() == (3,)
     changes = read_changes(snapshot)
     (snapshot / f"{changes.increments[0]}.rows").write_bytes(b"rubbish")
     with pytest.raises(CheckpointError, match=r"\.rows does not match"):

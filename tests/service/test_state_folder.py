@@ -26,9 +26,10 @@ def opened(path):
 
 def start(folder, record, *, steps=0):
     """What a server does with a record, without the pipeline."""
-    with folder.starting(record) as history:
-        if history.snapshot() is None:
-            history.replace_snapshot(lambda path: (path / "weights").write_text(record.id))
+    history = folder.begin(record)
+    if history.snapshot() is None:
+        history.replace_snapshot(lambda path: (path / "weights").write_text(record.id))
+    folder.commit(record)
     for step in range(1, steps + 1):
         history.append(Entry(step, {"x": torch.ones(2)}, 1))
     return history
@@ -36,8 +37,7 @@ def start(folder, record, *, steps=0):
 
 def first_run(path, spec, *, steps=0):
     with opened(path) as folder:
-        (record,) = folder.records([spec])
-        start(folder, record, steps=steps)
+        start(folder, record := Record(spec), steps=steps)
     return record
 
 
@@ -54,7 +54,7 @@ def test_a_batch_and_its_receipt_come_back_as_they_were(tmp_path):
         history = start(folder, Record(spec_of()))
         history.append(Entry(1, tensors | {"texts": ["é", "\ud800"]}, 3, receipt))
     with opened(tmp_path) as folder:
-        history = start(folder, *folder.records([]))
+        history = start(folder, *folder.records())
         (entry,) = history.entries()
         assert (entry.step, entry.micro_batches, entry.batch.pop("texts")) == (
             1,
@@ -79,11 +79,9 @@ def test_a_start_or_a_snapshot_that_is_cut_short_leaves_what_was_there(tmp_path,
     with opened(tmp_path) as folder:
         with pytest.raises(type(failure)):
             start(folder, old).replace_snapshot(fail)
-        with pytest.raises(type(failure)), folder.starting(Record(spec_of(3))) as history:
-            history.replace_snapshot(lambda path: None)
-            raise failure
+        folder.begin(Record(spec_of(3))).replace_snapshot(lambda path: None)
     with opened(tmp_path) as folder:
-        assert folder.records([]) == [old]
+        assert folder.records() == [old]
         assert len(list(start(folder, old).entries())) == 2
     assert [path.read_text() for path in tmp_path.glob("snapshots/*/*")] == [old.id]
 
@@ -93,36 +91,9 @@ def test_a_deleted_pipeline_may_finish_its_steps_and_then_leaves_nothing(tmp_pat
         history = start(folder, Record(spec_of()))
         folder.delete("one")
         history.append(Entry(1, {}, 1))
-        assert folder.records([]) == []
+        assert folder.records() == []
         folder.purge("one")
         assert list(history.entries()) == list((tmp_path / "snapshots").iterdir()) == []
-
-
-def test_a_new_placement_keeps_the_weights_and_a_new_model_does_not_get_them(tmp_path):
-    trained = first_run(tmp_path, spec_of(), steps=1)
-    moved = spec_of(workers={"cpu": {"replicas": 2}}, batching={"max_size": 4})
-    assert first_run(tmp_path, spec_of()).id == trained.id
-    assert first_run(tmp_path, moved).id == trained.id
-    with opened(tmp_path) as folder:
-        assert [record.spec for record in folder.records([])] == [moved]
-        with pytest.raises(ConflictError, match="trained weights for another model named 'one'"):
-            folder.records([spec_of(3)])
-
-
-def test_a_changed_weights_file_replaces_a_pipeline_that_never_learned(tmp_path):
-    weights = tmp_path / "weights"
-    ids = []
-    for content in ("a", "a", "b"):
-        weights.write_text(content)
-        ids.append(first_run(tmp_path / "state", spec_of(weights=weights)).id)
-    assert ids[0] == ids[1] != ids[2]
-
-
-def test_a_put_outlasts_a_restart_with_the_same_command_line(tmp_path):
-    first_run(tmp_path, spec_of())
-    with opened(tmp_path) as folder:
-        start(folder, Record(spec_of(3)))
-    assert first_run(tmp_path, spec_of()).spec == spec_of(3)
 
 
 def test_two_servers_cannot_share_a_folder(tmp_path):
@@ -144,7 +115,7 @@ def run_sql(statement):
         (Path.unlink, "missing"),
         (lambda path: path.write_bytes(b""), "empty"),
         (lambda path: path.write_bytes(b"rubbish" * 1000), "not a database"),
-        (run_sql("PRAGMA user_version = 3"), "version 3"),
+        (run_sql("PRAGMA user_version = 4"), "version 4"),
         (run_sql("UPDATE journal SET tensors = zeroblob(80)"), "step 2 of the journal"),
     ],
 )
@@ -153,7 +124,7 @@ def test_damage_is_named_and_never_taken_for_a_fresh_start(tmp_path, damage, wor
     snapshots = list(tmp_path.glob("snapshots/*/*"))
     damage(tmp_path / "state.sqlite3")
     with pytest.raises(CheckpointError, match=words), opened(tmp_path) as folder:
-        list(start(folder, *folder.records([])).entries())
+        list(start(folder, *folder.records()).entries())
     assert list(tmp_path.glob("snapshots/*/*")) == snapshots != []
 
 
@@ -184,7 +155,6 @@ def test_a_write_that_finds_no_room_changes_nothing(tmp_path):
 def test_a_batch_of_files_comes_back_as_bytes(tmp_path):
     batch = {"file": [b"\xff\0", b""], "text": ["$bytes", ""]}
     with opened(tmp_path) as folder:
-        (record,) = folder.records([spec_of()])
-        history = start(folder, record)
+        history = start(folder, Record(spec_of()))
         history.append(Entry(1, batch, 1))
         assert [entry.batch for entry in history.entries()] == [batch]

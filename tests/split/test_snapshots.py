@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import hetero
-from hetero.errors import SpecError, WorkerLostError
+from hetero.errors import SpecError, UnavailableError, WorkerLostError
 
 
 def make_optimizers(model, make):
@@ -93,3 +93,72 @@ def test_optimizers_that_take_turns_lose_no_update(ray_cluster, start_of_second,
 def test_the_interval_is_a_number_of_steps(every):
     with pytest.raises(SpecError, match="snapshot_every is"):
         hetero.distribute(nn.Linear(1, 1), {"": "cpu"}, snapshot_every=every)
+
+
+class Annealed(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.steps, self.temperature = 0, 1.0
+
+    def forward(self, x):
+        self.steps += 1
+        return nn.functional.dropout(super().forward(x) * self.temperature / self.steps, 0.2)
+
+
+def train_with_everything(model, make, late, lose=lambda step, place: None, by_hand=False):
+    """A second optimizer joins at step 3, `late` in its steps or early."""
+    first, second = (make(each, torch.optim.SGD, lr=0.3, momentum=0.5) for each in model)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(first, 0.7)
+    step, rounds = 0, 0
+    torch.manual_seed(0)
+    while step < 7:
+        try:
+            lose(step, "before")
+            model.zero_grad()
+            (model(torch.randn(6, 4)) - 1).square().mean().backward()
+            rounds += 1
+            if step >= 3 and not late:
+                second.step()
+            first.param_groups[0]["momentum"] = 1 / (rounds + 1) if by_hand else 0.5
+            first.step()
+            lose(step, "between")
+            if step >= 3 and late:
+                second.step()
+            scheduler.step()
+            model[1].temperature *= 0.9
+            step += 1
+        except WorkerLostError as error:
+            step = error.step
+
+
+def losing(model, *when):
+    pending = {when}
+
+    def lose(*now):
+        if now in pending:
+            pending.clear()
+            os.kill(hetero.workers(model)[0]["pid"], signal.SIGKILL)
+
+    return lose
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("every", "late", "when"),
+    [(1, True, (3, "between")), (4, True, (6, "before")), (2, False, (5, "before"))],
+)
+def test_a_scheduler_attributes_and_a_new_optimizer_go_back_too(ray_cluster, every, late, when):
+    plain = nn.Sequential(nn.Linear(4, 4), Annealed())
+    model = hetero.distribute(copy.deepcopy(plain), {"1": "cpu"}, snapshot_every=every)
+    train_with_everything(plain, lambda e, kind, **args: kind(e.parameters(), **args), late)
+    train_with_everything(model, hetero.Optimizer, late, losing(model, *when))
+    assert_close(hetero.gather(model).state_dict(), plain.state_dict())
+
+
+@pytest.mark.slow
+def test_a_step_that_is_repeated_with_other_settings_is_refused(ray_cluster):
+    model = nn.Sequential(nn.Linear(4, 4), Annealed())
+    hetero.distribute(model, {"1": "cpu"}, snapshot_every=4)
+    with pytest.raises(UnavailableError, match="repeated with other settings"):
+        train_with_everything(model, hetero.Optimizer, True, losing(model, 2, "before"), True)
+    hetero.close(model)

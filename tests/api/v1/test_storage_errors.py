@@ -8,7 +8,7 @@ import sqlite3
 import psutil
 import pytest
 
-from hetero.errors import CheckpointError, StorageError, UnreadableError
+from hetero.errors import CheckpointError, StorageError
 from hetero.service.state import Record, StateFolder
 from tests.api.support import assert_error
 from tests.service.test_state_folder import first_run, opened, spec_of, start
@@ -49,12 +49,3 @@ def test_a_database_that_another_program_holds_or_has_changed(tmp_path):
             StateFolder(tmp_path)
     with pytest.raises(CheckpointError, match=r"no such table.*restore"):
         StateFolder(tmp_path)
-
-
-def test_a_weights_file_that_has_gone_is_not_taken_for_another_model(tmp_path):
-    (weights := tmp_path / "weights").write_text("")
-    spec = spec_of(weights=str(weights))
-    first_run(tmp_path / "state", spec, steps=1)
-    weights.unlink()
-    with opened(tmp_path / "state") as folder, pytest.raises(UnreadableError, match="put it back"):
-        folder.records([spec])

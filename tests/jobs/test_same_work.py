@@ -1,0 +1,169 @@
+"""Commands that go on from earlier work tell whether it is the same, and batch only if asked."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import hetero
+from hetero.cli.main import main
+
+UNFINISHED = Path(__file__).parent / "unfinished_version_1"
+MINE = """import os, torch
+from pathlib import Path
+class Model(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+        self.register_buffer("shift", torch.tensor(float(Path("shift").read_text())), False)
+    def forward(self, x):
+        from helping import factor
+        if x.max() >= 10 and os.path.exists("broken"):
+            raise ValueError("a bug")
+        if os.path.exists("meanwhile"):
+            exec(Path("meanwhile").read_text())
+        return super().forward(x) * factor() + self.shift
+class Guess(torch.nn.Module):
+    def forward(self, x):
+        return x / 255 if x.max() > 18 else x
+class Sizes(torch.nn.Module):
+    def forward(self, files):
+        return torch.tensor([len(each) for each in files])
+"""
+SPEC = """
+inputs: {x: {shape: [-1, 1], columns: [x]}}
+modules:
+  - {name: y, type: "mine:Model"}
+  - {name: f, type: Tanh}
+  - {name: cost, type: L1Cost}
+outputs: [y]
+loss: cost
+optimizer: SGD
+"""
+RUN = "run s.yaml --data d.csv --output o.jsonl"
+TRAIN = "train s.yaml --data d.csv --checkpoint c"
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Each call imports the user's files anew, as a new process would."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    files = {"mine.py": MINE, "helping.py": "def factor(): return 2", "shift": "0", "s.yaml": SPEC}
+    for name, text in (files | {"d.csv": "x\n" + "\n".join(map(str, range(20)))}).items():
+        Path(name).write_text(text)
+
+    def call(line):
+        monkeypatch.setattr(sys, "argv", f"hetero {line} --in-process".split())
+        with pytest.raises(SystemExit) as ending:
+            main()
+        for name in ("mine", "helping"):
+            sys.modules.pop(name, None)
+        stdout, stderr = capsys.readouterr()
+        result = json.loads(stdout) if stdout else None
+        return SimpleNamespace(status=ending.value.code, result=result, stderr=stderr)
+
+    return call
+
+
+def edit(name, old, new):
+    assert old in Path(name).read_text()
+    Path(name).write_text(Path(name).read_text().replace(old, new))
+
+
+def column(name, key="y"):
+    return torch.tensor([json.loads(line)[key] for line in Path(name).read_text().splitlines()])
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (("mine.py", "+ self.shift", "- self.shift"), "the code of module 'y'"),
+        (("helping.py", "2", "3"), "the code of module 'y'"),
+        (("shift", "0", "5"), "buffers or attributes"),
+        (("s.yaml", "loss:", "seed: 1\nloss:"), "the weights"),
+        (("mine.py", "import os", "# a comment\nimport os"), None),
+        (("s.yaml", '"mine:Model"', '"mine:Model", worker: other'), None),
+        (("s.yaml", "Tanh", "ReLU"), None),  # which no output needs
+    ],
+)
+def test_a_job_goes_on_only_with_the_same_computation(command, change, words):
+    Path("broken").touch()
+    assert "a bug" in command(RUN).stderr
+    os.remove("broken")
+    edit(*change)
+    again = command(RUN)
+    if words is None:
+        assert again.result == {"rows": 20, "skipped": 0, "resumed_from": 10}
+    else:
+        assert again.status == 2 and words in again.stderr
+        assert command(f"{RUN} --restart").result["resumed_from"] == 0
+
+
+def test_no_row_is_kept_from_data_that_was_overwritten_meanwhile(command):
+    os.mkdir("data")
+    for name in "ab":
+        Path(f"data/{name}.csv").write_text("x\n" + "1\n" * 100)
+    Path("meanwhile").write_text("Path('data/b.csv').write_text('x\\n' + '7\\n' * 100)")
+    run = RUN.replace("d.csv", "data")
+    assert "changed while it was in use" in command(run).stderr
+    os.remove("meanwhile")
+    shutil.copy("data/a.csv", "data/b.csv")
+    assert command(run).result["rows"] == 200
+    assert len(column("o.jsonl").unique()) == 1
+
+
+def test_a_job_that_2cb0a42_left_unfinished_goes_on(command, tmp_path):
+    shutil.copytree(UNFINISHED, tmp_path, dirs_exist_ok=True)
+    run = "run spec.yaml --data data.csv --output out.jsonl --keep id"
+    edit("spec.yaml", "[a, b]", "[b, a]")
+    assert "the spec changed" in command(run).stderr
+    edit("spec.yaml", "[b, a]", "[a, b]")
+    assert command(run).result == {"rows": 20, "skipped": 0, "resumed_from": 8}
+    with hetero.Pipeline("spec.yaml", in_process=True) as pipeline, torch.no_grad():
+        expected = pipeline(x=[[row / 4, -row] for row in range(20)])["y"]
+    torch.testing.assert_close(column("out.jsonl"), expected)
+
+
+def test_a_users_class_gets_joined_rows_only_if_asked(command):
+    edit("s.yaml", "mine:Model", "mine:Guess")
+    alone = torch.tensor([[row / 255 if row > 18 else row] for row in range(20)])
+    assert "pass --batch-size" in command(RUN).stderr
+    torch.testing.assert_close(column("o.jsonl"), alone)
+    evaluated = command("evaluate s.yaml --data d.csv")
+    assert evaluated.result["loss"] == pytest.approx(alone.tanh().sum().item())
+    assert "pass --batch-size" not in command(f"{RUN} --batch-size 4").stderr
+
+
+def test_training_refuses_another_model_and_tells_of_edited_code(command):
+    assert command(TRAIN).result["new_steps"] == 1
+    edit("s.yaml", "Tanh", "ReLU")
+    for flags in ("", "--epochs 2"):
+        assert "another model's" in command(f"{TRAIN} {flags}").stderr
+    edit("s.yaml", "ReLU", "Tanh")
+    edit("helping.py", "2", "3")
+    assert "results are those of the old code" in command(TRAIN).stderr
+    resumed = command(f"{TRAIN} --epochs 2")
+    assert resumed.result["step"] == 2 and "note: the code of module 'y' changed" in resumed.stderr
+    assert command(f"{TRAIN} --epochs 2").result["new_steps"] == 0
+
+
+def test_training_refuses_other_initial_weights_but_does_not_need_its_own(command):
+    for value in (1.0, 2.0):
+        save_file({"y.weight": torch.full((1, 1), value), "y.bias": torch.zeros(1)}, f"w{value}")
+    assert command(f"{TRAIN} --weights w1.0").status == 0
+    saved = load_file("c/weights.safetensors")
+    assert "the initial weights changed" in command(f"{TRAIN} --weights w2.0 --epochs 2").stderr
+    torch.testing.assert_close(load_file("c/weights.safetensors"), saved)
+    assert command(f"{TRAIN} --weights w1.0 --epochs 2").result["step"] == 2
+    os.remove("w1.0")
+    assert command(f"{TRAIN} --weights w1.0 --epochs 3").result["step"] == 3
+    assert command(f"{TRAIN} --weights c/weights.safetensors --epochs 4").result["step"] == 4
