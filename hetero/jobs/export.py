@@ -1,5 +1,6 @@
 """A spec's fine-tuned `hf.Model`, as a folder that transformers loads without hetero."""
 
+import json
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,16 @@ from hetero.errors import (
     explaining_os_errors,
 )
 from hetero.modules import build, resolve
-from hetero.modules.hf.loading import import_transformers, load_tokenizer
+from hetero.modules.hf.loading import (
+    SENTENCE_SETTINGS,
+    find_tokenizer,
+    load_processor,
+    pretrained,
+    sentence_settings,
+)
+from hetero.modules.hf.model import PROBLEM_TYPES
+from hetero.modules.hf.padding import NO_PADDING_TOKEN
+from hetero.modules.hf.wiring import problem_type_of
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
 from hetero.storage.checkpoint import open_checkpoint
 from hetero.storage.state_dicts import ChunkedStateDict, Without, check_fit, copy
@@ -42,8 +52,7 @@ def export_pretrained(spec: PipelineSpec, weights: Path, output: Path, name: str
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{output.name}-", dir=output.parent) as scratch:
             draft = Path(scratch, "model")
-            for part in (_trained(spec, module, saved), *_preprocessors(spec, module)):
-                part.save_pretrained(draft)
+            _save(spec, module, _trained(spec, module, saved), draft)
             draft.replace(output)
     return module.name
 
@@ -79,23 +88,62 @@ def _trained(spec: PipelineSpec, module: ModuleSpec, saved: TensorFile) -> Any:
         copy(own, weights)
     config = built.model.config
     if hasattr(config, "use_cache"):  # which hetero switches off for its own runs
-        config.use_cache = type(config).from_pretrained(module.args["name"]).use_cache
+        config.use_cache = pretrained(type(config), *_origin(module)).use_cache
     classes = [each.classes for each in spec.inputs.values() if each.classes]
     if len(classes) == 1 and len(classes[0]) == module.args.get("num_labels"):
         config.id2label = dict(enumerate(classes[0]))
         config.label2id = {label: index for index, label in config.id2label.items()}
+    kind = type(built.model).__name__
+    if "Classification" in kind and not kind.endswith(
+        ("TokenClassification", "FrameClassification")
+    ):
+        config.problem_type = _problem_type(spec, module, config)
     return built.model
 
 
-def _preprocessors(spec: PipelineSpec, module: ModuleSpec) -> list[Any]:
-    """The tokenizer or processor that feeds it. If token ids come from elsewhere, its own."""
+def _problem_type(spec: PipelineSpec, module: ModuleSpec, config: Any) -> str | None:
+    """It decides between a softmax, a sigmoid and neither, and no weight records it."""
+    found = problem_type_of(module, spec, config.num_labels, config.problem_type)
+    if found is None and module.name in spec.needed(spec.loss) and not _has_classes(spec, config):
+        field = f"modules.{module.name}.args.problem_type"
+        raise SpecError(
+            f"{field}: the spec's loss does not show how the model's logits become scores; give "
+            f"one of {', '.join(PROBLEM_TYPES)}",
+            field,
+        )
+    return found or config.problem_type
+
+
+def _has_classes(spec: PipelineSpec, config: Any) -> bool:
+    return any(
+        len(declared.classes or ()) == config.num_labels and not declared.ragged
+        for declared in spec.inputs.values()
+    )
+
+
+def _save(spec: PipelineSpec, module: ModuleSpec, model: Any, folder: Path) -> None:
+    """With the tokenizer or processor that feeds it. If token ids come from elsewhere, its own."""
     before = spec.needed([module.name])
-    for each in (each for each in spec.modules if each.name in before):
-        if each.type == "hf.Tokenizer":
-            return [resolve(each)(**each.args).tokenizer]
-        if each.type == "hf.Processor":
-            processors = import_transformers().AutoProcessor
-            return [processors.from_pretrained(each.args["name"], trust_remote_code=False)]
-    name = module.args["name"]
-    has_own = import_transformers().utils.has_file(name, "tokenizer_config.json")
-    return [load_tokenizer(name)] if has_own else []
+    readers = (m for m in spec.modules if m.type in ("hf.Tokenizer", "hf.Processor"))
+    reader = next((m for m in readers if m.name in before), module)
+    if reader.type == "hf.Processor":
+        preprocessor = load_processor(*_origin(reader))
+    elif reader.type == "hf.Tokenizer":
+        preprocessor = resolve(reader)(**reader.args).tokenizer
+    else:
+        preprocessor = find_tokenizer(*_origin(reader))
+    config = model.config.get_text_config() if hasattr(model, "score") else model.config
+    if getattr(config, "pad_token_id", None) == NO_PADDING_TOKEN:
+        # With one, transformers takes batches too, but passes over that token at a text's end.
+        padding = getattr(preprocessor, "pad_token_id", None)
+        is_free = padding is not None and padding not in preprocessor("")["input_ids"][-1:]
+        config.pad_token_id = padding if is_free else None
+    model.save_pretrained(folder)
+    if preprocessor is not None:
+        preprocessor.save_pretrained(folder)
+    if (settings := sentence_settings(*_origin(reader))) is not None:
+        (folder / SENTENCE_SETTINGS).write_text(json.dumps(settings))
+
+
+def _origin(module: ModuleSpec) -> tuple[str, str | None]:
+    return module.args["name"], module.args.get("revision")

@@ -13,11 +13,17 @@ from hetero.spec import ModuleSpec, path_of, source_of
 
 
 class Invocation:
-    """How a module is called under the adapter rule: in its own type, whatever surrounds it."""
+    """How a module is called under the adapter rule: in its own type, whatever surrounds it.
 
-    __slots__ = ("_keywords", "_type_in", "_type_out")
+    On a GPU its arguments are moved there too, since a module beside it may make CPU tensors.
+    """
 
-    def __init__(self, spec: ModuleSpec, pipeline_dtype: torch.dtype) -> None:
+    __slots__ = ("_device", "_keywords", "_type_in", "_type_out")
+
+    def __init__(
+        self, spec: ModuleSpec, pipeline_dtype: torch.dtype, device: torch.device | None = None
+    ) -> None:
+        self._device = None if device is None or device.type == "cpu" else device
         own = getattr(torch, spec.dtype) if spec.dtype else pipeline_dtype
         self._type_in = own if spec.cast_in else None
         self._type_out = pipeline_dtype if spec.casts_out else None
@@ -25,12 +31,14 @@ class Invocation:
 
     def call(self, module: Callable[..., Any], arguments: list[Any]) -> Any:
         """`arguments` are in the order of the module's references."""
-        if self._type_in is not None:
+        if self._type_in is not None or self._device is not None:
             for value in arguments:
-                if type(value) is not Tensor or (
-                    value.dtype is not self._type_in and value.is_floating_point()
+                if (
+                    type(value) is not Tensor
+                    or (value.dtype is not self._type_in and value.is_floating_point())
+                    or (self._device is not None and value.is_cpu)
                 ):
-                    arguments = adapt(arguments, None, self._type_in, strict=False)
+                    arguments = adapt(arguments, self._device, self._type_in, strict=False)
                     break
         if self._keywords is None:
             result = module(*arguments)

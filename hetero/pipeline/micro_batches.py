@@ -5,7 +5,7 @@ Whether a batch may be cut at all is for `rows` to say. A journal's steps are cu
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import torch
@@ -14,8 +14,13 @@ from torch import Tensor
 from hetero.data.batches import Batch, count_rows, take_rows
 from hetero.errors import SpecError
 from hetero.modules import Blueprint
+from hetero.modules.hf import Model
+from hetero.modules.hf.losses import OwnLoss
+from hetero.modules.hf.wiring import argument_of
 from hetero.modules.rows import AVERAGE_OVER_TARGETS, LINEAR_IN_LOSSES, origin_of_targets
+from hetero.runtime.driver import Driver
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
+from hetero.worker.worker import Worker
 
 
 @dataclass(frozen=True)
@@ -43,10 +48,14 @@ class MicroBatch:
 
 
 class BatchSplitter:
-    def __init__(self, spec: PipelineSpec, blueprint: Blueprint) -> None:
+    def __init__(
+        self, spec: PipelineSpec, blueprint: Blueprint, own: Mapping[str, OwnLoss] | None = None
+    ) -> None:
+        """`own` is what `own_losses` gives."""
         self._spec = spec
         self._modules = {module.name: module for module in spec.modules}
         self._built = blueprint.modules
+        self._own = own or {}
 
     def cut(self, batch: Mapping[str, Any], micro_batches: int) -> list[MicroBatch]:
         """As evenly as may be, and into no more parts than there are rows."""
@@ -75,6 +84,11 @@ class BatchSplitter:
 
     def summands(self, reference: str, factor: float = 1.0) -> Iterator[tuple[str, float]]:
         """Look through Add and Scale, which may mix a mean with a sum."""
+        name, _, key = reference.partition(".")
+        if key == "loss" and name in self._own:
+            means = self._own[name].means
+            yield from ((f"{name}.{mean}", factor / len(means)) for mean in means)
+            return
         module = self._modules.get(reference)
         if module is None or module.reduction or module.type not in LINEAR_IN_LOSSES:
             yield reference, factor
@@ -83,7 +97,39 @@ class BatchSplitter:
         for summand in module.references:
             yield from self.summands(summand, factor * scale)
 
+    def own_loss(self, reference: str) -> OwnLoss | None:
+        """If this summand is an hf.Model's own loss."""
+        name, _, key = reference.partition(".")
+        return self._own[name] if name in self._own and key in self._own[name].means else None
+
+    def why_uncountable(self) -> str | None:
+        """Why the parts of a batch cannot be weighed before they have run."""
+        for reference, _ in chain.from_iterable(map(self.summands, self._spec.loss)):
+            own = self.own_loss(reference)
+            if own and own.is_over_tokens and None in self._counted_inputs(reference, own):
+                return (
+                    f"module '{source_of(reference)}' (hf.Model) averages over a number of tokens "
+                    "that no input shows"
+                )
+        return None
+
+    def _counted_inputs(self, reference: str, own: OwnLoss) -> list[str | None]:
+        """The spec's inputs that hold its targets, and that show how many tokens a row has."""
+        name, _, key = reference.partition(".")
+        found: list[str | None] = []
+        for keyword in own.means[key], "input_ids" if own.over == "spans" else own.means[key]:
+            origin = argument_of(self._modules[name], keyword)
+            while origin in self._modules and self._modules[origin].type in ("Identity", "Cast"):
+                origin = self._modules[origin].references[0]
+            is_dense = origin in self._spec.inputs and not self._spec.inputs[origin].ragged
+            found.append(origin if is_dense else None)
+        return found
+
     def reduction_of(self, reference: str) -> str | None:
+        if pretrained := self.own_loss(reference):
+            is_declared = self._modules[source_of(reference)].reduction
+            if pretrained.is_certain or not is_declared:
+                return "mean" if pretrained.over else "sum"
         module = self._modules.get(source_of(reference))
         own = getattr(self._built.get(source_of(reference)), "reduction", None)
         reduction = module and (module.reduction or own)
@@ -91,7 +137,11 @@ class BatchSplitter:
 
     def _divisor_of(self, reference: str, batch: Batch) -> float:
         """What a mean divides by: the rows, or the weight of the targets that are not ignored."""
-        loss = self._modules[source_of(reference)]
+        loss, own = self._modules[source_of(reference)], self.own_loss(reference)
+        if own is not None:
+            targets, ids = (batch.get(name or "") for name in self._counted_inputs(reference, own))
+            if targets is not None and ids is not None:
+                return int(own.divisor(targets, count_rows(batch), ids.shape[-1]))
         if loss.type in AVERAGE_OVER_TARGETS:
             targets = batch.get(origin_of_targets(self._spec, loss)[0])
             if targets is not None and not targets.is_floating_point():
@@ -111,6 +161,19 @@ class BatchSplitter:
         counts = [self._divisor_of(reference, each.inputs) for each in cut]
         total = sum(counts)
         return [count / total for count in counts] if total else [each.share for each in cut]
+
+
+def own_losses(spec: PipelineSpec, driver: Driver) -> dict[str, OwnLoss]:
+    """Of the hf.Models, by name. Their workers are asked, as only their nodes may have the files."""
+    if not (spec.loss and any(module.type == "hf.Model" for module in spec.modules)):
+        return {}
+    answers = driver.call_each([replicas[0] for replicas in driver.replicas], _own_losses_on)
+    return dict(chain.from_iterable(answers))
+
+
+def _own_losses_on(worker: Worker) -> list[tuple[str, OwnLoss]]:
+    modules = worker.context.weights.modules.items()
+    return [(name, m.own_loss) for name, m in modules if type(m) is Model and m.own_loss]
 
 
 def weight_of_targets(loss: ModuleSpec, targets: Tensor) -> float:

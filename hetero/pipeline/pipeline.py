@@ -19,7 +19,7 @@ from hetero.errors import SpecError
 from hetero.modules import resolve
 from hetero.pipeline.autograd import RecordedRun, run_with_autograd
 from hetero.pipeline.custom_loop import CustomLoop
-from hetero.pipeline.evaluation import Evaluation
+from hetero.pipeline.evaluation import BatchingCheck, Evaluation
 from hetero.pipeline.identity import pinned
 from hetero.pipeline.load_warnings import warn_of_untrained_weights
 from hetero.pipeline.out_of_memory import SmallerBatches
@@ -311,9 +311,11 @@ class Pipeline(OnWorkers):
     def evaluate(self, batches: Iterable[Any]) -> dict[str, Any]:
         """The spec's `loss` and `metrics` over all these batches, as `map` takes them."""
         evaluation = Evaluation(self.spec, self._splitter)
+        check = BatchingCheck(evaluation, self.plan, partial(self._submit, timeout=None))
         with contextlib.closing(self.stream(batches, evaluation.wanted)) as results:
             for batch, outputs in results:
                 evaluation.add(batch, outputs.result())
+                check.add(batch, outputs.result())
         return evaluation.results()
 
     def train(self, mode: bool = True) -> Self:

@@ -9,6 +9,7 @@ from torch import nn
 
 from hetero.modules import build
 from hetero.modules.catalogue import Factory
+from hetero.modules.hf.wiring import fit_to_spec
 from hetero.modules.shards import build_part
 from hetero.pipeline.split_modules import set_up_share
 from hetero.scheduler import Plan
@@ -69,7 +70,8 @@ class PipelineSetup:
         seed, dtype = self.spec.seed, self.spec.dtype
         if isinstance(module, TablePart):
             return build_part(module, seed=seed, dtype=dtype)
-        return build(module, self.factories[module.name], seed=seed, dtype=dtype)
+        built = build(module, self.factories[module.name], seed=seed, dtype=dtype)
+        return fit_to_spec(built, module, self.spec)
 
     def _optimizers(
         self, modules: Sequence[ModuleSpec], weights: Weights, changes: ChangedRows

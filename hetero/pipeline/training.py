@@ -10,7 +10,7 @@ from itertools import chain
 
 from hetero.errors import ModuleError
 from hetero.modules import Blueprint
-from hetero.pipeline.micro_batches import BatchSplitter, MicroBatch
+from hetero.pipeline.micro_batches import BatchSplitter, MicroBatch, own_losses
 from hetero.pipeline.replicas import Replicas
 from hetero.runtime.driver import Driver
 from hetero.runtime.runs import (
@@ -96,7 +96,7 @@ class Trainer:
         caller_for: Callable[[tuple[str, ...]], StageWiring],
     ) -> None:
         self.spec = blueprint.spec
-        self.splitter = BatchSplitter(self.spec, blueprint)
+        self.splitter = BatchSplitter(self.spec, blueprint, own_losses(self.spec, driver))
         self.caller_for = caller_for
         self._driver = driver
         self.replicas = Replicas(driver)

@@ -5,7 +5,9 @@ torch's layers that take them are checked first, wherever they lie within a modu
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Container, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,6 +17,9 @@ from hetero.adapters.transforms import is_transformed
 from hetero.kernels import L1Cost, load_kernel
 from hetero.modules.ids import check_ids
 
+# During transformers' `generate`: the layers that have been given the prompt.
+_prompted: ContextVar[set[nn.Module] | None] = ContextVar("prompted", default=None)
+
 
 def prepare_for_gpu(
     roots: Iterable[nn.Module], device: torch.device, only: Container[nn.Module] | None = None
@@ -22,8 +27,10 @@ def prepare_for_gpu(
     within = (module for root in roots for module in root.modules())
     modules = {module: None for module in within if only is None or module in only}
     for module in modules:
-        if isinstance(module, nn.RNNBase) or type(module).forward in _CHECKS:
+        if isinstance(module, nn.RNNBase) or _check_for(module) is not None:
             _guard_by_hooks(module)
+        if hasattr(module, "generation_config") and hasattr(module, "generate"):
+            vars(module)["generate"] = functools.partial(_generate, module.generate)
     flatten_recurrent_weights(modules)
     if device.type == "cuda" and any(isinstance(module, L1Cost) for module in modules):
         load_kernel(device)  # now, so that a failure shows at the start
@@ -39,8 +46,10 @@ def flatten_recurrent_weights(modules: Iterable[nn.Module]) -> None:
 @contextlib.contextmanager
 def guarding(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
     """Around one call of a module's `forward`."""
-    # A subclass with a forward of its own may take anything, such as a mask for its positions.
-    if (check := _CHECKS.get(type(module).forward)) is not None:
+    check, prompted = _check_for(module), _prompted.get()
+    if check is not None and module not in (prompted or ()):
+        if prompted is not None:
+            prompted.add(module)
         with contextlib.suppress(TypeError, AttributeError):  # torch names a wrong argument better
             check(module, *args, **kwargs)
     has_cudnn = torch.backends.cudnn.enabled
@@ -50,6 +59,20 @@ def guarding(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         yield
     finally:
         torch.backends.cudnn.enabled = has_cudnn
+
+
+def _generate(generate: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """After the prompt a layer sees only ids that the model made, and each check is a wait."""
+    token = _prompted.set(set())
+    try:
+        return generate(*args, **kwargs)
+    finally:
+        _prompted.reset(token)
+
+
+def _check_for(module: nn.Module) -> Callable[..., None] | None:
+    """A subclass with a forward of its own may take anything, such as a mask for its positions."""
+    return _CHECKS.get(getattr(type(module), "forward", None))  # TorchScript's classes have none
 
 
 def _guard_by_hooks(module: nn.Module) -> None:
@@ -112,7 +135,7 @@ def _check_probabilities(loss: nn.BCELoss, input: Tensor, target: Tensor) -> Non
     _check_range("target", target, 0, 1)
 
 
-_CHECKS: dict[Callable[..., Any], Callable[..., None]] = {
+_CHECKS: dict[Callable[..., Any] | None, Callable[..., None]] = {
     nn.Embedding.forward: _check_ids,
     nn.EmbeddingBag.forward: _check_bags,
     nn.CrossEntropyLoss.forward: _check_classes,

@@ -115,7 +115,7 @@ class Stage:
                 each.name,
                 each.type,
                 modules[each.name],
-                Invocation(each, getattr(torch, spec.dtype)),
+                Invocation(each, getattr(torch, spec.dtype), device),
                 each.references,
                 is_foreign(each.type),
                 getattr(modules[each.name], "inplace", False)

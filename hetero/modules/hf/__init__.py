@@ -1,7 +1,7 @@
 """The `hf.*` types: pretrained parts from the Hugging Face hub or from a folder.
 
-Specs may come from strangers. So the arguments are a closed list in which only `name` reaches a
-file, weights are read from safetensors alone, and code that comes with a model is never run.
+Specs may come from strangers. So the arguments are a closed list in which only `name` and
+`revision` reach a file, weights are read from safetensors alone, and a model's code is never run.
 transformers is imported in the constructors, which run on workers: a caller only reads signatures.
 """
 

@@ -2,30 +2,34 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hetero.errors import ModuleError, SpecError, did_you_mean
-from hetero.modules.hf.loading import generating_task, load_tokenizer
+from hetero.modules.hf.loading import find_tokenizer, generating_task
 from hetero.modules.hf.model import Model
+from hetero.modules.hf.padding import IGNORED, check_length, positions_of, with_padding_moved
+from hetero.modules.hf.uneven import is_uneven, joined, rows_of
 
 _DEFAULT_NEW_TOKENS = 20  # as in transformers
 _LIMITS = {"max_new_tokens": 1 << 17, "max_length": 1 << 17, "num_beams": 64}
 # These look at the prompt's tokens or its length, and would take padding for a part of it.
-_SEEING_PADDING = (
-    *("repetition_penalty", "no_repeat_ngram_size", "min_length", "bad_words_ids"),
-    *("encoder_repetition_penalty", "encoder_no_repeat_ngram_size", "sequence_bias"),
-)
+# Each has the value at which it does nothing.
+_SEEING_PADDING = {
+    **dict.fromkeys(["repetition_penalty", "encoder_repetition_penalty"], 1),
+    **dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length"], 0),
+    **dict.fromkeys(["bad_words_ids", "sequence_bias", "forced_bos_token_id"]),
+}
 _KEYWORDS = (
     *_LIMITS,
     *_SEEING_PADDING,
     *("min_new_tokens", "early_stopping", "length_penalty", "stop_strings", "use_cache"),
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p"),
     *("epsilon_cutoff", "eta_cutoff", "renormalize_logits", "remove_invalid_values"),
-    *("suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"),
+    *("suppress_tokens", "begin_suppress_tokens", "forced_eos_token_id"),
     *("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"),
     *("language", "task", "return_timestamps"),  # Whisper's
 )
@@ -36,20 +40,39 @@ class Generate(Model):
 
     model: Any
 
-    def __init__(self, name: str, *, dtype: torch.dtype | None = None, **keywords: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+        **keywords: Any,
+    ) -> None:
         _check_keywords(keywords)
-        super().__init__(name, generating_task(name), dtype=dtype)
+        super().__init__(name, generating_task(name, revision), revision=revision, dtype=dtype)
         if not self.model.can_generate():
             raise SpecError(f"{type(self.model).__name__} cannot generate; name a model that can")
         self._is_seq2seq = self.model.config.is_encoder_decoder
+        self._is_whisper = self.model.config.model_type == "whisper"
+        # Whisper keeps within its positions itself.
+        self._room = None if self._is_whisper else positions_of(self.model, "decoder")
         self._keywords = {"use_cache": True, "num_return_sequences": 1, **keywords}
         if not (self._setting("max_new_tokens") or self._setting("max_length")):
             self._keywords["max_new_tokens"] = _DEFAULT_NEW_TOKENS
+        elif self._room and not (self._setting("max_new_tokens") or "max_length" in keywords):
+            self._keywords["max_length"] = min(self._setting("max_length"), self._room)
+        tokenizer = find_tokenizer(name, revision)
         if self._setting("stop_strings"):
-            self._keywords["tokenizer"] = load_tokenizer(name)
-        if self._setting("pad_token_id") is None:
-            end = self._setting("eos_token_id")
-            self._keywords["pad_token_id"] = (end[0] if isinstance(end, list) else end) or 0
+            if tokenizer is None:
+                raise SpecError(f"stop_strings needs a tokenizer; save one in {name!r:.100}")
+            self._keywords["tokenizer"] = tokenizer
+        self._ends = _listed(self._setting("eos_token_id"))
+        self._filler = self._token_that_decodes_to_nothing(tokenizer)
+        self._keywords["pad_token_id"] = max(self._filler, 0)  # which a finished row is fed
+        # Whisper samples at any temperature that it is given, and at none else.
+        self._samples = bool(
+            keywords.get("temperature") if self._is_whisper else self._setting("do_sample")
+        )
         self._seed = int(torch.randint(1 << 31, (), device="cpu"))  # follows the spec's seed
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -59,23 +82,32 @@ class Generate(Model):
         else:
             inputs = dict(zip((self.model.main_input_name, "attention_mask"), args, strict=False))
             inputs |= kwargs
-        if not inputs or not all(isinstance(each, Tensor) for each in inputs.values()):
+        if any(map(is_uneven, inputs.values())):
+            return joined([self.forward(row) for row in rows_of(inputs)])
+        if not inputs or not all(isinstance(value, Tensor) for value in inputs.values()):
             raise ModuleError("hf.Generate takes the result of an hf.Tokenizer or an hf.Processor")
         inputs.pop("token_type_ids", None)
         if "input_ids" in inputs:
             inputs = self._aligned(inputs)
-        first = next(iter(inputs.values()))
-        width = self._setting("max_new_tokens") or self._setting("max_length")
-        result = first.new_full(
-            (len(first), width), self._setting("pad_token_id"), dtype=torch.long
-        )
+        made = {}
         for rows in self._groups(inputs):
-            tokens = self._generate(_unpadded({key: each[rows] for key, each in inputs.items()}))
-            result[rows, : tokens.shape[1]] = tokens[:, :width]
-        return result
+            tokens = self._generate(_unpadded({key: value[rows] for key, value in inputs.items()}))
+            made.update(zip(rows, self._padded(tokens), strict=True))
+        return joined([made[row] for row in sorted(made)])
 
     def _setting(self, key: str) -> Any:
         return self._keywords.get(key, getattr(self.model.generation_config, key, None))
+
+    def _token_that_decodes_to_nothing(self, tokenizer: Any) -> int:
+        """Any token may be given as the end or the padding, but hf.Decode shows ordinary ones."""
+        ids = _listed(self._setting("pad_token_id"))
+        ids += _listed(self.model.generation_config.eos_token_id)
+        if tokenizer is not None:
+            added = tokenizer.added_tokens_decoder
+            special = [*tokenizer.all_special_ids, *(id for id in added if added[id].special)]
+            ids = [id for id in ids if id in special] + special
+        count = self.model.config.get_text_config(decoder=True).vocab_size
+        return next((id for id in ids if 0 <= id < count), IGNORED)
 
     def _aligned(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """A model without an encoder goes on from the last column, so its padding must lead."""
@@ -87,14 +119,13 @@ class Generate(Model):
                 ids, (1, 0), value=self._setting("pad_token_id") if start is None else start
             )
             mask = torch.cat([mask.sum(1, keepdim=True) == 0, mask], 1)
-            order = mask.argsort(dim=1, stable=True)
-            ids, mask = ids.gather(1, order), mask.gather(1, order)
-        return inputs | {"input_ids": ids, "attention_mask": mask}
+        inputs = inputs | {"input_ids": ids, "attention_mask": mask}
+        return with_padding_moved(inputs, to_front=not self._is_seq2seq)
 
     def _groups(self, inputs: dict[str, Tensor]) -> list[list[int]]:
         """The rows that can be generated together."""
         rows = range(len(next(iter(inputs.values()))))
-        if self._setting("do_sample"):
+        if self._samples or self._overruns_stop_strings():
             return [[row] for row in rows]
         if "input_ids" not in inputs or not self._minds_padding():
             return [list(rows)]
@@ -103,25 +134,61 @@ class Generate(Model):
             by_length[length].append(row)
         return list(by_length.values())
 
+    def _overruns_stop_strings(self) -> bool:
+        """Only in a greedy search with an end token does transformers pad a row that has met one."""
+        pads = self._ends and self._filler != IGNORED and self._setting("num_beams") in (None, 1)
+        return bool(self._setting("stop_strings")) and not pads
+
     def _minds_padding(self) -> bool:
         keys = [k for k in _SEEING_PADDING if k.startswith("encoder") or not self._is_seq2seq]
-        if any(self._setting(key) not in (None, 0, 1 if "penalty" in key else 0) for key in keys):
+        if any(self._setting(key) not in (None, _SEEING_PADDING[key]) for key in keys):
             return True
-        return not (self._is_seq2seq or self._setting("max_new_tokens"))
+        if self._is_seq2seq:
+            return False
+        return not (self._setting("max_new_tokens") and "position_ids" in self._parameters_in_order)
 
     def _generate(self, inputs: dict[str, Tensor]) -> Tensor:
+        has_prompt = "input_ids" in inputs and not self._is_seq2seq
+        start = inputs["input_ids"].shape[1] if has_prompt else 1
+        if self._is_seq2seq:
+            check_length(inputs.get("input_ids"), self._positions)
+        self._check_room(start, has_prompt)
         device = self.model.device
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            if self._setting("do_sample"):
-                prompt = inputs[self.model.main_input_name].cpu().contiguous().view(torch.uint8)
+            if self._samples:
+                prompt = inputs[self.model.main_input_name].cpu().flatten().view(torch.uint8)
                 torch.manual_seed(zlib.crc32(prompt.numpy().data, self._seed))
             result = self.model.generate(**inputs, **self._keywords)
         tokens = result if isinstance(result, Tensor) else result["sequences"]
-        if not self._is_seq2seq:
-            return tokens[:, inputs["input_ids"].shape[1] :]
-        # Whisper has taken its own start off already.
-        is_started = "input_ids" in inputs or self.model.config.model_type != "whisper"
-        return tokens[:, 1:] if is_started else tokens
+        if self._is_whisper:  # it has taken its own start and end off already
+            return tokens
+        tokens = tokens[:, start:]
+        is_end = torch.isin(tokens, tokens.new_tensor(self._ends)).long()
+        return tokens.masked_fill(is_end.cumsum(1) > is_end, self._filler)
+
+    def _check_room(self, start: int, has_prompt: bool) -> None:
+        key = "max_new_tokens" if self._setting("max_new_tokens") else "max_length"
+        total = self._setting(key) + (start if key == "max_new_tokens" else 0)
+        if self._room is None or total - 1 <= self._room:  # the last token is never read
+            return
+        subject, fix = f"a {key} of {self._setting(key):,} needs", f"lower {key}"
+        if has_prompt and key == "max_new_tokens":
+            subject = f"a prompt of {start:,} tokens and {total - start:,} new ones need"
+            fix = f"give the hf.Tokenizer a max_length that leaves room, or {fix}"
+        raise ModuleError(f"{subject} more than the model's {self._room:,} positions; {fix}")
+
+    def _padded(self, tokens: Tensor) -> Sequence[Tensor]:
+        """Each row by itself. Whisper's limit is for one window, so its rows may be longer."""
+        width = self._setting("max_new_tokens") or self._setting("max_length")
+        if tokens.shape[1] <= width:
+            tokens = nn.functional.pad(tokens, (0, width - tokens.shape[1]), value=self._filler)
+            return tokens.split(1)
+        lengths = (tokens != self._filler).cumsum(1).argmax(1).add(1).clamp(min=width)
+        return [row[None, :length] for row, length in zip(tokens, lengths.tolist(), strict=True)]
+
+
+def _listed(ids: int | Sequence[int] | None) -> list[int]:
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
 
 def _check_keywords(keywords: Mapping[str, Any]) -> None:
@@ -137,5 +204,5 @@ def _unpadded(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     """Without the columns that are padding in every row."""
     if "input_ids" not in inputs:
         return inputs
-    used = inputs["attention_mask"].any(0)
+    used = inputs["attention_mask"].bool().any(0)
     return inputs | {key: inputs[key][:, used] for key in ("input_ids", "attention_mask")}

@@ -1,8 +1,10 @@
 """Loads a pretrained model's parts, without running any code that comes with it."""
 
 import copy
+import json
 import logging
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,13 @@ AUTO_CLASSES = {
     "token-classification": "AutoModelForTokenClassification",
     "question-answering": "AutoModelForQuestionAnswering",
     "image-classification": "AutoModelForImageClassification",
+    "audio-classification": "AutoModelForAudioClassification",
 }
+SENTENCE_SETTINGS = "sentence_bert_config.json"
+
+# The cache makes a path of it, so no part may be "..", nor the first one empty.
+_REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
+_OLDER_SENTENCE_MODELS = ("roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 
 
 def import_transformers() -> Any:
@@ -33,12 +41,78 @@ def import_transformers() -> Any:
     return transformers
 
 
-def load_tokenizer(name: str) -> Any:
-    return import_transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+def check_revision(name: str, revision: str | None) -> None:
+    if revision is None:
+        return
+    if not (isinstance(revision, str) and len(revision) < 256 and _REVISION.fullmatch(revision)):
+        raise SpecError(f"revision is {revision!r:.60}; give a branch, a tag or a commit, as text")
+    if revision != "main" and os.path.isdir(name):
+        raise SpecError(f"{name!r:.100} is a folder, which has no revisions; drop `revision`")
 
 
-def configuration(name: str) -> Any:
-    config = import_transformers().AutoConfig.from_pretrained(name, trust_remote_code=False)
+def pretrained(kind: Any, name: str, revision: str | None, **options: Any) -> Any:
+    """Every `from_pretrained` goes through here."""
+    check_revision(name, revision)
+    return kind.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
+
+
+def find_tokenizer(name: str, revision: str | None) -> Any:
+    """None if the model comes without one."""
+    files = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json", "spiece.model")
+    if any(_find_file(name, revision, file) for file in files):
+        return load_tokenizer(name, revision)
+    return None
+
+
+def load_tokenizer(name: str, revision: str | None) -> Any:
+    tokenizer = pretrained(import_transformers().AutoTokenizer, name, revision)
+    # Without its files, transformers makes up one that knows no word.
+    files = tokenizer.vocab_files_names.values()
+    if files and not any(_find_file(name, revision, file) for file in (*files, "tokenizer.json")):
+        raise SpecError(f"{name!r:.100} has no tokenizer; save one there, or name the model's own")
+    return tokenizer
+
+
+def load_processor(name: str, revision: str | None) -> Any:
+    """With its tokenizer, unless the model has none, as a classifier of sound does not."""
+    transformers = import_transformers()
+    try:
+        return pretrained(transformers.AutoProcessor, name, revision)
+    except (OSError, TypeError, ValueError):
+        settings = _read_json(name, revision, "preprocessor_config.json")
+        if settings is None:
+            raise
+    is_sound = "sampling_rate" in settings
+    kind = transformers.AutoFeatureExtractor if is_sound else transformers.AutoImageProcessor
+    return pretrained(kind, name, revision)
+
+
+def sentence_settings(name: str, revision: str | None) -> dict[str, Any] | None:
+    """How sentence-transformers reads texts for it. None unless that library saved it."""
+    settings = _read_json(name, revision, SENTENCE_SETTINGS)
+    if settings is None and _find_file(name, revision, "modules.json"):
+        files = (f"sentence_{model}_config.json" for model in _OLDER_SENTENCE_MODELS)
+        return next(filter(None, (_read_json(name, revision, file) for file in files)), {})
+    return settings
+
+
+def _read_json(name: str, revision: str | None, file: str) -> dict[str, Any] | None:
+    path = _find_file(name, revision, file)
+    try:
+        return None if path is None else dict(json.loads(Path(path).read_bytes()))
+    except (TypeError, ValueError) as error:
+        raise SpecError(f"its {file} is damaged ({error}); download or save it again") from None
+
+
+def _find_file(name: str, revision: str | None, file: str) -> str | None:
+    check_revision(name, revision)
+    return import_transformers().utils.cached_file(
+        name, file, revision=revision, _raise_exceptions_for_missing_entries=False
+    )
+
+
+def configuration(name: str, revision: str | None) -> Any:
+    config = pretrained(import_transformers().AutoConfig, name, revision)
     weights_file = getattr(config, "transformers_weights", None) or ".safetensors"
     if not weights_file.endswith((".safetensors", ".safetensors.index.json")):
         raise SpecError(f"its weights are in {weights_file}; save the model as safetensors")
@@ -49,9 +123,9 @@ def configuration(name: str) -> Any:
     return config
 
 
-def generating_task(name: str) -> str | None:
+def generating_task(name: str, revision: str | None) -> str | None:
     """None where the class that was saved can generate."""
-    config = configuration(name)
+    config = configuration(name, revision)
     saved = getattr(import_transformers(), (config.architectures or [""])[0], None)
     if hasattr(saved, "generate"):
         return None
@@ -59,18 +133,19 @@ def generating_task(name: str) -> str | None:
 
 
 def load_model(
-    name: str, config: Any, task: str | None, dtype: torch.dtype | None
+    name: str, revision: str | None, config: Any, task: str | None, dtype: torch.dtype | None
 ) -> tuple[Any, dict[str, Any]]:
     """The model, in its saved type if `dtype` is None, and what did not fit."""
     logger = logging.getLogger("transformers.modeling_utils")
     logger.addFilter(_is_not_load_report)
     try:
-        return _model_class(config, task).from_pretrained(
+        return pretrained(
+            _model_class(config, task),
             name,
+            revision,
             config=copy.deepcopy(config),
             dtype=dtype or "auto",
             use_safetensors=True,
-            trust_remote_code=False,
             ignore_mismatched_sizes=True,  # `new_weights` judges them, and names the cause
             output_loading_info=True,
         )

@@ -1,5 +1,6 @@
 """`hf.Model`."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,16 @@ from hetero.modules.hf.loading import (
     load_model,
     meta_model,
 )
+from hetero.modules.hf.losses import OwnLoss, own_loss
+from hetero.modules.hf.padding import (
+    PaddingRules,
+    check_length,
+    labels_without_padding,
+    positions_of,
+)
+from hetero.modules.hf.uneven import is_uneven, joined, rows_of
+
+PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
 
 
 class Model(nn.Module):
@@ -24,27 +35,47 @@ class Model(nn.Module):
     `dtype` is the type to load in, which a spec gives beside the module's type.
     """
 
+    # `fit_to_spec` sets these.
+    is_tokenized = False  # its attention mask is an hf.Tokenizer's
+    has_tokenized_labels = False
+    hands_on_mask = False
+
     def __init__(
         self,
         name: str,
         task: str | None = None,
         submodule: str | None = None,
         num_labels: int | None = None,
+        problem_type: str | None = None,
+        revision: str | None = None,
         *,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        config = _configured(name, task, num_labels)
+        config = _configured(name, revision, task, num_labels, problem_type)
         random_state = torch.get_rng_state()
-        model, info = load_model(name, config, task, dtype)
+        model, info = load_model(name, revision, config, task, dtype)
         self.model = model if submodule is None else _submodule(model, submodule)
         self._new = new_weights(model, self.model, info, relabels=num_labels is not None)
         self._unused = unused_weights(model, info) if submodule is None else []
         if self._new and dtype not in (None, config.dtype):
             # Each type draws other numbers, and a seed must give the same head in all of them.
             torch.set_rng_state(random_state)
-            drawn = load_model(name, config, task, None)[0].state_dict()
+            drawn = load_model(name, revision, config, task, None)[0].state_dict()
             model.load_state_dict({key: drawn[key] for key in self._new}, strict=False)
+        self._is_whole = hasattr(self.model, "main_input_name")
+        takes_text = self._is_whole or hasattr(self.model, "position_embeddings")
+        self._positions = positions_of(model, "encoder") if takes_text else None
+        self.own_loss: OwnLoss | None = None
+        if self._is_whole:
+            parameters = inspect.signature(self.model.forward).parameters.values()
+            self._parameters_in_order = [
+                parameter.name
+                for parameter in parameters
+                if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+            ]
+            self._padding = PaddingRules(self.model, self._parameters_in_order)
+            self.own_loss = own_loss(self.model)
 
     def reports(self, with_new_weights: bool) -> list[str]:
         """How it differs from its checkpoint, as sentences that lack their subject."""
@@ -65,20 +96,52 @@ class Model(nn.Module):
         """A lone dict, such as a tokenizer's, stands for keywords."""
         if args and isinstance(args[0], Mapping):
             args, kwargs = args[1:], {**args[0], **kwargs}
+        if self._is_whole and len(args) <= len(self._parameters_in_order):
+            inputs = dict(**dict(zip(self._parameters_in_order, args, strict=False)), **kwargs)
+            is_even = not any(map(is_uneven, inputs.values()))
+            return self._of_batch(inputs) if is_even else self._row_by_row(inputs)
+        check_length(args[0] if args else kwargs.get("input_ids"), self._positions)
         if isinstance(self.model, nn.ModuleList):
-            result = _run_in_turn(self.model, *args, **kwargs)
-        else:
-            result = self.model(*args, **kwargs)
-        # A plain dict, so that no other process needs transformers to read it.
-        return dict(result) if isinstance(result, Mapping) else result
+            return _run_in_turn(self.model, *args, **kwargs)
+        return _plain(self.model(*args, **kwargs))
+
+    def _of_batch(self, inputs: dict[str, Any]) -> Any:
+        assert self.own_loss is not None
+        check_length(inputs.get("input_ids"), self._positions)
+        inputs = self._padding.applied(inputs, self.is_tokenized)
+        if self.has_tokenized_labels:
+            is_causal = self.own_loss.over == "next tokens"
+            inputs["labels"] = labels_without_padding(inputs, self.model.config, is_causal)
+        result = _plain(self.model(**inputs))
+        if not isinstance(result, dict):
+            return result
+        if "loss" in result:
+            result |= self.own_loss.parts(inputs, result, self.is_tokenized and not self.training)
+        if self.hands_on_mask:
+            result["attention_mask"] = inputs["attention_mask"]
+        return result
+
+    def _row_by_row(self, inputs: dict[str, Any]) -> Any:
+        """No mask hides padding from a convolution or a norm, so sound and pictures get none."""
+        assert self.own_loss is not None
+        results = [self._of_batch(row) for row in rows_of(inputs)]
+        if isinstance(results[0], dict) and "loss" in results[0]:
+            return joined(results) | self.own_loss.of_all(results)
+        return joined(results)
+
+
+def _plain(result: Any) -> Any:
+    """A plain dict, so that no other process needs transformers to read it."""
+    return dict(result) if isinstance(result, Mapping) else result
 
 
 def empty_model(type_name: str, args: Mapping[str, Any]) -> nn.Module:
     """The `model` of an `hf.Model` or an `hf.Generate`, on the meta device, from its config."""
-    name, submodule = args["name"], args.get("submodule")
+    name, revision, submodule = args["name"], args.get("revision"), args.get("submodule")
     try:
-        task = generating_task(name) if type_name == "hf.Generate" else args.get("task")
-        model = meta_model(_configured(name, task, args.get("num_labels")), task)
+        task = generating_task(name, revision) if type_name == "hf.Generate" else args.get("task")
+        config = _configured(name, revision, task, args.get("num_labels"), args.get("problem_type"))
+        model = meta_model(config, task)
     except SpecError:
         raise
     except Exception as error:
@@ -86,13 +149,23 @@ def empty_model(type_name: str, args: Mapping[str, Any]) -> nn.Module:
     return model if submodule is None else _submodule(model, submodule)
 
 
-def _configured(name: str, task: str | None, num_labels: int | None) -> Any:
+def _configured(
+    name: str,
+    revision: str | None,
+    task: str | None,
+    num_labels: int | None,
+    problem_type: str | None,
+) -> Any:
     if task is not None and task not in AUTO_CLASSES:
         hint = did_you_mean(str(task), AUTO_CLASSES) or f"; use {', '.join(AUTO_CLASSES)}"
         raise SpecError(f"{task!r:.60} is not a task{hint}")
     if num_labels is not None and not (type(num_labels) is int and 0 < num_labels <= 100_000):
         raise SpecError(f"num_labels is {num_labels!r:.60}; give a number from 1 to 100,000")
-    config = configuration(name)
+    if problem_type not in (None, *PROBLEM_TYPES):
+        raise SpecError(f"problem_type is {problem_type!r:.60}; use {', '.join(PROBLEM_TYPES)}")
+    config = configuration(name, revision)
+    if problem_type is not None:
+        config.problem_type = problem_type
     if num_labels is not None:
         config.num_labels = num_labels
     return config

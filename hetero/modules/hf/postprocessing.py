@@ -1,19 +1,26 @@
 """`hf.Pool`, `hf.Decode` and `hf.Labels`: from a model's tensors to what a user wants."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
+from hetero.adapters import ragged
 from hetero.errors import ModuleError, SpecError, did_you_mean
 from hetero.modules.hf.loading import configuration, load_tokenizer
+from hetero.modules.hf.padding import IGNORED
 
 _MODES = ("mean", "cls", "last", "max")
 
 
 class Pool(nn.Module):
     """One vector a row, from the hidden states of its tokens that are not padding."""
+
+    lacks_mask = False  # `fit_to_spec` tells it if it gets padded rows without their mask
 
     def __init__(self, mode: str = "mean", normalize: bool = False) -> None:
         super().__init__()
@@ -26,10 +33,9 @@ class Pool(nn.Module):
     def forward(self, hidden_states: Any, attention_mask: Any = None) -> Tensor:
         """Either may be the dict that holds it. Without a mask, every token counts."""
         hidden = _part(hidden_states, "last_hidden_state")
-        if attention_mask is None:
-            mask = hidden.new_ones(hidden.shape[:2], dtype=torch.bool)
-        else:
-            mask = _part(attention_mask, "attention_mask") != 0
+        if self.lacks_mask and self.mode != "cls":
+            _refuse_unmasked(hidden)
+        hidden, mask = _with_mask(hidden, hidden_states, attention_mask)
         if hidden.ndim != 3 or mask.shape != hidden.shape[:2]:
             raise ModuleError(
                 f"hf.Pool got the shapes {list(hidden.shape)} and {list(mask.shape)}; give it "
@@ -53,41 +59,70 @@ class Pool(nn.Module):
 class Decode(nn.Module):
     """A text for each row of tokens, without the special ones."""
 
-    def __init__(self, name: str) -> None:
+    shows_timestamps = False  # `fit_to_spec` tells it if Whisper was asked for them
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
         super().__init__()
-        self.tokenizer = load_tokenizer(name)
+        self.tokenizer = load_tokenizer(name, revision)
 
     def forward(self, tokens: Any) -> list[str]:
         tokens = _part(tokens, "input_ids")
         if tokens.ndim != 2 or tokens.is_floating_point():
             raise ModuleError("hf.Decode takes rows of token ids, such as hf.Generate gives")
-        return self.tokenizer.batch_decode(tokens.tolist(), skip_special_tokens=True)
+        options = {"decode_with_timestamps": True} if self.shows_timestamps else {}
+        return [
+            self.tokenizer.decode(row[row != IGNORED].tolist(), skip_special_tokens=True, **options)
+            for row in tokens.cpu().unbind()
+        ]
 
 
 class Labels(nn.Module):
-    """Each row's best `label` and its `score`, or with a `top_k` above 1, a list of each."""
+    """Each row's best `label` and its `score`, or with a `top_k` above 1, a list of each.
 
-    def __init__(self, name: str, top_k: int = 1) -> None:
+    From a token classifier's logits, a row has those for each of its tokens.
+    """
+
+    lacks_mask = False  # as for `Pool`
+
+    def __init__(self, name: str, top_k: int = 1, revision: str | None = None) -> None:
         super().__init__()
         if type(top_k) is not int or top_k < 1:
             raise SpecError(f"top_k is {top_k!r:.60}; give a whole number above 0")
-        config = configuration(name)
-        self.labels = [config.id2label[index] for index in range(config.num_labels)]
+        config = configuration(name, revision)
+        self.labels = np.array([config.id2label[at] for at in range(config.num_labels)], object)
         self.top_k = top_k
         self.problem_type = getattr(config, "problem_type", None)
 
-    def forward(self, logits: Any) -> dict[str, Any]:
-        logits = _part(logits, "logits")
-        if logits.ndim != 2 or logits.shape[1] != len(self.labels):
+    def forward(self, logits: Any, attention_mask: Any = None) -> dict[str, Any]:
+        values = _part(logits, "logits")
+        if values.ndim not in (2, 3):
             raise ModuleError(
-                f"hf.Labels has {len(self.labels)} labels, but got logits of shape "
-                f"{list(logits.shape)}; give it the `name` of the model that made them"
+                f"hf.Labels got logits of shape {list(values.shape)}; give it those of a "
+                "classifier of rows or of tokens"
             )
+        if values.shape[-1] != len(self.labels):
+            raise ModuleError(
+                f"the model that hf.Labels names has {len(self.labels)} labels, but the logits "
+                f"have {values.shape[-1]}; name the classifier that made them, or its export if "
+                "its head is new"
+            )
+        if values.ndim == 2:
+            return self._best(values)
+        if self.lacks_mask:
+            _refuse_unmasked(values)
+        values, mask = _with_mask(values, logits, attention_mask)
+        best, lengths = self._best(values[mask]), mask.sum(1)
+        ends = pairwise([0, *lengths.cumsum(0).tolist()])
+        return {
+            "label": [best["label"][start:stop] for start, stop in ends],
+            "score": ragged.with_lengths(best["score"], lengths),
+        }
+
+    def _best(self, logits: Tensor) -> dict[str, Any]:
         scores, indices = self._scores(logits).topk(min(self.top_k, len(self.labels)))
-        labels = [[self.labels[index] for index in row] for row in indices.tolist()]
         if self.top_k == 1:
-            return {"label": [row[0] for row in labels], "score": scores[:, 0]}
-        return {"label": labels, "score": scores}
+            scores, indices = scores[:, 0], indices[:, 0]
+        return {"label": self.labels[indices.cpu().numpy()].tolist(), "score": scores}
 
     def _scores(self, logits: Tensor) -> Tensor:
         """As transformers' own pipelines choose them."""
@@ -102,3 +137,24 @@ def _part(value: Any, key: str) -> Tensor:
     if not isinstance(found, Tensor):
         raise ModuleError(f"it needs a tensor, or a dict that has one under '{key}'")
     return found
+
+
+def _with_mask(values: Tensor, holder: Any, given: Any) -> tuple[Tensor, Tensor]:
+    """Padded values, and which of their tokens count. `holder` is what the values came in."""
+    if values.is_nested:
+        rows = list(ragged.rows_of(values))
+        ones = [row.new_ones(len(row), dtype=torch.bool) for row in rows]
+        return pad_sequence(rows, batch_first=True), pad_sequence(ones, batch_first=True)
+    if given is None and isinstance(holder, Mapping):
+        given = holder.get("attention_mask")
+    if given is None:
+        return values, values.new_ones(values.shape[:2], dtype=torch.bool)
+    return values, _part(given, "attention_mask") != 0
+
+
+def _refuse_unmasked(values: Tensor) -> None:
+    if len(values) > 1:
+        raise ModuleError(
+            "it cannot tell these texts' tokens from their padding; give it the hf.Tokenizer's "
+            "result as a second input"
+        )

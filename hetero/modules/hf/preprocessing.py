@@ -2,46 +2,79 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from hetero.errors import ModuleError, SpecError
-from hetero.modules.hf.loading import import_transformers, load_tokenizer
+from hetero.modules.hf.loading import (
+    configuration,
+    load_processor,
+    load_tokenizer,
+    sentence_settings,
+)
+from hetero.modules.hf.uneven import joined
 from hetero.modules.media import MOST_SOUND_SECONDS, read_picture, read_sound
+
+_NO_LIMIT = 1 << 31  # transformers gives a huge number where a tokenizer's files state none
 
 
 class Tokenizer(nn.Module):
-    """Texts, or pairs of texts, to a dict of tensors with one row for each.
+    """Texts, or pairs of texts, to a dict of tensors with a row for each, padded to the longest.
 
-    Rows are cut at `max_length` tokens, by default the model's limit, and padded to the longest.
+    Rows are cut only at `max_length`, or where the model's sentence-transformers files say.
     """
 
-    def __init__(self, name: str, max_length: int | None = None) -> None:
+    def __init__(
+        self, name: str, max_length: int | None = None, revision: str | None = None
+    ) -> None:
         super().__init__()
         if max_length is not None and (type(max_length) is not int or max_length < 1):
             raise SpecError(f"max_length is {max_length!r:.60}; give a whole number above 0")
-        self.tokenizer = load_tokenizer(name)
+        self.tokenizer = load_tokenizer(name, revision)
         if self.tokenizer.pad_token is None:  # GPT-2 and its kin have none
-            self.tokenizer.pad_token = self.tokenizer.eos_token
-        self.max_length = max_length
+            self.tokenizer.pad_token = self.tokenizer.eos_token or self.tokenizer.unk_token
+        self._limit = min(int(self.tokenizer.model_max_length), _NO_LIMIT)
+        settings = sentence_settings(name, revision)
+        self._lowers = bool(settings and settings.get("do_lower_case"))
+        self.max_length = max_length or (settings or {}).get("max_seq_length")
+        if self.max_length is None and settings is not None:  # then that library cuts here
+            positions = getattr(configuration(name, revision), "max_position_embeddings", 0)
+            self.max_length = min(self._limit, positions) if positions > 0 else self._limit
 
     def forward(self, text: list[str], text_pair: list[str] | None = None) -> dict[str, Tensor]:
-        for texts in [text] if text_pair is None else [text, text_pair]:
+        columns = [text] if text_pair is None else [text, text_pair]
+        for texts in columns:
             if not (isinstance(texts, list) and texts and all(type(t) is str for t in texts)):
                 raise ModuleError(
                     "hf.Tokenizer takes a list of at least one text; feed it an input whose "
                     "dtype is string"
                 )
-        options = {"padding": True, "truncation": True, "max_length": self.max_length}
-        return dict(self.tokenizer(text, text_pair, return_tensors="pt", **options))
+        if self._lowers:
+            columns = [[row.lower() for row in texts] for texts in columns]
+        # One token more shows a text that is too long, and the others are not padded to its length.
+        most = self.max_length or self._limit + 1
+        options = {"padding": True, "truncation": True, "max_length": most}
+        tokens = dict(
+            self.tokenizer(*columns, return_tensors="pt", return_attention_mask=True, **options)
+        )
+        if self.max_length is None and tokens["input_ids"].shape[1] > self._limit:
+            what = "text" if text_pair is None else "pair of texts"
+            row = int(tokens["attention_mask"].sum(1).argmax())
+            raise ModuleError(
+                f"{f'{what} {row}' if text[1:] else f'the {what}'} has more than the model's "
+                f"{self._limit:,} tokens; shorten it, or give a max_length to cut it at"
+            )
+        return tokens
 
 
 class Processor(nn.Module):
-    """Files of pictures or of sound, whichever the model takes, to a dict of tensors."""
+    """Files of pictures or of sound, whichever the model takes, to a dict of tensors.
 
-    def __init__(self, name: str) -> None:
+    Each file is processed alone, and none is padded to another's size.
+    """
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
         super().__init__()
-        whole = import_transformers().AutoProcessor.from_pretrained(name, trust_remote_code=False)
+        whole = load_processor(name, revision)
         self.processor = getattr(whole, "image_processor", None) or getattr(
             whole, "feature_extractor", whole
         )
@@ -49,32 +82,32 @@ class Processor(nn.Module):
         if self.rate is None and not hasattr(self.processor, "preprocess"):
             raise SpecError("it takes neither pictures nor sound; use an hf.Tokenizer for text")
 
-    def forward(self, files: list[bytes]) -> dict[str, Tensor]:
-        if not (isinstance(files, list) and files and all(type(each) is bytes for each in files)):
+    def forward(self, files: list[bytes]) -> dict[str, Any]:
+        if not (isinstance(files, list) and files and all(type(file) is bytes for file in files)):
             raise ModuleError(
                 "hf.Processor takes a list of at least one file; feed it an input whose dtype is "
                 "bytes"
             )
-        # A generator, so that only one picture at a time is held at its full size.
-        decoded = (self._read(files, index) for index in range(len(files)))
-        if self.rate is None and not getattr(self.processor, "do_pad", False):
-            return _joined([self.processor(each, return_tensors="pt") for each in decoded])
-        if self.rate is None:
-            return dict(self.processor(list(decoded), return_tensors="pt"))
-        padding = "max_length" if hasattr(self.processor, "n_samples") else "longest"
-        options = {"sampling_rate": self.rate, "padding": padding, "return_tensors": "pt"}
-        return dict(self.processor(list(decoded), **options))
+        options = {} if self.rate is None else {"sampling_rate": self.rate}
+        return joined(
+            [
+                dict(self.processor(self._read(files, index), return_tensors="pt", **options))
+                for index in range(len(files))
+            ]
+        )
 
     def _read(self, files: list[bytes], index: int) -> Any:
         try:
             if self.rate is None:
                 return read_picture(files[index])
-            # Whisper's processor would cut a longer clip off without a word.
-            most = getattr(self.processor, "n_samples", MOST_SOUND_SECONDS * self.rate)
-            return read_sound(files[index], self.rate, most / self.rate)
+            return read_sound(files[index], self.rate, _most_seconds(self.processor))
         except ModuleError as error:
             raise ModuleError(f"{f'file {index}' if files[1:] else 'the file'} {error}") from None
 
 
-def _joined(parts: list[Any]) -> dict[str, Tensor]:
-    return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+def _most_seconds(extractor: Any) -> float:
+    """Those of Whisper, CLAP and AST would cut a longer clip off without a word."""
+    if type(extractor).__name__ == "ASTFeatureExtractor":  # frames of 25 ms, one every 10 ms
+        return (extractor.max_length - 1) * 0.010 + 0.025
+    samples = getattr(extractor, "n_samples", None) or getattr(extractor, "nb_max_samples", None)
+    return samples / extractor.sampling_rate if samples else MOST_SOUND_SECONDS

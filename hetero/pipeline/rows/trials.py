@@ -66,6 +66,8 @@ class Trials:
 
     def of_cutting(self, parts: list[Batch], deadline: Deadline) -> str | None:
         """The parts' gradients are taken off the whole's, in the workers, and nothing may stay."""
+        if cause := self._splitter.why_uncountable():
+            return cause
         (whole,), cut = self._splitter.weigh([join_rows(parts)]), self._splitter.weigh(parts)
         workers = [replicas[0] for replicas in self._driver.replicas]
         self._driver.call_each(workers, Weights.set_gradients, {})
