@@ -119,7 +119,8 @@ def test_the_caller_is_warned_of_new_and_of_unused_weights(tmp_path, ray_cluster
     saved = bert().eval()
     for name in ("whole", "cut"):
         saved.save_pretrained(tmp_path / name)
-    edit_config(tmp_path / "cut", num_hidden_layers=1)
+    path, stale = tmp_path / "cut/model.safetensors", {"bert.encoder.layer.1.mask": torch.ones(1)}
+    save_file({key: each.clone() for key, each in load_file(path).items()} | stale, path)
     whole, cut = {"name": str(tmp_path / "whole")}, {"name": str(tmp_path / "cut")}
     modules = [
         {"name": name, "type": "hf.Model", "args": args, "inputs": ["ids"]}

@@ -38,14 +38,38 @@ def new_weights(model: Any, part: nn.Module, info: Mapping[str, Any], relabels: 
     return new
 
 
+def without_optional(names: list[str]) -> list[str]:
+    return [name for name in names if _OPTIONAL_PARTS.isdisjoint(name.split("."))]
+
+
 def unused_weights(model: Any, info: Mapping[str, Any]) -> list[str]:
-    """Saved weights that belong inside the base and found no place there, such as more layers."""
-    prefix, parts = f"{model.base_model_prefix}.", model.base_model._modules
-    return sorted(
+    """Saved weights inside the base that its class does not know, such as an old release's masks.
+
+    Those that only the config keeps out, such as further layers, are a `SpecError`.
+    """
+    prefix, base = f"{model.base_model_prefix}.", model.base_model
+    unused = sorted(
         name
         for name in info["unexpected_keys"]
-        if name.removeprefix(prefix).partition(".")[0] in parts and not _is_optional(model, name)
+        if name.removeprefix(prefix).partition(".")[0] in base._modules
+        and not _is_optional(model, name)
     )
+    if dropped := [name for name in unused if _is_left_out(base, name.removeprefix(prefix))]:
+        raise SpecError(
+            f"its config.json leaves out {listed(dropped, 1)} of its checkpoint; use the one that "
+            "was saved with these weights, or save the smaller model with save_pretrained"
+        )
+    return unused
+
+
+def ties_leaving(model: nn.Module, submodule: str) -> dict[str, str]:
+    """The weights of `model` outside a submodule that are tied to it, each with its name there."""
+    inside = {id(p): name for name, p in model.get_submodule(submodule).named_parameters()}
+    return {
+        name: inside[id(weight)]
+        for name, weight in model.named_parameters(remove_duplicate=False)
+        if id(weight) in inside and submodule and not name.startswith(f"{submodule}.")
+    }
 
 
 def listed(names: list[str], most: int) -> str:
@@ -71,6 +95,14 @@ def _heads(model: Any) -> set[str]:
             copy.deepcopy(model.config), trust_remote_code=False
         )
     return added - {name.partition(".")[0] for name in base.state_dict()}
+
+
+def _is_left_out(module: nn.Module, name: str) -> bool:
+    """Whether it is in a layer beyond the last, or is a weight that is switched off, as a bias."""
+    first, _, rest = name.partition(".")
+    if (child := module._modules.get(first)) is not None:
+        return _is_left_out(child, rest)
+    return isinstance(module, nn.ModuleList) or first in module._parameters
 
 
 def _is_optional(model: Any, name: str) -> bool:

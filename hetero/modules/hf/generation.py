@@ -23,6 +23,8 @@ _SEEING_PADDING = {
     **dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length"], 0),
     **dict.fromkeys(["bad_words_ids", "sequence_bias", "forced_bos_token_id"]),
 }
+# On a GPU only the prompt's ids are checked.
+_TOKENS_FED = ("decoder_start_token_id", "forced_bos_token_id", "forced_eos_token_id")
 _KEYWORDS = (
     *_LIMITS,
     *_SEEING_PADDING,
@@ -66,6 +68,10 @@ class Generate(Model):
             if tokenizer is None:
                 raise SpecError(f"stop_strings needs a tokenizer; save one in {name!r:.100}")
             self._keywords["tokenizer"] = tokenizer
+        self._vocabulary = self.model.config.get_text_config(decoder=True).vocab_size
+        for key in _TOKENS_FED:
+            if not all(0 <= id < self._vocabulary for id in _listed(keywords.get(key))):
+                raise SpecError(f"{key} is {keywords[key]}; give 0 to {self._vocabulary - 1}")
         self._ends = _listed(self._setting("eos_token_id"))
         self._filler = self._token_that_decodes_to_nothing(tokenizer)
         self._keywords["pad_token_id"] = max(self._filler, 0)  # which a finished row is fed
@@ -106,8 +112,7 @@ class Generate(Model):
             added = tokenizer.added_tokens_decoder
             special = [*tokenizer.all_special_ids, *(id for id in added if added[id].special)]
             ids = [id for id in ids if id in special] + special
-        count = self.model.config.get_text_config(decoder=True).vocab_size
-        return next((id for id in ids if 0 <= id < count), IGNORED)
+        return next((id for id in ids if 0 <= id < self._vocabulary), IGNORED)
 
     def _aligned(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """A model without an encoder goes on from the last column, so its padding must lead."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hetero.errors import SpecError, did_you_mean, summarize
-from hetero.modules.hf.checkpoints import listed, new_weights, unused_weights
+from hetero.modules.hf.checkpoints import listed, new_weights, ties_leaving, unused_weights
 from hetero.modules.hf.loading import (
     AUTO_CLASSES,
     configuration,
@@ -39,6 +39,7 @@ class Model(nn.Module):
     is_tokenized = False  # its attention mask is an hf.Tokenizer's
     has_tokenized_labels = False
     hands_on_mask = False
+    hides_pooler = False
 
     def __init__(
         self,
@@ -56,13 +57,14 @@ class Model(nn.Module):
         random_state = torch.get_rng_state()
         model, info = load_model(name, revision, config, task, dtype)
         self.model = model if submodule is None else _submodule(model, submodule)
-        self._new = new_weights(model, self.model, info, relabels=num_labels is not None)
+        self.untrained = new_weights(model, self.model, info, relabels=num_labels is not None)
         self._unused = unused_weights(model, info) if submodule is None else []
-        if self._new and dtype not in (None, config.dtype):
+        self.ties = {} if submodule is None else ties_leaving(model, submodule)
+        if self.untrained and dtype not in (None, config.dtype):
             # Each type draws other numbers, and a seed must give the same head in all of them.
             torch.set_rng_state(random_state)
             drawn = load_model(name, revision, config, task, None)[0].state_dict()
-            model.load_state_dict({key: drawn[key] for key in self._new}, strict=False)
+            model.load_state_dict({key: drawn[key] for key in self.untrained}, strict=False)
         self._is_whole = hasattr(self.model, "main_input_name")
         takes_text = self._is_whole or hasattr(self.model, "position_embeddings")
         self._positions = positions_of(model, "encoder") if takes_text else None
@@ -80,9 +82,9 @@ class Model(nn.Module):
     def reports(self, with_new_weights: bool) -> list[str]:
         """How it differs from its checkpoint, as sentences that lack their subject."""
         reports = []
-        if self._new and with_new_weights:
+        if self.untrained and with_new_weights and not self.hides_pooler:
             reports.append(
-                f"starts with random values for {listed(self._new, 12)}, which its checkpoint "
+                f"starts with random values for {listed(self.untrained, 12)}, which its checkpoint "
                 "lacks; train them or load weights before you rely on its answers"
             )
         if self._unused:
@@ -117,6 +119,8 @@ class Model(nn.Module):
             return result
         if "loss" in result:
             result |= self.own_loss.parts(inputs, result, self.is_tokenized and not self.training)
+        if self.hides_pooler:
+            result.pop("pooler_output", None)
         if self.hands_on_mask:
             result["attention_mask"] = inputs["attention_mask"]
         return result

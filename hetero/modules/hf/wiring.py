@@ -1,9 +1,12 @@
 """What an `hf.*` module must know of the modules around it."""
 
 from dataclasses import replace
+from functools import partial
 
-from torch import nn
+from torch import Tensor, nn
 
+from hetero.errors import ModuleError, SpecError
+from hetero.modules.hf.checkpoints import listed, without_optional
 from hetero.modules.hf.generation import Generate
 from hetero.modules.hf.model import PROBLEM_TYPES, Model
 from hetero.modules.hf.postprocessing import Decode, Labels, Pool
@@ -23,34 +26,76 @@ _KEEP_LOGITS = ("Identity", "Cast", "Flatten", "Unflatten", "View", "ViewAs", "S
 
 
 def fit_to_spec(built: nn.Module, module: ModuleSpec, spec: PipelineSpec) -> nn.Module:
-    generators = [other for other in spec.modules if other.type == "hf.Generate"]
+    sources = _sources(module, spec)
     if isinstance(built, Tokenizer):
-        if module.name in spec.needed(generator.name for generator in generators):
+        generators = [other.name for other in spec.modules if other.type == "hf.Generate"]
+        if module.name in spec.needed(generators):
             built.tokenizer.truncation_side = "left"  # a prompt ends with its question
-    elif isinstance(built, Decode):
-        sources = _sources(module, spec)
-        timed = [source for source in sources if source.args.get("return_timestamps")]
-        built.shows_timestamps = any(source in generators for source in timed)
-    elif isinstance(built, Pool | Labels) and len(module.references) == 1:
-        models = [source for source in _sources(module, spec) if _is_tokenized(source, spec)]
+    if isinstance(built, Decode):
+        built.shows_timestamps = any(source.args.get("return_timestamps") for source in sources)
+    if isinstance(built, Pool | Labels) and len(module.references) == 1:
+        models = [source for source in sources if _is_tokenized(source, spec)]
         built.lacks_mask = bool(models) and module.references != (models[0].name,)
     if isinstance(built, Labels):
-        for model in (source for source in _sources(module, spec) if source.type == "hf.Model"):
+        for model in (source for source in sources if source.type == "hf.Model"):
             found = problem_type_of(model, spec, len(built.labels), built.problem_type)
             built.problem_type = found or built.problem_type
-    elif isinstance(built, Model) and not isinstance(built, Generate) and built.own_loss:
-        built.is_tokenized = _is_tokenized(module, spec)
-        tokenizers = [s.name for s in _sources(module, spec) if s.type == "hf.Tokenizer"]
-        ids = [f"{tokenizer}.input_ids" for tokenizer in tokenizers]
-        built.has_tokenized_labels = argument_of(module, "labels") in ids
-        if tokenizers and not built.is_tokenized:
-            built.own_loss = replace(built.own_loss, is_certain=False)
-        readers = [other.type for other in spec.modules if other.references == (module.name,)]
-        is_per_token = built.own_loss.over in ("tokens", "next tokens")
-        built.hands_on_mask = built.is_tokenized and (
-            "hf.Pool" in readers or ("hf.Labels" in readers and is_per_token)
-        )
+    if isinstance(built, Model):
+        _refuse_random_answers(built, module, spec)
+        _refuse_to_train_ties(built, module, spec)
+        if not isinstance(built, Generate):
+            _tell_of_padding(built, module, spec)
     return built
+
+
+def _tell_of_padding(built: Model, module: ModuleSpec, spec: PipelineSpec) -> None:
+    if built.own_loss is None:
+        return
+    built.is_tokenized = _is_tokenized(module, spec)
+    tokenizers = [s.name for s in _sources(module, spec) if s.type == "hf.Tokenizer"]
+    ids = [f"{tokenizer}.input_ids" for tokenizer in tokenizers]
+    built.has_tokenized_labels = argument_of(module, "labels") in ids
+    if tokenizers and not built.is_tokenized:
+        built.own_loss = replace(built.own_loss, is_certain=False)
+    readers = [other.type for other in spec.modules if other.references == (module.name,)]
+    is_per_token = built.own_loss.over in ("tokens", "next tokens")
+    built.hands_on_mask = built.is_tokenized and (
+        "hf.Pool" in readers or ("hf.Labels" in readers and is_per_token)
+    )
+
+
+def _refuse_random_answers(built: Model, module: ModuleSpec, spec: PipelineSpec) -> None:
+    """Unless the spec shows that the weights which a checkpoint lacks are to be trained or loaded."""
+    if spec.loss or spec.weights or module.args.get("num_labels"):
+        return
+    read = [*spec.outputs, *(name for other in spec.modules for name in other.references)]
+    pooler = [name for name in built.untrained if "pooler" in name.split(".")]
+    is_pooler_read = f"{module.name}.pooler_output" in read or "submodule" in module.args
+    if random := without_optional(built.untrained) or (is_pooler_read and pooler):
+        field = f"modules.{module.name}.args"
+        raise SpecError(
+            f"{field}: its checkpoint lacks {listed(random, 1)}, so its answers would be random; "
+            "name a model that was trained for this, or give num_labels to train a new head",
+            field,
+        )
+    built.hides_pooler = bool(pooler)
+
+
+def _refuse_to_train_ties(built: Model, module: ModuleSpec, spec: PipelineSpec) -> None:
+    """Each submodule is a copy. That is exact until a tied weight gets a gradient in one."""
+
+    def refuse(own: str, other: str, _: Tensor) -> None:
+        raise ModuleError(
+            f"'{own}' of module '{module.name}' is tied to a weight of module '{other}', and "
+            "training would part them; use one hf.Model with a device_map, or freeze both"
+        )
+
+    for other in spec.modules:
+        if other.type == "hf.Model" and other.args.get("name") == module.args["name"]:
+            for outside, own in built.ties.items():
+                weight = built.model.get_parameter(own)
+                if outside.startswith(f"{other.args.get('submodule')}.") and weight.requires_grad:
+                    weight.register_hook(partial(refuse, own, other.name))
 
 
 def problem_type_of(

@@ -1,0 +1,3 @@
+from tests.split.conftest import pretrained
+
+__all__ = ["pretrained"]

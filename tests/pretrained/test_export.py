@@ -1,0 +1,78 @@
+"""An exported classifier gives the trained one's scores, in transformers' own pipeline."""
+
+import json
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from typer.testing import CliRunner
+
+from hetero.cli.main import app
+from hetero.errors import SpecError
+from tests.pretrained.support import TEXTS, answer, hf, running, save, spec_of, transformers
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*starts with random values")
+
+ONE, MANY, NUMBER = torch.tensor([0, 1, 2, 0, 1]), torch.eye(5)[:, :3], torch.arange(5.0)[:, None]
+SCORES = {"softmax": lambda x: x.softmax(1), "sigmoid": torch.sigmoid, "none": torch.clone}
+
+
+class OwnLoss(nn.Module):
+    def forward(self, logits, target):
+        return nn.functional.binary_cross_entropy_with_logits(logits, target)
+
+
+def export(folder, base, loss, target, **args):
+    """Gives the trained model's logits."""
+    save(folder / "base", base, **({"pad_token_id": None} if "GPT2" in base else {}))
+    inputs = {key: f"tokens.{key}" for key in ("input_ids", "attention_mask")}
+    inputs |= {} if loss else {"labels": "y"}
+    args |= {"task": "sequence-classification", "num_labels": 1 if target is NUMBER else 3}
+    modules = [
+        hf("tokens", "Tokenizer", folder / "base", "text"),
+        hf("model", "Model", folder / "base", inputs, **args),
+        *([{"name": "error", "type": loss, "inputs": ["model.logits", "y"]}] if loss else []),
+    ]
+    fields = {
+        "inputs": {"text": {"dtype": "string"}, "y": {"dtype": str(target.dtype).split(".")[1]}},
+        "outputs": "model.logits",
+        "loss": "error" if loss else "model.loss",
+        "optimizer": "Adam",
+    }
+    (folder / "spec.json").write_text(json.dumps(spec_of(*modules, **fields)))
+    with running(*modules, **fields) as pipeline, torch.no_grad():
+        pipeline.train_step({"text": TEXTS, "y": target})
+        pipeline.save_checkpoint(folder / "run")
+        logits = pipeline(text=TEXTS, y=target)["model.logits"]
+    flags = [f"--checkpoint={folder / 'run'}", f"--output={folder / 'tuned'}"]
+    CliRunner().invoke(app, ["export", str(folder / "spec.json"), *flags], catch_exceptions=False)
+    return logits
+
+
+@pytest.mark.parametrize(
+    ("base", "loss", "target", "args", "score"),
+    [
+        ("BertModel", None, ONE, {}, "softmax"),
+        ("BertModel", None, MANY, {}, "sigmoid"),
+        ("BertModel", None, NUMBER, {}, "none"),
+        ("BertModel", "BCEWithLogitsLoss", MANY, {}, "sigmoid"),
+        ("BertModel", "BCEWithLogitsLoss", NUMBER, {}, "sigmoid"),
+        ("BertModel", "MSELoss", MANY, {}, "none"),
+        ("GPT2LMHeadModel", "CrossEntropyLoss", ONE, {}, "softmax"),
+        ("BertModel", f"{__name__}:OwnLoss", MANY, {"problem_type": "regression"}, "none"),
+    ],
+)
+def test_the_scores_are_those_that_were_trained(tmp_path, base, loss, target, args, score):
+    expected = SCORES[score](export(tmp_path, base, loss, target, **args)).amax(1)
+    tuned = str(tmp_path / "tuned")
+    modules = [hf(kind.lower(), kind, tuned) for kind in ("Tokenizer", "Model", "Labels")]
+    assert_close(answer(TEXTS, *modules)["score"], expected, atol=1e-4, rtol=1e-4)
+    results = transformers.pipeline("text-classification", tuned)(TEXTS, batch_size=3)
+    assert_close(torch.tensor([row["score"] for row in results]), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_loss_that_does_not_show_the_problem_type_is_refused(tmp_path):
+    with pytest.raises(SpecError, match=r"args\.problem_type"):
+        export(tmp_path, "BertModel", f"{__name__}:OwnLoss", MANY)
+    assert not (tmp_path / "tuned").exists()
