@@ -24,7 +24,7 @@ from hetero.modules.hf.loading import (
 )
 from hetero.modules.hf.model import PROBLEM_TYPES
 from hetero.modules.hf.padding import NO_PADDING_TOKEN
-from hetero.modules.hf.wiring import problem_type_of
+from hetero.modules.hf.wiring import argument_of, problem_type_of
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
 from hetero.storage.checkpoint import open_checkpoint
 from hetero.storage.state_dicts import ChunkedStateDict, Without, check_fit, copy
@@ -89,9 +89,8 @@ def _trained(spec: PipelineSpec, module: ModuleSpec, saved: TensorFile) -> Any:
     config = built.model.config
     if hasattr(config, "use_cache"):  # which hetero switches off for its own runs
         config.use_cache = pretrained(type(config), *_origin(module)).use_cache
-    classes = [each.classes for each in spec.inputs.values() if each.classes]
-    if len(classes) == 1 and len(classes[0]) == module.args.get("num_labels"):
-        config.id2label = dict(enumerate(classes[0]))
+    if classes := _classes(spec, module, config):
+        config.id2label = dict(enumerate(classes))
         config.label2id = {label: index for index, label in config.id2label.items()}
     kind = type(built.model).__name__
     if "Classification" in kind and not kind.endswith(
@@ -104,7 +103,8 @@ def _trained(spec: PipelineSpec, module: ModuleSpec, saved: TensorFile) -> Any:
 def _problem_type(spec: PipelineSpec, module: ModuleSpec, config: Any) -> str | None:
     """It decides between a softmax, a sigmoid and neither, and no weight records it."""
     found = problem_type_of(module, spec, config.num_labels, config.problem_type)
-    if found is None and module.name in spec.needed(spec.loss) and not _has_classes(spec, config):
+    is_trained = module.name in spec.needed(spec.loss)
+    if found is None and is_trained and not _has_one_class_a_row(spec, config):
         field = f"modules.{module.name}.args.problem_type"
         raise SpecError(
             f"{field}: the spec's loss does not show how the model's logits become scores; give "
@@ -114,7 +114,18 @@ def _problem_type(spec: PipelineSpec, module: ModuleSpec, config: Any) -> str | 
     return found or config.problem_type
 
 
-def _has_classes(spec: PipelineSpec, config: Any) -> bool:
+def _classes(spec: PipelineSpec, module: ModuleSpec, config: Any) -> list[str] | None:
+    """Those of its target. For a new head, also those of the one input that has any."""
+    logits = f"{module.name}.logits"
+    beside = [name for m in spec.modules if logits in m.references for name in m.references]
+    named = {name: given.classes for name, given in spec.inputs.items() if given.classes}
+    found = [named[name] for name in named if name in (argument_of(module, "labels"), *beside)]
+    if not found and "num_labels" in module.args:
+        found = list(named.values())
+    return found[0] if len(found) == 1 and len(found[0]) == config.num_labels else None
+
+
+def _has_one_class_a_row(spec: PipelineSpec, config: Any) -> bool:
     return any(
         len(declared.classes or ()) == config.num_labels and not declared.ragged
         for declared in spec.inputs.values()
@@ -142,6 +153,8 @@ def _save(spec: PipelineSpec, module: ModuleSpec, model: Any, folder: Path) -> N
     if preprocessor is not None:
         preprocessor.save_pretrained(folder)
     if (settings := sentence_settings(*_origin(reader))) is not None:
+        if reader.type == "hf.Tokenizer" and reader.args.get("max_length"):
+            settings["max_seq_length"] = reader.args["max_length"]
         (folder / SENTENCE_SETTINGS).write_text(json.dumps(settings))
 
 

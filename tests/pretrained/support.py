@@ -12,7 +12,8 @@ import hetero
 
 transformers = pytest.importorskip("transformers")
 
-WORDS = ["<start>", "<pad>", "<end>", "<unknown>", *"abcdefghijklmnopqrst"]
+# transformers reads stop strings with the help of the last.
+WORDS = ["<start>", "<pad>", "<end>", "<unknown>", *"abcdefghijklmnopqrs", "abcdef"]
 TEXTS = ["a b c d e f g", "h", "i j k", "l m n", "o p q r s"]
 SIZES = {
     "vocab_size": len(WORDS),

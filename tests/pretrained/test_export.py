@@ -23,6 +23,11 @@ class OwnLoss(nn.Module):
         return nn.functional.binary_cross_entropy_with_logits(logits, target)
 
 
+def export_run(folder):
+    flags = [f"--checkpoint={folder / 'run'}", f"--output={folder / 'tuned'}"]
+    CliRunner().invoke(app, ["export", str(folder / "spec.json"), *flags], catch_exceptions=False)
+
+
 def export(folder, base, loss, target, **args):
     """Gives the trained model's logits."""
     save(folder / "base", base, **({"pad_token_id": None} if "GPT2" in base else {}))
@@ -45,8 +50,7 @@ def export(folder, base, loss, target, **args):
         pipeline.train_step({"text": TEXTS, "y": target})
         pipeline.save_checkpoint(folder / "run")
         logits = pipeline(text=TEXTS, y=target)["model.logits"]
-    flags = [f"--checkpoint={folder / 'run'}", f"--output={folder / 'tuned'}"]
-    CliRunner().invoke(app, ["export", str(folder / "spec.json"), *flags], catch_exceptions=False)
+    export_run(folder)
     return logits
 
 
@@ -76,3 +80,19 @@ def test_a_loss_that_does_not_show_the_problem_type_is_refused(tmp_path):
     with pytest.raises(SpecError, match=r"args\.problem_type"):
         export(tmp_path, "BertModel", f"{__name__}:OwnLoss", MANY)
     assert not (tmp_path / "tuned").exists()
+
+
+def test_a_head_that_was_trained_again_has_its_new_classes_and_its_texts_length(tmp_path):
+    base, tuned = tmp_path / "base", tmp_path / "tuned"
+    save(base, "BertForSequenceClassification", id2label={0: "sad", 1: "glad"})
+    (base / "sentence_bert_config.json").write_text('{"max_seq_length": 8}')
+    modules = [hf("tokens", "Tokenizer", base, "text", max_length=4), hf("model", "Model", base)]
+    modules.append({"name": "error", "type": "CrossEntropyLoss", "inputs": ["model.logits", "y"]})
+    inputs = {"text": {"dtype": "string"}, "y": {"classes": ["ham", "spam"]}}
+    fields = {"inputs": inputs, "loss": "error", "optimizer": "Adam"}
+    with running(*modules, **fields) as pipeline:
+        pipeline.save_checkpoint(tmp_path / "run")
+    (tmp_path / "spec.json").write_text(json.dumps(spec_of(*modules, **fields)))
+    export_run(tmp_path)
+    assert transformers.AutoConfig.from_pretrained(tuned).id2label == {0: "ham", 1: "spam"}
+    assert answer(TEXTS, hf("tokens", "Tokenizer", tuned))["input_ids"].shape == (5, 4)

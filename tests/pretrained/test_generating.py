@@ -44,14 +44,15 @@ def test_each_prompt_gets_transformers_text_and_the_same_row_as_alone(tmp_path, 
         together = pipeline(text=TEXTS)
         assert_close(together["new"], torch.cat([pipeline(text=[text])["new"] for text in TEXTS]))
     for text, found in zip(TEXTS, together["said"], strict=True):
-        made = model.generate(ids_of(text), tokenizer=tokenizer, **options)[0]
+        prompt = tokenizer(text, return_tensors="pt")
+        made = model.generate(**prompt, tokenizer=tokenizer, **options)[0]
         start = 1 if model.config.is_encoder_decoder else len(text.split())
         assert found == tokenizer.decode(made[start:], skip_special_tokens=True)
 
 
 def test_a_prompt_keeps_its_end_and_must_leave_room(tmp_path):
     model = save(tmp_path, "GPT2LMHeadModel", {"model_max_length": 32})
-    options, prompt = {"max_new_tokens": 6, "min_new_tokens": 6}, "a b " * 14 + "t"
+    options, prompt = {"max_new_tokens": 6, "min_new_tokens": 6}, "a b " * 14 + "s"
     generate = hf("new", "Generate", tmp_path, **options)
     found = answer([prompt], hf("tokens", "Tokenizer", tmp_path, max_length=9), generate)
     assert_close(found, model.generate(ids_of(prompt)[:, -9:], **options)[:, 9:])
@@ -59,10 +60,11 @@ def test_a_prompt_keeps_its_end_and_must_leave_room(tmp_path):
         answer([prompt], hf("tokens", "Tokenizer", tmp_path), generate)
 
 
-def test_a_start_token_that_the_model_lacks_is_refused(tmp_path):
+@pytest.mark.parametrize("options", [{"decoder_start_token_id": 99}, {"return_timestamps": "word"}])
+def test_a_setting_that_cannot_be_obeyed_is_refused(tmp_path, options):
     save(tmp_path, "T5ForConditionalGeneration")
-    generate = hf("new", "Generate", tmp_path, decoder_start_token_id=99)
-    with pytest.raises(SpecError, match="decoder_start_token_id is 99; give 0 to 23"):
+    generate = hf("new", "Generate", tmp_path, **options)
+    with pytest.raises(SpecError, match=f"{next(iter(options))} is .*; give"):
         answer(TEXTS, hf("tokens", "Tokenizer", tmp_path), generate)
 
 
@@ -82,9 +84,8 @@ def test_a_whisper_transcript_of_many_windows_is_whole(tmp_path):
     with running(generate, inputs={"mel": {}, "mask": {"dtype": "int64"}}) as pipeline:
         found = pipeline(mel=mel, mask=mask)["new"].unbind()
     for row, tokens in enumerate(found):
-        alone = {"input_features": mel[row, None], "attention_mask": mask[row, None]}
-        expected = model.generate(**alone, return_timestamps=True)[0]
-        assert len(expected) > 16
+        expected = model.generate(mel[row, None, :, : mask[row].sum()], return_timestamps=True)[0]
+        assert row or len(expected) > 16
         assert tokens[tokens != 50].tolist() == expected[expected != 50].tolist()
 
 
@@ -134,3 +135,12 @@ def test_whispers_temperature_samples_by_the_seed(speech):
         assert pipeline(sound=speech[1:])["said"] == together[1:]
     with transcribing(seed=1, temperature=2.0) as pipeline:
         assert pipeline(sound=speech[1:])["said"] != together[1:]
+
+
+def test_a_ctc_transcript_keeps_its_doubled_letters(tmp_path):
+    (tmp_path / "vocab.json").write_text('{"<pad>": 0, "A": 1, "L": 2, "|": 3}')
+    tokenizer = transformers.Wav2Vec2CTCTokenizer(tmp_path / "vocab.json")
+    tokenizer.save_pretrained(tmp_path)
+    ids = [[1, 2, 2, 0, 2, 3, 1, 0]]
+    found = answer(ids, hf("said", "Decode", tmp_path), inputs={"text": {"dtype": "int64"}})
+    assert found == tokenizer.batch_decode(ids) == ["ALL A"]

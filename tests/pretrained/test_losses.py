@@ -62,8 +62,8 @@ def test_texts_as_their_own_labels_count_no_padding(tmp_path, side):
     with running(*modules, loss="model.loss", optimizer=SGD) as pipeline:
         for size in 1, 2, 5:
             assert pipeline.evaluate(batches_of({"text": TEXTS}, size))["loss"] == expected
-        with pytest.warns(match="a number of tokens that no input shows"):
-            assert pipeline.train_step({"text": TEXTS}, micro_batches=2)["loss"] == expected
+        step = pipeline.train_step({"text": TEXTS}, micro_batches=2)
+    assert step["loss"] == expected and "a number of tokens that no input shows" in step["note"]
 
 
 class MeanOverRows(nn.Module):

@@ -1,6 +1,7 @@
 """Where a text is cut, and that padding changes no answer, beside transformers on a text alone."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.testing import assert_close
 from hetero.errors import ModuleError, SpecError
 from tests.pretrained.support import TEXTS, answer, hf, ids_of, running, save, transformers
 
-LONG = "a b " * 20 + "t"
+LONG = "a b " * 20 + "s"
 
 
 @pytest.mark.parametrize("tokenizer", [{"model_max_length": 32}, {}], ids=["limit", "no limit"])
@@ -58,13 +59,22 @@ def test_sentence_transformers_may_ask_for_lower_case(tmp_path):
 
 def test_a_hub_model_is_cut_at_its_own_length_and_loaded_at_a_revision(pretrained):
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    commit = pretrained(transformers.AutoConfig, name)._commit_hash
+    pretrained(transformers.AutoConfig, name)
+    commit = Path(transformers.utils.cached_file(name, "config.json")).parent.name
     found = answer(["bread " * 400], hf("tokens", "Tokenizer", name, revision=commit))
     assert found["input_ids"].shape == (1, 256)
 
 
-def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
-    transformers.BertConfig().save_pretrained(tmp_path)
+@pytest.mark.parametrize("texts", [[""], ["a b", ""]], ids=str)
+def test_a_text_of_no_tokens_is_refused_in_any_batch(tmp_path, texts):
+    save(tmp_path, "GPT2Model")
+    with pytest.raises(ModuleError, match="has no tokens"):
+        answer(texts, hf("tokens", "Tokenizer", tmp_path), hf("model", "Model", tmp_path))
+
+
+@pytest.mark.parametrize("config", ["BertConfig", "ResNetConfig"])
+def test_a_folder_without_a_tokenizer_is_refused(tmp_path, config):
+    getattr(transformers, config)().save_pretrained(tmp_path)
     with pytest.raises(SpecError, match="has no tokenizer"):
         answer(TEXTS, hf("tokens", "Tokenizer", tmp_path))
 
@@ -72,7 +82,10 @@ def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize(
     ("family", "padding"),
-    [("GPT2", None), ("GPT2", 2), ("Llama", None), ("Llama", 1), ("Bert", 1), ("Roberta", 1)],
+    [
+        *[("GPT2", None), ("GPT2", 2), ("Llama", None), ("Llama", 1)],
+        *[("Bert", 1), ("Roberta", 1), ("FNet", 1)],
+    ],
 )
 def test_a_classifier_gives_each_text_its_answer_alone(tmp_path, family, padding, side):
     tokenizer = {"padding_side": side} | ({} if padding == 1 else {"pad_token": None})

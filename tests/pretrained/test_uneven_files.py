@@ -89,6 +89,7 @@ def test_a_job_whose_first_clips_are_alike_gives_each_its_answer(tmp_path, head,
     assert_close(found, [alone(samples).logits[0] for samples, _ in clips], atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:At least one mel filter")
 def test_a_clip_that_its_processor_would_cut_is_refused(tmp_path):
     transformers.ASTFeatureExtractor(max_length=100).save_pretrained(tmp_path)
     with running(hf("features", "Processor", tmp_path), inputs=FILES) as pipeline:

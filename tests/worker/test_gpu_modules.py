@@ -5,6 +5,8 @@ import torch
 from torch import nn, tensor
 
 from hetero.kernels import L1Cost, L1Penalty
+from hetero.modules.calling import Invocation
+from hetero.spec import ModuleSpec
 from hetero.worker import gpu_modules
 from hetero.worker.gpu_modules import prepare_for_gpu
 
@@ -108,3 +110,38 @@ def test_only_a_worker_with_an_l1_cost_loads_the_kernel(monkeypatch, inner, load
     monkeypatch.setattr(gpu_modules, "load_kernel", loaded.append)
     prepare_for_gpu([Outer(inner)], torch.device("cuda", 0))
     assert len(loaded) == loads
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize("convert", [torch.jit.script, lambda m: torch.jit.trace(m, LOGITS)])
+def test_torchscript_is_left_as_it_is(convert):
+    plain = nn.Sequential(nn.Linear(3, 2), nn.ReLU())
+    assert torch.equal(prepared(convert(plain))(LOGITS), plain(LOGITS))
+
+
+def test_cpu_tensors_from_a_module_on_the_same_worker_are_moved_to_its_device():
+    spec = ModuleSpec(name="m", type="Identity", inputs=["tokens", "ids"], cast_in=False)
+    invocation = Invocation(spec, torch.float32, torch.device("meta"))
+    tokens, ids = invocation.call(lambda *given: given, [{"ids": tensor([1])}, tensor([2])])
+    assert tokens["ids"].is_meta and ids.is_meta and ids.dtype is torch.int64
+
+
+def test_generation_checks_the_prompt_and_not_the_ids_that_the_model_made(monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1)
+    model, options = transformers.GPT2LMHeadModel(config).eval(), {"max_new_tokens": 6}
+    expected, checked, check_ids = (
+        model.generate(tensor([[1, 2]]), **options),
+        [],
+        gpu_modules.check_ids,
+    )
+    prepared(model)
+    with pytest.raises(IndexError, match="id 9 is out of range"):
+        model.generate(tensor([[1, 9]]), **options)
+    monkeypatch.setattr(
+        gpu_modules, "check_ids", lambda ids, *more: checked.append(ids) or check_ids(ids, *more)
+    )
+    assert torch.equal(model.generate(tensor([[1, 2]]), **options), expected)
+    assert [ids.tolist() for ids in checked] == [[[1, 2]], [[0, 1]]]  # and its positions
+    with pytest.raises(IndexError, match="id 9 is out of range"):
+        model(tensor([[9]]))

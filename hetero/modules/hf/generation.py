@@ -130,7 +130,8 @@ class Generate(Model):
     def _groups(self, inputs: dict[str, Tensor]) -> list[list[int]]:
         """The rows that can be generated together."""
         rows = range(len(next(iter(inputs.values()))))
-        if self._samples or self._overruns_stop_strings():
+        is_recurrent = self.model.config.model_type == "rwkv"  # its cache mixes a batch's rows
+        if self._samples or is_recurrent or self._overruns_stop_strings():
             return [[row] for row in rows]
         if "input_ids" not in inputs or not self._minds_padding():
             return [list(rows)]
@@ -203,6 +204,8 @@ def _check_keywords(keywords: Mapping[str, Any]) -> None:
             raise SpecError(f"hf.Generate has no argument {key!r:.60}{hint}")
         if key in _LIMITS and not (type(value) is int and 0 < value <= _LIMITS[key]):
             raise SpecError(f"{key} is {value!r:.60}; give a number from 1 to {_LIMITS[key]:,}")
+        if key == "return_timestamps" and not isinstance(value, bool | None):
+            raise SpecError(f"{key} is {value!r:.60}; give true, for each segment's, or false")
 
 
 def _unpadded(inputs: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,10 +1,12 @@
 """Loads a pretrained model's parts, without running any code that comes with it."""
 
+import contextlib
 import copy
 import json
 import logging
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,10 @@ SENTENCE_SETTINGS = "sentence_bert_config.json"
 
 # The cache makes a path of it, so no part may be "..", nor the first one empty.
 _REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
+_TOKENIZER_FILES = (
+    *("tokenizer_config.json", "tokenizer.json"),
+    *("vocab.txt", "vocab.json", "spiece.model"),
+)
 _OLDER_SENTENCE_MODELS = ("roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 
 
@@ -58,30 +64,32 @@ def pretrained(kind: Any, name: str, revision: str | None, **options: Any) -> An
 
 def find_tokenizer(name: str, revision: str | None) -> Any:
     """None if the model comes without one."""
-    files = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json", "spiece.model")
-    if any(_find_file(name, revision, file) for file in files):
-        return load_tokenizer(name, revision)
-    return None
+    return load_tokenizer(name, revision) if _has_any(name, revision, _TOKENIZER_FILES) else None
 
 
 def load_tokenizer(name: str, revision: str | None) -> Any:
-    tokenizer = pretrained(import_transformers().AutoTokenizer, name, revision)
-    # Without its files, transformers makes up one that knows no word.
-    files = tokenizer.vocab_files_names.values()
-    if files and not any(_find_file(name, revision, file) for file in (*files, "tokenizer.json")):
-        raise SpecError(f"{name!r:.100} has no tokenizer; save one there, or name the model's own")
-    return tokenizer
+    """Without its files, transformers makes up one that knows no word, or blames a library."""
+    try:
+        tokenizer = pretrained(import_transformers().AutoTokenizer, name, revision)
+        files = tokenizer.vocab_files_names.values()
+        if not files or _has_any(name, revision, ["tokenizer.json", *files]):
+            return tokenizer
+    except (TypeError, ValueError):
+        if _has_any(name, revision, _TOKENIZER_FILES):
+            raise
+    raise SpecError(f"{name!r:.100} has no tokenizer; save one there, or name the model's own")
 
 
 def load_processor(name: str, revision: str | None) -> Any:
     """With its tokenizer, unless the model has none, as a classifier of sound does not."""
     transformers = import_transformers()
-    try:
+    settings = _read_json(name, revision, "preprocessor_config.json")
+    if settings is None:
         return pretrained(transformers.AutoProcessor, name, revision)
-    except (OSError, TypeError, ValueError):
-        settings = _read_json(name, revision, "preprocessor_config.json")
-        if settings is None:
-            raise
+    with contextlib.suppress(OSError, TypeError, ValueError):
+        whole = pretrained(transformers.AutoProcessor, name, revision)
+        if not isinstance(whole, transformers.PreTrainedTokenizerBase):  # as a captioner's is
+            return whole
     is_sound = "sampling_rate" in settings
     kind = transformers.AutoFeatureExtractor if is_sound else transformers.AutoImageProcessor
     return pretrained(kind, name, revision)
@@ -102,6 +110,10 @@ def _read_json(name: str, revision: str | None, file: str) -> dict[str, Any] | N
         return None if path is None else dict(json.loads(Path(path).read_bytes()))
     except (TypeError, ValueError) as error:
         raise SpecError(f"its {file} is damaged ({error}); download or save it again") from None
+
+
+def _has_any(name: str, revision: str | None, files: Iterable[str]) -> bool:
+    return any(_find_file(name, revision, file) for file in files)
 
 
 def _find_file(name: str, revision: str | None, file: str) -> str | None:

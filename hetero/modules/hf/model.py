@@ -22,6 +22,7 @@ from hetero.modules.hf.padding import (
     check_length,
     labels_without_padding,
     positions_of,
+    without_padding,
 )
 from hetero.modules.hf.uneven import is_uneven, joined, rows_of
 
@@ -100,6 +101,9 @@ class Model(nn.Module):
             args, kwargs = args[1:], {**args[0], **kwargs}
         if self._is_whole and len(args) <= len(self._parameters_in_order):
             inputs = dict(**dict(zip(self._parameters_in_order, args, strict=False)), **kwargs)
+            takes_mask = "attention_mask" in self._parameters_in_order  # FNet does not
+            if self.is_tokenized and not takes_mask and "labels" not in inputs:
+                inputs = without_padding(inputs)
             is_even = not any(map(is_uneven, inputs.values()))
             return self._of_batch(inputs) if is_even else self._row_by_row(inputs)
         check_length(args[0] if args else kwargs.get("input_ids"), self._positions)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from hetero.adapters import ragged
 from hetero.errors import ModuleError
 
 IGNORED = -100
@@ -58,6 +59,13 @@ def with_padding_moved(inputs: dict[str, Any], to_front: bool) -> dict[str, Any]
     return inputs | {key: inputs[key].gather(1, places) for key in _PER_TOKEN if key in inputs}
 
 
+def without_padding(inputs: dict[str, Any]) -> dict[str, Any]:
+    """As jagged tensors."""
+    kept = inputs["attention_mask"] != 0
+    keys = [key for key in _PER_TOKEN if key in inputs]
+    return inputs | {key: ragged.with_lengths(inputs[key][kept], kept.sum(1)) for key in keys}
+
+
 class PaddingRules:
     """A classifier reads a text at its first token or at its last, so either side can be wrong."""
 
@@ -87,7 +95,7 @@ class PaddingRules:
             inputs["input_ids"] = inputs["input_ids"].masked_fill(is_after_text, self._filler)
         if kept[:, 0].all():
             return inputs
-        if self._is_classifier and not kept.any(1).all():
+        if (self._is_classifier or "labels" not in inputs) and not kept.any(1).all():
             raise _no_tokens()
         if not self._takes_positions:
             return inputs

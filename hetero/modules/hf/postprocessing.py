@@ -70,10 +70,10 @@ class Decode(nn.Module):
         if tokens.ndim != 2 or tokens.is_floating_point():
             raise ModuleError("hf.Decode takes rows of token ids, such as hf.Generate gives")
         options = {"decode_with_timestamps": True} if self.shows_timestamps else {}
-        return [
-            self.tokenizer.decode(row[row != IGNORED].tolist(), skip_special_tokens=True, **options)
-            for row in tokens.cpu().unbind()
-        ]
+        # CTC's padding token is what tells a doubled letter from a long one.
+        options["skip_special_tokens"] = not type(self.tokenizer).__name__.endswith("CTCTokenizer")
+        rows = (row[row != IGNORED].tolist() for row in tokens.cpu().unbind())
+        return [self.tokenizer.decode(row, **options) for row in rows]
 
 
 class Labels(nn.Module):

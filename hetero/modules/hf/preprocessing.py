@@ -56,6 +56,8 @@ class Tokenizer(nn.Module):
         tokens = dict(
             self.tokenizer(*columns, return_tensors="pt", return_attention_mask=True, **options)
         )
+        if self.max_length and tokens["input_ids"].shape[1] > self.max_length:
+            raise ModuleError(f"a max_length of {most} cannot hold its special tokens; raise it")
         if self.max_length is None and tokens["input_ids"].shape[1] > self._limit:
             what = "text" if text_pair is None else "pair of texts"
             row = int(tokens["attention_mask"].sum(1).argmax())

@@ -32,7 +32,8 @@ def fit_to_spec(built: nn.Module, module: ModuleSpec, spec: PipelineSpec) -> nn.
         if module.name in spec.needed(generators):
             built.tokenizer.truncation_side = "left"  # a prompt ends with its question
     if isinstance(built, Decode):
-        built.shows_timestamps = any(source.args.get("return_timestamps") for source in sources)
+        before = [other for other in spec.modules if other.name in spec.needed([module.name])]
+        built.shows_timestamps = any(other.args.get("return_timestamps") for other in before)
     if isinstance(built, Pool | Labels) and len(module.references) == 1:
         models = [source for source in sources if _is_tokenized(source, spec)]
         built.lacks_mask = bool(models) and module.references != (models[0].name,)
@@ -73,9 +74,10 @@ def _refuse_random_answers(built: Model, module: ModuleSpec, spec: PipelineSpec)
     is_pooler_read = f"{module.name}.pooler_output" in read or "submodule" in module.args
     if random := without_optional(built.untrained) or (is_pooler_read and pooler):
         field = f"modules.{module.name}.args"
+        new = "" if isinstance(built, Generate) else ", or give num_labels to train a new head"
         raise SpecError(
             f"{field}: its checkpoint lacks {listed(random, 1)}, so its answers would be random; "
-            "name a model that was trained for this, or give num_labels to train a new head",
+            f"name a model that was trained for this{new}",
             field,
         )
     built.hides_pooler = bool(pooler)
