@@ -19,6 +19,11 @@ from hetero.pipeline.rows.agreement import tolerance_for
 from hetero.scheduler import Plan
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
 
+_AVERAGE_OVER_ELEMENTS = (
+    *("MSELoss", "L1Loss", "SmoothL1Loss", "HuberLoss"),
+    *("BCELoss", "BCEWithLogitsLoss", "SoftMarginLoss", "PoissonNLLLoss"),
+)
+
 
 def check_can_evaluate(spec: PipelineSpec) -> None:
     if not spec.evaluated:
@@ -125,6 +130,9 @@ class BatchingCheck:
             needed = spec.needed([reference])
             types = [module.type for module in spec.modules if module.name in needed]
             return not own.is_certain or any(map(is_foreign, types))
+        tokenizers = {module.name for module in spec.modules if module.type == "hf.Tokenizer"}
+        if all(tokenizers.intersection(spec.needed([name])) for name in loss.references):
+            return True  # with no target to say otherwise, it may count the padding
         return bool(is_foreign(loss.type) or loss.reduction or not splitter.reduction_of(reference))
 
     def _check(self, batch: Batch, outputs: Batch) -> None:
@@ -192,6 +200,9 @@ def _divisor_of(loss: ModuleSpec, batch: Batch, outputs: Batch) -> float:
     """Of a mean. Inputs may differ in length, as ids and offsets do, so its own target counts."""
     if loss.type in AVERAGE_OVER_TARGETS and not outputs[targets_of(loss)].is_floating_point():
         return weight_of_targets(loss, outputs[targets_of(loss)])
+    given = [batch[name] for name in loss.references if name in batch and has_rows(batch[name])]
+    if given and loss.type in _AVERAGE_OVER_ELEMENTS:  # batches may differ in width
+        return max(value.numel() for value in given)
     lengths = {name: len(value) for name, value in batch.items() if has_rows(value)}
     own = [lengths[each] for each in loss.references if each in lengths]
     return min(own or lengths.values(), default=1)

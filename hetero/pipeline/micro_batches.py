@@ -164,7 +164,7 @@ class BatchSplitter:
 
 
 def own_losses(spec: PipelineSpec, driver: Driver) -> dict[str, OwnLoss]:
-    """Of the hf.Models, by name. Their workers are asked, as only their nodes may have the files."""
+    """Of the hf.Models, by name. Only their workers may have the files, so those are asked."""
     if not (spec.loss and any(module.type == "hf.Model" for module in spec.modules)):
         return {}
     answers = driver.call_each([replicas[0] for replicas in driver.replicas], _own_losses_on)

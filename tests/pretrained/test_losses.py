@@ -103,3 +103,22 @@ def test_a_users_loss_is_that_of_the_whole_or_refused(kind, reduction, is_right,
         else:
             with pytest.raises(SpecError, match="changes with the batch size"):
                 pipeline.evaluate(batches_of(data, size))
+
+
+def test_a_mean_over_elements_counts_those_of_each_batch():
+    batches = [{"x": torch.randn(2, width), "y": torch.randn(2, width)} for width in (1, 9)]
+    errors = torch.cat([(batch["x"] - batch["y"]).flatten() for batch in batches])
+    module = {"name": "error", "type": "MSELoss", "inputs": ["x", "y"]}
+    with running(module, inputs={"x": {}, "y": {}}, loss="error") as pipeline:
+        assert pipeline.evaluate(batches)["loss"] == pytest.approx(errors.square().mean().item())
+
+
+def test_a_loss_that_counts_a_tokenizers_padding_is_refused(tmp_path):
+    save(tmp_path, "BertModel")
+    modules = hf("tokens", "Tokenizer", tmp_path), hf("model", "Model", tmp_path)
+    size = {"name": "size", "type": "L1Cost", "inputs": "model.last_hidden_state"}
+    with (
+        running(*modules, size, loss="size") as pipeline,
+        pytest.raises(SpecError, match="changes with the batch size"),
+    ):
+        pipeline.evaluate(batches_of({"text": TEXTS}, 2))

@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 from torch.testing import assert_close
+from typer.testing import CliRunner
 
+from hetero.cli.main import app
 from hetero.errors import ModuleError, SpecError
-from tests.pretrained.support import TEXTS, answer, hf, ids_of, running, save, transformers
+from tests.pretrained.support import TEXTS, answer, hf, ids_of, running, save, spec_of, transformers
 
 LONG = "a b " * 20 + "s"
 
@@ -123,3 +125,17 @@ def test_labels_of_another_model_are_refused_with_both_counts(tmp_path):
     model = hf("model", "Model", tmp_path, num_labels=3)
     with pytest.warns(match="random"), pytest.raises(ModuleError, match=r"2 labels, .* have 3"):
         answer(TEXTS, hf("tokens", "Tokenizer", tmp_path), model, hf("best", "Labels", tmp_path))
+
+
+def test_in_a_job_a_long_text_costs_only_its_own_row(tmp_path):
+    model = save(tmp_path, "BertForSequenceClassification", {"model_max_length": 32})
+    modules = hf("tokens", "Tokenizer", tmp_path), hf("model", "Model", tmp_path)
+    (tmp_path / "spec.json").write_text(json.dumps(spec_of(*modules, outputs="model.logits")))
+    (tmp_path / "texts.csv").write_text("\n".join(["text", *TEXTS[:2], LONG, *TEXTS[2:]]))
+    flags = [f"--data={tmp_path / 'texts.csv'}", f"--output={tmp_path / 'out.jsonl'}"]
+    command = ["run", str(tmp_path / "spec.json"), *flags, "--in-process", "--on-error=skip"]
+    CliRunner().invoke(app, command, catch_exceptions=False)
+    rows = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    found = torch.tensor([row["model.logits"] for row in rows if row.get("model.logits")])
+    assert_close(found, torch.cat([model(ids_of(text)).logits for text in TEXTS]))
+    assert "max_length" in next(tmp_path.glob("*errors*")).read_text()

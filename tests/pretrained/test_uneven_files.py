@@ -10,6 +10,7 @@ from PIL import Image
 from torch.testing import assert_close
 from typer.testing import CliRunner
 
+import hetero
 from hetero.cli.main import app
 from hetero.errors import ModuleError
 from tests.pretrained.support import clip, hf, running, spec_of, transformers
@@ -114,3 +115,12 @@ def test_each_picture_gets_its_answer_alone_if_its_processor_keeps_its_shape(tmp
         expected.append(model(**processor(picture, return_tensors="pt")).logits)
     with running(*modules_of(tmp_path), inputs=FILES) as pipeline, torch.no_grad():
         assert_close(pipeline(file=files)["model"]["logits"], torch.cat(expected))
+
+
+def test_uneven_clips_cross_between_workers(tmp_path, ray_cluster):
+    alone = save_wav2vec2(tmp_path, "ForCTC")
+    features, model = modules_of(tmp_path)
+    spec = spec_of(features, model | {"device": "cuda"}, inputs=FILES, fallback="cpu")
+    with hetero.Pipeline(spec) as pipeline:
+        found = pipeline.submit({"file": [file for _, file in CLIPS]}).result()["model"]["logits"]
+    assert_close(list(found.unbind()), [alone(samples).logits[0] for samples, _ in CLIPS])

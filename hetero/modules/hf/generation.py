@@ -95,7 +95,7 @@ class Generate(Model):
         inputs.pop("token_type_ids", None)
         if "input_ids" in inputs:
             inputs = self._aligned(inputs)
-        made = {}
+        made: dict[int, Tensor] = {}
         for rows in self._groups(inputs):
             tokens = self._generate(_unpadded({key: value[rows] for key, value in inputs.items()}))
             made.update(zip(rows, self._padded(tokens), strict=True))
@@ -141,7 +141,7 @@ class Generate(Model):
         return list(by_length.values())
 
     def _overruns_stop_strings(self) -> bool:
-        """Only in a greedy search with an end token does transformers pad a row that has met one."""
+        """Only a greedy search with an end token pads a row that has met one."""
         pads = self._ends and self._filler != IGNORED and self._setting("num_beams") in (None, 1)
         return bool(self._setting("stop_strings")) and not pads
 

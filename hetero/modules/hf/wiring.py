@@ -66,7 +66,7 @@ def _tell_of_padding(built: Model, module: ModuleSpec, spec: PipelineSpec) -> No
 
 
 def _refuse_random_answers(built: Model, module: ModuleSpec, spec: PipelineSpec) -> None:
-    """Unless the spec shows that the weights which a checkpoint lacks are to be trained or loaded."""
+    """Unless the spec shows that what the checkpoint lacks is to be trained or loaded."""
     if spec.loss or spec.weights or module.args.get("num_labels"):
         return
     read = [*spec.outputs, *(name for other in spec.modules for name in other.references)]
