@@ -43,12 +43,13 @@ def spec_of(key: str) -> dict[str, Any]:
     """As the manual has it: a tokenizer on the CPU, and the model on a GPU if there is one."""
     model = MODELS[key]
     args = {"name": model.name}
+    cutting = args | {"max_length": 512}  # where `Plain` cuts
     return {
         "name": "model",
         "fallback": "cpu",
         "inputs": {"text": {"dtype": "string"}},
         "modules": [
-            {"name": "tokens", "type": "hf.Tokenizer", "args": args, "inputs": ["text"]},
+            {"name": "tokens", "type": "hf.Tokenizer", "args": cutting, "inputs": ["text"]},
             {"name": "model", "type": "hf.Model", "args": args, "device": "cuda"},
         ],
         "outputs": [f"model.{model.output}"],

@@ -230,7 +230,7 @@ def test_padding_never_shows(server, client, folder):
     for output, expect in expected.items():
         for requests in (alike, unlike):
             outcome = ask_until_decided(server, client, "texts", output, requests.copy, expect)
-            assert outcome == "merged" if output == "right.logits" else "pads each text" in outcome
+            assert outcome == "merged" if "logits" in output else "pads each text" in outcome
 
 
 def test_statistics_have_tritons_fields_and_their_times_add_up(server):
