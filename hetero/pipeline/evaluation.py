@@ -14,8 +14,8 @@ from hetero.modules import is_foreign
 from hetero.modules.hf.losses import DIVISOR
 from hetero.modules.metrics import Metric
 from hetero.modules.rows import AVERAGE_OVER_TARGETS, targets_of
+from hetero.pipeline.agreement import tolerance_for
 from hetero.pipeline.micro_batches import BatchSplitter, weight_of_targets
-from hetero.pipeline.rows.agreement import tolerance_for
 from hetero.scheduler import Plan
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
 
