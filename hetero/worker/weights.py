@@ -51,7 +51,8 @@ class Weights:
         sums = defaultdict[str, int](int)
         for chunk in chunks(state.describe()):
             for piece, tensor in zip(chunk, state.read(chunk), strict=True):
-                sums[piece[0]] = zlib.crc32(bytes_of(tensor.cpu()), sums[piece[0]])
+                if not tensor.is_meta:
+                    sums[piece[0]] = zlib.crc32(bytes_of(tensor.cpu()), sums[piece[0]])
         return dict(sums)
 
     def parameters(self) -> dict[str, nn.Parameter]:
