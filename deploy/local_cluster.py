@@ -33,6 +33,9 @@ def main() -> None:
         cluster = Cluster()
         stack.callback(cluster.shutdown)
         add_nodes(cluster, folder, node_folders, arguments)
+        # Without this note in its node's folder, a job joins any Ray that runs on this machine.
+        for node_folder in (folder, *node_folders):
+            (node_folder / "ray_current_cluster").write_text(cluster.address)
         # Only now, as each node sets a handler of its own that would end that node alone.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda *_: sys.exit(0))

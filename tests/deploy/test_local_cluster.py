@@ -29,6 +29,7 @@ class Double(torch.nn.Module):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("ray_cluster")  # another Ray on the machine, which the job must not join
 def test_the_printed_lines_lead_to_the_cluster_a_first_job_works_and_a_signal_ends_it(tmp_path):
     home, project, checkpoint = (tmp_path / name for name in ("home", "project", "checkpoint"))
     home.mkdir()
