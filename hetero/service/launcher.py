@@ -19,6 +19,7 @@ from hetero.pipeline.state_manager import digest_of_file
 from hetero.scheduler import fallback_notes
 from hetero.service.served_pipeline import ServedPipeline
 from hetero.service.settings import Settings
+from hetero.service.spec_policy import check_still_allowed
 from hetero.service.state import Given, Record, Store
 from hetero.spec import PipelineSpec, load_spec
 from hetero.spec.edits import with_edit
@@ -112,6 +113,7 @@ class Launcher:
             edited = load_spec(dict(edited) | {"weights": spec.weights})
         elif stored.spec.weights != last.spec.weights:
             edited = load_spec(dict(edited) | {"weights": stored.spec.weights})
+        check_still_allowed(edited, spec, self._settings)
         is_same_start = start in (last.start, self._identity_of(stored).get("start"))
         record = Record(edited, given=Given(spec, start))
         return self._edit(stored, record, is_same_start, _BY_COMMAND_LINE)

@@ -24,7 +24,7 @@ from hetero.scheduler import Plan
 from hetero.service.launcher import Launcher
 from hetero.service.served_pipeline import ServedPipeline
 from hetero.service.settings import Settings
-from hetero.service.spec_policy import enforce_policy
+from hetero.service.spec_policy import check_still_allowed, enforce_policy
 from hetero.service.state import Record, StateFolder, Store
 from hetero.spec import PipelineSpec
 
@@ -59,16 +59,19 @@ class Service:
         else:
             self._store = StateFolder(self.settings.state_dir)
             self._resources.callback(self._store.close)
-        self._launcher = Launcher(self.settings, self._store)
+        self._launcher = launcher = Launcher(self.settings, self._store)
         stored = {record.spec.name: record for record in self._store.records()}
         if not self.settings.in_process:
             connection = self._resources.enter_context(connect(self.settings.address))
             self._resources.enter_context(head.watching())
             if not connection.is_embedded:
-                self._launcher.patient_until = time.monotonic() + RESERVATION_FREED_SECONDS
+                launcher.patient_until = time.monotonic() + RESERVATION_FREED_SECONDS
         given = dict(zip(names, specs, strict=True))
         for name in dict.fromkeys([*stored, *given]):
-            self.pipelines[name] = self._launch_at_start(stored.get(name), given.get(name))
+            if name in given:
+                self.pipelines[name] = launcher.launch_given(given[name], stored.get(name))
+            else:
+                self.pipelines[name] = self._launch_stored(stored[name])
             self._store.purge(name)
 
     def close(self) -> None:
@@ -149,20 +152,13 @@ class Service:
     def _launch_for_client(self, spec: PipelineSpec) -> ServedPipeline:
         return self._launcher.launch(Record(enforce_policy(spec, self.settings)))
 
-    def _launch_at_start(self, stored: Record | None, given: PipelineSpec | None) -> ServedPipeline:
-        """One from the command line must start. Any other is listed as failed if it cannot."""
+    def _launch_stored(self, record: Record) -> ServedPipeline:
         try:
-            if stored is not None and stored.is_from_client:
-                enforce_policy(stored.spec, self.settings)
-            if given is not None:
-                return self._launcher.launch_given(given, stored)
-            assert stored is not None
-            return self._launcher.launch(stored)
+            check_still_allowed(record.spec, self._store.operators_spec(record), self.settings)
+            return self._launcher.launch(record)
         except HeteroError as error:
-            if given is not None or stored is None:
-                raise
-            logger.error("stored pipeline '%s' cannot start: %s", stored.spec.name, error)
-            return ServedPipeline(stored, self.settings, None, str(error))
+            logger.error("stored pipeline '%s' cannot start: %s", record.spec.name, error)
+            return ServedPipeline(record, self.settings, None, str(error))
 
     def _take_over(self, new: ServedPipeline, old: ServedPipeline) -> None:
         with self._launcher.discarding_on_error(new), self.scratch_file() as path:

@@ -55,6 +55,22 @@ def enforce_policy(spec: PipelineSpec, settings: Settings) -> PipelineSpec:
     return spec
 
 
+def check_still_allowed(
+    stored: PipelineSpec, operators: PipelineSpec | None, settings: Settings
+) -> None:
+    """Raises if a stored spec names code or a file that neither the operator's nor a flag does."""
+    spared = [(module.type, module.args) for module in operators.modules] if operators else []
+    try:
+        if stored.weights is not None and stored.weights != (operators and operators.weights):
+            _allowed_path(stored.weights, settings, "weights")
+        for module in stored.modules:
+            if (module.type, module.args) not in spared:
+                _allowed_module(module, settings)
+    except NotAllowedError as error:
+        message = f"the spec that a client stored as '{stored.name}' is no longer allowed: {error}"
+        raise NotAllowedError(message, error.field) from None
+
+
 def _most_replicas(spec: PipelineSpec, worker: str) -> int:
     names = filter(canonical_device, spec.workers) if is_auto_worker(worker) else [worker]
     return max((spec.workers[name].replicas for name in names if name in spec.workers), default=1)

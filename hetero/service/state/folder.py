@@ -40,19 +40,11 @@ class StateFolder(Store):
             self._opened = stack.pop_all()
 
     def records(self) -> list[Record]:
-        records = []
-        for text, id, given, model, command_line in self._database.execute(
-            "SELECT spec, id, given, model, command_line FROM pipelines WHERE is_current "
-            "ORDER BY rowid"
-        ):
-            spec = load_spec(json.loads(text))
-            is_operators = (
-                _given_in(given).spec == spec
-                if given
-                else command_line == whole_digest(model, spec)
-            )
-            records.append(Record(spec, id, is_stored=True, is_from_client=not is_operators))
-        return records
+        query = "SELECT spec, id FROM pipelines WHERE is_current ORDER BY rowid"
+        return [
+            Record(load_spec(json.loads(spec)), id, is_stored=True)
+            for spec, id in self._database.execute(query)
+        ]
 
     def begin(self, record: Record) -> StoredHistory:
         self._database.execute(
@@ -90,7 +82,16 @@ class StateFolder(Store):
         )
         if given is None:
             return given_in_version_2(record.spec, model, command_line, now)
-        return _given_in(given)
+        spec, start = json.loads(given)
+        return Given(load_spec(json.loads(spec)), start)
+
+    def operators_spec(self, record: Record) -> PipelineSpec | None:
+        ((given, model, command_line),) = self._database.execute(
+            "SELECT given, model, command_line FROM pipelines WHERE id = ?", record.id
+        )
+        if given is None:
+            return record.spec if whole_digest(model, record.spec) == command_line else None
+        return self.last_given(record, record.spec).spec
 
     def delete(self, name: str) -> None:
         self._database.execute("UPDATE pipelines SET is_current = 0 WHERE name = ?", name)
@@ -119,8 +120,3 @@ class StateFolder(Store):
             if (folder.name,) not in in_use:
                 shutil.rmtree(folder, ignore_errors=True)
         self._database.execute("DELETE FROM pipelines WHERE NOT is_current")
-
-
-def _given_in(text: str) -> Given:
-    spec, start = json.loads(text)
-    return Given(load_spec(json.loads(spec)), start)

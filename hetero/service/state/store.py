@@ -24,7 +24,6 @@ class Record:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     given: Given | None = None  # if this start comes from the command line
     is_stored: bool = field(default=False, compare=False)
-    is_from_client: bool = field(default=False, compare=False)  # of a stored one: it came over REST
 
 
 class Store:
@@ -53,6 +52,10 @@ class Store:
     def last_given(self, record: Record, now: PipelineSpec) -> Given:
         """What the command line last said of this name; if nothing, the record's own spec."""
         return Given(record.spec)
+
+    def operators_spec(self, record: Record) -> PipelineSpec | None:
+        """The spec that the command line last gave under this name, if it is known."""
+        return None
 
     def delete(self, name: str) -> None:
         """The pipeline will not come back, but it may go on writing until `purge`."""
