@@ -33,7 +33,9 @@ class Classifier(nn.Module):
 
 def as_own_model() -> dict[str, Any]:
     model = {"name": "scores", "type": f"{__name__}:Classifier", "inputs": "ids"}
-    return _spec("own", [model | {"device_map": {"front": "cpu", "scores": "cuda"}, "overlap": True}])
+    return _spec(
+        "own", [model | {"device_map": {"front": "cpu", "scores": "cuda"}, "overlap": True}]
+    )
 
 
 def as_modules() -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """`hetero run`."""
 
+import os
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -125,7 +126,8 @@ def _files_of(output: Path | None) -> list[Path]:
     """A list of bad rows that lies beside an unfinished job's folder is that job's own."""
     if output is None:
         return []
-    is_begun = output.resolve().with_name(f".{output.resolve().name}.job").exists()
+    folder, name = os.path.split(os.path.realpath(output))
+    is_begun = os.path.exists(f"{folder}/.{name}.job")
     return [output] if is_begun else [output, Path(f"{output}.errors.jsonl")]
 
 

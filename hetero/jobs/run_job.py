@@ -84,7 +84,8 @@ class RunJob:
     def compute(self, pipeline: Pipeline, after_batch: Callable[[], None]) -> None:
         store = self._store
         state = pipeline.state_manager
-        self._check(state.identity | {"weights": state.digest(is_untouched=True)})
+        weights = {"weights": state.digest(is_untouched=True)}
+        self._check(state.identity | identity_of_spec(self._spec) | weights)
         runner = BatchRunner(pipeline, self._options.batch_size)
         for result in runner.run(self._dataset, store.done_among, self._check_files):
             if not isinstance(result, BadRow):

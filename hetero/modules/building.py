@@ -12,7 +12,6 @@ from hetero.errors import HeteroError, SpecError, summarize
 from hetero.modules.arguments import check_arguments, prepare_arguments
 from hetero.modules.casting import cast_module
 from hetero.modules.catalogue import Factory, is_foreign
-from hetero.modules.generators import fork_python, seed_python
 from hetero.modules.hf import Generate, Model
 from hetero.spec import ModuleSpec
 
@@ -31,9 +30,8 @@ def build(module: ModuleSpec, factory: Factory, *, seed: int, dtype: str) -> nn.
 @contextlib.contextmanager
 def seeded(seed: int, name: str) -> Iterator[None]:
     digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
-    with generator_lock, torch.random.fork_rng(devices=[]), fork_python():
+    with generator_lock, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int.from_bytes(digest[:8], "little"))
-        seed_python(int.from_bytes(digest[:8], "little"))
         yield
 
 

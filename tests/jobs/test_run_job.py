@@ -262,7 +262,6 @@ def test_what_cannot_work_is_refused_before_any_is_done(pipeline, tmp_path):
     (tmp_path / "cut.parquet").write_bytes(b"PAR1")
     for error, words, arguments in [
         (InputError, "no column 'idd' for --keep; did you mean 'id'", (data, output, ["idd"])),
-        (SpecError, "the data itself", (data, data)),
         (TooLargeError, "over 300 times its size", (tmp_path / "bomb.csv.gz", output)),
         (UnreadableError, "not a whole gzip", (tmp_path / "cut.csv.gz", output)),
         (UnreadableError, "not a whole Parquet", (tmp_path / "cut.parquet", output)),
@@ -312,7 +311,7 @@ def test_other_data_spec_or_weights_are_refused_and_nothing_is_lost(pipeline, gi
     with pytest.raises(CheckpointError, match=r"the data changed: 20 rows .* --restart"):
         run_job(pipeline, *interrupted)
     save(data, records())
-    with pytest.raises(CheckpointError, match="the spec changed"):
+    with pytest.raises(CheckpointError, match="the spec's outputs changed"):
         run_job(giving("m.score"), *interrupted)
     pipeline = giving("m.score", "m.loud")
     pipeline.load_state_dict(weights | {"m.bias": weights["m.bias"] + 1})
@@ -337,6 +336,6 @@ def test_a_later_format_and_a_second_job_are_refused(pipeline, interrupted, tmp_
 
 def test_data_that_changes_under_a_job_gives_no_output(pipeline, tmp_path):
     data, output = save(tmp_path / "in.csv", records(8)), tmp_path / "out.csv"
-    with pytest.raises(InputError, match="changed while the job ran"):
+    with pytest.raises(InputError, match="changed while it was in use"):
         run_job(pipeline, data, output, after_batch=lambda: save(data, records(8)[::-1]))
     assert not output.exists()

@@ -20,9 +20,8 @@ from tests.server import wait_until
 def with_halves(spec, log):
     """A second model on the same worker."""
     halves = {"name": "halves", "type": TYPE.format("Halves"), "args": {"log": str(log)}}
-    spec["modules"].append(
-        halves | {"inputs": "label", "worker": "model", "device_map": {"second": "cuda"}}
-    )
+    halves |= {"inputs": "label", "worker": "model", "device_map": {"second": "cuda"}}
+    spec["modules"].append(halves | {"overlap": True})
     return spec | {"outputs": ["model", "halves"]}
 
 
@@ -34,6 +33,14 @@ def log(tmp_path_factory):
 @pytest.fixture(scope="module")
 def pipeline(ray_cluster, log):
     with hetero.Pipeline(with_halves(ranker_spec(), log)) as pipeline:
+        yield pipeline
+
+
+@pytest.fixture
+def overlapping(ray_cluster, log):
+    spec = with_halves(ranker_spec(), log)
+    spec["modules"][0]["overlap"] = True
+    with hetero.Pipeline(spec) as pipeline:
         yield pipeline
 
 
@@ -118,8 +125,9 @@ def test_a_run_that_ends_early_leaves_nothing_behind(pipeline, plain):
 
 
 @pytest.mark.slow
-def test_training_has_the_same_bits_through_a_kill_as_one_batch_after_another(pipeline, log):
+def test_training_has_the_same_bits_through_a_kill_as_one_batch_after_another(overlapping, log):
     """In one process nothing overlaps, so the order of every sum is the plain one."""
+    pipeline = overlapping
     threads = torch.get_num_threads()
     torch.set_num_threads(pipeline.plan.workers[0].replicas[0].threads)
     try:

@@ -3,6 +3,7 @@
 import cProfile
 import json
 import pstats
+import random
 import subprocess
 import sys
 
@@ -42,12 +43,15 @@ def test_a_profiler_sees_every_part(pipeline):
 
 def test_neither_sides_modes_nor_seeds_reach_the_other(pipeline):
     plain, data = plain_ranker(pipeline), inputs_of(batch(0))
-    with torch.autocast("cpu"), torch.inference_mode():
+    with torch.inference_mode():
         result = pipeline(**data)["model"]
     assert_close(result, plain(**data))
-    before = torch.get_rng_state()
+    with torch.autocast("cpu"), torch.no_grad():
+        assert_close(pipeline(**data)["model"], plain(**data))
+    before, pythons = torch.get_rng_state(), random.getstate()
     pipeline.train_step(batch(0), micro_batches=2)
     assert torch.equal(torch.get_rng_state(), before) and torch.is_grad_enabled()
+    assert random.getstate() == pythons
 
 
 def test_a_checkpoint_around_it(pipeline):

@@ -100,7 +100,7 @@ def check_steps(how, device_map, in_process):
         optimizer = torch.optim.SGD(plain.parameters(), lr=0.01)
         for x in torch.randn(3, 16, 4, generator=torch.Generator().manual_seed(0)):
             result = pipeline.train_step({"x": x}, micro_batches=4)
-            assert ("note" in result) == (how != "rows")
+            assert "note" in result
             optimizer.zero_grad()
             plain(x).abs().sum().backward()
             optimizer.step()

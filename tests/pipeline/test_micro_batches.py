@@ -141,25 +141,33 @@ def test_a_mean_that_is_not_over_rows_is_found_out_when_targets_are_first_ignore
     assert "module 'error'" in notes[2]
 
 
-def test_a_trial_lets_noise_pass_and_leaves_no_trace():
+@pytest.mark.parametrize(("noisy_input", "untried_parts"), [("x", 4), ("kept", 1)])
+def test_a_trial_lets_noise_pass_and_leaves_no_trace(noisy_input, untried_parts):
+    """A module that keeps books takes its batch whole."""
     modules = (
         module("kept", own("Bookkeeper"), "x"),
         module("audit", own("Audit"), "x"),
-        module("noisy", own("Noisy"), "kept"),
+        module("noisy", own("Noisy"), noisy_input),
         module("error", "MSELoss", "noisy", "x"),
     )
     optimizer = {"type": "SGD", "args": {"lr": 0.1}, "update_during_backward": True}
     untried = optimizer | {"allow_inexact_micro_batches": True}
     with contextlib.ExitStack() as stack:
         pipelines = [
-            stack.enter_context(pipeline_of({"x": {}}, *modules, outputs="audit", optimizer=each))
+            stack.enter_context(
+                pipeline_of({"x": {}}, *modules, outputs=["audit", "kept"], optimizer=each)
+            )
             for each in (optimizer, untried)
         ]
         for seed in range(2):
-            first, second = (p.train_step({"x": randn(8, 3, 4, seed=seed)}, 4) for p in pipelines)
-            assert first == second
+            batch = {"x": randn(8, 3, 4, seed=seed)}
+            first = pipelines[0].train_step(batch, 4)
+            assert bool(first.pop("note", None)) == (untried_parts == 1)
+            assert first == pipelines[1].train_step(batch, untried_parts)
         assert_close(*(each.state_dict() for each in pipelines), rtol=0, atol=0)
-        assert pipelines[0](x=[0.0])["audit"] == audit_after(16)
+        audits = [each.compute({"x": [0.0]}, ["audit"])["audit"] for each in pipelines]
+        assert audits[0] == audits[1]
+        assert audits[0]["counts"] == audit_after(16 * (noisy_input == "kept"))["counts"]
 
 
 def test_inputs_that_must_have_the_same_rows_are_refused_before_they_broadcast():

@@ -214,7 +214,7 @@ def test_limits_default_to_the_free_memory_and_never_exceed_it():
     ("spec", "needed"),
     [
         (spec_of(table(device="cuda")), r"4\.0 MiB.*'table'"),
-        (trained(linear("a", device="cuda")), r"4\.0 MiB.*optimizer state"),
+        (trained(linear("a", device="cuda")), r"5\.0 MiB.*optimizer state"),
         (spec_of(linear("a", device="cuda"), workers={"cuda": {"replicas": 4}}), "for 4 actors"),
     ],
 )
@@ -228,8 +228,8 @@ def test_what_a_gpu_has_no_room_for_is_refused(spec, needed):
 def test_a_spec_that_trains_is_still_served_by_a_gpu_that_only_holds_its_weights():
     spec, small = trained(linear("a", device="cuda")), with_gpus(3 * MIB)
     (note,) = planned(spec, cluster(small), for_training=False).notes
-    assert re.search(r"inference only.*needs 4\.0 MiB.*3\.0 MiB free", note)
-    plan = planned(spec, cluster(small, with_gpus(5 * MIB, name="roomy")), for_training=False)
+    assert re.search(r"inference only.*needs 5\.0 MiB.*3\.0 MiB free", note)
+    plan = planned(spec, cluster(small, with_gpus(6 * MIB, name="roomy")), for_training=False)
     assert (plan.notes, plan.bundles[0].node) == ((), "roomy")
     with pytest.raises(PlacementError, match=r"needs 1\.0 MiB.*1\.0 KiB free"):
         planned(spec, cluster(with_gpus(1024)), for_training=False)
@@ -250,7 +250,7 @@ def test_a_start_reads_the_gpus_memory_and_refuses_before_ray(monkeypatch):
     with pytest.raises(PlacementError, match=r"needs 4\.0 MiB.*3\.0 MiB free"):
         hetero.Pipeline(spec_of(table(device="cuda")))
     assert "inference only" in hetero.plan(trained(linear("a", device="cuda"))).notes[0]
-    with pytest.raises(PlacementError, match=r"needs 4\.0 MiB.*3\.0 MiB free"):
+    with pytest.raises(PlacementError, match=r"needs 5\.0 MiB.*3\.0 MiB free"):
         hetero.Pipeline(trained(linear("a", device="cuda")), for_training=True)
     with pytest.raises(PlacementError, match=r"needs 4\.0 MiB.*'0'.*3\.0 MiB free"):
         hetero.distribute(nn.Sequential(nn.Embedding(2048, 512)), {"0": "cuda"})

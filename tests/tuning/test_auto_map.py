@@ -49,9 +49,9 @@ def test_the_table_leaves_first():
 
 
 def test_an_optimizer_needs_room():
-    device_map = auto(Tower(), {"cuda": 600 * KIB}, optimizer=torch.optim.AdamW)
+    device_map = auto(Tower(), {"cuda": 750 * KIB}, optimizer=torch.optim.AdamW)
     held = [each.bytes for each in device_map.choices if each.device == "cuda" and each.bytes]
-    assert held == [256 * KIB] * 2
+    assert held == [320 * KIB] * 2  # five copies, at the peak of its foreach form
     with pytest.raises(SpecError, match="optimizer is 'Adm'"):
         auto(Tower(), None, optimizer="Adm")
 

@@ -95,14 +95,20 @@ def test_a_cost_for_each_call_makes_batches_larger_and_auto_plain(data):
     ],
 )
 def test_nothing_is_written_that_could_change_the_answers(data, modules, why):
-    outcome, told = tune(spec_of(*modules), data)
+    fields = spec_of(*modules, batching={"max_size": 32})
+    outcome, told = tune(fields, data)
     assert why in told
-    assert outcome.draft.fields == spec_of(*modules) and outcome.measured == outcome.before
+    assert outcome.draft.fields == fields and outcome.measured == outcome.before
+
+
+def test_it_does_not_claim_that_a_users_class_keeps_its_rows_apart(data):
+    outcome, told = tune(spec_of(sleep("a", device="cuda", each_call=0.002)), data)
+    assert "only you can say" in told and "batching" not in outcome.draft.fields
 
 
 def test_a_sample_that_every_batch_repeats_still_shows_that_rows_mix(data):
     data.write_text("\n".join(data.read_text().splitlines()[:5]))
-    fields = spec_of(sleep("a", "Centre", "cuda", each_call=0.002))
+    fields = spec_of(sleep("a", "Centre", "cuda", each_call=0.002), batching={"max_size": 32})
     outcome, told = tune(fields, data)
     assert "the answers differ with the batch" in told and outcome.draft.fields == fields
 
@@ -116,6 +122,7 @@ def test_batches_grow_only_while_the_chosen_device_has_room(data):
         outputs=["a", "b"],
         loss="cost",
         optimizer="SGD",
+        batching={"max_size": 32},
         max_memory={"cuda": "200KiB"},  # and a row's activations take 1 KiB
     )
     outcome, told = tune(fields, data)

@@ -57,7 +57,11 @@ LARGE = {
     "lane": run("y", SAFETENSORS),
     "application": run("y", SAFETENSORS, "Content-Encoding: identity"),
     "closing": run("y", SAFETENSORS, "Connection: close"),
-    "v2": message("POST /v2/models/wide/infer?a", body=json.dumps(V2_BODY).encode()),
+    "v2": message(
+        "POST /v2/models/wide/infer",
+        "Content-Encoding: identity",
+        body=json.dumps(V2_BODY).encode(),
+    ),
     "weights": message(f"GET {WEIGHTS}"),
     "pipelined": run("y", SAFETENSORS) * 3,
 }

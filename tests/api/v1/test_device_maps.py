@@ -28,7 +28,7 @@ def test_it_is_served_in_batches_and_the_page_shows_its_parts(rest_server, http,
             answers = list(pool.map(lambda x: client.run("split", {"x": x})["y"], requests))
         assert_close(torch.cat(answers), plain["y"](requests[:, 0]).detach())
         page = http.get("/status").text
-        assert "<td>y.linear1" in page and "y → y/cuda" in page and "y/cuda → y" in page
+        assert "y.linear1" in page and "y → y/cuda" in page and "y/cuda → y" in page
     finally:
         http.delete("/v1/pipelines/split")
 
