@@ -8,9 +8,9 @@ from functools import partial
 
 from torch import nn
 
-from hetero.modules import build, is_foreign
+from hetero.modules import build
 from hetero.modules.catalogue import Factory
-from hetero.modules.generators import seed_python
+from hetero.modules.generators import seeding_python
 from hetero.modules.hf.wiring import fit_to_spec
 from hetero.modules.shards import build_part
 from hetero.pipeline.split_modules import set_up_share
@@ -72,9 +72,8 @@ class PipelineSetup:
         seed, dtype = self.spec.seed, self.spec.dtype
         if isinstance(module, TablePart):
             return build_part(module, seed=seed, dtype=dtype)
-        if is_foreign(module.type):  # whatever its constructor seeds then stays so
-            seed_python(zlib.crc32(f"{seed}/{module.name}".encode()))
-        built = build(module, self.factories[module.name], seed=seed, dtype=dtype)
+        with seeding_python(zlib.crc32(f"{seed}/{module.name}".encode())):
+            built = build(module, self.factories[module.name], seed=seed, dtype=dtype)
         return fit_to_spec(built, module, self.spec)
 
     def _optimizers(

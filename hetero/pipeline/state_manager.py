@@ -297,8 +297,8 @@ class StateManager:
             )
         for address in driver.supervisor.changed_by_inference.intersection(addresses):
             raise UnavailableError(
-                f"worker '{address}' must be rebuilt, but its modules change saved buffers or extra "
-                "state in eval mode, which cannot be repeated; start again from saved weights"
+                f"worker '{address}' must be rebuilt, but its modules change saved buffers or "
+                "extra state in eval mode, which cannot be repeated; start again from saved weights"
             )
         base, changes = self._open_snapshot()
         self.step = changes.changes.step if changes else base.manifest.step if base else 0

@@ -308,7 +308,7 @@ def test_a_job_goes_on_with_any_batch_size(pipeline, interrupted):
 def test_other_data_spec_or_weights_are_refused_and_nothing_is_lost(pipeline, giving, interrupted):
     data, weights = interrupted[0], pipeline.state_dict()
     save(data, [*records()[:-1], records()[-1] | {"a": 12.75}])
-    with pytest.raises(CheckpointError, match=r"the data changed: 20 rows .* --restart"):
+    with pytest.raises(CheckpointError, match=r"the data changed, and 20 rows .* --restart"):
         run_job(pipeline, *interrupted)
     save(data, records())
     with pytest.raises(CheckpointError, match="the spec's outputs changed"):

@@ -81,11 +81,12 @@ class StoredHistory(History):
 
     def append(self, entry: Entry) -> None:
         texts, tensors = encode_batch(entry.batch)
+        outcome = entry.outcome and json.dumps(entry.outcome)
         row = self._id, entry.step, entry.micro_batches, texts, _checksum(texts, tensors), tensors
         with self._database.transaction() as database:
             database.execute(
                 "INSERT INTO journal VALUES (?, ?, ?, ?, ?, ?, ?)",
-                (*row, json.dumps(entry.outcome)),
+                (*row, outcome),
             )
             database.execute(
                 "UPDATE pipelines SET has_learned = 1 WHERE id = ? AND NOT has_learned", [self._id]
