@@ -29,7 +29,7 @@ ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 RUN pip install -c /opt/source/constraints.txt torch
 COPY pyproject.toml README.md /opt/source/
 COPY hetero /opt/source/hetero
-RUN pip install -c /opt/source/constraints.txt "/opt/source[cuda,hf,metrics,parquet]"
+RUN pip install -c /opt/source/constraints.txt "/opt/source[cuda,hf,metrics]"
 COPY examples /home/hetero/examples
 USER 1000:1000
 
@@ -38,6 +38,6 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install -c /opt/source/constraints.txt ${TORCH_INDEX:+--index-url $TORCH_INDEX} torch
 COPY pyproject.toml README.md /opt/source/
 COPY hetero /opt/source/hetero
-RUN pip install -c /opt/source/constraints.txt "/opt/source[hf,metrics,parquet]"
+RUN pip install -c /opt/source/constraints.txt "/opt/source[hf,metrics]"
 COPY examples /home/hetero/examples
 USER 1000:1000

@@ -5,6 +5,7 @@ import dataclasses
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
+from itertools import chain
 from numbers import Number
 from typing import Any
 
@@ -17,6 +18,7 @@ from hetero.errors import ConversionError
 _HOLDS_NO_TENSOR = (
     type(None), str, bytes, Number, Enum, range, slice, type(...), torch.dtype, torch.device,
 )  # fmt: skip
+_LONG = 16
 
 
 def map_tensors(
@@ -59,6 +61,8 @@ def _map(
 ) -> Any:
     if isinstance(value, leaves):
         return function(value)
+    if type(value) is list and len(value) > _LONG and _is_texts(value):
+        return value
     entries = _entries(value)
     if entries is None:
         if strict and not isinstance(value, _HOLDS_NO_TENSOR):
@@ -73,6 +77,14 @@ def _map(
         if torch.compiler.is_compiling() or new is not old:  # it cannot trace `is` on a tuple
             changes[key] = new
     return _rebuild(value, changes) if changes else value
+
+
+def _is_texts(items: list) -> bool:
+    """A batch of texts, of files, or of lists of those. Its loops run in C."""
+    kinds = set(map(type, items))
+    if kinds == {list}:
+        kinds = set(map(type, chain.from_iterable(items)))
+    return kinds <= {str, bytes}
 
 
 def _entries(value: Any) -> Iterable[tuple[Any, Any]] | None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,28 +11,32 @@ from typing import TYPE_CHECKING
 from hetero.errors import SpecError, UnreadableError
 
 if TYPE_CHECKING:
+    from hetero.data.stores import Location
     from hetero.spec import PipelineSpec
 
 _RAYS_COPIES = "/runtime_resources/working_dir_files/"
 
 
 def check_destinations(
-    written: Mapping[str, Path | list[Path] | None], loaded: "PipelineSpec", **read: Path | None
+    written: "Mapping[str, Location | list[Location] | None]",
+    loaded: "PipelineSpec",
+    **read: "Location | None",
 ) -> None:
     """`written` is by flag, and `read` by what the path holds. Flags may share a pipe."""
-    from hetero.spec.paths import local_path
-
-    given = {what: local_path(path, f"the {what}") for what, path in read.items() if path}
-    flags: dict[Path, str] = {}
+    given = {what: path for what, path in read.items() if path}
+    files_read = cache(lambda: list(_files_read(loaded, given)))
+    flags: dict[object, str] = {}
     for flag, paths in written.items():
         for path in filter(None, paths if isinstance(paths, list) else [paths]):
-            check_outlives_job(flag, path)
-            if os.path.exists(path) and not os.path.isfile(path):
-                continue
-            for what, each in _files_read(loaded, given) if os.path.exists(path) else ():
-                if os.path.exists(each) and path.samefile(each):
+            if isinstance(path, Path):
+                check_outlives_job(flag, path)
+                if os.path.exists(path) and not os.path.isfile(path):
+                    continue
+            if (own := _identity(path)) is not None and _is_file(path):
+                for what in (what for what, each in files_read() if _identity(each) == own):
                     raise SpecError(f"{path}: this is {what}; name another {flag}")
-            if (other := flags.setdefault(path.resolve(), flag)) != flag:
+            place = path.resolve() if isinstance(path, Path) else path
+            if (other := flags.setdefault(place, flag)) != flag:
                 raise SpecError(
                     f"{path}: both {other} and {flag} name this file; give each its own"
                 )
@@ -48,18 +53,33 @@ def check_outlives_job(flag: str, path: Path | None) -> None:
         )
 
 
-def check_outside_data(flag: str, folder: Path, *data: Path | None) -> None:
+def check_outside_data(flag: str, folder: Path, *data: "Location | None") -> None:
     """What is written in a folder of data would be read as data the next time."""
-    for each in (each.resolve() for each in data if each and each.is_dir()):
+    for each in (each.resolve() for each in data if isinstance(each, Path) and each.is_dir()):
         if folder.resolve().is_relative_to(each):
             parts = folder.resolve().relative_to(each).parts
             if not any(part.startswith(".") for part in parts):
                 raise SpecError(f"{folder} lies in the data folder {each}; name another {flag}")
 
 
-def _files_read(loaded: "PipelineSpec", given: Mapping[str, Path]) -> Iterator[tuple[str, Path]]:
+def _identity(path: "Location") -> object:
+    """The same for all names of a file. None for a path that leads nowhere."""
+    if not isinstance(path, Path):
+        return path
+    with contextlib.suppress(OSError, ValueError):
+        return (status := path.stat()).st_dev, status.st_ino
+    return None
+
+
+def _is_file(path: "Location") -> bool:
+    return os.path.isfile(path) if isinstance(path, Path) else path.is_file()
+
+
+def _files_read(
+    loaded: "PipelineSpec", given: "Mapping[str, Location]"
+) -> "Iterator[tuple[str, Location]]":
     for what, path in given.items():
-        if os.path.exists(path) and not os.path.isdir(path):
+        if _is_file(path):
             yield f"the {what} itself", path
         elif what in ("data", "validation"):
             yield from ((f"a file of the {what}", each) for each in _data_files(loaded, path))
@@ -76,10 +96,11 @@ def _files_read(loaded: "PipelineSpec", given: Mapping[str, Path]) -> Iterator[t
         yield from ((f"a file of module '{module.name}'", each) for each in named)
 
 
-def _data_files(loaded: "PipelineSpec", path: Path) -> Iterable[Path]:
+def _data_files(loaded: "PipelineSpec", path: "Location") -> "Iterable[Location]":
     from hetero.data.dataset import files_in
 
-    needed = loaded.needed(loaded.outputs)
+    needed = loaded.needed([*loaded.outputs, *loaded.evaluated])
+    inputs = {name: each for name, each in loaded.inputs.items() if name in needed}
     with contextlib.suppress(UnreadableError):  # reading it will say why
-        return files_in(path, {k: v for k, v in loaded.inputs.items() if k in needed})
+        return files_in(path, inputs)
     return ()

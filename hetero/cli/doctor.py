@@ -19,12 +19,8 @@ if TYPE_CHECKING:
 
     from hetero.scheduler.plan import Node
 
-_REQUIRED = ("torch", "ray", "pydantic", "fastapi")
-_OPTIONAL = {
-    "cuda-bindings": "cuda",
-    "transformers": "hf",
-    "pyarrow": "parquet",
-}  # with their extra
+_REQUIRED = ("torch", "ray", "pydantic", "fastapi", "pyarrow")
+_OPTIONAL = {"cuda-bindings": "cuda", "transformers": "hf"}  # with their extra
 _COLORS = {"ok": "green", "note": "yellow", "FAIL": "red"}
 
 

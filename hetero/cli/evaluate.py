@@ -7,8 +7,7 @@ from typing import Annotated, Any
 from typer import Option, echo
 
 from hetero.cli import options
-from hetero.cli.destinations import check_destinations
-from hetero.cli.loading import default_batch_size, open_spec, start_pipeline
+from hetero.cli.loading import default_batch_size, locate, open_spec, start_pipeline
 from hetero.cli.signals import exit_on_stop_signals
 
 _BATCH_SIZE = 128
@@ -38,7 +37,6 @@ def evaluate(
     """Print the spec's loss and metrics over the whole of some data."""
     exit_on_stop_signals()
     loaded = open_spec(spec, fallback=fallback, weights=weights)
-    check_destinations({}, loaded, data=data)
 
     from hetero.data import TableOptions, dump_json
     from hetero.jobs.training_data import TrainingData
@@ -47,7 +45,7 @@ def evaluate(
     with redirect_stdout(sys.stderr):  # nothing that a module prints may get into the JSON
         check_can_evaluate(loaded)
         table = TableOptions(**table_flags)
-        rows = TrainingData(loaded, loaded.evaluated, data, table, _MOST_BYTES_HELD)
+        rows = TrainingData(loaded, loaded.evaluated, locate(data), table, _MOST_BYTES_HELD)
         size = batch_size or default_batch_size(loaded, loaded.evaluated, _BATCH_SIZE)
         keywords = {"address": address, "timeout": timeout, "wait_for_nodes": wait_for_nodes}
         with start_pipeline(loaded, in_process=in_process, **keywords) as pipeline:

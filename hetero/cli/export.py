@@ -7,7 +7,7 @@ from typer import Option, echo
 
 from hetero.cli import options
 from hetero.cli.destinations import check_outlives_job
-from hetero.cli.loading import open_spec
+from hetero.cli.loading import local_copy, open_spec
 from hetero.errors import SpecError
 
 
@@ -31,6 +31,6 @@ def export(
 
     from hetero.jobs.export import export_pretrained, trained_weights
 
-    source = weights or trained_weights(loaded, checkpoint)
+    source = local_copy(weights) if weights else trained_weights(loaded, checkpoint)
     name = export_pretrained(loaded, source, output, module)
-    echo(f"wrote module '{name}', with the weights of {source}, to {output}", err=True)
+    echo(f"wrote module '{name}', with the weights of {weights or source}, to {output}", err=True)

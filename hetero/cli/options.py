@@ -9,9 +9,11 @@ from typer import Argument, Option
 
 Spec = Annotated[Path, Argument(help="The pipeline spec, in YAML or JSON.", show_default=False)]
 Data = Annotated[
-    Path,
+    str,
     Option(
-        help="CSV, JSON Lines, JSON, Parquet or arrays; a folder; or a glob in quotes.",
+        metavar="PATH",
+        help="CSV, JSON Lines, JSON, Parquet or arrays; a folder; or a glob in quotes. "
+        "It may be a URL such as s3://…",
         show_default=False,
     ),
 ]
@@ -22,7 +24,10 @@ Address = Annotated[
 Fallback = Annotated[
     str | None, Option(help="'cpu': with no GPU, run each cuda worker as a CPU actor.")
 ]
-Weights = Annotated[Path | None, Option(help="A safetensors file, in place of the spec's.")]
+Weights = Annotated[
+    str | None,
+    Option(metavar="PATH", help="A safetensors file or its URL, in place of the spec's."),
+]
 Trace = Annotated[Path | None, Option(help="Write a timeline that Perfetto opens.")]
 InProcess = Annotated[
     bool,

@@ -10,7 +10,7 @@ from typer import Option, echo
 
 from hetero.cli import options
 from hetero.cli.destinations import check_destinations
-from hetero.cli.loading import open_spec, start_pipeline
+from hetero.cli.loading import locate, open_spec, start_pipeline
 from hetero.cli.signals import exit_on_stop_signals
 from hetero.errors import InputError
 
@@ -36,7 +36,8 @@ def profile(
     """Measure each module's time and memory and each crossing, and name what sets the pace."""
     exit_on_stop_signals()
     loaded = open_spec(spec, fallback=fallback, weights=weights)
-    check_destinations({"--output": output, "--svg": svg}, loaded, spec=spec, data=data)
+    source = locate(data)
+    check_destinations({"--output": output, "--svg": svg}, loaded, spec=spec, data=source)
 
     from hetero.actors.cluster import connect
     from hetero.data import TableOptions
@@ -54,10 +55,10 @@ def profile(
         plan(loaded, address=address)
         table, notes = TableOptions(**table_flags), []
         trains = bool(loaded.loss and loaded.optimizer)
-        sample = Sample(loaded, loaded.outputs, data, table)
+        sample = Sample(loaded, loaded.outputs, source, table)
         try:
             sample = (
-                Sample(loaded, [*loaded.outputs, *loaded.loss], data, table) if trains else sample
+                Sample(loaded, [*loaded.outputs, *loaded.loss], source, table) if trains else sample
             )
         except InputError as error:
             trains, notes = False, [f"training was not measured, as {error}"]

@@ -6,19 +6,19 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from enum import StrEnum
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option, echo
 
 from hetero.cli import options
 from hetero.cli.destinations import check_destinations
-from hetero.cli.loading import default_batch_size, open_spec, start_pipeline
+from hetero.cli.loading import default_batch_size, locate, open_spec, start_pipeline
 from hetero.cli.signals import exit_on_stop_signals
 from hetero.errors import SpecError
 
 if TYPE_CHECKING:
     from hetero.data import TableOptions
+    from hetero.data.stores import Location
     from hetero.jobs.run_job import JobOptions
     from hetero.pipeline.pipeline import Pipeline
     from hetero.spec import PipelineSpec
@@ -41,10 +41,12 @@ def run(
     spec: options.Spec,
     data: options.Data,
     output: Annotated[
-        Path | None,
+        str | None,
         Option(
-            help="A .parquet, .jsonl or .csv file makes it a job, which streams and resumes. "
-            "A .json, .npz or .safetensors file takes what would be printed."
+            metavar="PATH",
+            help="A .parquet, .jsonl or .csv file, or a FOLDER/ of Parquet parts, makes it a job, "
+            "which streams and resumes. A .json, .npz or .safetensors file takes what would be "
+            "printed. It may be a URL.",
         ),
     ] = None,
     address: options.Address = None,
@@ -74,9 +76,8 @@ def run(
     """Run a pipeline on some data: at once, printing its outputs as JSON, or as a job."""
     exit_on_stop_signals()
     loaded = open_spec(spec, fallback=fallback, weights=weights)
-    check_destinations(
-        {"--output": _files_of(output), "--trace": trace}, loaded, spec=spec, data=data
-    )
+    source, target = locate(data), locate(output) if output else None
+    check_destinations({"--output": target, "--trace": trace}, loaded, spec=spec, data=source)
 
     from hetero.data import TableOptions, dump_json
     from hetero.data.row_writing import is_row_format
@@ -94,46 +95,44 @@ def run(
         trace=trace,
         in_process=in_process,
     )
-    if output is not None and is_row_format(output):
+    in_parts = bool(output and output.endswith("/"))
+    if target is not None and (in_parts or is_row_format(target.suffix)):
+        from hetero.jobs.job_output import JobOutput
         from hetero.jobs.run_job import JobOptions
 
-        _check_job_output(output)
+        job_output = JobOutput(target, in_parts)
+        job_output.check()
+        # A list of bad rows that lies beside an unfinished job's folder is that job's own.
+        errors = [] if os.path.exists(job_output.work_folder) else [job_output.errors_file]
+        written: dict[str, Any] = {"--output": [*job_output.files(), *errors], "--trace": trace}
+        check_destinations(written, loaded, spec=spec, data=source)
         columns = list(dict.fromkeys(filter(None, map(str.strip, keep.split(",")))))
         size = batch_size or default_batch_size(loaded, loaded.outputs, DEFAULT_BATCH_SIZE)
         skips = on_error is OnError.SKIP
         with redirect_stdout(sys.stderr):  # nothing that a module prints may get into the JSON
             summary = _run_job(
-                loaded, JobOptions(data, output, size, columns, skips, table, restart), start
+                loaded, JobOptions(source, job_output, size, columns, skips, table, restart), start
             )
         echo(dump_json(summary))
         return
     if keep or restart or on_error is OnError.SKIP:
         raise SpecError(
             "--keep, --on-error and --restart are for a job; give an --output that ends in "
-            ".parquet, .jsonl or .csv"
+            ".parquet, .jsonl, .csv or /"
         )
-    if output is not None:
-        _check_output(output, loaded)
+    if target is not None:
+        _check_output(target, loaded)
     with redirect_stdout(sys.stderr):
-        outputs = _run_at_once(loaded, data, table, batch_size, start)
-    if output is None:
+        outputs = _run_at_once(loaded, source, table, batch_size, start)
+    if target is None:
         echo(encode_json(outputs), nl=False)
     else:
-        write_outputs(output, outputs)
-
-
-def _files_of(output: Path | None) -> list[Path]:
-    """A list of bad rows that lies beside an unfinished job's folder is that job's own."""
-    if output is None:
-        return []
-    folder, name = os.path.split(os.path.realpath(output))
-    is_begun = os.path.exists(f"{folder}/.{name}.job")
-    return [output] if is_begun else [output, Path(f"{output}.errors.jsonl")]
+        write_outputs(target, outputs)
 
 
 def _run_at_once(
     spec: "PipelineSpec",
-    data: Path,
+    data: "Location",
     table: "TableOptions",
     batch_size: int | None,
     start: "Callable[[], Pipeline]",
@@ -171,19 +170,12 @@ def _run_job(
             echo(f"stopped after {job.done:,} rows; run the same command to go on", err=True)
             raise
     if job.skipped:
-        echo(f"{job.skipped:,} row(s) were skipped, and are listed in {job.errors_file}", err=True)
+        listed = job_options.output.errors_file
+        echo(f"{job.skipped:,} row(s) were skipped, and are listed in {listed}", err=True)
     return job.summary()
 
 
-def _check_job_output(output: Path) -> None:
-    from hetero.data.writing import check_writable
-
-    check_writable(output, in_place=False)
-    if output.exists() and not output.is_file():
-        raise SpecError(f"{output}: a job writes its output whole, so it needs a regular file")
-
-
-def _check_output(output: Path, spec: "PipelineSpec") -> None:
+def _check_output(output: "Location", spec: "PipelineSpec") -> None:
     """Refuse before the work whatever is sure to keep its result from being written."""
     from hetero.data.writing import check_holds, check_output_path, holds_only_tensors
     from hetero.modules import Blueprint

@@ -10,7 +10,7 @@ from typer import Exit, Option, echo
 
 from hetero.cli import options
 from hetero.cli.destinations import check_destinations, check_outlives_job, check_outside_data
-from hetero.cli.loading import open_spec, start_pipeline
+from hetero.cli.loading import locate, open_spec, start_pipeline
 from hetero.cli.signals import StopRequest, exit_on_stop_signals
 from hetero.errors import SpecError
 
@@ -36,7 +36,10 @@ def train(
         bool, Option("--drop-last", help="Leave out an epoch's last batch if it is short.")
     ] = False,
     validation: Annotated[
-        Path | None, Option(help="Data to evaluate after each epoch. The best weights are kept.")
+        str | None,
+        Option(
+            metavar="PATH", help="Data to evaluate after each epoch. The best weights are kept."
+        ),
     ] = None,
     data_memory: Annotated[
         int, Option(min=1, metavar="MIB", help="Data that takes more memory is streamed.")
@@ -60,7 +63,8 @@ def train(
             raise SpecError(f"{spec}: training needs `{field}` in the spec; add it", field)
     folder = checkpoint or Path("checkpoints", loaded.name)
     check_outlives_job("--checkpoint", folder)
-    check_outside_data("--checkpoint", folder, data, validation)
+    source, held_out_source = locate(data), locate(validation) if validation else None
+    check_outside_data("--checkpoint", folder, source, held_out_source)
 
     from hetero.cli.progress import showing_progress
     from hetero.data import TableOptions, dump_json
@@ -79,20 +83,22 @@ def train(
         {"--checkpoint": [folder / name for name in FILES], "--trace": trace},
         loaded.model_copy(update={"weights": None}) if saved else loaded,
         spec=spec,
-        data=data,
-        validation=validation,
+        data=source,
+        validation=held_out_source,
     )
     if trace is not None:
         check_writable(trace, in_place=True)
     table, most_bytes, held_out = TableOptions(**table_flags), data_memory << 20, None
-    if validation is not None:
+    if held_out_source is not None:
         check_can_evaluate(loaded)
-        held_out = TrainingData(loaded, loaded.evaluated, validation, table, most_bytes // 4)
-    read = partial(TrainingData, loaded, loaded.loss, data, table)
+        held_out = TrainingData(loaded, loaded.evaluated, held_out_source, table, most_bytes // 4)
+    read = partial(TrainingData, loaded, loaded.loss, source, table)
     position = saved.position if saved else {}
-    batches = open_epochs(read, most_bytes, position, batch_size, drop_last, loaded.seed)
+    batches = open_epochs(read, most_bytes, position, batch_size, drop_last, loaded.seed, folder)
     if window := batches.order.window:
-        _tell(f"note: the data is streamed, and shuffled {window:,} rows at a time (--data-memory)")
+        _tell(
+            f"note: the data is streamed {window:,} rows at a time (--data-memory), from {folder}"
+        )
     # Whatever a module or Ray prints must not end up inside the JSON.
     with locked_folder(folder, "training run"), redirect_stdout(sys.stderr):
         loop = TrainLoop(loaded, batches, epochs, folder, held_out)

@@ -11,7 +11,7 @@ from typer import Option, echo
 
 from hetero.cli import options
 from hetero.cli.destinations import check_destinations
-from hetero.cli.loading import open_spec
+from hetero.cli.loading import locate, open_spec
 from hetero.cli.signals import exit_on_stop_signals
 from hetero.errors import SpecError
 
@@ -38,7 +38,8 @@ def tune(
         raise SpecError(f"--max-seconds is {max_seconds:g}; give a number above 0, such as 60")
     exit_on_stop_signals()
     loaded = open_spec(spec, fallback=fallback, weights=weights)
-    check_destinations({"--output": output}, loaded, spec=spec, data=data, profile=profile)
+    source = locate(data)
+    check_destinations({"--output": output}, loaded, spec=spec, data=source, profile=profile)
 
     from hetero.actors.cluster import connect
     from hetero.data import TableOptions, dump_json
@@ -59,10 +60,10 @@ def tune(
     with redirect_stdout(sys.stderr):  # nothing that a module prints may get into the JSON
         for note in fallback_notes(plan(loaded, address=address).workers):
             tell(f"note: {note}")
-        sample = Sample(loaded, loaded.outputs, data, TableOptions(**table_flags))
+        sample = Sample(loaded, loaded.outputs, source, TableOptions(**table_flags))
         with connect(address) as connection:
             outcome = Tuner(
-                Draft.read(spec, fallback=fallback, weights=weights),
+                Draft.read(spec, fallback=fallback, weights=weights and loaded.weights),
                 sample,
                 partial(Pipeline, address=address),
                 measure_memory(connection.resources()),

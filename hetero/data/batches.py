@@ -60,6 +60,11 @@ def size_in_bytes(value: Any) -> int:
     """Of the tensors, texts and files in a batch or a result."""
     if isinstance(value, Tensor):
         return value.numel() * value.itemsize
+    if type(value) is list and (kinds := {*map(type, value)}) <= {str, bytes, list}:
+        if kinds == {list}:
+            return size_in_bytes(list(chain.from_iterable(value)))
+        if list not in kinds:
+            return sum(map(len, value))
     if isinstance(value, dict | list | tuple):
         return sum(map(size_in_bytes, value.values() if isinstance(value, dict) else value))
     return len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 8)
@@ -75,7 +80,7 @@ def take_rows(batch: Mapping[str, Any], rows: slice | Tensor) -> Batch:
             return value[rows]
         if isinstance(value, Tensor):
             return value.index_select(0, rows)
-        return [value[row] for row in rows.tolist()]
+        return list(map(value.__getitem__, rows.tolist()))
 
     return {name: take(value) if has_rows(value) else value for name, value in batch.items()}
 
@@ -120,6 +125,15 @@ def join_results(parts: Sequence[Any]) -> Any:
     if isinstance(first, list | tuple):
         return _like(first, [join_results(each) for each in zip(*parts, strict=True)])
     return first
+
+
+def reordered(results: Any, order: Tensor) -> Any:
+    """Outputs with their rows in that order."""
+    if isinstance(results, Tensor) or is_list_of_rows(results):
+        return take_rows({"": results}, order)[""]
+    if isinstance(results, dict):
+        return {key: reordered(each, order) for key, each in results.items()}
+    return _like(results, [reordered(each, order) for each in results])
 
 
 class _HasNoRows(Exception):

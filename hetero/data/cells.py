@@ -15,6 +15,8 @@ from hetero.spec import InputSpec
 
 USUAL_SEPARATOR = "|"
 _OTHER_SEPARATORS = re.compile(r"[,;\s]")
+_ITEM = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[^\s,'"\[\]]++"""
+_WITHOUT_COMMAS = re.compile(rf"\[\s*+(?:(?:{_ITEM})\s*+)*+\]")
 _MOST_LITERAL_CHARACTERS = 1 << 20
 
 
@@ -35,22 +37,27 @@ def _rows_from(name: str, declared: InputSpec, cells: Sequence[Any]) -> list[Any
         if type(cell) is not str:
             continue
         if (written := _written_list(cell, declared)) is not None:
+            if ... in written:
+                reason = "was shortened when it was written; save the table as Parquet or JSON"
+                raise element_error(name, [len(cells)], index, cell, reason)
             rows[index] = written
             continue
         if declared.separator is None and _OTHER_SEPARATORS.search(cell.strip()):
             reason = "may be one item or several; give the input a `separator`"
             raise element_error(name, [len(cells)], index, cell, reason)
-        items = filter(str.strip, cell.split(declared.separator or USUAL_SEPARATOR))
+        items = filter(None, map(str.strip, cell.split(declared.separator or USUAL_SEPARATOR)))
         rows[index] = list(map(_number, items) if has_numbers else items)
     return rows
 
 
 def _written_list(cell: str, declared: InputSpec) -> list[Any] | None:
-    """pandas writes a list as `['a', 'b']`."""
+    """pandas writes a list as `['a', 'b']`, and a NumPy array as `['a' 'b']`."""
     is_bracketed = cell[:1] + cell[-1:] == "[]" and len(cell) <= _MOST_LITERAL_CHARACTERS
     separator = declared.separator or USUAL_SEPARATOR
     if is_bracketed and (separator in ", " or separator not in cell):
         with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            if _WITHOUT_COMMAS.fullmatch(cell):  # Python would join its texts into one
+                cell = f"[{','.join(re.findall(_ITEM, cell[1:-1]))}]"
             return list(ast.literal_eval(cell))
     return None
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hetero.adapters import ragged
 from hetero.data.input_errors import ElementError, element_error, error_at, input_error
+from hetero.data.jsonable import to_array
 from hetero.data.labels import positions_of
 from hetero.data.narrowing import narrow
 from hetero.data.nested import flatten, from_nested
@@ -76,6 +77,8 @@ def conform(name: str, declared: InputSpec, value: Any) -> Value:
         value = _from_array(value)
     if isinstance(value, Tensor):
         _check_shape(name, declared, value.shape)
+        if declared.missing is not None and value.is_floating_point():
+            value = _without_nan(value, declared.missing)
         return value if value.dtype is dtype else narrow(name, value, dtype)
     tensor = from_nested(name, value, dtype, declared.missing)
     shape = [*tensor.shape]
@@ -84,6 +87,15 @@ def conform(name: str, declared: InputSpec, value: Any) -> Value:
         tensor = tensor.reshape(shape)
     _check_shape(name, declared, shape)
     return tensor
+
+
+def _without_nan(tensor: Tensor, missing: Any) -> Tensor:
+    """pandas and Ray Data put NaN for a null. NumPy looks first, since it wakes no thread."""
+    if tensor.layout is not torch.strided or (
+        tensor.is_cpu and not np.isnan(to_array(tensor)).any()
+    ):
+        return tensor
+    return tensor.masked_fill(tensor.isnan(), missing)
 
 
 def _from_array(array: np.ndarray) -> Tensor:
@@ -96,6 +108,8 @@ def _from_array(array: np.ndarray) -> Tensor:
 
 def _ragged_rows(name: str, declared: InputSpec, value: Any) -> Value:
     """Its items are conformed as one flat input, and then divided into their rows again."""
+    if declared.dtype == "string" and _are_lists_of_texts(value, declared):
+        return list(value)
     item_shape = [-1, *declared.shape[2:]] if declared.shape else None
     flat = declared.model_copy(update={"ragged": False, "shape": item_shape})
     items, offsets = _items_and_offsets(name, value)
@@ -108,6 +122,14 @@ def _ragged_rows(name: str, declared: InputSpec, value: Any) -> Value:
     if isinstance(items, Tensor):
         return ragged.jagged(items, offsets)
     return [items[start:stop] for start, stop in pairwise(offsets.tolist())]
+
+
+def _are_lists_of_texts(rows: Any, declared: InputSpec) -> bool:
+    """With nothing to fill in."""
+    if type(rows) is not list or {*map(type, rows)} != {list}:
+        return False
+    items = list(chain.from_iterable(rows))
+    return {*map(type, items)} <= {str} and not (declared.missing and "" in items)
 
 
 def _items_and_offsets(name: str, value: Any) -> tuple[Any, Tensor]:
@@ -124,7 +146,7 @@ def _items_and_offsets(name: str, value: Any) -> tuple[Any, Tensor]:
     are_tensors = all(isinstance(row, Tensor) and row.dim() for row in rows)
     if are_tensors and len({(row.shape[1:], row.dtype, row.device) for row in rows}) == 1:
         return torch.cat(rows), torch.tensor([0, *accumulate(map(len, rows))])  # with their graph
-    rows = [() if e is None else e.tolist() if hasattr(e, "tolist") else e for e in rows]
+    rows = [() if _is_null(e) else e.tolist() if hasattr(e, "tolist") else e for e in rows]
     for index, row in enumerate(rows):
         if not isinstance(row, list | tuple):
             raise element_error(name, [len(rows)], index, row, f"is not a list; {fix}")
@@ -136,7 +158,7 @@ def as_texts(name: str, declared: InputSpec, value: Any) -> list[str]:
     if isinstance(value, Tensor) and value.shape[:1] != (0,):  # as lists it could take any memory
         raise input_error(name, "is a tensor of numbers, which is not text; pass a list of strings")
     shape, texts, types = flatten(name, [value] if isinstance(value, str) else value)
-    if declared.missing:
+    if declared.missing and "" in texts:
         texts = [declared.missing if type(text) is str and not text else text for text in texts]
     if not types <= {str}:
         if declared.dtype == "string":

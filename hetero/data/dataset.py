@@ -1,51 +1,59 @@
 """What `--data` names: a file, a folder or a glob, as one sequence of rows."""
 
-import glob
 import logging
 import os
 from collections.abc import Collection, Iterator, Mapping
-from itertools import takewhile
 from pathlib import Path
 
-from hetero.data.formats import SUFFIXES, Reading, pieces_of
-from hetero.data.pieces import Piece
+import pyarrow as pa
+
+from hetero.data.formats import SUFFIXES, Tables
+from hetero.data.listing import listing, partitions_of
+from hetero.data.pieces import Piece, Reading
+from hetero.data.records import NamedColumns
+from hetero.data.stores import Location, Url
 from hetero.data.streams import DataFile, format_of
-from hetero.errors import InputError, UnreadableError, did_you_mean
+from hetero.data.tables.columns import Header, fold
+from hetero.errors import UnreadableError
 from hetero.spec import InputSpec
 
 logger = logging.getLogger(__name__)
 
-PATH_COLUMN = "path"
-_LITTER = ("thumbs.db", "desktop.ini", "_success", "_metadata", "_common_metadata", "__macosx")
+PATH_COLUMN, FOLDER_COLUMN = "path", "folder"
 
 
 class Dataset:
     """Either `tables`, which are read in name order, or other files, which are a row each."""
 
-    def __init__(self, path: Path, reading: Reading, leave_out: Collection[Path] = ()) -> None:
+    def __init__(
+        self, path: Location, reading: Reading, leave_out: Collection[Location] = ()
+    ) -> None:
         self._reading = reading
-        self._folder, names = _listing(path, {os.path.abspath(each) for each in leave_out})
+        self._folder, names = listing(path, leave_out)
         tables, self._files = _tables_and_row_files(names, reading.inputs)
         self.has_row_files = bool(self._files)
-        if self.has_row_files:
-            self.tables = []
-        elif tables:
-            self.tables = [DataFile(self._folder / name) for name in tables]
-        else:
+        if not (tables or self._files):
             raise UnreadableError(
                 f"{path}: the format is told by the name's ending; use one of {', '.join(SUFFIXES)}"
-                ", or other files if the only input is bytes"
+                ", or other files if the inputs are bytes and their `folder`"
             )
-        ignored = tables if self.has_row_files else sorted(set(names) - set(tables))
-        if ignored:
-            why = "are tables, among other files" if self.has_row_files else "are not tables"
+        if ignored := sorted(set(names) - set(self._files or tables)):
+            why = (
+                "are tables, among other files" if self._files else "are not tables, or are hidden"
+            )
             logger.warning(
                 "%s: ignoring %d file(s) that %s, such as %r", path, len(ignored), why, ignored[0]
             )
+        tables = [] if self._files else tables
+        self.tables = [
+            DataFile(self._folder / name, partitions)
+            for name, partitions in zip(tables, partitions_of(tables), strict=True)
+        ]
+        self._reader = Tables(self.tables, reading)
 
     def pieces(self) -> Iterator[Piece]:
         for table in self.tables:
-            for piece in pieces_of(table, self._reading):
+            for piece in self._reader.pieces_of(table):
                 table.check_unchanged()
                 yield piece
             table.check_unchanged()
@@ -54,23 +62,25 @@ class Dataset:
             yield self._piece_of(self._files[start : start + rows])
 
     def _piece_of(self, names: list[str]) -> Piece:
-        for column in set(self._reading.keep) - {PATH_COLUMN}:
-            hint = did_you_mean(column, [PATH_COLUMN]) or f"; files have only '{PATH_COLUMN}'"
-            raise InputError(f"{self._folder}: there is no column '{column}' for --keep{hint}")
+        """A table of the files' paths, and of the names of the folders that hold them."""
+        folder, reading = self._folder, self._reading
         paths = [os.fsencode(name).decode(errors="backslashreplace") for name in names]
-        return Piece(
-            len(names),
-            lambda row: str(self._folder / paths[row]),
-            lambda *_: {},
-            {PATH_COLUMN: paths},
-            dict.fromkeys(self._reading.inputs, names),
-            self._folder,
+        own_name = folder.name if isinstance(folder, Url) else Path(os.path.abspath(folder)).name
+        folders = [os.path.basename(os.path.dirname(each)) or own_name for each in paths]
+        columns = {PATH_COLUMN: pa.array(paths), FOLDER_COLUMN: pa.array(folders)}
+        others = {name: each for name, each in reading.inputs.items() if each.dtype != "bytes"}
+        keep = list(dict.fromkeys([PATH_COLUMN, *reading.keep]))
+        chosen = NamedColumns(
+            dict.fromkeys(columns, False), str(folder), reading._replace(inputs=others, keep=keep)
         )
+        piece = chosen.piece(columns, len(names), lambda row: str(folder / paths[row]), folder)
+        piece.files = dict.fromkeys(reading.inputs.keys() - others.keys(), names)
+        return piece
 
 
-def files_in(path: Path, inputs: Mapping[str, InputSpec]) -> list[Path]:
+def files_in(path: Location, inputs: Mapping[str, InputSpec]) -> list[Location]:
     """Those that a `Dataset` would read for these inputs."""
-    folder, names = _listing(path, set())
+    folder, names = listing(path)
     tables, row_files = _tables_and_row_files(names, inputs)
     return [folder / name for name in row_files or tables]
 
@@ -78,32 +88,14 @@ def files_in(path: Path, inputs: Mapping[str, InputSpec]) -> list[Path]:
 def _tables_and_row_files(
     names: list[str], inputs: Mapping[str, InputSpec]
 ) -> tuple[list[str], list[str]]:
+    """A table such as `_manifest.json` is a writer's own. A camera's `_DSC1.jpg` is not."""
     tables = [name for name in names if format_of(Path(name)) in SUFFIXES]
-    takes_files = [each.dtype for each in inputs.values()] == ["bytes"]
     others = [name for name in names if format_of(Path(name)) not in SUFFIXES]
-    return tables, others if takes_files else []
-
-
-def _listing(path: Path, left_out: set[str]) -> tuple[Path, list[str]]:
-    """A folder, and the files' names within it. Hidden files and systems' litter are left out."""
-    if path.is_dir():
-        folder, pattern = path, "**"
-    elif os.path.lexists(path) or not glob.has_magic(str(path)):
-        return path.parent, [path.name]
-    else:
-        folder = Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
-        pattern = str(path.relative_to(folder))
-    found = [name.split(os.sep) for name in glob.iglob(pattern, root_dir=folder, recursive=True)]
-    names = [os.path.join(*parts) for parts in sorted(found) if _is_data(parts)]
-    names = [
-        name
-        for name in dict.fromkeys(names)
-        if not (folder / name).is_dir() and os.path.abspath(folder / name) not in left_out
+    shown = [name for name in tables if not os.path.basename(name).startswith("_")]
+    of_columns = [
+        {*map(fold, Header([], "").named_by(name, each))} <= {PATH_COLUMN, FOLDER_COLUMN}
+        for name, each in inputs.items()
+        if each.dtype != "bytes"
     ]
-    if not names:
-        raise UnreadableError(f"{path}: there is no file there; check the path")
-    return folder, names
-
-
-def _is_data(parts: list[str]) -> bool:
-    return not any(part.lower() in _LITTER for part in parts)
+    takes_files = len(of_columns) == len(inputs) - 1 and all(of_columns)
+    return shown or tables, others if takes_files else []

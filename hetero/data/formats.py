@@ -4,9 +4,8 @@ import io
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -14,13 +13,16 @@ import safetensors.torch
 from hetero.data.batches import Batch, count_rows, take_rows
 from hetero.data.cells import conform_written
 from hetero.data.conforming import conform
-from hetero.data.json_files import parse_json, read_json
-from hetero.data.parquet import parquet_pieces
-from hetero.data.pieces import WHOLE, Limits, Piece
-from hetero.data.records import RecordReader, with_all_keys
+from hetero.data.delimited import CsvFile
+from hetero.data.json_files import read_json
+from hetero.data.json_rows import RecordReader, keys_in, keys_of_lines, lines_of, row_place
+from hetero.data.parquet import parquet_keys, parquet_pieces
+from hetero.data.pieces import WHOLE, Piece, Reading
+from hetero.data.records import Keys, merged
+from hetero.data.stores import Location
 from hetero.data.streams import DataFile, format_of
+from hetero.data.tables.columns import FirstColumns
 from hetero.data.tables.options import TableOptions
-from hetero.data.tables.reader import CsvFile
 from hetero.errors import (
     InputError,
     SpecError,
@@ -45,102 +47,95 @@ _DAMAGE = (
 )
 
 
-class Reading(NamedTuple):
-    """What to take from each file."""
+class Tables:
+    """The files of one dataset, whose columns are matched by name."""
 
-    inputs: Mapping[str, InputSpec]
-    keep: Sequence[str]
-    options: TableOptions
-    limits: Limits
+    def __init__(self, files: Sequence[DataFile], reading: Reading) -> None:
+        self._reading = reading
+        self._first_columns = FirstColumns()
+        self._all_keys = cache(lambda: merged(map(self._keys_of, files)))
 
+    def pieces_of(self, file: DataFile) -> Iterator[Piece]:
+        suffix, reading = format_of(file.path), self._reading
+        if suffix not in _TABLES and reading.options != TableOptions():
+            raise SpecError(
+                f"{file.path}: flags such as --no-header and --delimiter are for "
+                f"{', '.join(_TABLES)} files; leave them out"
+            )
+        if suffix in _TABLES:
+            yield from CsvFile(file, reading, self._first_columns).pieces()
+        elif suffix in _JSON_LINES:
+            yield from self._json_lines(file)
+        elif suffix == ".parquet":
+            yield from parquet_pieces(file, reading, self._all_keys)
+        elif suffix != ".json":
+            yield _named_arrays(_read_arrays(file.read(), suffix, file.path), file.path, reading)
+        elif _is_records(content := self._json(file)):
+            reader = RecordReader(file, content, reading, self._all_keys)
+            yield reader.of_records(content, {}, row_place(file, len(content)))
+        else:
+            yield _named_arrays(content, file.path, reading)
 
-def pieces_of(file: DataFile, reading: Reading) -> Iterator[Piece]:
-    suffix = format_of(file.path)
-    if suffix not in _TABLES and reading.options != TableOptions():
-        raise SpecError(
-            f"{file.path}: flags such as --no-header and --delimiter are for {', '.join(_TABLES)} "
-            "files; leave them out"
-        )
-    if suffix in _TABLES:
-        return CsvFile(file, reading.inputs, reading.keep, reading.options).pieces(reading.limits)
-    if suffix in _JSON_LINES:
-        return _json_lines(file, reading)
-    if suffix == ".parquet":
-        return parquet_pieces(file.path, reading.inputs, reading.keep, reading.limits)
-    place = str(file.path)
-    if suffix != ".json":
-        return iter(
-            [_named_arrays(_read_arrays(file.read(), suffix, file.path), file.path, reading)]
-        )
-    content = read_json(decode(file.read(), place), reading.inputs, place)
-    if isinstance(content, list) and content and isinstance(content[0], dict):
-        first = with_all_keys(content[0], content, reading.inputs), f"{place}, row 1"
-        reader = RecordReader(file.path, "row", *first, reading.inputs, reading.keep)
-        return iter([reader.piece(content, range(1, len(content) + 1), {})])
-    return iter([_named_arrays(content, file.path, reading)])
+    def _json(self, file: DataFile) -> Any:
+        place = str(file.path)
+        return read_json(decode(file.read(), place), self._reading.inputs, place)
 
+    def _json_lines(self, file: DataFile) -> Iterator[Piece]:
+        """The first line that can be read says whether they are records."""
+        reader, is_first = None, True
+        for lines in lines_of(file, self._reading.limits):
+            if is_first:
+                values, faults = lines.parsed(file)
+                if len(faults) == len(values):
+                    raise faults[0]
+                if _is_records([each for row, each in enumerate(values) if row not in faults]):
+                    reader = RecordReader(file, values, self._reading, self._all_keys)
+                is_first = False
+            if reader is not None:
+                yield reader.of_lines(lines)
+            else:
+                yield _bare_rows(*lines.parsed(file), lines.numbers, file.path, self._reading)
+        if is_first:
+            raise InputError(f"{file.path}: the file is empty; write one row of JSON a line")
 
-class _Lines(NamedTuple):
-    values: list[Any]
-    numbers: list[int]
-    faults: dict[int, UserError]
-
-
-def _json_lines(file: DataFile, reading: Reading) -> Iterator[Piece]:
-    """The first piece's fullest record says which keys there are."""
-    path, reader, is_empty = file.path, None, True
-    for lines in _parsed_lines(file, reading.limits):
-        good = [row for row in range(len(lines.values)) if row not in lines.faults]
-        if is_empty and not good:
-            raise lines.faults[0]
-        if is_empty and isinstance(lines.values[good[0]], dict):
-            records = (row for row in good if isinstance(lines.values[row], dict))
-            row = max(records, key=lambda row: len(lines.values[row]))
-            fullest = with_all_keys(lines.values[row], lines.values, reading.inputs)
-            example = fullest, f"{path}, line {lines.numbers[row]}"
-            reader = RecordReader(path, "line", *example, reading.inputs, reading.keep)
-        is_empty = False
-        yield reader.piece(*lines) if reader else _bare_rows(lines, path, reading)
-    if is_empty:
-        raise InputError(f"{path}: the file is empty; write one row of JSON a line")
-
-
-def _parsed_lines(file: DataFile, limits: Limits) -> Iterator[_Lines]:
-    lines, size = _Lines([], [], {}), 0
-    for number, line in enumerate(file.lines(), 1):
-        if not line.strip():
-            continue
-        try:
-            value = parse_json(line.rstrip("\r\n"), str(file.path), number)
-        except UnreadableError as error:
-            value, lines.faults[len(lines.values)] = None, error
-        lines.values.append(value)
-        lines.numbers.append(number)
-        size += len(line)
-        if len(lines.values) >= limits.rows or size >= limits.bytes:
-            yield lines
-            lines, size = _Lines([], [], {}), 0
-    if lines.values:
-        yield lines
+    def _keys_of(self, file: DataFile) -> Keys:
+        suffix, keys = format_of(file.path), {}
+        if suffix == ".parquet":
+            keys = parquet_keys(file)
+        elif suffix in _JSON_LINES:
+            keys = keys_of_lines(file)
+        elif suffix == ".json" and _is_records(content := self._json(file)):
+            keys = keys_in(content)
+        return keys | {key: False for key in file.partitions if key not in keys}
 
 
-def _bare_rows(lines: _Lines, path: Path, reading: Reading) -> Piece:
+def _is_records(content: Any) -> bool:
+    return isinstance(content, list) and bool(content) and isinstance(content[0], dict)
+
+
+def _bare_rows(
+    values: list[Any],
+    faults: dict[int, UserError],
+    numbers: list[int],
+    path: Location,
+    reading: Reading,
+) -> Piece:
     """Each line is a row of the only input."""
 
     def place(row: int) -> str:
-        return f"{path}, line {lines.numbers[row]}"
+        return f"{path}, line {numbers[row]}"
 
     def convert(start: int, stop: int) -> Batch:
         where = place(start) if stop - start == 1 else str(path)
-        return _conformed(lines.values[start:stop], where, reading.inputs)
+        return _conformed(values[start:stop], where, reading.inputs)
 
     for column in reading.keep:
         raise InputError(f"{path}: its rows have no keys, so there is no '{column}' for --keep")
-    files = _files(lines.values, path, reading.inputs)
-    return Piece(len(lines.values), place, convert, {}, files, path.parent, lines.faults)
+    files = _files(values, path, reading.inputs)
+    return Piece(len(values), place, convert, {}, files, path.parent, faults)
 
 
-def _named_arrays(content: Any, path: Path, reading: Reading) -> Piece:
+def _named_arrays(content: Any, path: Location, reading: Reading) -> Piece:
     """Its inputs need not have rows, unless they are taken in parts."""
     values = _conformed(content, str(path), reading.inputs)
     files = _files(content, path, reading.inputs)
@@ -164,7 +159,7 @@ def _named_arrays(content: Any, path: Path, reading: Reading) -> Piece:
     return Piece(count, partial(_row_of, path), convert, kept, files, path.parent)
 
 
-def _row_of(path: Path, row: int) -> str:
+def _row_of(path: Location, row: int) -> str:
     return f"{path}, row {row + 1}"
 
 
@@ -179,7 +174,7 @@ def _conformed(content: Any, place: str, inputs: Mapping[str, InputSpec]) -> Bat
         raise InputError(f"{place}: {error}", error.field) from None
 
 
-def _files(content: Any, path: Path, inputs: Mapping[str, InputSpec]) -> dict[str, Any]:
+def _files(content: Any, path: Location, inputs: Mapping[str, InputSpec]) -> dict[str, Any]:
     """The paths of each `bytes` input."""
     names = [name for name, declared in inputs.items() if declared.dtype == "bytes"]
     try:
@@ -189,7 +184,7 @@ def _files(content: Any, path: Path, inputs: Mapping[str, InputSpec]) -> dict[st
         raise InputError(f"{path}: {error}", error.field) from None
 
 
-def _read_arrays(data: bytes, suffix: str, path: Path) -> Any:
+def _read_arrays(data: bytes, suffix: str, path: Location) -> Any:
     try:
         if suffix == ".safetensors":
             return safetensors.torch.load(data)

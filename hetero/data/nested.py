@@ -49,12 +49,14 @@ def flatten(name: str, value: Any) -> tuple[list[int], list[Any], set[type]]:
 
 
 def from_nested(name: str, value: Any, dtype: torch.dtype, missing: Any = None) -> Tensor:
-    """`missing` takes the place of each None."""
+    """`missing` takes the place of each None and each NaN."""
     shape, elements, types = flatten(name, value)
     if not types <= _NUMBERS:
         elements = [missing if item is None else item for item in elements]
         elements = [_number(name, shape, index, item, dtype) for index, item in enumerate(elements)]
         types = set(map(type, elements))
+    if missing is not None and float in types:
+        elements = [missing if item != item else item for item in elements]
     if dtype.is_floating_point or dtype.is_complex:
         return _floating(name, shape, elements, dtype)
     if float in types:

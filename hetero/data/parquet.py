@@ -1,46 +1,134 @@
 """Parquet files, read a part of a row group at a time."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
-from hetero.data.pieces import Limits, Piece
-from hetero.data.records import RecordReader
-from hetero.errors import UnreadableError, import_extra, summarize
-from hetero.spec import InputSpec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from pyarrow import types
 
+from hetero.data.pieces import Limits, Piece, Reading
+from hetero.data.records import Keys, choose_columns, lacking
+from hetero.data.streams import DataFile
+from hetero.data.whole_columns import is_list
+from hetero.errors import UnreadableError, summarize
+
+_MAGIC = b"PAR1"
 _BUFFER_BYTES = 1 << 20
+_READ = Limits(1 << 16, 256 << 20)  # at a time, at most
+_BYTES_A_VALUE = 8
 
 
-def parquet_pieces(
-    path: Path, inputs: Mapping[str, InputSpec], keep: Sequence[str], limits: Limits
-) -> Iterator[Piece]:
-    """Kept columns stay Arrow arrays, and so keep their types."""
-    arrow = import_extra("pyarrow", "parquet", "Parquet")
-    parquet = import_extra("pyarrow.parquet", "parquet", "Parquet")
-    try:
-        with parquet.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
-            example: dict[str, Any] = {
-                each.name: [] if arrow.types.is_nested(each.type) else None
-                for each in file.schema_arrow
-            }
-            reader = RecordReader(path, "row", example, str(path), inputs, keep)
-            used = list(dict.fromkeys(key for keys in reader.keys_of.values() for key in keys))
-            columns = list(dict.fromkeys([*used, *reader.kept_keys.values()]))
-            done, size = 0, _rows_at_a_time(file.metadata, limits)
-            for batch in file.iter_batches(size, columns=columns, use_threads=False):
-                records = batch.select(used).to_pylist()
-                piece = reader.piece(records, range(done + 1, done + 1 + len(records)), {})
-                yield replace(piece, kept={n: batch[key] for n, key in reader.kept_keys.items()})
-                done += len(records)
-    except (OSError, arrow.ArrowException) as error:
-        raise UnreadableError(
-            f"{path}: not a whole Parquet file ({summarize(error):.200}); write it again"
-        ) from None
+def parquet_keys(file: DataFile) -> Keys:
+    with _opened(file) as source:
+        return _keys_of(pq.ParquetFile(source).schema_arrow)
 
 
-def _rows_at_a_time(metadata: Any, limits: Limits) -> int:
-    size = sum(metadata.row_group(each).total_byte_size for each in range(metadata.num_row_groups))
-    fitting = limits.bytes * metadata.num_rows // max(size, 1)
-    return max(1, min(limits.rows, fitting, metadata.num_rows))
+def parquet_pieces(file: DataFile, reading: Reading, of_all: Callable[[], Keys]) -> Iterator[Piece]:
+    """Texts are read as dictionaries, so that their size is known before they take up memory."""
+    limits, done = Limits(*map(min, reading.limits, _READ)), 0
+    with _opened(file) as source:
+        # Spark's timestamps in nanoseconds would wrap around after the year 2262.
+        opening = partial(pq.ParquetFile, source, coerce_int96_timestamp_unit="us")
+        plain = opening()
+        schema, metadata = plain.schema_arrow, plain.metadata
+        own = _keys_of(schema) | dict.fromkeys(file.partitions.keys() - schema.names, False)
+        chosen = choose_columns(own, of_all, str(file.path), reading)
+        for key in (key for key in chosen.needed if key not in own):
+            raise lacking(key, str(file.path))
+        columns = [key for key in chosen.wanted if key in schema.names]
+        chunks = _chunks_of(metadata, columns)
+        reader = opening(
+            metadata=metadata,
+            read_dictionary=list({each.path_in_schema for each in chunks if _may_expand(each)}),
+            buffer_size=_BUFFER_BYTES,
+            pre_buffer=False,
+        )
+        size = _rows_at_a_time(chunks, metadata.num_rows, limits)
+        for batch in reader.iter_batches(size, columns=columns, use_threads=False):
+            for part in _cut(batch, limits):
+                cells = {key: _decoded(part[key], schema.field(key).type) for key in columns}
+                place = partial(_place, file, done)
+                yield chosen.piece(cells, len(part), place, file.path.parent, file.partitions)
+                done += len(part)
+
+
+@contextlib.contextmanager
+def _opened(file: DataFile) -> Iterator[Any]:
+    """pandas names a file `.parquet.gz` whose pages are compressed, and gzip one that all is."""
+    with contextlib.ExitStack() as stack:
+        source = stack.enter_context(file.open_raw())
+        if file.path.suffix.lower() == ".gz" and source.read(len(_MAGIC)) != _MAGIC:
+            source = stack.enter_context(tempfile.TemporaryFile())
+            with file.open() as inflated:
+                shutil.copyfileobj(inflated, source)
+        try:
+            yield source
+        except (OSError, pa.ArrowException) as error:
+            file.check_unchanged()  # which tells of a store that has gone away, too
+            raise UnreadableError(
+                f"{file.path}: not a whole Parquet file ({summarize(error):.200}); write it again"
+            ) from None
+
+
+def _keys_of(schema: Any) -> Keys:
+    return {each.name: types.is_nested(each.type) for each in schema}
+
+
+def _place(file: DataFile, first: int, row: int) -> str:
+    return f"{file.path}, row {first + row + 1}"
+
+
+def _chunks_of(metadata: Any, columns: list[str]) -> list[Any]:
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    chunks = (group.column(at) for group in groups for at in range(group.num_columns))
+    prefixes = tuple(f"{name}." for name in columns)
+    return [each for each in chunks if f"{each.path_in_schema}.".startswith(prefixes)]
+
+
+def _may_expand(chunk: Any) -> bool:
+    is_encoded = chunk.has_dictionary_page and not any("DELTA" in e for e in chunk.encodings)
+    return is_encoded and chunk.physical_type == "BYTE_ARRAY"
+
+
+def _rows_at_a_time(chunks: list[Any], rows: int, limits: Limits) -> int:
+    size = sum(max(e.total_uncompressed_size, e.num_values * _BYTES_A_VALUE) for e in chunks)
+    fitting = max(1, min(_READ.rows, limits.bytes * rows // max(size, 1)))
+    return fitting - fitting % limits.rows if fitting > limits.rows else fitting
+
+
+def _cut(batch: Any, limits: Limits) -> Iterator[Any]:
+    ends = sum(map(_decoded_bytes, batch.columns), np.zeros(len(batch), np.int64)).cumsum()
+    start = 0
+    while start < len(batch):
+        fitting = ends.searchsorted((ends[start - 1] if start else 0) + limits.bytes, "right")
+        stop = min(max(int(fitting), start + 1), start + limits.rows)
+        yield batch[start:stop]
+        start = stop
+
+
+def _decoded_bytes(array: Any) -> Any:
+    """What decoding its dictionaries adds to each row."""
+    if types.is_dictionary(array.type):
+        with contextlib.suppress(pa.ArrowNotImplementedError):  # as for a dictionary of numbers
+            return pc.binary_length(array.dictionary).take(array.indices).fill_null(0).to_numpy()
+    elif types.is_struct(array.type):
+        return sum(map(_decoded_bytes, array.flatten()))
+    elif is_list(array.type) and np.ndim(items := _decoded_bytes(array.flatten())):
+        offsets = np.append(0, pc.list_value_length(array).fill_null(0).to_numpy().cumsum())
+        return np.diff(np.append(0, items.cumsum(dtype=np.int64))[offsets])
+    return 0
+
+
+def _decoded(array: Any, kind: Any) -> Any:
+    if types.is_dictionary(array.type):
+        return array.dictionary_decode()
+    if array.type != kind:  # a cast would decode the items of all rows, not only the slice's
+        return pa.concat_arrays([array]).cast(kind)
+    return array

@@ -7,7 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hetero.data.batches import Batch
+from hetero.data.stores import Location, Url
+from hetero.data.tables.options import TableOptions
 from hetero.errors import InputError, UserError
+from hetero.spec import InputSpec
 
 MOST_FILE_BYTES = 1 << 30
 
@@ -22,6 +25,16 @@ class Limits(NamedTuple):
 WHOLE = Limits(2**63, 2**63)
 
 
+class Reading(NamedTuple):
+    """What to take from each file."""
+
+    inputs: Mapping[str, InputSpec]
+    keep: Sequence[str]
+    options: TableOptions
+    limits: Limits
+    keeps_unicode: bool = False  # a kept text with half a character is a bad cell too
+
+
 @dataclass
 class Piece:
     """Rows are counted from 0 here, and any range of them can be converted by itself."""
@@ -31,7 +44,7 @@ class Piece:
     convert: Callable[[int, int], Batch]  # from one row up to another, but for `bytes` inputs
     kept: Mapping[str, Any] = field(default_factory=dict)  # a list or an Arrow array a column
     files: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # contents or paths, by input
-    folder: Path = Path()  # to which those paths are relative
+    folder: Location = Path()  # to which those paths are relative
     faults: Mapping[int, UserError] = field(default_factory=dict)  # of rows that cannot be read
 
     def inputs(self, start: int, stop: int) -> Batch:
@@ -69,7 +82,13 @@ def _content_or_path(cell: Any) -> Any:
     return cell.get("bytes") or cell.get("path") if isinstance(cell, Mapping) else cell
 
 
-def _contents(path: Path) -> bytes:
+def _contents(path: Location) -> bytes:
+    if isinstance(path, Url):
+        size, time = path.stamp()
+        if not time or size > MOST_FILE_BYTES:
+            raise ValueError(f"it is not there, or over the limit of {MOST_FILE_BYTES:,} bytes")
+        with path.explaining("read"), path.open() as file:
+            return file.read()
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):
         raise ValueError("it is not a regular file")
@@ -78,7 +97,9 @@ def _contents(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def _stamp(path: Path) -> tuple[int, int]:
+def _stamp(path: Location) -> tuple[int, int]:
+    if isinstance(path, Url):
+        return path.stamp()
     try:
         status = path.stat()
     except (OSError, ValueError):  # reading it will say why

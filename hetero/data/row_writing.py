@@ -1,61 +1,68 @@
-"""A job's rows as a file: JSON Lines, CSV or Parquet, written a chunk at a time."""
+"""A job's rows as a file of JSON Lines, CSV or Parquet, written a chunk at a time."""
 
 import csv
 import io
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Iterable
+from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
+import orjson
+import pyarrow as pa
 
+from hetero.data.columns import Cells, listed
 from hetero.data.jsonable import dump_json, to_jsonable
-from hetero.errors import ConversionError, import_extra, summarize
+from hetero.data.parquet_writing import Chunks, write_parquet
+from hetero.data.result_columns import array_of, cells_of
+from hetero.data.whole_columns import is_text
 
 _FORMULA_STARTS = tuple("=+-@\t\r\n\N{FULLWIDTH EQUALS SIGN}\N{FULLWIDTH PLUS SIGN}")
 _FORMULA_STARTS += tuple("\N{FULLWIDTH HYPHEN-MINUS}\N{FULLWIDTH COMMERCIAL AT}")
 
 
-class Chunk(NamedTuple):
-    """Columns by name, all of one length. A kept one is a list or an Arrow array."""
-
-    kept: Mapping[str, Any]
-    outputs: Mapping[str, list[Any]]
+def is_row_format(suffix: str) -> bool:
+    return suffix.lower() in _WRITERS
 
 
-Chunks = Callable[[], Iterable[Chunk]]
-"""Gives them from the first, each time that it is called. There is at least one."""
-
-
-def is_row_format(path: Path) -> bool:
-    return path.suffix.lower() in _WRITERS
-
-
-def write_rows(path: Path, file: BinaryIO, chunks: Chunks) -> None:
-    """In the format that `path` names."""
-    _WRITERS[path.suffix.lower()](file, chunks)
-
-
-class KeptCheck:
-    """Refuses before the work the kept columns that the file could not hold."""
-
-    def __init__(self, path: Path) -> None:
-        self._arrow = _import_arrow() if path.suffix.lower() == ".parquet" else None
-        self._schema: Any = None
-
-    def add(self, kept: Mapping[str, Any]) -> None:
-        if self._arrow is not None:
-            self._schema = _widened(self._schema, _table_of(kept).schema)
+def write_rows(suffix: str, file: BinaryIO, chunks: Chunks) -> None:
+    _WRITERS[suffix.lower()](file, chunks)
 
 
 def _write_json_lines(file: BinaryIO, chunks: Chunks) -> None:
     for kept, outputs in chunks():
-        keys = [dump_json(name) + b":" for name in (*kept, *outputs)]
-        columns = [map(_json_of_kept, _listed(column)) for column in kept.values()]
-        columns += [map(dump_json, column) for column in outputs.values()]
-        for row in zip(*columns, strict=True):
-            file.write(b"{%b}\n" % b",".join(map(bytes.__add__, keys, row)))
+        keys = (dump_json(name).replace(b"%", b"%%") + b":%b" for name in (*kept, *outputs))
+        line = b"{%b}\n" % b",".join(keys)
+        columns = [*map(_kept_as_json, kept.values()), *map(_as_json, outputs.values())]
+        file.write(b"".join(map(line.__mod__, zip(*columns, strict=True))))
+
+
+def _as_json(column: Cells) -> Iterable[bytes]:
+    """Finite numbers are written all at once, as doubles, and the text is then cut into rows."""
+    array = array_of(column)
+    if array is None or not array.size or not np.isfinite(array).all():
+        return map(dump_json, cells_of(column))
+    array = np.ascontiguousarray(array, np.float64 if array.dtype.kind == "f" else None)
+    opening, closing = b"[" * (array.ndim - 1), b"]" * (array.ndim - 1)
+    text = orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1]
+    return text.replace(closing + b"," + opening, closing + b"\n" + opening).split(b"\n")
+
+
+def _kept_as_json(column: Cells) -> Iterable[bytes]:
+    return map(orjson.dumps if _is_plain(column) else _json_of_kept, _kept_cells(column))
+
+
+def _is_plain(column: Cells) -> bool:
+    return not isinstance(column, list) and (
+        is_text(column.type) or pa.types.is_integer(column.type)
+    )
+
+
+def _kept_cells(column: Cells) -> list[Any]:
+    try:
+        return listed(column)
+    except (OverflowError, ValueError):  # a time that Python's own types cannot hold
+        return listed(column.cast(pa.string()))
 
 
 def _json_of_kept(cell: Any) -> bytes:
@@ -76,11 +83,20 @@ def _write_csv(file: BinaryIO, chunks: Chunks) -> None:
         for number, (kept, outputs) in enumerate(chunks()):
             if number == 0:
                 csv.writer(text).writerow([*kept, *outputs])
-            cells = [map(_kept_cell, _listed(column)) for column in kept.values()]
-            cells += [map(_output_cell, column) for column in outputs.values()]
+            cells = [*map(_kept_as_csv, kept.values()), *map(_as_csv, outputs.values())]
             writer.writerows(zip(*cells, strict=True))
     finally:
         text.detach()
+
+
+def _kept_as_csv(column: Cells) -> Iterable[Any]:
+    return listed(column) if _is_plain(column) else map(_kept_cell, _kept_cells(column))
+
+
+def _as_csv(column: Cells) -> Iterable[Any]:
+    if (array := array_of(column)) is None:
+        return map(_output_cell, cells_of(column))
+    return array.tolist() if array.ndim == 1 else map(bytes.decode, _as_json(column))
 
 
 def _kept_cell(cell: Any) -> Any:
@@ -98,79 +114,8 @@ def _output_cell(cell: Any) -> Any:
     return cell.item() if isinstance(cell, np.generic) else cell
 
 
-def _write_parquet(file: BinaryIO, chunks: Chunks) -> None:
-    """A file has one schema. If a later chunk needs a wider one, the file is begun again."""
-    parquet, schema = import_extra("pyarrow.parquet", "parquet", "Parquet"), None
-    while True:
-        writer = None
-        try:
-            for kept, outputs in chunks():
-                table = _table_of({**kept, **outputs})
-                schema = _widened(schema, table.schema)
-                writer = writer or parquet.ParquetWriter(file, schema)
-                if writer.schema != schema:
-                    break
-                writer.write_table(table.cast(schema))
-            else:
-                return
-        finally:
-            if writer is not None:
-                writer.close()
-        file.seek(0)
-        file.truncate()
-
-
-def _import_arrow() -> Any:
-    return import_extra("pyarrow", "parquet", "Parquet")
-
-
-def _table_of(columns: Mapping[str, Any]) -> Any:
-    arrow, arrays = _import_arrow(), {}
-    for name, column in columns.items():
-        try:
-            arrays[name] = _array_of(arrow, column) if isinstance(column, list) else column
-        except (arrow.ArrowException, OverflowError, UnicodeError) as error:
-            raise _unfit(f"column '{name}'", error) from None
-    return arrow.table(arrays)
-
-
-def _array_of(arrow: Any, cells: Sequence[Any]) -> Any:
-    """Arrays become nested lists that keep their type, and their rows' shapes may differ."""
-    first = cells[0] if cells else None
-    if isinstance(first, dict) and all(type(e) is dict and e.keys() == first.keys() for e in cells):
-        parts = [_array_of(arrow, [cell[key] for cell in cells]) for key in first]
-        return arrow.StructArray.from_arrays(parts, names=list(first))
-    if not isinstance(first, np.ndarray):
-        return arrow.array(cells)
-    array = arrow.array(np.concatenate([cell.ravel() for cell in cells]))
-    shapes = np.array([cell.shape for cell in cells])
-    for axis in reversed(range(first.ndim)):
-        lengths = np.repeat(shapes[:, axis], shapes[:, :axis].prod(1))
-        array = arrow.ListArray.from_arrays(np.append(0, lengths.cumsum()).astype(np.int32), array)
-    return array
-
-
-def _widened(schema: Any, other: Any) -> Any:
-    arrow = _import_arrow()
-    try:
-        return arrow.unify_schemas([schema or other, other], promote_options="permissive")
-    except arrow.ArrowException as error:
-        raise _unfit("a column", error) from None
-
-
-def _unfit(what: str, error: Exception) -> ConversionError:
-    return ConversionError(
-        f"{what} has values that one Parquet type cannot hold ({summarize(error):.200}); "
-        "write a .jsonl file"
-    )
-
-
-def _listed(column: Any) -> list[Any]:
-    return column if isinstance(column, list) else column.to_pylist()
-
-
 _WRITERS = {
     **dict.fromkeys([".jsonl", ".ndjson"], _write_json_lines),
     ".csv": _write_csv,
-    ".parquet": _write_parquet,
+    ".parquet": write_parquet,
 }

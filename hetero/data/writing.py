@@ -19,7 +19,9 @@ from torch import Tensor
 from hetero.adapters import ragged
 from hetero.adapters.types import dtype_name
 from hetero.data.jsonable import dump_json, to_array
+from hetero.data.stores import Location, Url
 from hetero.errors import ConversionError, SpecError, StorageError, fix_for
+from hetero.scratch import scratch_folder
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
@@ -82,11 +84,11 @@ _ENCODERS: dict[str, Callable[[Mapping[str, Any]], bytes]] = {
 }
 
 
-def holds_only_tensors(path: Path) -> bool:
+def holds_only_tensors(path: Location) -> bool:
     return _encoder(path) is not encode_json
 
 
-def check_holds(path: Path, dtypes: Mapping[str, str]) -> None:
+def check_holds(path: Location, dtypes: Mapping[str, str]) -> None:
     """Raise unless this file of tensors can hold outputs of these types."""
     for name, dtype in dtypes.items():
         if dtype in ("string", "bytes"):
@@ -100,9 +102,12 @@ def check_holds(path: Path, dtypes: Mapping[str, str]) -> None:
             _check_safetensors_holds(name, getattr(torch, dtype))
 
 
-def check_output_path(path: Path) -> None:
+def check_output_path(path: Location) -> None:
     """Raise for a path that `write_outputs` would refuse, so that no work is wasted."""
-    check_writable(path, in_place=False)
+    if isinstance(path, Url):
+        path.check_bucket()
+    else:
+        check_writable(path, in_place=False)
     _encoder(path)
 
 
@@ -129,7 +134,7 @@ def check_writable(path: Path, in_place: bool) -> None:
         raise kind(_cannot_write(path, error)) from None
 
 
-def _encoder(path: Path) -> Callable[[Mapping[str, Any]], bytes]:
+def _encoder(path: Location) -> Callable[[Mapping[str, Any]], bytes]:
     if path.suffix.lower() not in _ENCODERS:
         raise SpecError(
             f"{path}: outputs are written as .json, .npz or .safetensors, or row by row as "
@@ -138,13 +143,19 @@ def _encoder(path: Path) -> Callable[[Mapping[str, Any]], bytes]:
     return _ENCODERS[path.suffix.lower()]
 
 
-def write_outputs(path: Path, outputs: Mapping[str, Any]) -> None:
+def write_outputs(path: Location, outputs: Mapping[str, Any]) -> None:
     write_atomically(path, _encoder(path)(outputs))
 
 
 @contextlib.contextmanager
-def replacing(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
+def replacing(path: Location, draft: Path | None = None) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole. `draft` must be on the same disk."""
+    if isinstance(path, Url):
+        with scratch_folder("hetero-output-") as folder:
+            with replacing(whole := (draft or folder / "draft").with_suffix(".whole")) as file:
+                yield file
+            path.upload(whole)
+        return
     draft = draft or _partial_beside(path)
     try:
         with draft.open("wb") as file:
@@ -158,19 +169,19 @@ def replacing(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Location, data: bytes) -> None:
     """The file is whole or is left as it was. A pipe or a device is simply written to."""
     try:
-        if path.exists() and not path.is_file():
+        if isinstance(path, Path) and path.exists() and not path.is_file():
             path.write_bytes(data)
         else:
-            with replacing(path.resolve()) as file:
+            with replacing(path if isinstance(path, Url) else path.resolve()) as file:
                 file.write(data)
     except OSError as error:
         raise StorageError(_cannot_write(path, error)) from None
 
 
-def _cannot_write(path: Path, error: OSError) -> str:
+def _cannot_write(path: Location, error: OSError) -> str:
     return f"{path}: cannot be written ({error.strerror or error}); {fix_for(error)}"
 
 

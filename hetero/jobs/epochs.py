@@ -14,6 +14,7 @@ from hetero.adapters import ragged
 from hetero.data.batches import count_rows, take_rows
 from hetero.errors import CheckpointError, InputError
 from hetero.jobs.read_ahead import read_ahead
+from hetero.jobs.shuffled_file import ShuffledFile
 from hetero.jobs.training_data import TrainingData
 from hetero.pipeline.training import randomness
 from hetero.storage.tensor_file import bytes_of
@@ -27,7 +28,7 @@ class Order(msgspec.Struct, frozen=True, omit_defaults=True):
     batch_size: int
     drop_last: bool
     seed: int
-    window: int = 0  # the rows that are shuffled together, if not all
+    window: int = 0  # the rows that are in memory together, if not all
 
 
 class Position(msgspec.Struct, frozen=True):
@@ -102,10 +103,11 @@ class Epochs:
 
 
 class StreamedEpochs(Epochs):
-    """Over data that is read again for each epoch, and shuffled a window at a time."""
+    """Over data that waits in a file in `folder`, and is in memory a window at a time."""
 
-    def __init__(self, data: TrainingData, order: Order) -> None:
+    def __init__(self, data: TrainingData, order: Order, folder: Path) -> None:
         self._source = data
+        self._folder = folder
         self._follow(order)
 
     def _windows(self, start: Position, epochs: int) -> Iterator[_Window]:
@@ -113,11 +115,13 @@ class StreamedEpochs(Epochs):
 
     def _read(self, start: Position, epochs: int) -> Iterator[_Window]:
         order = self.order
+        if start.epoch >= epochs:
+            return
         batches = order.window // order.batch_size
+        file = ShuffledFile(self._source, order.window, order.seed, self._folder)
         for epoch in range(start.epoch, epochs):
             first = start.batch // batches if epoch == start.epoch else 0
-            windows = self._source.runs_of(order.window, first * order.window)
-            for number, rows in enumerate(windows, first):
+            for number, rows in enumerate(file.windows(epoch, first), first):
                 position = Position(order, epoch, number * batches)
                 yield rows, randomness(order.seed, epoch, number), position
 
@@ -129,6 +133,7 @@ def open_epochs(
     batch_size: int,
     drop_last: bool,
     seed: int,
+    folder: Path,
 ) -> Epochs:
     """`read` takes the memory that the data may have. A `saved` position keeps its own window."""
     order = saved.get("order")
@@ -139,7 +144,8 @@ def open_epochs(
     if not window or window % batch_size:
         count = math.ceil(data.bytes * _WINDOWS_IN_MEMORY / most_bytes)
         window = math.ceil(data.rows / count / batch_size) * batch_size
-    return StreamedEpochs(data, Order(data.rows, data.digest, batch_size, drop_last, seed, window))
+    order = Order(data.rows, data.digest, batch_size, drop_last, seed, window)
+    return StreamedEpochs(data, order, folder)
 
 
 def _digest_of(data: Mapping[str, Any]) -> str:

@@ -10,16 +10,22 @@ from hetero.pipeline.pipeline import Pipeline
 _COUNTED_AT_ONCE = 128
 
 
-def shortest_first(pipeline: Pipeline, inputs: Batch, count: int) -> list[int]:
-    """The rows' places. Their tokens are counted where that pays, and else guessed."""
-    lists = [each for each in inputs.values() if isinstance(each, list)]
+def shortest_first(pipeline: Pipeline, inputs: Batch) -> torch.Tensor | None:
+    """The rows' places. Their tokens are counted where that pays, and else guessed.
+
+    None if nothing would pad them, as for texts that are only hashed.
+    """
+    modules = pipeline.spec.modules
+    padded = {each for module in modules if module.type != "Hash" for each in module.references}
+    lists = [each for name, each in inputs.items() if isinstance(each, list) and name in padded]
     if not lists:
-        return list(range(count))
+        return None
     guesses = [sum(map(length_of_item, items)) for items in zip(*lists, strict=True)]
     order = torch.tensor(guesses).argsort(stable=True)
-    if count > _COUNTED_AT_ONCE and (tokens := _count_tokens(pipeline, inputs, order)) is not None:
+    is_long = len(order) > _COUNTED_AT_ONCE
+    if is_long and (tokens := _count_tokens(pipeline, inputs, order)) is not None:
         order = order[tokens.argsort(stable=True)]
-    return order.tolist()
+    return order
 
 
 def _count_tokens(pipeline: Pipeline, inputs: Batch, order: torch.Tensor) -> torch.Tensor | None:

@@ -3,26 +3,35 @@
 import contextlib
 import sqlite3
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
-from torch import Tensor
+import pyarrow as pa
 
-from hetero.adapters import ragged
-from hetero.data.batches import Batch, is_list_of_rows
-from hetero.data.jsonable import to_array
+from hetero.data.batches import Batch
+from hetero.data.columns import Cells
+from hetero.data.result_columns import column_of, joined, packed, unpacked
 from hetero.errors import CheckpointError, ConversionError, StorageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _COMMIT_SECONDS = 0.5
-_ARRAY = 1  # the code of its MessagePack extension
+_NUMBER = "int64"
+# Rows that are not consecutive are read back a few at a time, so they are stored so too.
+_BYTES_IF_SCATTERED, _BYTES_IF_CONSECUTIVE = 64 << 10, 4 << 20
+_BATCHES = """
+CREATE TABLE batches (
+    first INTEGER PRIMARY KEY,
+    last INTEGER NOT NULL,
+    numbers BLOB NOT NULL,
+    outputs BLOB NOT NULL
+)
+"""
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE facts (key TEXT PRIMARY KEY, value TEXT NOT NULL);
-CREATE TABLE rows (number INTEGER PRIMARY KEY, outputs BLOB NOT NULL);
+{_BATCHES};
 CREATE TABLE errors (number INTEGER PRIMARY KEY, message BLOB NOT NULL);
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
@@ -30,11 +39,13 @@ COMMIT;
 
 
 class RowStore:
-    """A row's outputs are nested dicts and lists, with NumPy arrays in the place of tensors."""
+    """A batch has its rows' numbers, and their outputs as an Arrow stream of one record batch."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
         self._last_commit = time.monotonic()
+        (widest,) = database.execute("SELECT max(last - first) FROM batches").fetchone()
+        self._widest = widest or 0
 
     @property
     def facts(self) -> dict[str, str]:
@@ -46,30 +57,33 @@ class RowStore:
         self.commit()
 
     def clear(self, with_rows: bool) -> None:
-        for table in ("errors", "rows", "facts") if with_rows else ("errors",):
+        for table in ("errors", "batches", "facts") if with_rows else ("errors",):
             self._database.execute(f"DELETE FROM {table}")
         self.commit()
 
     def count(self) -> int:
-        return self._database.execute("SELECT count(*) FROM rows").fetchone()[0]
+        return int(self._total("numbers")) // np.dtype(_NUMBER).itemsize
 
-    def done_among(self, numbers: range) -> set[int]:
-        query = "SELECT number FROM rows WHERE number >= ? AND number < ?"
-        return {
-            number for (number,) in self._database.execute(query, (numbers.start, numbers.stop))
-        }
+    def size(self) -> float:
+        """The bytes of all outputs."""
+        return self._total("outputs")
 
-    def add(self, numbers: Sequence[int], outputs: Batch) -> None:
+    def done_among(self, rows: range) -> np.ndarray:
+        """For each of them, whether it is stored."""
+        is_done = np.zeros(len(rows), bool)
+        for _, places, _ in self._overlapping(rows, "NULL"):
+            is_done[places] = True
+        return is_done
+
+    def add(self, numbers: np.ndarray, outputs: Batch) -> None:
         try:
-            rows = list(map(_encoder.encode, _rows_of(outputs)))
-        except (TypeError, NotImplementedError, OverflowError) as error:
+            columns = {name: column_of(each) for name, each in outputs.items()}
+        except (TypeError, NotImplementedError, OverflowError, UnicodeError) as error:
             raise ConversionError(
                 f"an output cannot be written ({error}); return tensors, texts and plain data",
                 "outputs",
             ) from None
-        self._database.executemany(
-            "INSERT INTO rows VALUES (?, ?)", zip(numbers, rows, strict=True)
-        )
+        self._insert(numbers, pa.record_batch(columns))
         if time.monotonic() > self._last_commit + _COMMIT_SECONDS:
             self.commit()
 
@@ -81,15 +95,56 @@ class RowStore:
         self._database.commit()
         self._last_commit = time.monotonic()
 
-    def rows(self, numbers: range) -> Iterator[tuple[int, dict[str, Any], int]]:
-        """In order, each with its number and its size in bytes."""
-        query = "SELECT number, outputs FROM rows WHERE number >= ? AND number < ? ORDER BY number"
-        for number, data in self._database.execute(query, (numbers.start, numbers.stop)):
-            yield number, _decoder.decode(data), len(data)
+    def read(self, rows: range) -> tuple[np.ndarray, dict[str, Cells]]:
+        """The places in `rows` of those that are stored, in order, and their outputs if any are."""
+        places, parts = [np.empty(0, _NUMBER)], []
+        for is_wanted, own_places, data in self._overlapping(rows, "outputs"):
+            places.append(own_places)
+            batch = pa.ipc.open_stream(data).read_next_batch()
+            parts.append(batch if is_wanted.all() else batch.filter(is_wanted))
+        order = (found := np.concatenate(places)).argsort(kind="stable")
+        names = parts[0].schema.names if parts else ()
+        return found[order], {name: joined([e[name] for e in parts], order) for name in names}
 
     def errors(self) -> Iterator[tuple[int, str]]:
         for number, message in self._database.execute("SELECT * FROM errors ORDER BY number"):
             yield number, message.decode()
+
+    def upgrade_from_version_1(self) -> None:
+        """That had a table `rows`, with each row's number and its outputs as MessagePack."""
+        found = self._database.execute("SELECT number, outputs FROM rows ORDER BY number")
+        while rows := found.fetchmany(64):
+            outputs = [unpacked(data) for _, data in rows]
+            columns = {name: packed([each[name] for each in outputs]) for name in outputs[0]}
+            self._insert(np.array([number for number, _ in rows]), pa.record_batch(columns))
+        self._database.execute("DROP TABLE rows")
+        self._database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+        self.commit()
+
+    def _insert(self, numbers: np.ndarray, batch: Any) -> None:
+        is_consecutive = np.ptp(numbers) < len(numbers)
+        most_bytes = _BYTES_IF_CONSECUTIVE if is_consecutive else _BYTES_IF_SCATTERED
+        step = max(1, len(batch) * most_bytes // max(batch.nbytes, 1))
+        for start in range(0, len(batch), step):
+            own, sink = numbers[start : start + step].astype(_NUMBER), pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, batch.schema) as stream:
+                stream.write_batch(batch[start : start + step])
+            first, last = int(own.min()), int(own.max())
+            self._widest = max(self._widest, last - first)
+            row = first, last, own.tobytes(), memoryview(sink.getvalue())
+            self._database.execute("INSERT INTO batches VALUES (?, ?, ?, ?)", row)
+
+    def _overlapping(self, rows: range, what: str) -> Iterator[tuple[np.ndarray, np.ndarray, Any]]:
+        """For each batch with some of these: which of its rows they are, and their places."""
+        query = f"SELECT numbers, {what} FROM batches WHERE first >= ? AND first < ? AND last >= ?"
+        bounds = rows.start - self._widest, rows.stop, rows.start
+        for numbers, found in self._database.execute(query, bounds):
+            places = np.frombuffer(numbers, _NUMBER) - rows.start
+            if (is_wanted := (places >= 0) & (places < len(rows))).any():
+                yield is_wanted, places[is_wanted], found
+
+    def _total(self, column: str) -> float:
+        return self._database.execute(f"SELECT total(length({column})) FROM batches").fetchone()[0]
 
 
 @contextlib.contextmanager
@@ -100,6 +155,10 @@ def open_row_store(path: Path) -> Iterator[RowStore]:
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version == 0:
                 database.executescript(_SCHEMA)
+            elif version == 1:
+                database.execute("BEGIN")
+                database.execute(_BATCHES)
+                RowStore(database).upgrade_from_version_1()
             elif version != FORMAT_VERSION:
                 raise CheckpointError(
                     f"{path} has format version {version}, and this hetero reads "
@@ -118,31 +177,3 @@ def open_row_store(path: Path) -> Iterator[RowStore]:
         raise CheckpointError(
             f"{path} is damaged ({error}); delete its folder to start again"
         ) from None
-
-
-def _rows_of(value: Any) -> Sequence[Any]:
-    if isinstance(value, Tensor):
-        return list(map(to_array, ragged.rows_of(value)) if value.is_nested else to_array(value))
-    if is_list_of_rows(value):
-        return value
-    if isinstance(value, dict):
-        keys, columns = list(map(str, value)), map(_rows_of, value.values())
-        return [dict(zip(keys, row, strict=True)) for row in zip(*columns, strict=True)]
-    # By position, as references name a tuple's parts. A list's items would need one type.
-    return _rows_of(dict(enumerate(value)))
-
-
-def _encode_array(value: Any) -> msgspec.msgpack.Ext:
-    if not isinstance(value, np.ndarray | np.generic) or value.dtype.hasobject:
-        raise TypeError(f"it holds a {type(value).__name__}")
-    parts = value.dtype.str, value.shape, value.tobytes()
-    return msgspec.msgpack.Ext(_ARRAY, msgspec.msgpack.encode(parts))
-
-
-def _decode_array(_: int, data: memoryview) -> Any:
-    dtype, shape, content = msgspec.msgpack.decode(data)
-    return np.frombuffer(content, dtype).reshape(shape)[()]
-
-
-_encoder = msgspec.msgpack.Encoder(enc_hook=_encode_array)
-_decoder = msgspec.msgpack.Decoder(ext_hook=_decode_array)

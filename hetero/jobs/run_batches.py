@@ -1,10 +1,11 @@
 """Takes a dataset's rows through a pipeline, in batches of like size, and isolates bad ones."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from hetero.data.batches import Batch, join_rows, shape_of, split_rows, take_rows
@@ -28,7 +29,7 @@ def window_for(batch_size: int) -> Limits:
 class Computed(NamedTuple):
     """Rows by their numbers in the whole data, from 0, and the outputs for them."""
 
-    numbers: list[int]
+    numbers: np.ndarray
     outputs: Batch
 
 
@@ -38,24 +39,23 @@ class BadRow(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    numbers: list[int]
-    places: list[str]
+    """Of one piece."""
+
+    numbers: np.ndarray
+    place: Callable[[int], str]  # of a row, by its number
     inputs: Batch
 
-    def take(self, rows: Sequence[int]) -> "_Rows":
-        return _Rows(
-            [self.numbers[row] for row in rows],
-            [self.places[row] for row in rows],
-            take_rows(self.inputs, torch.tensor(rows)),
-        )
+    def take(self, rows: slice | np.ndarray) -> "_Rows":
+        chosen = rows if isinstance(rows, slice) else torch.from_numpy(rows)
+        return _Rows(self.numbers[rows], self.place, take_rows(self.inputs, chosen))
 
     def halves(self) -> list["_Rows"]:
-        count = len(self.numbers)
-        return [self.take(range(count // 2)), self.take(range(count // 2, count))]
+        middle = len(self.numbers) // 2
+        return [self.take(slice(middle)), self.take(slice(middle, None))]
 
 
-AlreadyDone = Callable[[range], Collection[int]]
-"""Which of these rows need not be computed."""
+AlreadyDone = Callable[[range], np.ndarray]
+"""For each of these rows, whether it need not be computed."""
 AfterReading = Callable[[Piece, range, int], None]
 """Takes some rows of a piece, and the number of the piece's first row. It may raise."""
 
@@ -95,20 +95,18 @@ class BatchRunner:
     ) -> Iterator[_Rows]:
         first = 0
         for piece in dataset.pieces():
-            skipped = done(range(first, first + piece.count))
-            for start, stop in self._ranges_of(piece, first, skipped):
+            is_done = done(range(first, first + piece.count))
+            for start, stop in self._ranges_of(piece, is_done):
                 found = list(_readable(piece, start, stop, first, report))
                 after_reading(piece, range(start, stop), first)
                 for parts in _by_shape(found):
                     window = _joined(parts)
-                    wanted = [at for at, each in enumerate(window.numbers) if each not in skipped]
-                    if wanted:
-                        yield window.take(wanted) if skipped else window
+                    is_wanted = ~is_done[window.numbers - first]
+                    if is_wanted.any():
+                        yield window if is_wanted.all() else window.take(is_wanted.nonzero()[0])
             first += piece.count
 
-    def _ranges_of(
-        self, piece: Piece, first: int, skipped: Collection[int]
-    ) -> Iterator[tuple[int, int]]:
+    def _ranges_of(self, piece: Piece, is_done: np.ndarray) -> Iterator[tuple[int, int]]:
         """So that the files which rows name fit a window too. Finished ranges are not read."""
         bounds, size = [0], 0
         for row in range(piece.count) if piece.files else ():
@@ -116,18 +114,23 @@ class BatchRunner:
                 bounds, size = [*bounds, row], 0
             size += sum(size for size, _ in piece.file_stamps(row))
         for start, stop in pairwise([*bounds, piece.count]):
-            if not all(first + row in skipped for row in range(start, stop)):
+            if not is_done[start:stop].all():
                 yield start, stop
 
     def _batches_of(self, window: _Rows) -> Iterator[_Rows]:
         """The shortest first, so that a trial is quick."""
-        order = shortest_first(self._pipeline, window.inputs, len(window.numbers))
-        for start in range(0, len(order), self._batch_size):
-            rows = window.take(order[start : start + self._batch_size])
+        count, size = len(window.numbers), self._batch_size
+        if (
+            1 < size < count
+            and (order := shortest_first(self._pipeline, window.inputs)) is not None
+        ):
+            window = window.take(order.numpy())
+        for start in range(0, count, size):
+            rows = window if count <= size else window.take(slice(start, start + size))
             if len(rows.numbers) == 1 or self._may_join(rows):
                 yield rows
             else:
-                yield from (rows.take([row]) for row in range(len(rows.numbers)))
+                yield from (rows.take(slice(row, row + 1)) for row in range(len(rows.numbers)))
 
     def _may_join(self, rows: _Rows) -> bool:
         key, safety, count = _shape_of(rows), self._pipeline.rows, len(rows.numbers)
@@ -166,7 +169,8 @@ class BatchRunner:
             for half in rows.halves():
                 yield from self._settled(half, self._compute(half))
         elif isinstance(result, Exception):
-            yield BadRow(rows.numbers[0], result.reworded(f"{rows.places[0]}: {result}"))
+            number = int(rows.numbers[0])
+            yield BadRow(number, result.reworded(f"{rows.place(number)}: {result}"))
         else:
             raise has_no_rows(next(k for k in result if not split_rows({k: result[k]}, [1])))
 
@@ -191,8 +195,8 @@ def _readable(
             report(BadRow(first + start, error.with_traceback(None)))
             return
     else:
-        rows = range(start, stop)
-        yield _Rows([first + row for row in rows], list(map(piece.place, rows)), inputs)
+        numbers = np.arange(first + start, first + stop)
+        yield _Rows(numbers, lambda number: piece.place(number - first), inputs)
         return
     middle = (start + stop) // 2
     yield from _readable(piece, start, middle, first, report)
@@ -213,6 +217,5 @@ def _by_shape(parts: list[_Rows]) -> Iterator[list[_Rows]]:
 def _joined(parts: list[_Rows]) -> _Rows:
     if len(parts) == 1:
         return parts[0]
-    numbers = [number for part in parts for number in part.numbers]
-    places = [place for part in parts for place in part.places]
-    return _Rows(numbers, places, join_rows([part.inputs for part in parts]))
+    numbers = np.concatenate([part.numbers for part in parts])
+    return _Rows(numbers, parts[0].place, join_rows([part.inputs for part in parts]))

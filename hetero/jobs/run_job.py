@@ -11,33 +11,46 @@ import zlib
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from hetero.data import TableOptions, dump_json
+from hetero.data.columns import listed
 from hetero.data.dataset import PATH_COLUMN
+from hetero.data.parquet_writing import Chunk, KeptCheck
 from hetero.data.pieces import Piece
-from hetero.data.row_writing import Chunk, KeptCheck, write_rows
+from hetero.data.stores import Location
 from hetero.data.streams import changed_in_use
-from hetero.data.writing import replacing
-from hetero.errors import CheckpointError, InputError, SpecError, explaining_os_errors
+from hetero.errors import CheckpointError, InputError, SpecError
+from hetero.jobs.job_output import JobOutput
 from hetero.jobs.row_store import RowStore, open_row_store
 from hetero.jobs.run_batches import BadRow, BatchRunner
 from hetero.jobs.run_source import open_dataset
-from hetero.pipeline.identity import CODE, Identity, differences, identity_of_code, identity_of_spec
+from hetero.pipeline.identity import (
+    CODE,
+    Identity,
+    differences,
+    digest,
+    identity_of_code,
+    identity_of_spec,
+)
 from hetero.pipeline.pipeline import Pipeline
 from hetero.spec import PipelineSpec
 from hetero.storage.folder_lock import locked_folder
 
 _CHUNK_BYTES = 8 << 20
-_KINDS = ("data", "module", "input", "columns", "dtype", "outputs", "pretrained", *CODE, "weights")
+_KINDS = (
+    *("data", "partitions", "module", "input", "columns", "dtype", "outputs"),
+    *("pretrained", *CODE, "weights"),
+)
 _FAILED = "stopped at a bad row"
 
 
 @dataclass(frozen=True)
 class JobOptions:
-    data: Path
-    output: Path
+    data: Location
+    output: JobOutput
     batch_size: int
     keep: Sequence[str]
     skips_bad_rows: bool
@@ -51,14 +64,18 @@ class RunJob:
     def __init__(self, spec: PipelineSpec, options: JobOptions) -> None:
         self._spec = spec
         self._options = options
-        self._output = options.output.resolve()
-        self.errors_file = Path(f"{options.output}.errors.jsonl")
-        self._folder = self._output.with_name(f".{self._output.name}.job")
-        own_files = [options.output, self.errors_file]
+        output = self._output = options.output
+        self._folder = output.work_folder
         self._dataset = open_dataset(
-            spec, options.data, options.batch_size, options.table, options.keep, own_files
+            spec,
+            options.data,
+            options.batch_size,
+            options.table,
+            options.keep,
+            leave_out=[*output.files(), output.errors_file],
+            keeps_unicode=output.suffix == ".parquet",
         )
-        for name in set(options.keep or [PATH_COLUMN] * self._dataset.has_row_files):
+        for name in [*options.keep, *[PATH_COLUMN] * self._dataset.has_row_files]:
             if name in spec.outputs:
                 raise SpecError(f"'{name}' is both a kept column and an output; rename the module")
         self.total, self._data_digest = self._survey()
@@ -101,41 +118,38 @@ class RunJob:
         store.commit()
 
     def publish(self) -> None:
-        """The output comes last, so that its presence means that all is there."""
-        if self._survey() != (self.total, self._data_digest):
+        for table in self._dataset.tables:
+            table.check_unchanged()
+        if self._stamps and self._survey() != (self.total, self._data_digest):
             raise changed_in_use(self._options.data)
-        draft = self._folder / "draft"
-        with explaining_os_errors(f"write {self._options.output}"):
-            if self.skipped:
-                with replacing(self.errors_file.resolve()) as file:
-                    for number, message in self._store.errors():
-                        file.write(dump_json({"row": number, "error": message}) + b"\n")
-            else:
-                self.errors_file.unlink(missing_ok=True)
-            with replacing(self._output, draft) as file:
-                write_rows(self._options.output, file, self._chunks)
+        errors = self._store.errors()
+        lines = (dump_json({"row": number, "error": text}) + b"\n" for number, text in errors)
+        self._output.publish(self._chunks, lines if self.skipped else None)
 
     def summary(self) -> dict[str, int]:
         return {"rows": self.done, "skipped": self.skipped, "resumed_from": self.resumed_from}
 
     def _survey(self) -> tuple[int, str]:
         """A table counts by its contents, and a file that a row names by its size and its time."""
-        digest = hashlib.sha256(repr(self._options.table).encode())
-        count, check = 0, KeptCheck(self._options.output)
+        contents = hashlib.sha256(repr(self._options.table).encode())
+        count, check = 0, KeptCheck()
         self._stamps = array("I")  # of the files that each row names
         for piece in self._dataset.pieces():
             count += piece.count
-            check.add(piece.kept)
+            if self._output.suffix == ".parquet":
+                check.add(piece.kept)
+            paths = listed(piece.kept[PATH_COLUMN]) if self._dataset.has_row_files else None
             for row in range(piece.count) if piece.files else ():
-                name = piece.kept[PATH_COLUMN][row] if self._dataset.has_row_files else ""
+                name = paths[row] if paths else ""
                 stamps = piece.file_stamps(row)
-                digest.update(repr((name, stamps)).encode())
+                contents.update(repr((name, stamps)).encode())
                 self._stamps.append(zlib.crc32(repr(stamps).encode()))
+        check.finish()
         for table in self._dataset.tables:
-            digest.update(table.digest())
+            contents.update(table.digest())
         if not count:
             raise InputError(f"{self._options.data}: there are no rows; add the data")
-        return count, digest.hexdigest()
+        return count, contents.hexdigest()
 
     def _check_files(self, piece: Piece, rows: range, first: int) -> None:
         """Just after they were read, so that no row is kept that came from other contents."""
@@ -153,6 +167,7 @@ class RunJob:
         if "spec" in store.facts and store.facts["spec"] != _digest_in_version_1(spec):
             raise self._outdated("the spec")
         own = identity_of_spec(spec) | {"data": self._data_digest}
+        own["partitions"] = digest([dict(each.partitions) for each in self._dataset.tables])
         self._check(own | identity_of_code(spec))  # a pipeline then tells the rest
         store.note({_FAILED: "no"})
 
@@ -170,28 +185,25 @@ class RunJob:
         )
 
     def _chunks(self) -> Iterator[Chunk]:
+        """The data is read again only for its kept columns."""
+        step = max(1, int(_CHUNK_BYTES * self.done / max(self._store.size(), 1)))
+        has_kept = self._options.keep or self._dataset.has_row_files
+        pieces = (
+            ((e.count, e.kept) for e in self._dataset.pieces()) if has_kept else [(self.total, {})]
+        )
         first = 0
-        for piece in self._dataset.pieces():
-            rows: list[tuple[int, dict[str, Any]]] = []
-            size = 0
-            for number, outputs, own_size in self._store.rows(range(first, first + piece.count)):
-                rows.append((number - first, outputs))
-                if (size := size + own_size) >= _CHUNK_BYTES:
-                    yield self._chunk(piece, rows)
-                    rows, size = [], 0
-            if rows or not (self.done or first):
-                yield self._chunk(piece, rows)
-            first += piece.count
+        for count, kept in pieces:
+            for start in range(0, count, step):
+                rows = range(first + start, first + min(start + step, count))
+                places, outputs = self._store.read(rows)
+                if len(places) or not (self.done or rows.start):
+                    own = {name: _taken(each, places + start) for name, each in kept.items()}
+                    yield Chunk(own, {name: outputs.get(name, []) for name in self._spec.outputs})
+            first += count
 
-    def _chunk(self, piece: Piece, rows: list[tuple[int, dict[str, Any]]]) -> Chunk:
-        places = [place for place, _ in rows]
-        kept = {
-            name: column.take(places)
-            if places and hasattr(column, "take")
-            else [column[at] for at in places]
-            for name, column in piece.kept.items()
-        }
-        return Chunk(kept, {name: [row[name] for _, row in rows] for name in self._spec.outputs})
+
+def _taken(column: Any, places: np.ndarray) -> Any:
+    return [column[at] for at in places] if isinstance(column, list) else column.take(places)
 
 
 def _digest_in_version_1(spec: PipelineSpec) -> str:

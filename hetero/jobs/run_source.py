@@ -1,14 +1,15 @@
 """What running in batches asks of a spec and its data, and the result of one that is no job."""
 
 from collections.abc import Collection, Sequence
-from pathlib import Path
 
+import numpy as np
 import torch
 
 from hetero.data import TableOptions
-from hetero.data.batches import Batch, join_results, split_rows
+from hetero.data.batches import Batch, join_results, reordered
 from hetero.data.dataset import Dataset
-from hetero.data.formats import Reading
+from hetero.data.pieces import Reading
+from hetero.data.stores import Location
 from hetero.errors import InputError, SpecError
 from hetero.jobs.run_batches import BadRow, BatchRunner, has_no_rows, window_for
 from hetero.modules import Blueprint
@@ -18,11 +19,12 @@ from hetero.spec import InputSpec, PipelineSpec, source_of
 
 def open_dataset(
     spec: PipelineSpec,
-    data: Path,
+    data: Location,
     batch_size: int,
     table: TableOptions,
     keep: Sequence[str] = (),
-    leave_out: Collection[Path] = (),
+    leave_out: Collection[Location] = (),
+    keeps_unicode: bool = False,
 ) -> Dataset:
     """Raises for a spec that is known to give no row for each row."""
     _check_outputs_have_rows(spec)
@@ -30,28 +32,30 @@ def open_dataset(
     inputs = {name: _of_any_rows(each) for name, each in spec.inputs.items() if name in needed}
     if not inputs:
         raise has_no_rows(spec.outputs[0])
-    return Dataset(data, Reading(inputs, keep, table, window_for(batch_size)), leave_out)
+    reading = Reading(inputs, keep, table, window_for(batch_size), keeps_unicode)
+    return Dataset(data, reading, leave_out)
 
 
 def compute_all(pipeline: Pipeline, dataset: Dataset, batch_size: int) -> Batch:
     """The outputs for the whole data, as if it had been one batch."""
-    numbers, parts = list[int](), []
-    for result in BatchRunner(pipeline, batch_size).run(dataset, lambda _: ()):
+    numbers, parts = [], []
+    for result in BatchRunner(pipeline, batch_size).run(
+        dataset, lambda rows: np.zeros(len(rows), bool)
+    ):
         if isinstance(result, BadRow):
             raise result.error
-        numbers += result.numbers
+        numbers.append(result.numbers)
         parts.append(result.outputs)
     if not parts:
         raise InputError("the data has no rows; add some")
     try:
-        rows = split_rows(join_results(parts), [1] * len(numbers))
+        whole = join_results(parts)
     except ValueError as error:
         raise SpecError(
             f"the outputs of the batches cannot be joined, as {error}; write a .jsonl or "
             ".parquet file, whose rows may differ"
         ) from None
-    assert rows is not None
-    return join_results([rows[at] for at in torch.tensor(numbers).argsort().tolist()])
+    return reordered(whole, torch.from_numpy(np.concatenate(numbers).argsort()))
 
 
 def _check_outputs_have_rows(spec: PipelineSpec) -> None:

@@ -3,7 +3,6 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,16 +13,15 @@ from hetero.adapters import ragged
 from hetero.data import TableOptions, read_data
 from hetero.data.batches import Batch, count_rows, has_rows, size_in_bytes, take_rows
 from hetero.data.dataset import Dataset
-from hetero.data.formats import Reading
-from hetero.data.pieces import Limits, Piece
+from hetero.data.pieces import Limits, Piece, Reading
 from hetero.data.reading import joined
-from hetero.data.streams import changed_in_use
+from hetero.data.stores import Location
 from hetero.errors import InputError
 from hetero.modules.ids import IdOutOfRange, check_ids, limits_on_ids
 from hetero.spec import PipelineSpec
 from hetero.storage.tensor_file import bytes_of
 
-_PIECE = Limits(4096, 4 << 20)
+_PIECE = Limits(1 << 15, 4 << 20)
 _FILES_AT_ONCE = 64
 _BYTES_FOR_AN_OBJECT = 64  # what Python takes for a text or a list, besides its contents
 
@@ -35,7 +33,7 @@ class TrainingData:
         self,
         spec: PipelineSpec,
         references: Iterable[str],
-        path: Path,
+        path: Location,
         table: TableOptions,
         most_bytes: float,
     ) -> None:
@@ -52,31 +50,13 @@ class TrainingData:
             self.whole = read_data(path, spec, needed, table)
             self.rows, self.digest = count_rows(self.whole), _Digest([self.whole]).hex()
 
-    def runs_of(self, size: int, first: int = 0) -> Iterator[Batch]:
-        """So many rows at a time, in order, from the row `first` on."""
-        waiting: list[Batch] = []
-        count, position = 0, first
-        parts = [take_rows(self.whole, slice(first, None))] if self.whole else self._parts(first)
-        for part in parts:
-            start, rows = 0, count_rows(part)
-            position += rows
-            while start < rows:
-                stop = min(rows, start + size - count)
-                waiting.append(
-                    part if stop - start == rows else take_rows(part, slice(start, stop))
-                )
-                count, start = count + stop - start, stop
-                if count == size:
-                    run, waiting, count = joined(waiting, self._path), [], 0
-                    yield run
-        if position != self.rows:
-            raise changed_in_use(self._path)
-        if waiting:
-            yield joined(waiting, self._path)
+    def runs_of(self, size: int) -> Iterator[Batch]:
+        """So many rows at a time, in order."""
+        return regrouped([self.whole] if self.whole else self._parts(), size, self._path)
 
     def _survey(self, most_bytes: float) -> str:
         digest, parts = _Digest([]), []
-        for part in self._parts(0):
+        for part in self._parts():
             self.rows += count_rows(part)
             self.bytes += size_in_bytes(part) + _BYTES_FOR_AN_OBJECT * _count_objects(part)
             digest.add(part)
@@ -88,14 +68,13 @@ class TrainingData:
         self.whole = joined(parts, self._path) if parts else None
         return digest.hex()
 
-    def _parts(self, first: int) -> Iterator[Batch]:
+    def _parts(self) -> Iterator[Batch]:
         for piece in self._dataset.pieces():
             step = _FILES_AT_ONCE if piece.files else max(piece.count, 1)
-            for start in range(max(first, 0), piece.count, step):
+            for start in range(0, piece.count, step):
                 part = piece.inputs(start, min(start + step, piece.count))
                 self._check_ids(part, piece, start)
                 yield part
-            first -= piece.count
 
     def _check_ids(self, part: Batch, piece: Piece, start: int) -> None:
         """Once the rows are shuffled, the table could not say where in the file one came from."""
@@ -109,6 +88,24 @@ class TrainingData:
                     raise InputError(
                         f"{piece.place(start + bad.row)}: {sentence}", f"inputs.{name}"
                     ) from None
+
+
+def regrouped(parts: Iterable[Batch], size: int, place: object) -> Iterator[Batch]:
+    """The same rows, `size` at a time. `place` is where they come from, for an error."""
+    waiting: list[Batch] = []
+    count = 0
+    for part in parts:
+        start, rows = 0, count_rows(part)
+        while start < rows:
+            stop = min(rows, start + size - count)
+            waiting.append(part if stop - start == rows else take_rows(part, slice(start, stop)))
+            count, start = count + stop - start, stop
+            if count == size:
+                run, waiting, count = joined(waiting, place), [], 0
+                yield run
+                del run
+    if waiting:
+        yield joined(waiting, place)
 
 
 class _Digest:

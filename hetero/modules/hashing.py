@@ -40,18 +40,27 @@ class Hash(nn.Module):
             if input.is_meta:
                 return input.new_empty(input.shape, dtype=torch.int64)
             integers = input.long() if input.dtype is torch.bool else input
-            return self._ids(map(str, integers.flatten().tolist())).view(input.shape)
+            distinct, places = np.unique(integers.numpy(force=True).ravel(), return_inverse=True)
+            digests = _digests(map(str, distinct.tolist()))[places]
+            return self._ids(digests).view(input.shape)
         if input and isinstance(input[0], list):
-            lengths = torch.tensor(list(map(len, input)), device=self._device)
-            return ragged.with_lengths(self._ids(chain.from_iterable(input)), lengths)
-        return self._ids(input)
+            lengths = torch.from_numpy(np.fromiter(map(len, input), np.int64)).to(self._device)
+            return ragged.with_lengths(self._ids(_digests(chain.from_iterable(input))), lengths)
+        return self._ids(_digests(input))
 
-    def _ids(self, texts: Iterable[str | bytes]) -> Tensor:
-        encoded = (each.encode() if isinstance(each, str) else each for each in texts)
-        digests = np.fromiter(map(xxh3_64_intdigest, encoded), np.uint64)
+    def _ids(self, digests: np.ndarray) -> Tensor:
         return torch.from_numpy((digests % self.buckets).astype(np.int64)).to(self._device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """It has no weight that would tell it where it is."""
         self._device = fn(torch.empty(0, device=self._device)).device
         return self
+
+
+def _digests(texts: Iterable[Any]) -> np.ndarray:
+    """Its loops run in C."""
+    items = list(texts)
+    is_text = bool(items) and isinstance(items[0], str)
+    return np.fromiter(
+        map(xxh3_64_intdigest, map(str.encode, items) if is_text else items), np.uint64
+    )

@@ -45,6 +45,7 @@ _NAMES = {
     "start": "the initial weights",
     "weights": "the weights",
     "data": "the data",
+    "partitions": "the names of the data's folders",
 }
 _OF_A_MODULE = {"type", "args", "inputs", "dtype", "cast_in", "cast_out"}
 _OF_AN_INPUT = {"dtype", "ragged", "missing", "classes"}

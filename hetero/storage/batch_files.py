@@ -1,9 +1,10 @@
-"""A journal's batches as bytes, and a temporary file of them."""
+"""Batches as bytes, and a temporary file of them."""
 
 import json
 import os
 import tempfile
 import weakref
+from pathlib import Path
 from typing import Any
 
 from hetero.adapters import ragged
@@ -38,9 +39,10 @@ def decode_batch(texts: str | bytes, tensors: bytes) -> dict[str, Any]:
 class BatchFile:
     """It has no name, and is gone once none of its batches is referred to."""
 
-    def __init__(self) -> None:
-        with explaining_os_errors("make a temporary file in TMPDIR"):
-            self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    def __init__(self, folder: Path | None = None) -> None:
+        self.place = folder or "TMPDIR"
+        with explaining_os_errors(f"make a temporary file in {self.place}"):
+            self.file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
         weakref.finalize(self, self.file.close)
 
 
@@ -51,7 +53,7 @@ class BatchOnDisk(dict[str, Any]):
         texts, tensors = encode_batch(batch)
         self._home = home
         self._sizes = len(texts), len(tensors)  # that JSON is ASCII
-        with explaining_os_errors("write the journal in TMPDIR"):
+        with explaining_os_errors(f"write batches to a file in {home.place}"):
             self._start = home.file.seek(0, os.SEEK_END)
             for part in (memoryview(texts.encode()), memoryview(tensors)):
                 while part:
@@ -59,7 +61,7 @@ class BatchOnDisk(dict[str, Any]):
 
     def read(self) -> dict[str, Any]:
         with (
-            explaining_os_errors("read the journal in TMPDIR"),
+            explaining_os_errors(f"read batches from a file in {self._home.place}"),
             open(self._home.file.fileno(), "rb", closefd=False) as file,
         ):
             file.seek(self._start)

@@ -1,16 +1,15 @@
 """The first rows of the user's data, cut into batches as a job would cut them."""
 
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import torch
 
 from hetero.data import TableOptions, read_data
 from hetero.data.batches import Batch, has_rows, length_of_item, size_in_bytes, take_rows
 from hetero.data.dataset import Dataset
-from hetero.data.formats import Reading
-from hetero.data.pieces import Limits
+from hetero.data.pieces import Limits, Reading
 from hetero.data.reading import joined
+from hetero.data.stores import Location
 from hetero.errors import InputError
 from hetero.spec import PipelineSpec
 
@@ -23,7 +22,7 @@ class Sample:
     """`fixed_size` is the only batch size, where the spec declares its inputs' rows."""
 
     def __init__(
-        self, spec: PipelineSpec, references: Iterable[str], path: Path, table: TableOptions
+        self, spec: PipelineSpec, references: Iterable[str], path: Location, table: TableOptions
     ) -> None:
         needed = spec.needed(references)
         inputs = {name: each for name, each in spec.inputs.items() if name in needed}

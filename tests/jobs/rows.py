@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from hetero.data import TableOptions
+from hetero.jobs.job_output import JobOutput
 from hetero.jobs.run_job import JobOptions, RunJob
 
 
@@ -69,6 +70,7 @@ def spec_of(outputs=("m.score", "m.loud"), seconds=0.0):
 
 
 def run_job(pipeline, data, output, keep=(), skip=False, size=4, after_batch=lambda: None, **more):
+    output = JobOutput(output, more.pop("in_parts", False))
     options = JobOptions(data, output, size, keep, skip, more.pop("table", TableOptions()), **more)
     job = RunJob(pipeline.spec, options)
     with job.opened():

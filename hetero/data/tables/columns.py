@@ -3,7 +3,8 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from hetero.data.conforming import fits_shape
 from hetero.errors import InputError, did_you_mean
@@ -25,7 +26,7 @@ class Header:
         self, names: Sequence[str], place: str, advice: str = "", further_advice: str = ""
     ) -> None:
         self.names = [name.strip() for name in names]
-        self._place = place
+        self.place = place
         self._advice = advice
         self._further_advice = further_advice
         self._by_folded = defaultdict(list)
@@ -33,6 +34,9 @@ class Header:
             self._by_folded[fold(name)].append(position)
         if self.names and self.names[0].startswith("#"):  # as numpy.savetxt marks a header
             self._by_folded.setdefault(fold(self.names[0][1:]), [0])
+
+    def followed_by(self, names: Sequence[str]) -> "Header":
+        return Header([*self.names, *names], self.place, self._advice, self._further_advice)
 
     def has(self, name: str) -> bool:
         return fold(name) in self._by_folded
@@ -43,16 +47,16 @@ class Header:
             return [name]
         if isinstance(declared.columns, list):
             return declared.columns
-        return declared.columns.split(":", 1) if self._is_range(declared) else [declared.columns]
+        return declared.columns.split(":", 1) if self.is_range(declared) else [declared.columns]
 
     def positions(self, name: str, declared: InputSpec) -> list[int]:
-        positions = [self._position(column, name) for column in self.named_by(name, declared)]
-        if not self._is_range(declared):
+        positions = [self.position(column, name) for column in self.named_by(name, declared)]
+        if not self.is_range(declared):
             return positions
         first, last = positions
         if first > last:
             raise InputError(
-                f"{self._place}: column '{self.names[last]}' comes before '{self.names[first]}', "
+                f"{self.place}: column '{self.names[last]}' comes before '{self.names[first]}', "
                 f"so the range {declared.columns} is empty; swap its ends, or list the columns",
                 f"inputs.{name}.columns",
             )
@@ -61,14 +65,14 @@ class Header:
     def position_to_keep(self, column: str) -> int:
         if not self.has(column):
             hint = did_you_mean(column, self.names) or f"; it has {', '.join(self.names)!r:.200}"
-            raise InputError(f"{self._place}: there is no column '{column}' for --keep{hint}")
-        return self._position(column, column)
+            raise InputError(f"{self.place}: there is no column '{column}' for --keep{hint}")
+        return self.position(column, column)
 
-    def _is_range(self, declared: InputSpec) -> bool:
+    def is_range(self, declared: InputSpec) -> bool:
         columns = declared.columns
         return isinstance(columns, str) and ":" in columns and not self.has(columns)
 
-    def _position(self, column: str, input_name: str) -> int:
+    def position(self, column: str, input_name: str) -> int:
         alike = self._by_folded.get(fold(column), [])
         exact = [position for position in alike if self.names[position] == column]
         found = exact or alike
@@ -86,7 +90,33 @@ class Header:
                 + self._further_advice
             )
             fault = f"there is no column '{column}' for input '{input_name}'{hint}"
-        raise InputError(f"{self._place}: {fault}", f"inputs.{input_name}.columns")
+        raise InputError(f"{self.place}: {fault}", f"inputs.{input_name}.columns")
+
+
+class FirstColumns:
+    """An input that takes its columns by their place takes, in all files, those of the first."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, tuple[Header, list[int]]] = {}
+
+    def match(self, name: str, header: Header, own: Callable[[], list[int]]) -> list[int]:
+        """`own` gives the positions that the input would have in this file alone."""
+        if name not in self._first:
+            self._first[name] = header, own()
+        first, positions = self._first[name]
+        if first.names == header.names:
+            return positions
+        found = [header.position(first.names[at], name) for at in positions]
+        unknown = []
+        with suppress(InputError):  # as for a range whose ends have changed places
+            unknown = [header.names[at] for at in own() if not first.has(header.names[at])]
+        for column in unknown:
+            raise InputError(
+                f"{header.place}: input '{name}' would take the column '{column:.60}', which "
+                f"{first.place} lacks; list the input's `columns`",
+                f"inputs.{name}.columns",
+            )
+        return found
 
 
 def shape_of_table(name: str, declared: InputSpec, rows: int, width: int, place: str) -> list[int]:

@@ -5,12 +5,11 @@ from dataclasses import replace
 from functools import cached_property
 
 from hetero.data.tables import heuristics
+from hetero.data.tables.blocks import BYTE_ORDER_MARK
 from hetero.data.tables.layout import Layout
 from hetero.data.tables.quoting import with_quotes_checked
 from hetero.data.tables.rows import Row, TableText, has_width
 from hetero.errors import InputError
-
-_BYTE_ORDER_MARK = "\ufeff"
 
 
 class DataRows:
@@ -130,4 +129,4 @@ class DataRows:
 
 
 def _stripped(cell: str) -> str:
-    return cell.lstrip(_BYTE_ORDER_MARK).strip()
+    return cell.lstrip(BYTE_ORDER_MARK).strip()

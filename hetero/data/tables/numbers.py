@@ -1,14 +1,21 @@
 """The numbers in a CSV file's cells, as spreadsheets of any locale write them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from functools import cached_property
-from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from hetero.data.tables.options import TableOptions, delimiter_flag
+from hetero.spec import InputSpec
 
+_NULLS = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N", "?"}
+_CELLS_ASKED = 256  # whether their mark can only be a decimal one
 _FLAGS = {"true": "1", "false": "0"}
 _SPACED_THOUSANDS = re.compile(r"[-+]?\d{1,3}([^\S\t\r\n]\d{3}|['\u2019]\d{3})+([.,]\d*)?")
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
@@ -35,19 +42,46 @@ class NumberParser:
 
     def __init__(
         self,
-        all_cells: Sequence[Sequence[str]],
+        examples: Callable[[], Sequence[str]],
         delimiter: str,
         options: TableOptions,
         is_one_column: bool,
         has_header: bool,
     ) -> None:
-        self._all_cells = all_cells
+        """`examples` gives the file's `examples_of_marks`, and is called only at need."""
+        self._examples = examples
         self._delimiter = delimiter
         self._options = options
         self._is_one_column = is_one_column
         self._has_header = has_header
 
-    def read(self, cells: Sequence[str], whole: bool) -> list[int] | list[float]:
+    def read_column(self, cells: Any, declared: InputSpec) -> Any:
+        """An Arrow array of texts as one of numbers. None if some cell needs a closer look."""
+        text = bytes_in(cells)
+        marks = [mark for mark in ".," if mark.encode() in text]
+        if len(marks) > 1 or b"x" in text or b"X" in text:  # Arrow would read hexadecimal
+            return None
+        if marks and not self._is_decimal_mark(marks[0], cells[:_CELLS_ASKED].to_pylist()):
+            return None
+        if declared.missing is not None:
+            cells = _with_nulls(cells, text)
+        if "," in marks:
+            cells = pc.replace_substring(cells, ",", ".")
+        if marks and _is_whole(declared):  # as pandas writes whole numbers among which are nulls
+            cells = pc.replace_substring_regex(cells, r"\.0$", "")
+        with suppress(pa.ArrowInvalid):
+            return cells.cast(pa.int64() if _is_whole(declared) else pa.float64())
+        return None
+
+    def read_cells(self, cells: list[str], declared: InputSpec) -> list[Any]:
+        if declared.missing is None:
+            return self._read(cells, _is_whole(declared))
+        are_gaps = [cell.strip() in _NULLS for cell in cells]
+        filled = ["0" if is_gap else cell for cell, is_gap in zip(cells, are_gaps, strict=True)]
+        numbers = zip(self._read(filled, _is_whole(declared)), are_gaps, strict=True)
+        return [declared.missing if is_gap else number for number, is_gap in numbers]
+
+    def _read(self, cells: Sequence[str], whole: bool) -> list[int] | list[float]:
         """`whole` keeps integers exact, as ids beyond 2^53 need."""
         if self._are_plain(cells):
             with suppress(ValueError):
@@ -64,13 +98,15 @@ class NumberParser:
         marks = [mark for mark in ".," if mark in joined]
         if "_" in joined or len(marks) > 1:
             return False
-        if not marks:
-            return True
+        return not marks or self._is_decimal_mark(marks[0], cells)
+
+    def _is_decimal_mark(self, mark: str, cells: Sequence[str]) -> bool:
+        """Of these cells, in which it is the only mark."""
         if self._options.decimal:
-            return marks[0] == self._options.decimal
-        if self._usual_mark(marks[0]) and not self._has_commas:
+            return mark == self._options.decimal
+        if any(mark in cell and not _EITHER_WAY.fullmatch(cell.strip()) for cell in cells):
             return True
-        return any(marks[0] in cell and not _EITHER_WAY.fullmatch(cell.strip()) for cell in cells)
+        return bool(self._usual_mark(mark)) and not self._has_commas
 
     def _check_spaces(self, cells: Sequence[str]) -> None:
         """A plain space stands between numbers as often as between thousands."""
@@ -123,7 +159,7 @@ class NumberParser:
 
     @cached_property
     def _has_commas(self) -> bool:
-        return any("," in "".join(cells) for cells in self._all_cells)
+        return "," in "".join(self._examples())
 
     def _usual_mark(self, text: str) -> str | None:
         """Only where semicolons divide the cells is a point ever likely to group thousands."""
@@ -131,7 +167,7 @@ class NumberParser:
 
     @cached_property
     def _decimal_mark_of_file(self) -> str | None:
-        texts = map(_tidy, set(chain.from_iterable(self._all_cells)))
+        texts = map(_tidy, self._examples())
         marks = {_decimal_mark(text) for text in texts if not _EITHER_WAY.fullmatch(text)} - {None}
         return marks.pop() if len(marks) == 1 else None
 
@@ -149,6 +185,23 @@ def examples_of_marks(cells: Sequence[str], found: dict[tuple[str | None, bool],
             text = _tidy(cell)
             mark = None if _EITHER_WAY.fullmatch(text) else _decimal_mark(text)
             found.setdefault((mark, "," in cell), cell)
+
+
+def bytes_in(cells: Any) -> bytes:
+    """Of an Arrow array of texts, with nothing between its cells."""
+    _, offsets, data = cells.buffers()
+    ends = np.frombuffer(offsets, np.int32, len(cells) + 1, 4 * cells.offset)
+    return data.slice(ends[0], ends[-1] - ends[0]).to_pybytes() if len(cells) else b""
+
+
+def _with_nulls(cells: Any, text: bytes) -> Any:
+    is_only_numbers = not any(each in text for each in (b"N", b"n", b"?"))
+    gaps = pc.equal(cells, "") if is_only_numbers else pc.is_in(cells, pa.array(_NULLS))
+    return pc.if_else(gaps, pa.scalar(None, pa.string()), cells) if gaps.true_count else cells
+
+
+def _is_whole(declared: InputSpec) -> bool:
+    return "float" not in declared.dtype and "complex" not in declared.dtype
 
 
 def is_number(cell: str) -> bool:

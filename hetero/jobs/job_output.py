@@ -1,0 +1,99 @@
+"""Where a job's rows end up: a file or a folder of parts, on a disk or in a store."""
+
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import BinaryIO
+
+from hetero.data.parquet_writing import PART, Chunks, write_parts
+from hetero.data.row_writing import write_rows
+from hetero.data.stores import Location, Url
+from hetero.data.writing import check_writable, replacing
+from hetero.errors import SpecError, explaining_os_errors
+
+_OWN_PART = re.compile(r"part-\d{6}\.parquet")
+
+
+class JobOutput:
+    """It appears whole or not at all. `work_folder` is on a disk, and outlives a killed job."""
+
+    def __init__(self, location: Location, in_parts: bool = False) -> None:
+        self.location = location
+        self.in_parts = in_parts
+        self.suffix = ".parquet" if in_parts else location.suffix.lower()
+        self.errors_file = location.parent / f"{location.name}.errors.jsonl"
+        if isinstance(location, Url):
+            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+            name = hashlib.sha256(str(location).encode()).hexdigest()[:32]
+            self.work_folder = cache / "hetero" / "jobs" / name
+        else:
+            folder, name = os.path.split(os.path.realpath(location))
+            self.work_folder = Path(folder, f".{name}.job")
+
+    def __str__(self) -> str:
+        return f"{self.location}{'/' * self.in_parts}"
+
+    def files(self) -> list[Location]:
+        """Those that it would replace."""
+        location = self.location
+        if not self.in_parts:
+            return [location]
+        if isinstance(location, Url):
+            return [location / name for name in location.files()]
+        return list(location.iterdir()) if os.path.isdir(location) else []
+
+    def check(self) -> None:
+        """Refuse before the work whatever is sure to keep its result from being written."""
+        location = self.location
+        if isinstance(location, Url):
+            location.check_bucket()
+        elif self.in_parts and os.path.isdir(location):
+            check_writable(self.work_folder.with_suffix(".trial"), in_place=False)
+        else:
+            check_writable(location, in_place=False)
+            if location.exists() and (self.in_parts or not location.is_file()):
+                kind = "a folder" if self.in_parts else "a regular file"
+                raise SpecError(f"{self}: a job writes its output whole, so it needs {kind}")
+        for other in (e for e in self.files() if self.in_parts and not _OWN_PART.fullmatch(e.name)):
+            raise SpecError(
+                f"{self}: a job replaces the whole folder, which holds {other.name!r:.60}; name a "
+                "new or an empty one"
+            )
+
+    def publish(self, chunks: Chunks, errors: Iterable[bytes] | None) -> None:
+        """The output comes last, so that its presence means that all is there."""
+        with explaining_os_errors(f"write {self}"):
+            if errors is None:
+                self.errors_file.unlink(missing_ok=True)
+            else:
+                with self._replacing(self.errors_file) as file:
+                    file.writelines(errors)
+            if self.in_parts and isinstance(self.location, Path):
+                self._publish_parts(self.location.resolve(), chunks)
+                return
+            # A store can show only one object at once, so there the folder has one part.
+            target = self.location / PART.format(0) if self.in_parts else self.location
+            with self._replacing(target) as file:
+                write_rows(self.suffix, file, chunks)
+            for older in set(self.files()) - {target} if self.in_parts else ():
+                older.unlink()
+
+    def _replacing(self, target: Location) -> AbstractContextManager[BinaryIO]:
+        real = target if isinstance(target, Url) else target.resolve()
+        return replacing(real, self.work_folder / "draft")
+
+    def _publish_parts(self, folder: Path, chunks: Chunks) -> None:
+        draft, older = self.work_folder / "parts", self.work_folder / "older parts"
+        for each in (draft, older):
+            shutil.rmtree(each, ignore_errors=True)
+        draft.mkdir()
+        write_parts(draft, chunks)
+        self.check()  # since a file may have been put there meanwhile
+        if folder.exists():
+            shutil.copymode(folder, draft)
+            folder.rename(older)
+        draft.rename(folder)
