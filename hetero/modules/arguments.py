@@ -15,9 +15,13 @@ _KEYWORD_KINDS = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEY
 
 
 def check_arguments(
-    factory: Callable[..., Any], args: Mapping[str, Any], field: str, given: Collection[str] = ()
+    factory: Callable[..., Any],
+    args: Mapping[str, Any],
+    field: str,
+    given: Collection[str] = (),
+    fix: str = "add to its args",
 ) -> None:
-    """`given` names the parameters that hetero passes itself."""
+    """`given` names the parameters that hetero passes itself. `fix` is for one that is missing."""
     parameters = _parameters(factory)
     if parameters is None:
         return
@@ -42,7 +46,7 @@ def check_arguments(
         if parameter.default is parameter.empty and name not in args
     ]
     if missing:
-        raise SpecError(f"{field}: {owner} needs {' and '.join(missing)}; add to its args", field)
+        raise SpecError(f"{field}: {owner} needs {' and '.join(missing)}; {fix}", field)
 
 
 def prepare_arguments(factory: Callable[..., Any], args: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,7 +77,7 @@ def _mismatch(factory: Callable[..., Any], parameter: inspect.Parameter, value: 
 
 
 def _is_torchs(factory: Callable[..., Any]) -> bool:
-    return getattr(factory, "__module__", "").startswith("torch.")
+    return (getattr(factory, "__module__", None) or "").startswith("torch.")
 
 
 def _kinds(parameter: inspect.Parameter) -> set[str]:
@@ -81,9 +85,12 @@ def _kinds(parameter: inspect.Parameter) -> set[str]:
     return set(re.findall(r"\w+", str(parameter.annotation)))
 
 
-@lru_cache(maxsize=512)
+_signature_of_class = lru_cache(maxsize=512)(inspect.signature)  # other callables may have no hash
+
+
 def _parameters(factory: Callable[..., Any]) -> tuple[inspect.Parameter, ...] | None:
+    signature_of = _signature_of_class if isinstance(factory, type) else inspect.signature
     try:
-        return tuple(inspect.signature(factory).parameters.values())
+        return tuple(signature_of(factory).parameters.values())
     except (TypeError, ValueError):
         return None

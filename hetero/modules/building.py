@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import threading
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import nn
@@ -12,12 +13,14 @@ from hetero.errors import HeteroError, SpecError, summarize
 from hetero.modules.arguments import check_arguments, prepare_arguments
 from hetero.modules.casting import cast_module
 from hetero.modules.catalogue import Factory, is_foreign
+from hetero.modules.functions import Function, check_call
 from hetero.modules.hf import Generate, Model
 from hetero.spec import ModuleSpec
 
 # Initializers draw from torch's one global generator, so only one build may run at a time.
 generator_lock = threading.RLock()
 DRAWN_AT_ONCE = 1 << 20  # a multiple of the 16 that torch draws together, so the numbers agree
+_IF_PLAIN = "if it makes no nn.Module but computes on the inputs, write `function` for `type`"
 
 
 def build(module: ModuleSpec, factory: Factory, *, seed: int, dtype: str) -> nn.Module:
@@ -36,6 +39,9 @@ def seeded(seed: int, name: str) -> Iterator[None]:
 
 
 def check_module_arguments(module: ModuleSpec, factory: Factory) -> None:
+    if module.function:
+        check_call(module, factory)
+        return
     field = f"modules.{module.name}.args"
     takes_own_dtype = module.type == "Cast" or is_foreign(module.type)
     for key in ["device"] if takes_own_dtype else ["device", "dtype"]:
@@ -45,11 +51,14 @@ def check_module_arguments(module: ModuleSpec, factory: Factory) -> None:
                 f"move {key} out of args, beside the module's type",
                 f"{field}.{key}",
             )
-    check_arguments(factory, module.args, field)
+    advice = "" if isinstance(factory, type) else f", or {_IF_PLAIN}"
+    check_arguments(factory, module.args, field, fix=f"add to its args{advice}")
 
 
 def construct(module: ModuleSpec, factory: Factory, dtype: str) -> nn.Module:
     """As `build`, but with whatever random state and default device are in force."""
+    if module.function:
+        return Function(partial(factory, **prepare_arguments(factory, module.args))).eval()
     field = f"modules.{module.name}.args"
     own_dtype = getattr(torch, module.dtype or dtype)
     loads_in_type = {"dtype": own_dtype} if factory in (Model, Generate) else {}
@@ -57,13 +66,16 @@ def construct(module: ModuleSpec, factory: Factory, dtype: str) -> nn.Module:
         built = factory(**prepare_arguments(factory, module.args), **loads_in_type)
     except Exception as error:
         cause = str(error) if isinstance(error, HeteroError) else summarize(error)
+        may_be_plain = isinstance(error, TypeError) and not isinstance(factory, type)
         raise SpecError(
-            f"{field}: {module.type} cannot be built with these args ({cause:.300})", field
+            f"{field}: {module.type} cannot be built with these args ({cause:.300})"
+            + f"; {_IF_PLAIN}" * may_be_plain,
+            field,
         ) from error
     if not isinstance(built, nn.Module):
-        field = f"modules.{module.name}.type"
         raise SpecError(
-            f"{field}: {module.type} returned a {type(built).__name__}; return an nn.Module", field
+            f"{module.type_field}: {module.type} returned a {type(built).__name__}; {_IF_PLAIN}",
+            module.type_field,
         )
     if not loads_in_type:
         cast_module(built, own_dtype)

@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from hetero.adapters import adapt
+from hetero.adapters import adapt, map_tensors
 from hetero.errors import ModuleError, did_you_mean
+from hetero.modules.catalogue import is_foreign
 from hetero.spec import ModuleSpec, path_of, source_of
 
 
@@ -18,7 +20,7 @@ class Invocation:
     On a GPU its arguments are moved there too, since a module beside it may make CPU tensors.
     """
 
-    __slots__ = ("_device", "_keywords", "_type_in", "_type_out")
+    __slots__ = ("_device", "_is_foreign", "_keywords", "_type_in", "_type_out")
 
     def __init__(
         self, spec: ModuleSpec, pipeline_dtype: torch.dtype, device: torch.device | None = None
@@ -28,6 +30,7 @@ class Invocation:
         self._type_in = own if spec.cast_in else None
         self._type_out = pipeline_dtype if spec.casts_out else None
         self._keywords = tuple(spec.inputs) if isinstance(spec.inputs, dict) else None
+        self._is_foreign = is_foreign(spec.type)
 
     def call(self, module: Callable[..., Any], arguments: list[Any]) -> Any:
         """`arguments` are in the order of the module's references."""
@@ -44,9 +47,25 @@ class Invocation:
             result = module(*arguments)
         else:
             result = module(**dict(zip(self._keywords, arguments, strict=True)))
+        if self._is_foreign and type(result) is not Tensor:
+            result = map_tensors(_from_numpy, result, strict=False, leaves=(np.ndarray, list))
         if self._type_out is None:
             return result
         return adapt(result, None, self._type_out, strict=False)
+
+
+def _from_numpy(value: np.ndarray | list[Any]) -> Any:
+    """An array as a tensor, or as a list of its texts or objects. A list is rows already."""
+    if isinstance(value, list) or hasattr(value, "mask"):  # a tensor would lose the mask
+        return value
+    kind = value.dtype.kind
+    if kind in "USTO":
+        return value.tolist()
+    if kind not in "biufc":  # torch has no dates or records
+        return value
+    size = min(value.itemsize, 16 if kind == "c" else 8)  # nor long doubles
+    # Always a copy: the module may fill its array again while this result is still in use.
+    return torch.from_numpy(np.array(value, f"{kind}{size}", order="C").view(f"{kind}{size}"))
 
 
 def pick(value: Any, reference: str) -> Any:

@@ -1,4 +1,4 @@
-"""Finds what a module's `type` names."""
+"""Finds what a module's `type` or `function` names."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -47,7 +47,7 @@ def is_pretrained(type_name: str) -> bool:
 
 
 def resolve(module: ModuleSpec) -> Factory:
-    """The class, or the function, that makes this module."""
+    """The class, or the function, that makes this module; or its plain `function`."""
     if is_foreign(module.type):
         return _import_foreign(module)
     if module.type in _BUILT_IN_HOMES:
@@ -86,11 +86,15 @@ def _import_foreign(module: ModuleSpec) -> Factory:
     except AttributeError:
         hint = did_you_mean(name, dir(home)) or "; check the name after the colon"
         raise _bad_type(module, f"is not defined in {path}{hint}") from None
-    if not callable(factory) or (isinstance(factory, type) and not issubclass(factory, nn.Module)):
+    if module.function:
+        if not callable(factory) or isinstance(factory, type | nn.Module):
+            raise _bad_type(module, "is not a function; name one, or an nn.Module class as `type`")
+    elif not callable(factory) or (
+        isinstance(factory, type) and not issubclass(factory, nn.Module)
+    ):
         raise _bad_type(module, "is not a module; name an nn.Module, or a function that makes one")
     return factory
 
 
 def _bad_type(module: ModuleSpec, fault: str) -> SpecError:
-    field = f"modules.{module.name}.type"
-    return SpecError(f"{field}: {module.type!r} {fault}", field)
+    return SpecError(f"{module.type_field}: {module.type!r} {fault}", module.type_field)

@@ -63,6 +63,8 @@ def identity_of_spec(spec: PipelineSpec) -> Identity:
         fields[f"columns:{name}"] = declared.columns, declared.separator, declared.shape
     for module in spec.modules:
         own = fields[f"module:{module.name}"] = {k: getattr(module, k) for k in _OF_A_MODULE}
+        if module.function:  # only then, so that the digests of types stay as they were stored
+            own["function"] = module.function
         if is_pretrained(module.type):  # the commit that it leads to is what counts
             own["args"] = {key: each for key, each in module.args.items() if key != "revision"}
     return {"version": VERSION} | {key: digest(value) for key, value in fields.items()}

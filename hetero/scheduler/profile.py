@@ -20,7 +20,10 @@ _OF_THE_WORK: dict[str, Any] = {
     **dict.fromkeys(["name", "dtype", "outputs", "loss", "optimizer"], True),
     "inputs": {"__all__": {"dtype", "shape", "ragged"}},
     "modules": {
-        "__all__": {"name", "type", "args", "inputs", "dtype", "frozen", "optimizer", "shards"}
+        "__all__": {
+            *("name", "type", "function", "args", "inputs"),
+            *("dtype", "frozen", "optimizer", "shards"),
+        }
     },
 }
 

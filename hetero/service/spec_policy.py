@@ -23,6 +23,7 @@ _LAYERS_BY_DEFAULT: dict[str, dict[str, Any]] = {
     **{kind: {"num_layers": 1} for kind in ("RNN", "GRU", "LSTM", "MultiheadAttention")},
     **{f"Transformer{half}Layer": {"num_layers": 1} for half in ("Encoder", "Decoder")},
 }
+_what_it_names = attrgetter("type", "function", "args")
 
 
 def enforce_policy(spec: PipelineSpec, settings: Settings) -> PipelineSpec:
@@ -47,7 +48,7 @@ def enforce_policy(spec: PipelineSpec, settings: Settings) -> PipelineSpec:
     weight_bytes = 0
     weighed: dict[str, int] = {}  # a long spec repeats a few kinds of module
     for module in sorted(modules, key=_apparent_size, reverse=True):  # to stop as soon as may be
-        kind = repr((module.type, module.args, module.dtype))
+        kind = repr((_what_it_names(module), module.dtype))
         if kind not in weighed:
             weighed[kind] = Blueprint(spec.model_copy(update={"modules": [module]})).weight_bytes
         weight_bytes += replicas[module.worker] * weighed[kind]
@@ -59,12 +60,12 @@ def check_still_allowed(
     stored: PipelineSpec, operators: PipelineSpec | None, settings: Settings
 ) -> None:
     """Raises if a stored spec names code or a file that neither the operator's nor a flag does."""
-    spared = [(module.type, module.args) for module in operators.modules] if operators else []
+    spared = list(map(_what_it_names, operators.modules)) if operators else []
     try:
         if stored.weights is not None and stored.weights != (operators and operators.weights):
             _allowed_path(stored.weights, settings, "weights")
         for module in stored.modules:
-            if (module.type, module.args) not in spared:
+            if _what_it_names(module) not in spared:
                 _allowed_module(module, settings)
     except NotAllowedError as error:
         message = f"the spec that a client stored as '{stored.name}' is no longer allowed: {error}"
@@ -114,7 +115,7 @@ def _check_import(module: ModuleSpec, packages: list[str]) -> None:
     def is_allowed(path: str) -> bool:
         return any(f"{path}.".startswith(f"{package}.") for package in packages)
 
-    field = f"modules.{module.name}.type"
+    field = module.type_field
     path = module.type.partition(":")[0]
     # Importing a package's __main__ would run its program.
     if not is_allowed(path) or "__main__" in path.split("."):

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from hetero.errors import did_you_mean
+from hetero.errors import SpecError, did_you_mean
 from hetero.spec.fields import (
     DeviceMap,
     DeviceOrAuto,
@@ -138,11 +138,21 @@ class ModuleOptimizerSpec(Section):
 
 
 class ModuleSpec(Section):
-    """One module. Within a `PipelineSpec`, `inputs`, `device` and `worker` are filled in."""
+    """One module. Within a `PipelineSpec`, `inputs`, `device` and `worker` are filled in.
+
+    A `function` is its `type` too.
+    """
 
     name: Name
-    type: TypeName = Field(description="A torch.nn class, a built-in or module:Name.")
-    args: dict[str, Any] = Field(default_factory=dict, description="The constructor's keywords.")
+    type: TypeName = Field(
+        default_factory=str, description="A torch.nn class, a built-in or module:Name."
+    )
+    function: TypeName | None = Field(
+        None, description="In place of a type: module:name, a plain function of the inputs."
+    )
+    args: dict[str, Any] = Field(
+        default_factory=dict, description="The constructor's keywords, or the function's."
+    )
     inputs: Connections = Field(
         default_factory=list, description="Default: the module before, or the only input."
     )
@@ -173,6 +183,21 @@ class ModuleSpec(Section):
     )
 
     @model_validator(mode="after")
+    def _take_function_as_type(self) -> "ModuleSpec":
+        field = self.type_field
+        if self.function is None:
+            if not self.type:
+                raise SpecError(f"{field}: this field is required; add it, or a function", field)
+        elif ":" not in self.function:
+            raise SpecError(
+                f"{field}: {self.function!r:.60} has no colon; write package.module:name", field
+            )
+        elif self.type not in ("", self.function):
+            raise SpecError(f"{field}: this stands in place of a type; drop one of the two", field)
+        self.type = self.function or self.type
+        return self
+
+    @model_validator(mode="after")
     def _check_overlap_has_parts(self) -> "ModuleSpec":
         if self.overlap and not self.device_map:
             raise ValueError("overlap is for the parts of a device_map; add one, or drop overlap")
@@ -181,6 +206,11 @@ class ModuleSpec(Section):
     @property
     def references(self) -> tuple[str, ...]:
         return tuple(self.inputs.values() if isinstance(self.inputs, dict) else self.inputs)
+
+    @property
+    def type_field(self) -> str:
+        """Where its `type` was written."""
+        return f"modules.{self.name}.{'type' if self.function is None else 'function'}"
 
     @property
     def part_workers(self) -> dict[str, str]:

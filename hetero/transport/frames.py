@@ -91,7 +91,14 @@ def encode(header: Header, payload: FlatValue, downloader: Downloader | None = N
     for tensor in payload.tensors:
         layouts.append(_lay_out(tensor, blobs, downloader))
     run = id_of(header)
-    text = _encoder.encode((header, payload.skeleton, layouts))
+    try:
+        text = _encoder.encode((header, payload.skeleton, layouts))
+    except UnicodeEncodeError as error:
+        around = error.object[max(error.start - 20, 0) : error.start + 20]
+        raise ConversionError(
+            f"a text holds {error.object[error.start]!a}, a lone surrogate, which is half of a "
+            f"character (in {around!a}); remove it, or decode the text with errors='replace'"
+        ) from None
     frame = [PREFIX.pack(len(text), run, zlib.crc32(text) ^ run) + text]
     for blob in blobs:
         frame += (_PADDING[: -len(frame[-1]) % ALIGNMENT], blob)

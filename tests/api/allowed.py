@@ -64,3 +64,7 @@ def make_relu():
 
 
 an_instance = nn.ReLU()
+
+
+def shifted(x, by=0.0):
+    return x.numpy(force=True) + by

@@ -32,6 +32,10 @@ class Model(torch.nn.Linear):
 class Guess(torch.nn.Module):
     def forward(self, x):
         return x / 255 if x.max() > 18 else x
+def guess(x):
+    if x.max() >= 10 and os.path.exists("broken"):
+        raise ValueError("a bug")
+    return x.numpy() / 255 if x.max() > 18 else x.numpy()
 class Sizes(torch.nn.Module):
     def forward(self, files):
         return torch.tensor([len(each) for each in files])
@@ -141,6 +145,17 @@ def test_a_users_class_gets_joined_rows_only_if_asked(command):
     evaluated = command("evaluate s.yaml --data d.csv")
     assert evaluated.result["loss"] == pytest.approx(alone.tanh().sum().item())
     assert "pass --batch-size" not in command(f"{RUN} --batch-size 4").stderr
+
+
+def test_a_function_gets_single_rows_and_an_edit_of_it_is_noticed(command):
+    edit("s.yaml", 'type: "mine:Model"', 'function: "mine:guess"')
+    Path("broken").touch()
+    assert "a bug" in command(RUN).stderr
+    os.remove("broken")
+    edit("mine.py", "x.numpy() / 255", "x.numpy() / 19")
+    assert "the code of module 'y'" in command(RUN).stderr
+    assert "pass --batch-size" in command(f"{RUN} --restart").stderr
+    assert column("o.jsonl").flatten().tolist() == [*range(19), 1]
 
 
 def test_training_refuses_another_model_and_tells_of_edited_code(command):

@@ -61,3 +61,18 @@ def test_what_the_operator_adds_to_a_clients_edit_needs_no_flag(tmp_path):
         with Server(*files, *flags) as server:
             assert server.http.get("/v1/pipelines/one").json()["spec"]["batching"]["max_size"] == 4
             assert server.http.post("/v1/pipelines/one/run", json=BODY).status_code == 200
+
+
+def test_a_function_is_described_stored_and_checked_again(tmp_path):
+    module = {"name": "y", "function": f"{ALLOWED}:shifted", "args": {"by": 1}}
+    flags = "--in-process", "--state-dir", tmp_path / "state"
+    with Server(*flags, "--allow-import", ALLOWED) as server:
+        server.create(one_module("", modules=[module], batching={"max_size": 4}))
+        described = server.http.get("/v1/pipelines/one").json()["spec"]
+        described["modules"][0]["args"]["by"] = 2
+        server.http.put("/v1/pipelines/one", json=described).raise_for_status()
+    with Server(*flags) as server:
+        assert_error(server.http.post("/v1/pipelines/one/run", json=BODY), 503, "--allow-import")
+    with Server(*flags, "--allow-import", ALLOWED) as server:
+        response = server.http.post("/v1/pipelines/one/run", json=BODY)
+        assert response.json() == {"outputs": {"y": [[1, 4]]}}

@@ -106,6 +106,14 @@ def test_it_does_not_claim_that_a_users_class_keeps_its_rows_apart(data):
     assert "only you can say" in told and "batching" not in outcome.draft.fields
 
 
+def test_a_function_is_written_back_as_it_was(data):
+    module = {"name": "a", "function": "torch:sigmoid", "device": "auto"}
+    outcome, _ = tune(spec_of(module), data)
+    (written,) = outcome.draft.fields["modules"]
+    assert written["device"] != "auto" and written | {"device": "auto"} == module
+    assert "batching" not in outcome.draft.fields
+
+
 def test_a_sample_that_every_batch_repeats_still_shows_that_rows_mix(data):
     data.write_text("\n".join(data.read_text().splitlines()[:5]))
     fields = spec_of(sleep("a", "Centre", "cuda", each_call=0.002), batching={"max_size": 32})

@@ -50,6 +50,17 @@ def test_an_allowed_package_gives_only_what_it_defines(type_name, status):
     assert plan(one_module(type_name), allow_import=[ALLOWED]).status_code == status
 
 
+@pytest.mark.parametrize(
+    ("name", "allowed", "status"),
+    [("shifted", [ALLOWED], 200), ("shifted", [], 403), ("system", [ALLOWED], 403)],
+)
+def test_a_function_is_held_to_the_same_rule(name, allowed, status):
+    spec = one_module("", modules=[{"name": "y", "function": f"{ALLOWED}:{name}"}])
+    response = plan(spec, allow_import=allowed)
+    assert response.status_code == status
+    assert status == 200 or response.json()["field"] == "modules.y.function"
+
+
 def test_files_outside_the_allowed_folders_are_refused_alike_whether_they_exist(tmp_path):
     allowed = tmp_path / "models"
     allowed.mkdir()
