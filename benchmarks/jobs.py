@@ -9,7 +9,8 @@ writing Parquet. The peers only compute. Ray Data is told of more CPUs than ther
 reading tasks have some, and its time runs from the start of the first batch to the end of the last.
 
 Texts: MiniLM embeds 2,000 paragraphs of Python's help. Ray Data has an actor for each core. The one
-process sorts the whole file by its number of tokens. Every contender's vectors must agree.
+process sorts the whole file by its number of tokens. `ray-data-sorted` is handed the texts in that
+order, outside its time. Every contender's vectors must agree.
 
 Pictures: 1,600 copies of scikit-learn's two photographs go through ResNet-50's processor on as many
 workers as cores, into a stand-in for a GPU that sleeps for 1 ms a row.
@@ -38,7 +39,7 @@ from report import hardware, print_table, verdict
 TEXTS, PICTURES = 2000, 1600
 # By work and peer: how many times its rate hetero must reach.
 TARGETS = {
-    "texts": {"ray-data": 1.5, "one-process": 0.9},
+    "texts": {"ray-data": 1.5, "ray-data-sorted": 0.9, "one-process": 0.9},
     "pictures": {"ray-data": 1.2, "data-loader": 0.9},
     "sleeping": {"slowest-stage": 0.9},
 }

@@ -136,19 +136,25 @@ def ray_data(read: Callable[[Any], Any], *stages: tuple[Callable[[], Any], str, 
     return len(rows) / seconds, check_of([row["value"] for row in rows])
 
 
+def by_tokens(rows: list[str], embed: Embedder) -> list[str]:
+    lengths = dict(zip(rows, map(len, embed.tokenizer(rows).input_ids), strict=True))
+    return sorted(rows, key=lengths.__getitem__)
+
+
 def texts(contender: str, data: Path) -> Result:
     if contender == "hetero":
         return hetero_job(Path(__file__).parents[2] / "examples/embed.yaml", data)
     with data.open(newline="") as file:
         rows = [row["text"] for row in csv.DictReader(file)]
-    if contender == "ray-data":
+    if contender == "ray-data-sorted":
+        rows = by_tokens(rows, Embedder())
+    if contender.startswith("ray-data"):
         items = [{"text": text} for text in rows]
         return ray_data(
             lambda ray: ray.from_items(items, override_num_blocks=32), (Embedder, "text", CORES)
         )
     embed, started = Embedder(), time.perf_counter()
-    lengths = dict(zip(rows, map(len, embed.tokenizer(rows).input_ids), strict=True))
-    rows.sort(key=lengths.__getitem__)
+    rows = by_tokens(rows, embed)
     vectors = torch.cat([embed(rows[at : at + BATCH]) for at in range(0, len(rows), BATCH)])
     return len(rows) / (time.perf_counter() - started), check_of(vectors)
 
