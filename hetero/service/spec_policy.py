@@ -119,8 +119,9 @@ def _check_import(module: ModuleSpec, packages: list[str]) -> None:
     path = module.type.partition(":")[0]
     # Importing a package's __main__ would run its program.
     if not is_allowed(path) or "__main__" in path.split("."):
+        fault = "is not allowed" if module.function else "is neither a torch.nn nor a built-in type"
         raise NotAllowedError(
-            f"{field}: {module.type!r} is neither a torch.nn nor a built-in type; "
+            f"{field}: {module.type!r} {fault}; "
             "the operator may allow its package with --allow-import",
             field,
         )

@@ -26,9 +26,9 @@ def test_resnet_learns_the_shapes_from_their_folders(tmp_path, monkeypatch):
     script = [sys.executable, ROOT / "examples/make_shapes.py"]
     subprocess.run([*script, train], check=True)
     subprocess.run([*script, held, "--each", "10", "--seed", "1"], check=True)
-    command = "examples/shapes.yaml --epochs 2 --batch-size 12 --in-process".split()
+    command = "examples/shapes.yaml --epochs 2 --batch-size 12 --in-process"
     data = "--data", train, "--validation", held
-    with Training(*command, *data, "--checkpoint", weights.parent) as run:
+    with Training(*command.split(), *data, "--checkpoint", weights.parent) as run:
         best = run.summary()["best"]
 
     config = transformers.AutoConfig.from_pretrained(RESNET, num_labels=3)
@@ -47,7 +47,8 @@ def test_resnet_learns_the_shapes_from_their_folders(tmp_path, monkeypatch):
     assert best["loss"] == pytest.approx(functional.cross_entropy(logits, labels).item(), abs=1e-4)
 
     monkeypatch.syspath_prepend(ROOT / "examples")
-    with hetero.Pipeline(ROOT / "examples/shapes.yaml", weights=weights, in_process=True) as tuned:
+    with hetero.Pipeline(ROOT / "examples/shapes.yaml", in_process=True) as tuned:
+        tuned.load_weights(weights)
         run_job(tuned, held, tmp_path / "out.jsonl", size=16)
     rows = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     assert [row["best.label"] for row in rows] == [CLASSES[each] for each in logits.argmax(1)]

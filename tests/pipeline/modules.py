@@ -94,3 +94,7 @@ class Held(nn.Module):
         while os.path.exists(self.path):
             time.sleep(0.01)
         return x.sum()
+
+
+def doubled(x):
+    return x.numpy() * 2

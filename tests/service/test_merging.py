@@ -32,6 +32,7 @@ SPEC = {
     "modules": [module for _, chain in CHAINS for module in chain]
     + [
         {"name": "kept", "type": own("Bookkeeper"), "inputs": "x"},
+        {"name": "array", "function": modules.own("doubled"), "inputs": "x"},
         {"name": "audit", "type": own("Audit"), "inputs": "x"},
         {"name": "gated", "type": own("Gated"), "inputs": "x"},
         {"name": "running", "type": own("Along"), "inputs": "x"}
@@ -41,7 +42,7 @@ SPEC = {
         {"name": "second", "type": "Tanh", "worker": "second"},
     ],
     "outputs": [chain[-1]["name"] for _, chain in CHAINS]
-    + ["kept", "audit", "gated", "running", "slow", "second"],
+    + ["kept", "array", "audit", "gated", "running", "slow", "second"],
 }
 
 
@@ -139,6 +140,11 @@ def test_a_trial_changes_nothing_in_the_module(server, client):
     )
     rows = counts(server, "mixed")[0] - before
     assert client.run("mixed", {"x": [0]}, outputs=["audit"])["audit"] == audit_after(rows)
+
+
+def test_a_functions_array_is_divided_among_the_requests(server, client):
+    arguments = server, client, "mixed", "array", random_rows
+    assert ask_until_decided(*arguments, lambda r: 2 * r["x"]) == "merged"
 
 
 def test_new_weights_get_a_new_trial(server, client):
