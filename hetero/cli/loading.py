@@ -63,9 +63,13 @@ def default_batch_size(spec: "PipelineSpec", wanted: Iterable[str], usual: int) 
 
 
 def start_pipeline(spec: "PipelineSpec", **keywords: Any) -> "Pipeline":
+    import torch
+
     from hetero.pipeline.pipeline import Pipeline
     from hetero.scheduler import fallback_notes
 
+    if not keywords.get("in_process"):
+        torch.set_num_threads(1)  # it only moves rows, and its idle threads would spin
     pipeline = Pipeline(spec, **keywords)
     for note in fallback_notes(pipeline.plan.workers):
         echo(f"note: {note}", err=True)

@@ -157,7 +157,10 @@ def as_texts(name: str, declared: InputSpec, value: Any) -> list[str]:
     """Of a `string` input, or of the texts that stand for a `bytes` input's files."""
     if isinstance(value, Tensor) and value.shape[:1] != (0,):  # as lists it could take any memory
         raise input_error(name, "is a tensor of numbers, which is not text; pass a list of strings")
-    shape, texts, types = flatten(name, [value] if isinstance(value, str) else value)
+    if type(value) is list and (types := {*map(type, value)}) == {str}:  # the usual batch
+        shape, texts = [len(value)], value
+    else:
+        shape, texts, types = flatten(name, [value] if isinstance(value, str) else value)
     if declared.missing and "" in texts:
         texts = [declared.missing if type(text) is str and not text else text for text in texts]
     if not types <= {str}:

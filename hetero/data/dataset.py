@@ -49,11 +49,12 @@ class Dataset:
             DataFile(self._folder / name, partitions)
             for name, partitions in zip(tables, partitions_of(tables), strict=True)
         ]
-        self._reader = Tables(self.tables, reading)
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self, converts: bool = True) -> Iterator[Piece]:
+        """Without `converts`, columns that only inputs would need are not read."""
+        reader = Tables(self.tables, self._reading._replace(converts=converts))
         for table in self.tables:
-            for piece in self._reader.pieces_of(table):
+            for piece in reader.pieces_of(table):
                 table.check_unchanged()
                 yield piece
             table.check_unchanged()

@@ -68,7 +68,9 @@ class CsvFile:
         files = [name for name, each in inputs.items() if each.dtype == "bytes"]
         for name in files:
             check_is_one_column(name, len(self._positions[name]), place)
-        for rows in self._cut(self._reading.limits):
+        read = [name for name in inputs if self._reading.converts or name in files]
+        kept = (at for at in self._kept.values() if at < self._layout.width)
+        for rows in self._cut(self._reading.limits, sorted({*self._own_columns(read), *kept})):
             count, place_of = len(rows.numbers), partial(self._place, rows.numbers)
             texts = {at: constant(each.text or "", count) for at, each in self._partitions.items()}
             typed = {at: constant(each.value, count) for at, each in self._partitions.items()}
@@ -81,7 +83,7 @@ class CsvFile:
                     [f"column '{names[at]:.60}'" for at in positions],
                 )
                 for name, positions in self._positions.items()
-                if name not in files
+                if name in read and name not in files
             ]
             advise = partial(self._advise, rows.numbers)
             yield Piece(
@@ -119,11 +121,9 @@ class CsvFile:
     def _own_columns(self, inputs: Sequence[str]) -> set[int]:
         return {at for name in inputs for at in self._positions[name] if at < self._layout.width}
 
-    def _cut(self, limits: Limits) -> Iterator[_Rows]:
+    def _cut(self, limits: Limits, positions: list[int]) -> Iterator[_Rows]:
         """pyarrow parses as far as the file is plain, and Python the rest."""
         layout, done = self._layout, 0
-        kept = (at for at in self._kept.values() if at < layout.width)
-        positions = sorted({*self._texts, *self._numeric, *kept})
         first = 1 + (layout.after.number if layout.after else self._table.first_line)
         blocks = plain_blocks(self._file, self._table, layout, positions)
         waiting: list[Any] = []
@@ -179,7 +179,7 @@ class CsvFile:
 
     def _examples_of_marks(self) -> list[str]:
         found: dict[tuple[str | None, bool], str] = {}
-        for rows in self._cut(_SEARCH_LIMITS):
+        for rows in self._cut(_SEARCH_LIMITS, sorted(self._numeric)):
             for cells in map(rows.cells.__getitem__, self._numeric):
                 if b"," in (text := bytes_in(cells)) or b"." in text:
                     examples_of_marks(listed(cells.unique()), found)

@@ -43,6 +43,7 @@ def parquet_pieces(file: DataFile, reading: Reading, of_all: Callable[[], Keys])
         for key in (key for key in chosen.needed if key not in own):
             raise lacking(key, str(file.path))
         columns = [key for key in chosen.wanted if key in schema.names]
+        columns = [key for key in columns if reading.converts or key in chosen.unconverted]
         chunks = _chunks_of(metadata, columns)
         reader = opening(
             metadata=metadata,

@@ -33,6 +33,7 @@ class Reading(NamedTuple):
     options: TableOptions
     limits: Limits
     keeps_unicode: bool = False  # a kept text with half a character is a bad cell too
+    converts: bool = True  # if not, a piece has only its count, its kept columns and its files
 
 
 @dataclass

@@ -35,7 +35,9 @@ class NamedColumns:
         }
         self.kept_keys = {each: names[header.position_to_keep(each)] for each in reading.keep}
         self.used = list(dict.fromkeys(key for each in self.keys_of.values() for key in each))
+        files = [e for k, v in self._inputs.items() if v.dtype == "bytes" for e in self.keys_of[k]]
         self.wanted = list(dict.fromkeys([*self.used, *self.kept_keys.values()]))
+        self.unconverted = {*files, *self.kept_keys.values()}
         self.needed = [
             key
             for name, declared in reading.inputs.items()

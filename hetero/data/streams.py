@@ -44,6 +44,7 @@ class DataFile:
         """`partitions` are the columns that its folders' names stand for."""
         self.path = path
         self.partitions = partitions
+        self.is_plain_table = False  # once a whole reading has found it so
         self._contents = None if isinstance(path, Url) or path.is_file() else read_bytes(path)
         self._first_stamp = self._stamp()
 

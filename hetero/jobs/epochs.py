@@ -12,8 +12,8 @@ from torch import Tensor
 
 from hetero.adapters import ragged
 from hetero.data.batches import count_rows, take_rows
+from hetero.data.read_ahead import read_ahead
 from hetero.errors import CheckpointError, InputError
-from hetero.jobs.read_ahead import read_ahead
 from hetero.jobs.shuffled_file import ShuffledFile
 from hetero.jobs.training_data import TrainingData
 from hetero.pipeline.training import randomness
@@ -86,6 +86,9 @@ class Epochs:
 
     def batches(self, start: Position, epochs: int) -> Iterator[tuple[dict[str, Any], Position]]:
         """Each batch from `start` to the end of epoch `epochs`, with the position after it."""
+        return read_ahead(self._batches(start, epochs))
+
+    def _batches(self, start: Position, epochs: int) -> Iterator[tuple[dict[str, Any], Position]]:
         size = self.order.batch_size
         for data, seed, first in self._windows(start, epochs):
             count = count_rows(data)

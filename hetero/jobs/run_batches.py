@@ -11,19 +11,21 @@ import torch
 from hetero.data.batches import Batch, join_rows, shape_of, split_rows, take_rows
 from hetero.data.dataset import Dataset
 from hetero.data.pieces import Limits, Piece
+from hetero.data.read_ahead import read_ahead
 from hetero.errors import InputError, ModuleError, SpecError, UserError
 from hetero.jobs.lengths import shortest_first
 from hetero.pipeline.pipeline import Pipeline
 from hetero.pipeline.rows import Verdict
+from hetero.worker.threads import counted_as_load
 
-_WINDOW_ROWS = 4096
+_WINDOW_ROWS, _WINDOW_BATCHES = 4096, 8  # at least
 _WINDOW_BYTES = 16 << 20
 _TRIAL_ROWS = 4  # at least; a trial vouches for four times its own
 
 
 def window_for(batch_size: int) -> Limits:
     """The rows that are read at once, and among which like ones are put together."""
-    return Limits(-(-_WINDOW_ROWS // batch_size) * batch_size, _WINDOW_BYTES)
+    return Limits(max(-(-_WINDOW_ROWS // batch_size), _WINDOW_BATCHES) * batch_size, _WINDOW_BYTES)
 
 
 class Computed(NamedTuple):
@@ -80,7 +82,7 @@ class BatchRunner:
                     sent.append(rows)
                     yield rows.inputs
 
-        for result in self._map(batches()):
+        for result in counted_as_load(self._map(batches())):
             while unreadable:
                 yield unreadable.popleft()
             yield from self._settled(sent.popleft(), result)
@@ -94,7 +96,7 @@ class BatchRunner:
         report: Callable[[BadRow], None],
     ) -> Iterator[_Rows]:
         first = 0
-        for piece in dataset.pieces():
+        for piece in read_ahead(dataset.pieces()):
             is_done = done(range(first, first + piece.count))
             for start, stop in self._ranges_of(piece, is_done):
                 found = list(_readable(piece, start, stop, first, report))

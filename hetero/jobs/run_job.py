@@ -20,6 +20,7 @@ from hetero.data.columns import listed
 from hetero.data.dataset import PATH_COLUMN
 from hetero.data.parquet_writing import Chunk, KeptCheck
 from hetero.data.pieces import Piece
+from hetero.data.read_ahead import read_ahead
 from hetero.data.stores import Location
 from hetero.data.streams import changed_in_use
 from hetero.errors import CheckpointError, InputError, SpecError
@@ -134,7 +135,7 @@ class RunJob:
         contents = hashlib.sha256(repr(self._options.table).encode())
         count, check = 0, KeptCheck()
         self._stamps = array("I")  # of the files that each row names
-        for piece in self._dataset.pieces():
+        for piece in self._dataset.pieces(converts=False):
             count += piece.count
             if self._output.suffix == ".parquet":
                 check.add(piece.kept)
@@ -188,11 +189,9 @@ class RunJob:
         """The data is read again only for its kept columns."""
         step = max(1, int(_CHUNK_BYTES * self.done / max(self._store.size(), 1)))
         has_kept = self._options.keep or self._dataset.has_row_files
-        pieces = (
-            ((e.count, e.kept) for e in self._dataset.pieces()) if has_kept else [(self.total, {})]
-        )
+        pieces = ((each.count, each.kept) for each in self._dataset.pieces(converts=False))
         first = 0
-        for count, kept in pieces:
+        for count, kept in read_ahead(pieces) if has_kept else [(self.total, {})]:
             for start in range(0, count, step):
                 rows = range(first + start, first + min(start + step, count))
                 places, outputs = self._store.read(rows)

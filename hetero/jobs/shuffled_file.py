@@ -1,7 +1,8 @@
 """Data that is too large for memory, in a temporary file from which it can be read in any order.
 
 It is read once, a window at a time. Each window is shuffled and stored as many thin slices. An
-epoch takes all slices in a random order, so each of its windows draws on the whole of the data.
+epoch deals the slices out at random, but evenly, so each of its windows has its share of every
+part of the data.
 """
 
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from hetero.jobs.training_data import TrainingData, regrouped
 from hetero.pipeline.training import randomness
 from hetero.storage.batch_files import BatchFile, BatchOnDisk
 
-_SLICES_A_WINDOW = 256
+_SLICES_A_WINDOW = 128
 
 
 class ShuffledFile:
@@ -24,9 +25,12 @@ class ShuffledFile:
         self._window, self._seed = window, seed
         file, size = BatchFile(folder), -(-window // _SLICES_A_WINDOW)
         self._slices: list[tuple[BatchOnDisk, int]] = []
+        self._counts: list[int] = []  # of the slices of each window
         for number, rows in enumerate(data.runs_of(window)):
-            for places in permutation(count_rows(rows), seed, -1, number).split(size):
-                self._slices.append((BatchOnDisk(file, take_rows(rows, places)), len(places)))
+            places = torch.randperm(count_rows(rows), generator=seeded(seed, -1, number))
+            slices = places.split(size)
+            self._slices += [(BatchOnDisk(file, take_rows(rows, e)), len(e)) for e in slices]
+            self._counts.append(len(slices))
             del rows  # before the next is read
 
     def windows(self, epoch: int, skipped: int) -> Iterator[Batch]:
@@ -34,7 +38,12 @@ class ShuffledFile:
         return regrouped(self._parts(epoch, skipped * self._window), self._window, "the data")
 
     def _parts(self, epoch: int, skipped_rows: int) -> Iterator[Batch]:
-        for place in permutation(len(self._slices), self._seed, epoch).tolist():
+        chance = seeded(self._seed, epoch)
+        times = [
+            (torch.randperm(count, generator=chance) + torch.rand(count, generator=chance)) / count
+            for count in self._counts
+        ]
+        for place in torch.cat(times).argsort(stable=True).tolist():
             stored, count = self._slices[place]
             if skipped_rows < count:
                 rows = stored.read()
@@ -42,5 +51,5 @@ class ShuffledFile:
             skipped_rows -= count
 
 
-def permutation(count: int, *numbers: int) -> torch.Tensor:
-    return torch.randperm(count, generator=torch.Generator().manual_seed(randomness(*numbers)))
+def seeded(*numbers: int) -> torch.Generator:
+    return torch.Generator().manual_seed(randomness(*numbers))

@@ -14,6 +14,7 @@ from hetero.data import TableOptions, read_data
 from hetero.data.batches import Batch, count_rows, has_rows, size_in_bytes, take_rows
 from hetero.data.dataset import Dataset
 from hetero.data.pieces import Limits, Piece, Reading
+from hetero.data.read_ahead import read_ahead
 from hetero.data.reading import joined
 from hetero.data.stores import Location
 from hetero.errors import InputError
@@ -69,7 +70,7 @@ class TrainingData:
         return digest.hex()
 
     def _parts(self) -> Iterator[Batch]:
-        for piece in self._dataset.pieces():
+        for piece in read_ahead(self._dataset.pieces()):
             step = _FILES_AT_ONCE if piece.files else max(piece.count, 1)
             for start in range(0, piece.count, step):
                 part = piece.inputs(start, min(start + step, piece.count))

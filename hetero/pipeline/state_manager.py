@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from hetero.adapters import ragged
+from hetero.data.batches import size_in_bytes
 from hetero.errors import (
     CheckpointError,
     ConflictError,
@@ -38,14 +39,13 @@ from hetero.pipeline.snapshots import Snapshots
 from hetero.pipeline.training import Gather, StepGradients, Trainer
 from hetero.pipeline.worker_state import WorkerState
 from hetero.runtime.driver import Driver
-from hetero.runtime.runs import Deadline, size_of
+from hetero.runtime.runs import Deadline
 from hetero.storage.checkpoint import Checkpoint, Manifest, open_checkpoint, write_checkpoint
 from hetero.storage.history import Entry, History, Receipt
 from hetero.storage.incoming import Finite, Summed, read_through
 from hetero.storage.row_changes import SavedChanges, read_changes
 from hetero.storage.state_dicts import Source, check_fit, copy
 from hetero.storage.tensor_file import TensorFile, bytes_of
-from hetero.transport.values import pack
 from hetero.worker.module_state import ModuleState, is_extra_state
 from hetero.worker.torch_settings import current_settings
 from hetero.worker.weights import Weights
@@ -253,7 +253,7 @@ class StateManager:
 
     def _count_step(self, batch: dict[str, Any], started: float) -> None:
         self.step += 1
-        self._snapshots.count_step(size_of(pack(batch)), time.monotonic() - started)
+        self._snapshots.count_step(size_in_bytes(batch), time.monotonic() - started)
 
     @contextlib.contextmanager
     def _undoing(self) -> Iterator[None]:

@@ -91,7 +91,7 @@ class ForwardRun(Run):
         meta.settings = current_settings()
         self.sent = payloads_for(caller, inputs)
         for payload in self.sent.values():
-            self.size += size_of(payload)
+            self.size += payload.count_bytes()
         self.awaited = len(caller.incoming) + (0 if meta.seeds is None else len(caller.outgoing))
 
     def begin(self, new_id: int, route: Route) -> Iterator[Outgoing]:
@@ -187,16 +187,3 @@ def outputs_of(
     for edge in caller.incoming:
         outputs.update(zip(edge.references, values[micro_batch, edge.source].unpack(), strict=True))
     return outputs
-
-
-def size_of(payload: FlatValue) -> int:
-    size = 0 if payload.skeleton is None else _size_of_texts(payload.skeleton)
-    for tensor in payload.tensors:
-        size += tensor.numel() * tensor.itemsize
-    return size
-
-
-def _size_of_texts(skeleton: Any) -> int:
-    if type(skeleton) is list:
-        return sum(map(_size_of_texts, skeleton))
-    return len(skeleton) if isinstance(skeleton, str | bytes) else 0

@@ -34,6 +34,13 @@ class FlatValue(Struct):
     def unpack(self) -> Any:
         return list(self.tensors) if self.skeleton is None else unpack(self.skeleton, self.tensors)
 
+    def count_bytes(self) -> int:
+        """Of its tensors, texts and files."""
+        size = 0 if self.skeleton is None else _bytes_of_texts(self.skeleton)
+        for tensor in self.tensors:
+            size += tensor.numel() * tensor.itemsize
+        return size
+
 
 def pack(value: Any) -> FlatValue:
     if type(value) is list and len(value) == 1 and type(value[0]) is Tensor:
@@ -87,6 +94,15 @@ def _is_texts(rows: list[Any]) -> bool:
     if kinds == {list}:
         return {*map(type, chain.from_iterable(rows))} <= {str}
     return kinds in ({str}, {bytes})
+
+
+def _bytes_of_texts(skeleton: Any) -> int:
+    if type(skeleton) is not list:
+        return len(skeleton) if isinstance(skeleton, str | bytes) else 0
+    kind, *contents = skeleton
+    if kind != _LIST_OF_TEXTS:
+        return sum(map(_bytes_of_texts, contents))
+    return sum(map(len, chain.from_iterable(contents) if type(contents[0]) is list else contents))
 
 
 def _place_of(tensor: Any, found: dict[int, tuple[int, Tensor]]) -> int:

@@ -46,6 +46,11 @@ class LoadTable:
     def publish(self, load: Load) -> None:
         os.pwrite(self._file.fileno(), _FORMAT.pack(*load), 0)
 
+    def close(self) -> None:
+        self._follow(set())
+        self._socket.close()
+        self._file.close()
+
     def others(self, now: float) -> list[Load]:
         if now >= self._next_search:
             self._next_search = now + _SEARCH_SECONDS

@@ -10,7 +10,9 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from typing import TypeVar
 
 import torch
 
@@ -18,6 +20,8 @@ from hetero.worker.cores import ThreadPlan
 from hetero.worker.load_table import Load, LoadTable
 
 logger = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
 
 _MEMORY_SECONDS = 0.3  # over which the load is averaged
 _REVIEW_SECONDS = 0.02  # between measurements, and between looks at the other workers
@@ -42,6 +46,31 @@ def fair_share(cores: int, busy: float, others: Sequence[Load]) -> float:
     return free * busy / total if total else free
 
 
+class _Busyness:
+    """The share of the time for which a thread or a process has lately been on a core."""
+
+    def __init__(self, cpu_clock: Callable[[], float]) -> None:
+        self._cpu_clock = cpu_clock
+        self.share = 0.0
+        self._measured = math.inf
+        self._cpu_seconds = 0.0
+
+    def start(self, now: float) -> None:
+        """Only the first call counts. What came before it was start-up, which is no load."""
+        if self._measured == math.inf:
+            self._measured, self._cpu_seconds = now, self._cpu_clock()
+
+    def update(self, now: float) -> bool:
+        """False if it is too early to tell."""
+        if (elapsed := now - self._measured) < _REVIEW_SECONDS:
+            return False
+        before, self._cpu_seconds = self._cpu_seconds, self._cpu_clock()
+        share = min((self._cpu_seconds - before) / elapsed, 1.0)
+        self.share += (share - self.share) * -math.expm1(-elapsed / _MEMORY_SECONDS)
+        self._measured = now
+        return True
+
+
 class Threads:
     """For the compute thread."""
 
@@ -52,10 +81,8 @@ class Threads:
         self._table = table
         self._is_on_gpu = is_on_gpu
         self._is_always_fixed = self._is_fixed = plan.is_declared or is_on_gpu
-        self._busy = 0.0
+        self._busy = _Busyness(time.thread_time)
         self._task_seconds = 0.0
-        self._measured = math.inf  # until its first computation, since its start-up is no load
-        self._cpu_seconds = 0.0
         self._next_review = 0.0
 
     def choose(self, is_inference: bool, at_once: int = 0) -> None:
@@ -73,27 +100,38 @@ class Threads:
             torch.set_num_threads(count)
 
     def note_task(self, started: float, ended: float) -> None:
-        if (elapsed := ended - self._measured) >= _REVIEW_SECONDS:
-            before, self._cpu_seconds = self._cpu_seconds, time.thread_time()
-            busy = min((self._cpu_seconds - before) / elapsed, 1.0)
-            self._busy += (busy - self._busy) * -math.expm1(-elapsed / _MEMORY_SECONDS)
-            self._measured, self._task_seconds = ended, ended - started
+        if self._busy.update(ended):
+            self._task_seconds = ended - started
             self._publish(ended)
 
     def _review(self, now: float) -> None:
         self._next_review = now + _REVIEW_SECONDS
-        if self._measured == math.inf:
-            self._measured, self._cpu_seconds = now, time.thread_time()
+        self._busy.start(now)
         self._publish(now)
-        if self._busy and not self._is_fixed:
-            share = fair_share(self._cores, self._busy, self._table.others(now)) + _ROUNDING
+        if self._busy.share and not self._is_fixed:
+            share = fair_share(self._cores, self._busy.share, self._table.others(now)) + _ROUNDING
             if not self._share - _HYSTERESIS <= share < self._share + 1:
                 self._share = max(1, int(share))
 
     def _publish(self, now: float) -> None:
         """A GPU worker keeps one core busy, whatever its threads."""
         threads = 1 if self._is_on_gpu else self._fixed * self._is_fixed
-        self._table.publish(Load(self._busy, threads, now + _IDLE_SECONDS + 2 * self._task_seconds))
+        expires = now + _IDLE_SECONDS + 2 * self._task_seconds
+        self._table.publish(Load(self._busy.share, threads, expires))
+
+
+def counted_as_load(items: Iterable[Item]) -> Iterator[Item]:
+    """The same items. Meanwhile, workers leave this process as much of a core as it uses."""
+    busy = _Busyness(time.process_time)
+    with ExitStack() as stack:
+        table = None
+        with suppress(OSError):  # workers then keep to fixed threads, and say so
+            table = stack.enter_context(closing(LoadTable())) if sys.platform == "linux" else None
+        for item in items:
+            busy.start(now := time.monotonic())
+            if table and busy.update(now):
+                table.publish(Load(busy.share, 1, now + _IDLE_SECONDS))
+            yield item
 
 
 def following_the_work(plan: ThreadPlan, cores: int, is_on_gpu: bool) -> Threads | None:

@@ -29,7 +29,7 @@ def test_a_job_goes_on_after_ctrl_c_a_full_disk_and_a_kill(tmp_path):
             contextlib.suppress(sqlite3.Error),
             contextlib.closing(sqlite3.connect(f"file:{store}?mode=ro", uri=True)) as database,
         ):
-            return database.execute("SELECT count(*) FROM rows").fetchone()[0]
+            return database.execute("SELECT total(length(numbers)) / 8 FROM batches").fetchone()[0]
         return 0
 
     @contextlib.contextmanager

@@ -28,6 +28,7 @@ from hetero.errors import (
     UnreadableError,
 )
 from hetero.jobs import run_source
+from hetero.jobs.job_output import JobOutput
 from hetero.jobs.run_job import JobOptions, RunJob
 from hetero.spec import load_spec
 from tests.jobs.rows import run_job, spec_of
@@ -249,7 +250,9 @@ def test_rows_that_affect_one_another_run_alone(giving, tmp_path):
 def test_an_output_without_rows_is_refused(giving, tmp_path):
     data, output = save(tmp_path / "in.csv", records(9)), tmp_path / "out.csv"
     with pytest.raises(SpecError, match="'cost' does not have a row for each row"):
-        RunJob(giving("cost").spec, JobOptions(data, output, 4, (), True, TableOptions()))
+        RunJob(
+            giving("cost").spec, JobOptions(data, JobOutput(output), 4, (), True, TableOptions())
+        )
     with pytest.raises(SpecError, match="'total' does not have a row for each row"):
         run_job(giving("total"), data, output, skip=True)
     assert list(tmp_path.iterdir()) == [data]
@@ -329,8 +332,8 @@ def test_restart_discards_the_rows(pipeline, interrupted):
 def test_a_later_format_and_a_second_job_are_refused(pipeline, interrupted, tmp_path):
     with pytest.raises(ConflictError, match="another job"):
         run_job(pipeline, *interrupted, after_batch=lambda: run_job(pipeline, *interrupted))
-    sqlite3.connect(tmp_path / ".out.csv.job/rows.sqlite").execute("PRAGMA user_version = 2")
-    with pytest.raises(CheckpointError, match="format version 2"):
+    sqlite3.connect(tmp_path / ".out.csv.job/rows.sqlite").execute("PRAGMA user_version = 3")
+    with pytest.raises(CheckpointError, match="format version 3"):
         run_job(pipeline, *interrupted)
 
 

@@ -42,7 +42,7 @@ def path(tmp_path, monkeypatch):
 
 def epochs_of(path, most_bytes, saved=None, drop_last=False):
     read = partial(TrainingData, SPEC, ["one", "two"], path, TableOptions())
-    return open_epochs(read, most_bytes, saved or {}, 5, drop_last, 0)
+    return open_epochs(read, most_bytes, saved or {}, 5, drop_last, 0, path.parent)
 
 
 def rows_of(epochs, count, start=None):

@@ -6,7 +6,10 @@ that `data_rows.py` settles. So at the first of those, the rest of the file is l
 
 import json
 import re
-from collections.abc import Generator, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import IO, Any
 
 import pyarrow as pa
@@ -22,6 +25,7 @@ BYTE_ORDER_MARK = "\N{ZERO WIDTH NO-BREAK SPACE}"
 
 _BLOCK_BYTES = 2 << 20
 _MOST_BLOCK_BYTES = 1 << 30
+_MOST_THREADS = 4
 _IN_NO_TEXT = "\x1f"  # stands in where there is no delimiter
 
 
@@ -39,11 +43,26 @@ def plain_blocks(
             if _has_bare_return(stream.readline(_MOST_BLOCK_BYTES)):
                 return False
         # In a table of one column, empty lines at the end are data if the user says so.
-        for block in _blocks(stream, layout.width > 1 or not table.options.keep_blank_rows):
-            if (batch := parser.parse(block)) is None:
+        blocks = _blocks(stream, layout.width > 1 or not table.options.keep_blank_rows)
+        for batch in _in_threads(partial(parser.parse, is_plain=file.is_plain_table), blocks):
+            if batch is None:
                 return False
             yield batch
+    file.is_plain_table = True
     return True
+
+
+def _in_threads(function: Callable[[bytes], Any], blocks: Iterator[bytes]) -> Iterator[Any]:
+    """The results in order. pyarrow computes without the GIL."""
+    threads = min(pa.cpu_count(), _MOST_THREADS)
+    with ThreadPoolExecutor(threads, "hetero-parse") as pool:
+        running: deque[Future[Any]] = deque()
+        for block in blocks:
+            running.append(pool.submit(function, block))
+            if len(running) > threads:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
 
 
 def _blocks(stream: IO[bytes], trims_end: bool) -> Iterator[bytes]:
@@ -75,14 +94,15 @@ class _Parser:
         self._blank_line = rf'(?m)^(?:[^\S\n]|[\pZ\x0b\x1c-\x1f\x85"{between}])*\n'
         self._padding = re.compile(b"(?:^|\\n|%b) " % re.escape(self.delimiter.encode()))
 
-    def parse(self, block: bytes) -> Any:
-        """None unless the block is plain."""
+    def parse(self, block: bytes, is_plain: bool) -> Any:
+        """None unless the block is plain. `is_plain` says that an earlier reading found it so."""
         if _has_bare_return(block) or block.startswith(BYTE_ORDER_MARK.encode()):
             return None
         try:
             text = pa.array([block], pa.binary()).cast(pa.string())
             has_quotes = self._dialect.quotes and b'"' in block
-            if has_quotes and not (self._trusts_quotes and _matches(text, self._well_quoted)):
+            needs_check = has_quotes and not is_plain
+            if needs_check and not (self._trusts_quotes and _matches(text, self._well_quoted)):
                 return None
             (batch,) = self._read(block).combine_chunks().to_batches()
         except (pa.ArrowException, ValueError):
@@ -91,6 +111,8 @@ class _Parser:
             if has_quotes or self.delimiter == " ":
                 return None
             batch = pa.record_batch([pc.utf8_ltrim(e, " ") for e in batch.columns], self._wanted)
+        if is_plain:
+            return batch
         firsts = pc.utf8_trim_whitespace(pc.utf8_ltrim(batch["0"], BYTE_ORDER_MARK))
         if self._first_name and pc.equal(firsts, self._first_name).true_count:
             return None
