@@ -1,6 +1,9 @@
 """`missing`, `classes` and `ragged`, from Python and from every format."""
 
+import gzip
 import json
+import math
+from decimal import Decimal
 
 import pyarrow
 import pyarrow.parquet
@@ -13,6 +16,8 @@ from hypothesis import strategies as st
 from hetero.adapters import ragged
 from hetero.data import TableOptions, conform, read_data, to_jsonable
 from hetero.data.batches import join_rows, split_rows, take_rows
+from hetero.data.dataset import Dataset
+from hetero.data.pieces import Limits, Reading
 from hetero.errors import InputError, SpecError
 from hetero.spec import load_spec
 
@@ -181,3 +186,38 @@ def test_jagged_rows_are_taken_split_and_joined_as_lists_are(rows, chance):
 def test_a_wrong_declaration(declared, words):
     with pytest.raises(SpecError, match=words):
         spec_of({"x": declared})
+
+
+def test_missing_fills_the_nan_that_stands_for_a_null(tmp_path):
+    inputs, path = {"x": {"missing": -1}}, tmp_path / "d.parquet"
+    pyarrow.parquet.write_table(pyarrow.table({"x": [1.0, math.nan, None]}), path)
+    assert read(path, inputs) == {"x": [1, -1, -1]}
+    for value in ([1.0, math.nan], torch.tensor([1.0, math.nan])):
+        assert conformed(value, missing=-1).tolist() == [1, -1]
+
+
+@pytest.mark.parametrize("cell", ["['a' 'b c']", "\"['a', 'b c']\"", '"a, b c"'])
+def test_a_list_in_a_cell_has_the_items_that_were_saved(tmp_path, cell):
+    (tmp_path / "d.csv").write_text(f"id,x\n1,{cell}\n")
+    inputs = {"x": {"dtype": "string", "ragged": True, "separator": ","}}
+    assert read(tmp_path / "d.csv", inputs) == {"x": [["a", "b c"]]}
+
+
+@pytest.mark.parametrize("is_gzipped_whole", [False, True])
+def test_decimals_are_read_from_a_parquet_gz_file(tmp_path, is_gzipped_whole):
+    path, ids = tmp_path / "d.parquet.gz", [Decimal(2**53 + 1), Decimal(7)]
+    table = pyarrow.table({"x": [Decimal("19.50"), Decimal("0.25")], "id": ids})
+    pyarrow.parquet.write_table(table, path, compression="gzip")
+    if is_gzipped_whole:
+        path.write_bytes(gzip.compress(path.read_bytes()))
+    assert read(path, {"x": {}, "id": {"dtype": "int64"}}) == {"x": [19.5, 0.25], "id": ids}
+
+
+def test_a_piece_is_bounded_by_its_decoded_bytes(tmp_path):
+    texts = pyarrow.array(["x" * 100_000]).take([0] * 500)
+    pyarrow.parquet.write_table(pyarrow.table({"x": texts}), tmp_path / "d.parquet")
+    inputs = spec_of({"x": {"dtype": "string"}}).inputs
+    dataset = Dataset(
+        tmp_path / "d.parquet", Reading(inputs, (), TableOptions(), Limits(500, 10**6))
+    )
+    assert [piece.count for piece in dataset.pieces()] == [10] * 50

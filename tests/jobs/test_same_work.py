@@ -3,17 +3,13 @@
 import json
 import os
 import shutil
-import signal
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import hetero
-from hetero.cli.main import main
 
 UNFINISHED = Path(__file__).parent / "unfinished_version_1"
 MINE = """import os, torch
@@ -54,28 +50,11 @@ RUN = "run s.yaml --data d.csv --output o.jsonl"
 TRAIN = "train s.yaml --data d.csv --checkpoint c"
 
 
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    """Each call imports the user's files anew, as a new process would."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
+@pytest.fixture(autouse=True)
+def _files(command):
     files = {"mine.py": MINE, "helping.py": "def factor(): return 2", "shift": "0", "s.yaml": SPEC}
     for name, text in (files | {"d.csv": "x\n" + "\n".join(map(str, range(20)))}).items():
         Path(name).write_text(text)
-
-    def call(line):
-        monkeypatch.setattr(sys, "argv", f"hetero {line} --in-process".split())
-        with pytest.raises(SystemExit) as ending:
-            main()
-        for name in ("mine", "helping"):
-            sys.modules.pop(name, None)
-        stdout, stderr = capsys.readouterr()
-        result = json.loads(stdout) if stdout else None
-        return SimpleNamespace(status=ending.value.code, result=result, stderr=stderr)
-
-    return call
 
 
 def edit(name, old, new):
@@ -182,3 +161,11 @@ def test_training_refuses_other_initial_weights_but_does_not_need_its_own(comman
     os.remove("w1.0")
     assert command(f"{TRAIN} --weights w1.0 --epochs 3").result["step"] == 3
     assert command(f"{TRAIN} --weights c/weights.safetensors --epochs 4").result["step"] == 4
+
+
+def test_a_streamed_run_that_an_earlier_release_left_unfinished_goes_on(command):
+    shutil.copytree(UNFINISHED.with_name("streamed_version_1"), ".", dirs_exist_ok=True)
+    Path("rows.csv").write_text("x\n" + "".join(f"{row % 7}\n" for row in range(150_000)))
+    done = command("train spec.yaml --data rows.csv --batch-size 10000 --checkpoint checkpoint")
+    assert "streamed" in done.stderr
+    assert (done.result["step"], done.result["new_steps"]) == (15, 9)

@@ -5,6 +5,7 @@ from functools import partial
 from xml.etree import ElementTree
 
 import msgspec
+import numpy as np
 import pytest
 import torch
 
@@ -72,6 +73,15 @@ def test_streamed_epochs_have_each_row_once_and_resume_anywhere(path, tmp_path, 
         saved = msgspec.to_builtins(positions[done - 1])
         resumed = epochs_of(path, 1 << 20, saved, drop_last)  # a position keeps its own window
         assert rows_of(resumed, 2, resumed.resume(saved, tmp_path)) == whole[done:]
+
+
+def test_every_window_of_sorted_data_has_its_share_of_each_part(tmp_path):
+    np.savez(tmp_path / "d.npz", id=np.arange(20_000) // 5000)
+    read = partial(TrainingData, SPEC, ["one"], tmp_path / "d.npz", TableOptions())
+    epochs = open_epochs(read, 64_000, {}, 2000, False, 0, tmp_path)
+    assert epochs.order.window == 2000
+    for batch in rows_of(epochs, 2):
+        assert np.bincount(batch["id"]).tolist() == pytest.approx([500] * 4, abs=70)
 
 
 def test_a_position_in_held_data_is_never_streamed(path, tmp_path):

@@ -1,0 +1,118 @@
+"""Folders as Spark, pandas and people lay them out, and an output that is a folder of parts."""
+
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.dataset
+import pyarrow.parquet as pq
+import pytest
+
+from hetero.data import parquet_writing
+from hetero.jobs import run_job
+
+ECHO = "inputs: {x: %s}\nmodules: [{name: y, type: Identity}]"
+
+
+def write(files):
+    for name, content in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, dict):
+            pq.write_table(pa.table(content), name)
+        else:
+            Path(name).write_text(content)
+
+
+def lines(name):
+    return [json.loads(line) for line in Path(name).read_text().splitlines()]
+
+
+def test_partitions_are_columns_and_a_writers_leftovers_are_not_rows(command):
+    table = pa.table({"a": [1.5, 2.5, 3.5], "day": [1, 2, 2], "place": ["n/e", "n/e", None]})
+    pq.write_to_dataset(table, "d", partition_cols=["day", "place"])
+    write({"s.yaml": ECHO % "{columns: [a, day]}", "d/_temporary/0/p.parquet": {"a": [9.0]}})
+    command("run s.yaml --data d --output o.jsonl --keep place")
+    expected = pyarrow.dataset.dataset("d", partitioning="hive").to_table().to_pylist()
+    assert lines("o.jsonl") == [{"place": e["place"], "y": [e["a"], e["day"]]} for e in expected]
+
+
+def test_a_delta_table_is_refused_by_name(command):
+    write({"s.yaml": ECHO % "{}", "d/p.parquet": {"x": [1.0]}, "d/_delta_log/0.json": "{}"})
+    assert "a Delta table" in command("run s.yaml --data d").stderr
+
+
+@pytest.mark.parametrize("declared", ["{shape: [-1, 3]}", "{columns: 'a:c'}"])
+def test_columns_are_matched_by_name_in_every_file(command, declared):
+    write({"s.yaml": ECHO % declared, "d/1.csv": "a,b,c\n1,2,3", "d/2.csv": "c,a,b\n6,4,5"})
+    assert command("run s.yaml --data d").result["outputs"]["y"] == [[1, 2, 3], [4, 5, 6]]
+
+
+def test_a_key_that_first_appears_late_is_a_column(command):
+    rows = [{"a": 1, "c": 3}] * 5000 + [{"a": 1, "b": 2, "c": 3}]
+    write({"s.yaml": ECHO % "{columns: 'a:c', missing: 0}"})
+    write({"d.jsonl": "\n".join(map(json.dumps, rows))})
+    command("run s.yaml --data d.jsonl --output o.jsonl")
+    assert [each["y"] for each in lines("o.jsonl")[-2:]] == [[1, 0, 3], [1, 2, 3]]
+
+
+def test_each_file_has_its_folders_name_as_a_column(command):
+    spec = """
+    inputs: {file: {dtype: bytes}, label: {classes: [cat, dog], columns: folder}}
+    modules: [{name: bytes, type: Identity, inputs: file}, {name: y, type: Identity, inputs: label}]
+    outputs: [bytes, y]
+    """
+    write({"s.yaml": spec, "d/dog/1.jpg": "a", "d/cat/2.jpg": "b"})
+    done = command("run s.yaml --data d --output o.parquet --keep folder")
+    assert done.status == 0, done.stderr
+    assert pq.read_table("o.parquet").to_pylist() == [
+        {"path": "cat/2.jpg", "folder": "cat", "bytes": b"b", "y": 0},
+        {"path": "dog/1.jpg", "folder": "dog", "bytes": b"a", "y": 1},
+    ]
+
+
+def test_parts_sort_in_the_order_of_the_data_and_replace_only_parts(command, monkeypatch):
+    monkeypatch.setattr(run_job, "_CHUNK_BYTES", 200)
+    monkeypatch.setattr(parquet_writing, "_ROW_GROUP_BYTES", 1)
+    monkeypatch.setattr(parquet_writing, "_PART_BYTES", 1)
+    write({"s.yaml": ECHO % "{}", "d.parquet": {"x": list(range(300))}})
+    assert command("run s.yaml --data d.parquet --output o/").status == 0
+    parts = sorted(Path("o").iterdir())
+    assert len(parts) > 10
+    assert [y for each in parts for y in pq.read_table(each)["y"].to_pylist()] == list(range(300))
+    write({"d.parquet": {"x": [7]}})
+    command("run s.yaml --data d.parquet --output o/")
+    assert pq.read_table("o").to_pylist() == [{"y": 7}]
+    write({"o/notes.txt": "mine"})
+    assert "holds 'notes.txt'" in command("run s.yaml --data d.parquet --output o/").stderr
+    assert len(list(Path("o").iterdir())) == 2
+
+
+def test_half_an_emoji_costs_only_its_row(command):
+    write({"s.yaml": ECHO % "{dtype: string}", "d.jsonl": '{"x":"a"}\n{"x":"\\ud83d"}\n{"x":"c"}'})
+    assert "line 2, key 'x'" in command("run s.yaml --data d.jsonl --output o.jsonl").stderr
+    command("run s.yaml --data d.jsonl --output o.jsonl --on-error skip")
+    assert lines("o.jsonl") == [{"y": "a"}, {"y": "c"}]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_bad_cell_far_into_a_table_is_named_and_costs_only_its_row(command, suffix):
+    cells = [*range(60_000)]
+    cells[51_234] = None if suffix == "parquet" else "oops"
+    text = "id,x\n" + "".join(f"{row},{cell}\n" for row, cell in enumerate(cells))
+    write(
+        {"s.yaml": ECHO % "{columns: x}", f"d.{suffix}": text if suffix == "csv" else {"x": cells}}
+    )
+    line = f"run s.yaml --data d.{suffix} --output o.parquet --batch-size 4096"
+    place = "row 51236, column 'x'" if suffix == "csv" else "row 51235, key 'x'"
+    assert f"d.{suffix}, {place}" in command(line).stderr
+    assert command(f"{line} --on-error skip").result["skipped"] == 1
+    assert pq.read_table("o.parquet")["y"].to_pylist() == cells[:51_234] + cells[51_235:]
+
+
+def test_a_kept_timestamp_of_sparks_is_as_it_was_saved(command):
+    last = pa.array(["9999-12-31"]).cast(pa.timestamp("us"))
+    table = pa.table({"x": [1.0], "until": last})
+    pq.write_table(table, "d.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
+    write({"s.yaml": ECHO % "{}"})
+    command("run s.yaml --data d.parquet --output o.jsonl --keep until")
+    assert lines("o.jsonl") == [{"until": "9999-12-31T00:00:00", "y": 1}]
