@@ -19,7 +19,7 @@ import ray
 from hetero.actors.allocator import tune_allocator
 from hetero.errors import HeteroError, PlacementError, SpecError, summarize
 from hetero.transport.meter import Meter, Reading
-from hetero.worker.cores import ThreadPlan, count_cores
+from hetero.worker.threads.cores import ThreadPlan, count_cores
 
 if TYPE_CHECKING:
     import torch
@@ -141,7 +141,7 @@ class CpuActor:
         from hetero.transport.frames import read
         from hetero.transport.transport import Transport
         from hetero.worker.context import WorkerContext
-        from hetero.worker.threads import following_the_work
+        from hetero.worker.threads.choosing import following_the_work
         from hetero.worker.worker import Worker
 
         config = self._config

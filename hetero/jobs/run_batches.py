@@ -16,7 +16,7 @@ from hetero.errors import InputError, ModuleError, SpecError, UserError
 from hetero.jobs.lengths import shortest_first
 from hetero.pipeline.pipeline import Pipeline
 from hetero.pipeline.rows import Verdict
-from hetero.worker.threads import counted_as_load
+from hetero.worker.threads.choosing import counted_as_load
 
 _WINDOW_ROWS, _WINDOW_BATCHES = 4096, 8  # at least
 _WINDOW_BYTES = 16 << 20

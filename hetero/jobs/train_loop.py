@@ -29,8 +29,8 @@ from hetero.pipeline.state_manager import digest_of_file, of_another_model
 from hetero.spec import PipelineSpec, source_of
 from hetero.storage.checkpoint import MANIFEST, OPTIMIZER, WEIGHTS, Checkpoint, open_checkpoint
 from hetero.storage.state_dicts import check_fit
-from hetero.worker.module_state import is_extra_state
-from hetero.worker.weights import Weights
+from hetero.worker.state.module_state import is_extra_state
+from hetero.worker.state.weights import Weights
 
 FILES = (MANIFEST, WEIGHTS, OPTIMIZER, LOSS_HISTORY, CURVES, VALIDATION_HISTORY, BEST_WEIGHTS)
 

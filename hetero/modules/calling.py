@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hetero.adapters import adapt, map_tensors
 from hetero.errors import ModuleError, did_you_mean
-from hetero.modules.catalogue import is_foreign
+from hetero.modules.construction.catalogue import is_foreign
 from hetero.spec import ModuleSpec, path_of, source_of
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hetero.errors import InputError, SpecError, summarize
-from hetero.modules.optimizers import check_takes_shards
+from hetero.modules.training.optimizers import check_takes_shards
 from hetero.pipeline.custom_loop import CustomLoop
 from hetero.pipeline.pipeline import Pipeline
 from hetero.scheduler.shards import whole_name
@@ -20,7 +20,13 @@ from hetero.split.empty_tensors import no_data
 from hetero.split.plain_optimizers import excuse
 from hetero.split.remote_tensors import RemoteTensor
 from hetero.split.split_workers import SplitWorkers
-from hetero.worker.optimizer_shard import Group, OptimizerShard, ShardCall, are_same, settings_of
+from hetero.worker.training.optimizer_shard import (
+    Group,
+    OptimizerShard,
+    ShardCall,
+    are_same,
+    settings_of,
+)
 
 Result = TypeVar("Result")
 

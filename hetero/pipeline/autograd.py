@@ -16,7 +16,7 @@ from hetero.runtime.runs import BackwardRun, Deadline, ForwardRun, Outgoing, Rou
 from hetero.spec import PipelineSpec, source_of
 from hetero.transport.messages import Backward, Forward
 from hetero.transport.values import FlatValue
-from hetero.worker.weights import is_plain
+from hetero.worker.state.weights import is_plain
 
 
 class RecordedRun(ForwardRun):

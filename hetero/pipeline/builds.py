@@ -8,7 +8,7 @@ import torch
 
 from hetero.errors import SpecError, UnavailableError
 from hetero.modules import Blueprint, is_foreign, is_pretrained
-from hetero.modules.sources import version_of_pretrained
+from hetero.modules.construction.sources import version_of_pretrained
 from hetero.pipeline.identity import (
     CODE,
     Identity,
@@ -21,8 +21,8 @@ from hetero.pipeline.identity import (
 from hetero.pipeline.setup import PipelineSetup
 from hetero.runtime.driver import Driver
 from hetero.spec import PipelineSpec, source_of
-from hetero.worker.module_state import ModuleState
-from hetero.worker.weights import Weights
+from hetero.worker.state.module_state import ModuleState
+from hetero.worker.state.weights import Weights
 from hetero.worker.worker import Worker
 
 Checksums = Mapping[str, int]

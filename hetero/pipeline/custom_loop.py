@@ -19,9 +19,9 @@ from hetero.pipeline.state_manager import StateManager
 from hetero.pipeline.training import Trainer
 from hetero.runtime.driver import Driver
 from hetero.storage.state_dicts import TensorInfo
-from hetero.worker.module_state import ModuleState
-from hetero.worker.optimizer_shard import OptimizerShards, ShardCall, is_shard
-from hetero.worker.weights import Weights
+from hetero.worker.state.module_state import ModuleState
+from hetero.worker.state.weights import Weights
+from hetero.worker.training.optimizer_shard import OptimizerShards, ShardCall, is_shard
 
 P = ParamSpec("P")
 Result = TypeVar("Result")

@@ -8,9 +8,9 @@ from torch import nn
 
 from hetero.errors import SpecError
 from hetero.modules import Blueprint, is_pretrained, resolve
-from hetero.modules.building import construct
+from hetero.modules.construction.building import construct
+from hetero.modules.construction.partial import build_hollow
 from hetero.modules.hf.model import empty_model
-from hetero.modules.partial import build_hollow
 from hetero.spec import ModuleSpec
 from hetero.split.attributes import dotted
 from hetero.split.device_map import Roots, assign, check_stand_alone, divide

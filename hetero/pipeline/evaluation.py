@@ -12,8 +12,8 @@ from hetero.data.batches import Batch, count_rows, has_rows, join_rows, shape_of
 from hetero.errors import InputError, ModuleError, SpecError
 from hetero.modules import is_foreign
 from hetero.modules.hf.losses import DIVISOR
-from hetero.modules.metrics import Metric
-from hetero.modules.rows import AVERAGE_OVER_TARGETS, targets_of
+from hetero.modules.rows.independence import AVERAGE_OVER_TARGETS, targets_of
+from hetero.modules.training.metrics import Metric
 from hetero.pipeline.agreement import tolerance_for
 from hetero.pipeline.micro_batches import BatchSplitter, weight_of_targets
 from hetero.scheduler import Plan

@@ -11,8 +11,8 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from hetero.modules import is_foreign, is_pretrained
-from hetero.modules.optimizers import describe_optimizers
-from hetero.modules.sources import digest_of_code
+from hetero.modules.construction.sources import digest_of_code
+from hetero.modules.training.optimizers import describe_optimizers
 from hetero.spec import PipelineSpec, source_of
 from hetero.storage.packing import pack
 from hetero.storage.state_dicts import TensorInfo

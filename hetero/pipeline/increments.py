@@ -11,8 +11,8 @@ from hetero.pipeline.worker_state import WorkerState
 from hetero.runtime.driver import Driver
 from hetero.storage.row_changes import Changes, IncrementWriter, read_changes
 from hetero.storage.state_dicts import Without
-from hetero.worker.changed_rows import ChangedRows
-from hetero.worker.optimizers import Optimizers
+from hetero.worker.state.changed_rows import ChangedRows
+from hetero.worker.training.optimizers import Optimizers
 
 # Once the later increments are this many times as large as the first, one replaces them all. So
 # the disk holds a few times the rows that ever changed, and rewriting costs a share of the writing.

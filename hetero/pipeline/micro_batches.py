@@ -17,7 +17,11 @@ from hetero.modules import Blueprint
 from hetero.modules.hf import Model
 from hetero.modules.hf.losses import OwnLoss
 from hetero.modules.hf.wiring import argument_of
-from hetero.modules.rows import AVERAGE_OVER_TARGETS, LINEAR_IN_LOSSES, origin_of_targets
+from hetero.modules.rows.independence import (
+    AVERAGE_OVER_TARGETS,
+    LINEAR_IN_LOSSES,
+    origin_of_targets,
+)
 from hetero.runtime.driver import Driver
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
 from hetero.worker.worker import Worker

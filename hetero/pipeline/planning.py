@@ -10,9 +10,9 @@ from typing import Any
 
 from hetero.errors import PlacementError
 from hetero.modules import Blueprint
-from hetero.modules.footprints import estimate_footprints
-from hetero.modules.metrics import resolve_metric
-from hetero.modules.row_notes import notes_from_spec
+from hetero.modules.analysis.footprints import estimate_footprints
+from hetero.modules.rows.notes import notes_from_spec
+from hetero.modules.training.metrics import resolve_metric
 from hetero.pipeline.device_maps import check_device_maps
 from hetero.pipeline.setup import PipelineSetup
 from hetero.runtime.deployment import Deployment

@@ -12,7 +12,7 @@ from hetero.pipeline.training import Trainer
 from hetero.runtime.driver import Driver
 from hetero.runtime.runs import Deadline
 from hetero.storage.history import Entry
-from hetero.worker.weights import Weights
+from hetero.worker.state.weights import Weights
 
 
 def replay(

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from hetero.runtime.driver import Driver
-from hetero.worker.module_state import ModuleState
-from hetero.worker.weights import Weights
-from hetero.worker.written_weights import WrittenWeights
+from hetero.worker.state.module_state import ModuleState
+from hetero.worker.state.weights import Weights
+from hetero.worker.state.written_weights import WrittenWeights
 
 
 class Replicas:

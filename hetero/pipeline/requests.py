@@ -14,7 +14,7 @@ from hetero.runtime.runs import Deadline, ForwardRun, GradientRun
 from hetero.scheduler.plan import CALLER, Plan
 from hetero.spec import PipelineSpec
 from hetero.transport.messages import RunMeta
-from hetero.worker.wiring import StageWiring, wire
+from hetero.worker.stages.wiring import StageWiring, wire
 
 _CPU = torch.device("cpu")
 

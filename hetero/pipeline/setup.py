@@ -9,24 +9,24 @@ from functools import partial
 from torch import nn
 
 from hetero.modules import build
-from hetero.modules.catalogue import Factory
-from hetero.modules.generators import seeding_python
+from hetero.modules.builtin.shards import build_part
+from hetero.modules.construction.catalogue import Factory
+from hetero.modules.construction.generators import seeding_python
 from hetero.modules.hf.wiring import fit_to_spec
-from hetero.modules.shards import build_part
 from hetero.pipeline.split_modules import set_up_share
 from hetero.scheduler import Plan
 from hetero.scheduler.shards import TablePart, with_shards_as_modules
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
 from hetero.split.module_host import ModuleHost
-from hetero.worker.changed_rows import ChangedRows
 from hetero.worker.gpu_modules import prepare_for_gpu
-from hetero.worker.module_state import ModuleState
-from hetero.worker.optimizers import Optimizers
-from hetero.worker.stage_runner import StageRunner
-from hetero.worker.training_step import TrainingStep
-from hetero.worker.weights import Weights
+from hetero.worker.stages.runner import StageRunner
+from hetero.worker.state.changed_rows import ChangedRows
+from hetero.worker.state.module_state import ModuleState
+from hetero.worker.state.weights import Weights
+from hetero.worker.state.written_weights import WrittenWeights
+from hetero.worker.training.optimizers import Optimizers
+from hetero.worker.training.step import TrainingStep
 from hetero.worker.worker import Worker
-from hetero.worker.written_weights import WrittenWeights
 
 
 @dataclass

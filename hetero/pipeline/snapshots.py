@@ -11,7 +11,7 @@ from hetero.pipeline.increments import Increment
 from hetero.pipeline.worker_state import WorkerState
 from hetero.runtime.driver import Driver
 from hetero.storage.history import JOURNAL_BYTES, History
-from hetero.worker.changed_rows import ChangedRows
+from hetero.worker.state.changed_rows import ChangedRows
 
 # A snapshot is also due when the journal would take this long to replay...
 _JOURNAL_SECONDS = 3.0

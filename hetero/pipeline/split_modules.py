@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from hetero.adapters import map_tensors
-from hetero.modules.partial import build_partly
+from hetero.modules.construction.partial import build_partly
 from hetero.pipeline.device_maps import parts_of
 from hetero.spec import ModuleSpec
 from hetero.split import changes
@@ -30,9 +30,9 @@ from hetero.split.moving import hollow_out, warn_of_ties
 from hetero.split.part_workers import PartWorkers
 from hetero.split.remote_tensors import readable
 from hetero.split.remote_weights import RemoteWeights
-from hetero.worker.dry_run import undoing
 from hetero.worker.gpu_modules import prepare_for_gpu
-from hetero.worker.weights import ELSEWHERE
+from hetero.worker.state.dry_run import undoing
+from hetero.worker.state.weights import ELSEWHERE
 from hetero.worker.worker import Worker
 
 

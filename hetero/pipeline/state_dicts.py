@@ -9,7 +9,7 @@ from hetero.errors import InputError
 from hetero.pipeline.state_manager import StateManager
 from hetero.spec import PipelineSpec, source_of
 from hetero.storage.state_dicts import ChunkedStateDict, fetch
-from hetero.worker.module_state import PACKED, ModuleState, is_extra_state
+from hetero.worker.state.module_state import PACKED, ModuleState, is_extra_state
 
 
 def fetch_state_dict(state: StateManager, spec: PipelineSpec) -> dict[str, Any]:

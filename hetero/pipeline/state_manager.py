@@ -24,7 +24,7 @@ from hetero.errors import (
     UserError,
 )
 from hetero.modules import Blueprint
-from hetero.modules.optimizers import describe_optimizers
+from hetero.modules.training.optimizers import describe_optimizers
 from hetero.pipeline.builds import Builds, digest_of
 from hetero.pipeline.identity import (
     CODE,
@@ -46,9 +46,9 @@ from hetero.storage.incoming import Finite, Summed, read_through
 from hetero.storage.row_changes import SavedChanges, read_changes
 from hetero.storage.state_dicts import Source, check_fit, copy
 from hetero.storage.tensor_file import TensorFile, bytes_of
-from hetero.worker.module_state import ModuleState, is_extra_state
+from hetero.worker.state.module_state import ModuleState, is_extra_state
+from hetero.worker.state.weights import Weights
 from hetero.worker.torch_settings import current_settings
-from hetero.worker.weights import Weights
 
 Result = TypeVar("Result")
 

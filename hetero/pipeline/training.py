@@ -24,10 +24,10 @@ from hetero.runtime.runs import (
 )
 from hetero.runtime.waiting import Waiter
 from hetero.transport.messages import RunMeta
-from hetero.worker.module_state import ModuleState
-from hetero.worker.threads import stop_idle_threads
-from hetero.worker.training_step import TrainingStep
-from hetero.worker.wiring import StageWiring
+from hetero.worker.stages.wiring import StageWiring
+from hetero.worker.state.module_state import ModuleState
+from hetero.worker.threads.choosing import stop_idle_threads
+from hetero.worker.training.step import TrainingStep
 
 
 def randomness(*numbers: int) -> int:

@@ -12,11 +12,11 @@ from hetero.storage.checkpoint import Checkpoint
 from hetero.storage.row_changes import ROWS, SavedChanges
 from hetero.storage.sharded import ShardLayout, WholeStateDict
 from hetero.storage.state_dicts import ChunkedStateDict, Joined, Source, Without, copy, fetch
-from hetero.worker.changed_rows import ChangedRows
-from hetero.worker.module_state import ModuleState, is_module_state
-from hetero.worker.optimizers import Optimizers
-from hetero.worker.training_step import TrainingStep
-from hetero.worker.weights import Weights
+from hetero.worker.state.changed_rows import ChangedRows
+from hetero.worker.state.module_state import ModuleState, is_module_state
+from hetero.worker.state.weights import Weights
+from hetero.worker.training.optimizers import Optimizers
+from hetero.worker.training.step import TrainingStep
 
 
 class WorkerState:

@@ -30,7 +30,7 @@ from hetero.transport.messages import Failure
 from hetero.transport.meter import Reading
 from hetero.transport.transport import CALLER_ADDRESS, Message
 from hetero.transport.values import NOTHING
-from hetero.worker.cores import ThreadPlan
+from hetero.worker.threads.cores import ThreadPlan
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from hetero.runtime.worker_group import WorkerGroup
 from hetero.scheduler import Plan
 from hetero.transport.messages import Backward, Failure, Forward, Release
 from hetero.transport.transport import Message
-from hetero.worker.wiring import Addresses
+from hetero.worker.stages.wiring import Addresses
 from hetero.worker.worker import Worker
 
 # The window: it bounds every queue and buffer downstream, so no link ever has to block.

@@ -23,7 +23,7 @@ from hetero.transport.frames import Frame, read
 from hetero.transport.meter import Meter, Reading
 from hetero.transport.transport import CALLER_ADDRESS, Message, Transport
 from hetero.worker.context import WorkerContext
-from hetero.worker.cores import count_cores
+from hetero.worker.threads.cores import count_cores
 from hetero.worker.worker import Worker
 
 _computing = threading.RLock()  # for all groups, as they share torch's generators

@@ -11,8 +11,8 @@ from hetero.errors import DeadlineError, GpuMemoryError
 from hetero.scheduler.plan import CALLER
 from hetero.transport.messages import Backward, Forward, RunMeta
 from hetero.transport.values import FlatValue, pack
+from hetero.worker.stages.wiring import StageWiring
 from hetero.worker.torch_settings import current_settings
-from hetero.worker.wiring import StageWiring
 
 Route = tuple[int, ...]
 Outgoing = tuple[Route, Forward | Backward, FlatValue]

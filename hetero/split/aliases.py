@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hetero.errors import ModuleError
-from hetero.worker.weights import is_plain
+from hetero.worker.state.weights import is_plain
 
 
 def refuse_overlap(arguments: Sequence[Tensor], written: int, label: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hetero.modules import sizes
+from hetero.modules.analysis import sizes
 from hetero.runtime.resources import find_resources
 from hetero.scheduler import WorkerRequest, place
 from hetero.scheduler.auto import check_fit_on_cpu

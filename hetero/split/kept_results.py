@@ -12,7 +12,7 @@ from hetero.split.held import HeldTensors
 from hetero.split.kept_tensors import Kept, KeptTensor, Source
 from hetero.split.messages import Keeping
 from hetero.split.part_workers import PartWorkers
-from hetero.worker.schedule import Direction
+from hetero.worker.tasks.schedule import Direction
 
 # A result up to this size comes back at once, since a handle would cost as much.
 SMALL_BYTES = 2048

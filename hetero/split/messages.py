@@ -10,7 +10,7 @@ from hetero.split.kept_tensors import Kept
 from hetero.split.modes import Modes
 from hetero.split.pickling import SharedObjects
 from hetero.storage.state_dicts import TensorInfo
-from hetero.worker.weights import Weights
+from hetero.worker.state.weights import Weights
 
 
 class Keeping(NamedTuple):

@@ -34,10 +34,10 @@ from hetero.split.pickling import Pickled
 from hetero.storage.state_dicts import ChunkedStateDict, TensorInfo
 from hetero.worker.calls import runs_modules
 from hetero.worker.context import WorkerContext
-from hetero.worker.dry_run import dry_run
 from hetero.worker.gpu_modules import flatten_recurrent_weights, guarding
-from hetero.worker.graphs import Graph
-from hetero.worker.weights import note_write
+from hetero.worker.stages.graphs import Graph
+from hetero.worker.state.dry_run import dry_run
+from hetero.worker.state.weights import note_write
 
 
 class _Activations(NamedTuple):

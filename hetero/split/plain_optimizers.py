@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hetero.split.remote_tensors import RemoteTensor
-from hetero.worker.optimizer_shard import is_shard
+from hetero.worker.training.optimizer_shard import is_shard
 
 _copies = WeakIdKeyDictionary()  # from a parameter to the remote tensor that `remote` made of it
 _judged: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()

@@ -29,8 +29,8 @@ from hetero.split.snapshot import Snapshot, schedulers_of, settings_in
 from hetero.split.split_workers import SplitWorkers
 from hetero.storage.state_dicts import ChunkedStateDict, copy
 from hetero.storage.tensor_file import TensorFile, write_tensor_file
-from hetero.worker.optimizer_shard import are_same, is_shard
-from hetero.worker.weights import Weights
+from hetero.worker.state.weights import Weights
+from hetero.worker.training.optimizer_shard import are_same, is_shard
 
 _recoveries: "weakref.WeakSet[Recovery]" = weakref.WeakSet()
 

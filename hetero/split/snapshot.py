@@ -16,8 +16,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from hetero.storage.packing import Packed
 from hetero.storage.tensor_file import writing
-from hetero.worker.module_state import Attributes
-from hetero.worker.optimizer_shard import settings_of
+from hetero.worker.state.module_state import Attributes
+from hetero.worker.training.optimizer_shard import settings_of
 
 _MODEL = "model"
 

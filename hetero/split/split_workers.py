@@ -14,8 +14,8 @@ from hetero.runtime.driver import Driver
 from hetero.runtime.worker_group import NO_TIMEOUT, GroupOptions
 from hetero.scheduler import Plan, Resources, WorkerRequest, fallback_notes, place
 from hetero.split.part_workers import PartWorkers
-from hetero.worker.optimizer_shard import OptimizerShards, ShardCall
-from hetero.worker.threads import stop_idle_threads
+from hetero.worker.threads.choosing import stop_idle_threads
+from hetero.worker.training.optimizer_shard import OptimizerShards, ShardCall
 
 logger = logging.getLogger(__name__)
 

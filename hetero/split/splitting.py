@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from hetero.adapters import dtype_of
 from hetero.errors import SpecError, summarize
-from hetero.modules.casting import cast_module, is_fp8
-from hetero.modules.sizes import most_copies
+from hetero.modules.analysis.sizes import most_copies
+from hetero.modules.construction.casting import cast_module, is_fp8
 from hetero.runtime.resources import find_resources
 from hetero.scheduler.capacities import capacities
 from hetero.spec.fields import memory_limits

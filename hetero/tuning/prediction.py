@@ -84,7 +84,7 @@ class Costs:
         }
 
     def _threads(self, name: str, sizings: Mapping[str, Sizing]) -> int:
-        """As `worker/threads.py` shares them out."""
+        """As `worker/threads/choosing.py` shares them out."""
         replicas, threads = sizings[name]
         if threads is None:
             total = sum(each.alone.cpu for each in self.workers.values()) or math.inf

@@ -18,13 +18,14 @@ from torch.overrides import TorchFunctionMode
 from hetero.adapters import tensors_in
 from hetero.data.batches import size_in_bytes
 from hetero.errors import ModuleError
-from hetero.modules import pick, sizes
+from hetero.modules import pick
+from hetero.modules.analysis import sizes
 from hetero.spec import source_of
 from hetero.transport.meter import Reading
 from hetero.worker.calls import name_of
-from hetero.worker.cores import count_cores
-from hetero.worker.optimizers import Optimizers
-from hetero.worker.weights import is_elsewhere
+from hetero.worker.state.weights import is_elsewhere
+from hetero.worker.threads.cores import count_cores
+from hetero.worker.training.optimizers import Optimizers
 from hetero.worker.worker import Worker
 
 

@@ -23,7 +23,7 @@ from hetero.tuning.observing import Observation, observing
 from hetero.tuning.profiler import count_held_bytes
 from hetero.tuning.sample import Sample
 from hetero.tuning.workload import Workload
-from hetero.worker.wiring import wire
+from hetero.worker.stages.wiring import wire
 
 _LONGEST_PASS_SECONDS = 5.0
 _PARTS_OF_THE_TIME = 4  # to choose the rows, to time inference twice, and to time training

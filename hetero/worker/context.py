@@ -12,10 +12,10 @@ from hetero.transport.direct_copies import DirectCopies
 from hetero.transport.messages import RunMeta
 from hetero.transport.transport import Transport
 from hetero.transport.values import FlatValue
-from hetero.worker.overlap import Overlap
-from hetero.worker.threads import Threads
+from hetero.worker.state.weights import Weights
+from hetero.worker.tasks.overlap import Overlap
+from hetero.worker.threads.choosing import Threads
 from hetero.worker.torch_settings import TorchSettings
-from hetero.worker.weights import Weights
 
 
 @dataclass

@@ -19,9 +19,9 @@ from hetero.transport.values import FlatValue, pack
 from hetero.worker.calls import find
 from hetero.worker.context import WorkerContext
 from hetero.worker.failures import error_for_caller
-from hetero.worker.optimizer_shard import OptimizerShards
 from hetero.worker.peers import RUN_IDS, Peers
-from hetero.worker.stage_runner import StageRunner
+from hetero.worker.stages.runner import StageRunner
+from hetero.worker.training.optimizer_shard import OptimizerShards
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import torch
 
 from hetero.errors import SpecError
 from hetero.modules import Blueprint, Invocation, build, resolve
-from hetero.modules.rows import Finding, RowAnalysis
-from hetero.modules.shortcuts import ELEMENTWISE
+from hetero.modules.analysis.shortcuts import ELEMENTWISE
+from hetero.modules.rows.independence import Finding, RowAnalysis
 from hetero.spec import load_spec
 from tests.modules.test_building import CUSTOM
 from tests.spec.test_fields import DIGITS

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 from hetero.errors import ModuleError, SpecError
-from hetero.modules import Invocation, build, catalogue, pick, resolve
+from hetero.modules import Invocation, build, pick, resolve
+from hetero.modules.construction import catalogue
 from hetero.spec import ModuleSpec
 
 CUSTOM = "tests.modules.custom"

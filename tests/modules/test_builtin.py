@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import hetero
-from hetero.modules import builtin
+from hetero.modules.builtin import operations as builtin
 
 # A module's type and args, its inputs, and the same thing in plain PyTorch.
 CASES = {

@@ -6,7 +6,7 @@ import soundfile
 from PIL import Image
 
 from hetero.errors import ModuleError
-from hetero.modules.media import read_picture, read_sound
+from hetero.modules.hf.media import read_picture, read_sound
 
 
 def saved(picture, kind="PNG", **options):

@@ -10,8 +10,8 @@ from torch import nn
 
 import hetero
 from hetero.modules import Blueprint, build, resolve
-from hetero.modules.rows import Finding, RowAnalysis
-from hetero.modules.tracing import tensors_in
+from hetero.modules.analysis.tracing import tensors_in
+from hetero.modules.rows.independence import Finding, RowAnalysis
 from hetero.spec import load_spec
 from tests.pipeline.row_graphs import random_chain
 

@@ -7,9 +7,9 @@ import hetero
 from hetero.data import to_jsonable
 from hetero.errors import SpecError
 from hetero.modules import Blueprint, build, resolve
-from hetero.modules.hashing import Hash
-from hetero.modules.rows import Finding, RowAnalysis
-from hetero.modules.shards import build_part
+from hetero.modules.builtin.hashing import Hash
+from hetero.modules.builtin.shards import build_part
+from hetero.modules.rows.independence import Finding, RowAnalysis
 from hetero.scheduler import schedule
 from hetero.scheduler.shards import with_shards_as_modules
 from hetero.spec import load_spec

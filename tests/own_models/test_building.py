@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import hetero
 from hetero.errors import SpecError
 from hetero.modules import build, resolve
-from hetero.modules.partial import build_partly
+from hetero.modules.construction.partial import build_partly
 from hetero.scheduler import to_json, to_svg
 from hetero.spec import load_spec
 from tests.own_models.support import one_module_spec, ranker_spec
@@ -35,7 +35,7 @@ def test_any_share_has_the_values_of_a_whole_build(seed, dtype):
 
 def test_the_other_parts_take_no_memory():
     script = """
-from hetero.modules.partial import build_partly
+from hetero.modules.construction.partial import build_partly
 from tests.own_models.models import Large
 
 def peak():

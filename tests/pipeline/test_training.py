@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import hetero
 from hetero.errors import ConflictError, InputError, ModuleError, SpecError
-from hetero.worker.weights import Weights
+from hetero.worker.state.weights import Weights
 from tests.pipeline.modules import Moody, own
 from tests.pipeline.oracle import Oracle
 from tests.pipeline.random_dags import WIDTH, random_graph, spec_of

@@ -13,7 +13,7 @@ from fastapi.testclient import TestClient
 
 import hetero
 import hetero.adapters
-import hetero.modules.catalogue
+import hetero.modules.construction.catalogue
 import hetero.spec
 from hetero.api.app import create_app
 from hetero.cli.main import app
@@ -70,7 +70,7 @@ def spec_fields():
     for section, fields in {"spec": schema, **schema["$defs"]}.items():
         for name, field in fields["properties"].items():
             yield f"field {section}.{name} = {field.get('default')!r}"
-    yield from (f"type {name}" for name in hetero.modules.catalogue._BUILT_IN_HOMES)
+    yield from (f"type {name}" for name in hetero.modules.construction.catalogue._BUILT_IN_HOMES)
 
 
 def routes_and_metrics():

@@ -14,7 +14,7 @@ import torch
 from hetero.errors import CheckpointError, StorageError
 from hetero.storage import checkpoint, tensor_file
 from hetero.storage.checkpoint import Manifest, open_checkpoint, write_checkpoint
-from hetero.worker.weights import ChunkedStateDict
+from hetero.worker.state.weights import ChunkedStateDict
 
 FILES = ["manifest.json", "optimizer.safetensors", "weights.safetensors"]
 

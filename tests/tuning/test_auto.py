@@ -12,7 +12,7 @@ from torch import nn
 import hetero
 from hetero.actors import compat
 from hetero.errors import PlacementError, SpecError, TooLargeError
-from hetero.modules import sizes
+from hetero.modules.analysis import sizes
 from hetero.pipeline.planning import Planner
 from hetero.scheduler import to_json
 from hetero.scheduler.capacities import capacities

@@ -1,4 +1,4 @@
-from hetero.worker.schedule import next_direction
+from hetero.worker.tasks.schedule import next_direction
 
 
 def timetable(stages, micro_batches):

@@ -10,11 +10,11 @@ from torch.testing import assert_close
 
 from hetero.errors import ConflictError, ModuleError
 from hetero.spec import ModuleOptimizerSpec, ScheduleSpec
-from hetero.worker import changed_rows
-from hetero.worker.changed_rows import ChangedRows
-from hetero.worker.lr_schedule import Schedule
-from hetero.worker.optimizers import Optimizers
-from hetero.worker.weights import Weights
+from hetero.worker.state import changed_rows
+from hetero.worker.state.changed_rows import ChangedRows
+from hetero.worker.state.weights import Weights
+from hetero.worker.training.lr_schedule import Schedule
+from hetero.worker.training.optimizers import Optimizers
 
 
 class Learner:

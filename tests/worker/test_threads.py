@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import hetero
-from hetero.worker import cores
-from hetero.worker.cores import ThreadPlan, count_cores
-from hetero.worker.load_table import Load, LoadTable
-from hetero.worker.threads import Threads, fair_share
+from hetero.worker.threads import cores
+from hetero.worker.threads.choosing import Threads, fair_share
+from hetero.worker.threads.cores import ThreadPlan, count_cores
+from hetero.worker.threads.load_table import Load, LoadTable
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_cores_go_by_load_after_those_of_fixed_workers():
 
 def test_workers_see_each_others_load_until_it_expires_or_they_die():
     program = (
-        "from hetero.worker.load_table import *; table = LoadTable(); "
+        "from hetero.worker.threads.load_table import *; table = LoadTable(); "
         "table.publish(Load(0.125, 3, 1e12)); print(flush=True); input()"
     )
     table, load, now = LoadTable(), Load(0.125, 3, 1e12), 1e11  # no real worker's lasts so long

@@ -17,10 +17,10 @@ from hetero.transport.meter import Meter
 from hetero.transport.shared_memory import SharedMemoryLink
 from hetero.transport.transport import CALLER_ADDRESS, Transport
 from hetero.transport.values import pack
-from hetero.worker import training_step
 from hetero.worker.calls import name_of
 from hetero.worker.context import WorkerContext
-from hetero.worker.weights import Weights
+from hetero.worker.state.weights import Weights
+from hetero.worker.training import step as training_step
 from hetero.worker.worker import Worker
 from tests.transport.test_links import SECRET, take
 

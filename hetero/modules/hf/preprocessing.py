@@ -11,8 +11,8 @@ from hetero.modules.hf.loading import (
     load_tokenizer,
     sentence_settings,
 )
+from hetero.modules.hf.media import MOST_SOUND_SECONDS, read_picture, read_sound
 from hetero.modules.hf.uneven import joined
-from hetero.modules.media import MOST_SOUND_SECONDS, read_picture, read_sound
 
 _NO_LIMIT = 1 << 31  # transformers gives a huge number where a tokenizer's files state none
 

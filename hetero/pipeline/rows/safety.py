@@ -9,8 +9,8 @@ from typing import Any
 from hetero.data.batches import Batch, count_rows, has_rows, join_rows, shape_of, take_rows
 from hetero.errors import GpuMemoryError, InputError, ModuleError
 from hetero.modules import Blueprint
-from hetero.modules.row_notes import note_on_cutting, note_on_joining, notes_from_spec
-from hetero.modules.rows import Finding, RowAnalysis
+from hetero.modules.rows.independence import Finding, RowAnalysis
+from hetero.modules.rows.notes import note_on_cutting, note_on_joining, notes_from_spec
 from hetero.pipeline.rows.samples import Trait, possible_traits, traits_shown, two_parts
 from hetero.pipeline.rows.trials import Trials
 from hetero.pipeline.state_manager import StateManager

@@ -20,7 +20,7 @@ from hetero.runtime.runs import Deadline, ForwardRun
 from hetero.scheduler.shards import whole_name
 from hetero.spec import source_of
 from hetero.transport.messages import RunMeta
-from hetero.worker.weights import Weights, Write
+from hetero.worker.state.weights import Weights, Write
 
 Value = TypeVar("Value")
 

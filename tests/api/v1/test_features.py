@@ -8,7 +8,7 @@ import torch
 import tritonclient.http as triton
 
 from hetero.data import to_jsonable
-from hetero.modules.hashing import Hash
+from hetero.modules.builtin.hashing import Hash
 from tests.api.support import assert_error
 
 RUN = "/v1/pipelines/features/run"

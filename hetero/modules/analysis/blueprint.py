@@ -1,0 +1,117 @@
+"""The modules of a spec on the meta device: their sizes and shapes, with nothing allocated."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from hetero.adapters.types import dtype_name
+from hetero.errors import SpecError
+from hetero.modules.analysis.checks import (
+    check_shards,
+    check_weights_stay_on_one_worker,
+    check_wiring,
+    list_values,
+)
+from hetero.modules.analysis.probing import Probes, Shape
+from hetero.modules.analysis.tracing import Trace, is_beyond_measure, tensors_in
+from hetero.modules.construction.building import check_module_arguments, construct
+from hetero.modules.construction.catalogue import is_foreign, is_pretrained, resolve
+from hetero.modules.training.optimizers import check_optimizers
+from hetero.spec import ModuleSpec, PipelineSpec
+
+
+class Blueprint:
+    """`modules` lacks those that cannot be built on the meta device; their actors judge them."""
+
+    def __init__(self, spec: PipelineSpec) -> None:
+        self.spec = spec
+        built = {module.name: _build_on_meta(module, spec.dtype) for module in spec.modules}
+        self.modules = {name: module for name, module in built.items() if module is not None}
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        """Parameters and buffers, for one replica of each worker."""
+        sizes = {
+            id(tensor): _bytes(tensor)
+            for module in self.modules.values()
+            for tensor in (*module.parameters(), *module.buffers())
+        }
+        return sum(sizes.values())
+
+    def check(self) -> None:
+        """Raise a `SpecError` for whatever is sure to fail once the actors have started."""
+        check_optimizers(self.spec)
+        check_shards(self.spec)
+        check_weights_stay_on_one_worker(self.spec, self.modules)
+        check_wiring(self.spec, self.modules, self._probes)
+
+    def outputs(self) -> dict[str, tuple[str | None, Shape | None]]:
+        """Each output's type, and its shape with -1 for any size, or None where not known."""
+        described: dict[str, tuple[str | None, Shape | None]] = {}
+        lists = list_values(self.spec)
+        for reference in self.spec.outputs:
+            if declared := self.spec.inputs.get(reference):
+                shape = None if declared.shape is None or declared.ragged else tuple(declared.shape)
+                described[reference] = declared.dtype, shape
+            elif reference in lists:
+                described[reference] = lists[reference], (-1,)
+            elif (shape := self._probes.shape(reference)) is not None:
+                dtype = self._probes.small.value(reference).dtype
+                described[reference] = dtype_name(dtype), shape
+            else:
+                described[reference] = None, None
+        return described
+
+    def largest_value_bytes(self, input_shapes: Mapping[str, Sequence[int]]) -> int:
+        """The most bytes that any one module's result would hold, as far as can be told.
+
+        A view counts as the copy that a link would make of it. Safe to call from several threads.
+        """
+        trace = Trace(self.spec, self.modules, input_shapes)
+        if any(map(is_beyond_measure, trace.failures.values())):
+            return sys.maxsize
+        return max(
+            (sum(map(_bytes, tensors_in(each))) for each in trace.values.values()), default=0
+        )
+
+    @cached_property
+    def _probes(self) -> Probes:
+        return Probes(self.spec, self.modules)
+
+
+class _SkipInitializers(TorchFunctionMode):
+    """Meta tensors have no values to set, and the kernels that pretend to are slow to load."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") in ("normal_", "uniform_", "kaiming_uniform_", "fill_"):
+            target = args[0] if args else kwargs["tensor"]
+            if target.is_meta:
+                return target
+        return func(*args, **kwargs)
+
+
+def _build_on_meta(module: ModuleSpec, dtype: str) -> nn.Module | None:
+    factory = resolve(module)
+    check_module_arguments(module, factory)
+    if is_pretrained(module.type):
+        return None
+    try:
+        with torch.device("meta"), _SkipInitializers():
+            return construct(module, factory, dtype)
+    except SpecError as error:
+        # The user's constructor may need real values, or a file that only its worker's node has.
+        if is_foreign(module.type) and error.__cause__ is not None:
+            return None
+        raise
+
+
+def _bytes(tensor: Tensor) -> int:
+    return 0 if nn.parameter.is_lazy(tensor) else tensor.numel() * tensor.element_size()

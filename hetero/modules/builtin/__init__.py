@@ -1,0 +1,1 @@
+"""hetero's own module types. Those for pretrained models are in `hf`."""

@@ -1,0 +1,1 @@
+"""From a module's entry in a spec to the nn.Module: its type, arguments, seed and floating type."""

@@ -1,0 +1,1 @@
+"""The optimizers, schedules and metrics that a spec names."""

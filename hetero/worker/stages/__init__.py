@@ -1,0 +1,1 @@
+"""Running a worker's stages forward and backward."""

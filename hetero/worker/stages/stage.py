@@ -1,0 +1,311 @@
+"""A stage's arithmetic: its modules forward, and torch's own graph backward."""
+
+import contextlib
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hetero.adapters import adapt, map_tensors, ragged
+from hetero.errors import ModuleError, summarize
+from hetero.kernels import L1Penalty, l1_penalty
+from hetero.modules import Invocation, is_foreign, pick
+from hetero.modules.construction.generators import seed_python
+from hetero.modules.ids import bad_id_behind
+from hetero.scheduler.plan import CALLER
+from hetero.scheduler.shards import whole_name
+from hetero.spec import ModuleSpec, PipelineSpec, source_of
+from hetero.transport.messages import RunMeta
+from hetero.transport.values import FlatValue, pack
+from hetero.worker.stages.wiring import StageWiring
+from hetero.worker.state.dry_run import dry_run
+from hetero.worker.tasks.overlap import WeightUses
+from hetero.worker.torch_settings import autocast_in
+
+
+@dataclass(slots=True)
+class Activations:
+    """The two ends of one micro-batch's graph. Tensors are by the stage at the edge's far end."""
+
+    meta: RunMeta
+    received: dict[int, Sequence[Tensor]]
+    sent: dict[int, Sequence[Tensor]]
+    seeded: list[tuple[Tensor, Tensor]]
+    uses: WeightUses | None = None  # where its backward may overlap others
+
+    def leaves(self) -> list[Tensor]:
+        """The inputs that take a gradient."""
+        return [
+            each for tensors in self.received.values() for each in tensors if each.requires_grad
+        ]
+
+
+@dataclass(frozen=True, slots=True)
+class _Step:
+    """One module of a stage, with all that is the same from call to call worked out."""
+
+    spec: ModuleSpec
+    name: str
+    type: str
+    module: nn.Module
+    invocation: Invocation
+    references: tuple[str, ...]
+    is_foreign: bool
+    gets_copies: bool  # it may write to its input, and something else could see that
+    spent: list[str]  # results of this stage that nothing reads after it
+
+
+class _Values(dict[str, Any]):
+    """What a stage has received or computed. A reference such as `name.0` picks from it."""
+
+    def __missing__(self, reference: str) -> Any:
+        return pick(self[source_of(reference)], reference)
+
+
+class _Entry(torch.autograd.Function):
+    """The same memory, but no longer a leaf, so that a module may change it in place."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+class Stage:
+    """Runs the modules that one run needs of a stage. It keeps nothing between calls."""
+
+    def __init__(
+        self,
+        index: int,
+        wiring: StageWiring,
+        modules: Mapping[str, nn.Module],
+        device: torch.device,
+        spec: PipelineSpec,
+        shares_inputs: bool,
+    ) -> None:
+        """`shares_inputs`: some arrive from this very worker, which may still need them."""
+        self.index = index
+        self.wiring = wiring
+        self.names = ", ".join(dict.fromkeys(f"'{whole_name(e.name)}'" for e in wiring.modules))
+        self.peers = sum(len(each.part_workers) for each in wiring.modules)  # that it calls
+        self.overlaps = all(each.overlap for each in wiring.modules if each.device_map)
+        self._spec = spec
+        self._has_ragged_inputs = any(each.ragged for each in spec.inputs.values())
+        self._device = device
+        self._device_type = device.type
+        self._is_on_gpu = device.type != "cpu"
+        self._for_caller = [
+            reference
+            for edge in wiring.outgoing
+            if edge.target == CALLER
+            for reference in edge.references
+        ]
+        shares_values = shares_inputs or not _is_chain(wiring)
+        spent_after = _spent_after(wiring)
+        self._steps = [
+            _Step(
+                each,
+                each.name,
+                each.type,
+                modules[each.name],
+                Invocation(each, getattr(torch, spec.dtype), device),
+                each.references,
+                is_foreign(each.type),
+                getattr(modules[each.name], "inplace", False)
+                or (shares_values and is_foreign(each.type)),
+                spent_after[each.name],
+            )
+            for each in wiring.modules
+        ]
+
+    def forward(
+        self, meta: RunMeta, arrivals: Mapping[int, FlatValue]
+    ) -> tuple[dict[int, FlatValue], Activations | None]:
+        """From a payload by source stage to a payload by target stage."""
+        with self._leaving_no_trace(meta):
+            return self._forward(meta, arrivals)
+
+    def _leaving_no_trace(self, meta: RunMeta) -> contextlib.AbstractContextManager[None]:
+        if not meta.is_dry:
+            return contextlib.nullcontext()
+        modules = [step.module for step in self._steps]
+        return dry_run(modules, self._device, quiet=meta.randomness is not None)
+
+    def _forward(
+        self, meta: RunMeta, arrivals: Mapping[int, FlatValue]
+    ) -> tuple[dict[int, FlatValue], Activations | None]:
+        if torch.is_grad_enabled() != meta.differentiable:
+            torch.set_grad_enabled(meta.differentiable)
+        values = _Values()
+        read = values.__getitem__
+        for edge in self.wiring.incoming:
+            payload = arrivals[edge.source]
+            if meta.differentiable or self._is_on_gpu:
+                payload = FlatValue(payload.skeleton, list(map(self._enter, payload.tensors)))
+            values.update(zip(edge.references, payload.unpack(), strict=True))
+        # A trial compares in the weights' own types, which are the more exact.
+        autocast = None if meta.is_dry else autocast_in(meta.settings, self._device_type)
+        for step in self._steps:
+            compute = step.module if meta.randomness is None else self._in_training(step, meta)
+            arguments = [*map(read, step.references)]
+            try:
+                if step.gets_copies:
+                    arguments = map_tensors(Tensor.clone, arguments, strict=False)
+                if self._has_ragged_inputs and len(arguments) > 1:
+                    arguments = ragged.aligned(arguments)
+                if autocast is None or step.spec.dtype:
+                    values[step.name] = step.invocation.call(compute, arguments)
+                else:
+                    values[step.name] = self._in_autocast(step.spec, compute, arguments, autocast)
+            except Exception as error:
+                raise self._failure(step, arguments, meta, error) from error
+            for name in step.spent:
+                del values[name]  # its memory is used again while it is still in the cache
+        departures = {}
+        for edge in self.wiring.outgoing:
+            departures[edge.target] = pack([*map(read, edge.references)])
+        if not meta.differentiable:
+            return departures, None
+        return departures, Activations(
+            meta,
+            {source: payload.tensors for source, payload in arrivals.items()},
+            {target: payload.tensors for target, payload in departures.items()},
+            [
+                pair
+                for reference in self._for_caller
+                if meta.seeds and reference in meta.seeds
+                for pair in _seed(reference, values[reference], meta.seeds[reference])
+            ],
+        )
+
+    def backward(
+        self,
+        activations: Activations,
+        arrivals: Mapping[int, FlatValue],
+        reaches_weights: bool,
+        keeps_graph: bool,
+    ) -> dict[int, FlatValue]:
+        """From gradients by consuming stage, summed in plan order, to gradients by source."""
+        pairs = activations.seeded + [
+            (tensor, adapt(gradient, tensor.device))
+            for target in sorted(arrivals)
+            for tensor, gradient in zip(
+                activations.sent[target], arrivals[target].unpack(), strict=True
+            )
+            if gradient is not None and tensor.requires_grad
+        ]
+        leaves = activations.leaves()
+        if pairs and (reaches_weights or leaves):
+            roots, gradients = zip(*pairs, strict=True)
+            inputs = None if reaches_weights else leaves
+            try:
+                with self._leaving_no_trace(activations.meta):
+                    torch.autograd.backward(roots, gradients, keeps_graph, inputs=inputs)
+            except Exception as error:
+                raise ModuleError(
+                    f"backward through {self.names} raised {summarize(error)}"
+                ) from error
+        departures = {
+            source: pack([tensor.grad for tensor in tensors])
+            for source, tensors in activations.received.items()
+        }
+        for leaf in leaves:
+            leaf.grad = None
+        return departures
+
+    def _failure(
+        self, step: _Step, arguments: list[Any], meta: RunMeta, error: Exception
+    ) -> ModuleError:
+        cause, name = summarize(error), whole_name(step.name)
+        if isinstance(error, ModuleError) and source_of(error.field or "") == name:  # in a part
+            return ModuleError(str(error), f"modules.{name}")
+        if (bad := bad_id_behind(error)) is not None:
+            given = zip(step.references, arguments, strict=True)
+            needed = self._spec.needed([k for k, v in given if v is bad.ids] or step.references)
+            inputs = " or ".join(f"'{each}'" for each in self._spec.inputs if each in needed)
+            place = f" in row {meta.first_row + bad.row} of input {inputs}" if inputs else ""
+            cause = f"IndexError: {bad.sentence(place)}"
+        return ModuleError(f"module '{name}' ({step.type}) raised {cause}", f"modules.{name}")
+
+    def _enter(self, tensor: Tensor) -> Tensor:
+        if tensor.requires_grad:
+            tensor = _Entry.apply(tensor)
+        return adapt(tensor, self._device)
+
+    def _in_autocast(
+        self, spec: ModuleSpec, module: Callable[..., Any], arguments: list[Any], low: torch.dtype
+    ) -> Any:
+        """What autocast has made stays in its type, as it would between torch's own modules."""
+        usual = getattr(torch, self._spec.dtype)
+
+        def cast(tensor: Tensor) -> Tensor:
+            is_spared = tensor.dtype is low or not spec.cast_in
+            return adapt(tensor, self._device, None if is_spared else usual)
+
+        uncast = Invocation(spec.model_copy(update={"cast_in": False}), usual)
+        try:
+            with torch.autocast(self._device_type, low):
+                return uncast.call(module, map_tensors(cast, arguments, strict=False))
+        finally:
+            torch.clear_autocast_cache()  # a caller in this process may hold an outer autocast
+
+    def _in_training(self, step: _Step, meta: RunMeta) -> Callable[..., Any]:
+        """Seeds the module's random numbers, and gives what is to be called for it."""
+        seed = zlib.crc32(step.name.encode(), meta.randomness or 0)
+        torch.default_generator.manual_seed(seed)
+        if self._is_on_gpu:
+            torch.cuda.manual_seed(seed)
+        if step.is_foreign:
+            seed_python(seed)
+        module = step.module
+        if meta.share != 1 and isinstance(module, L1Penalty) and module.size_average:
+            return _share_of_penalty(module.weight * meta.share)
+        return module
+
+
+def _reads(wiring: StageWiring) -> list[str]:
+    reads = [reference for spec in wiring.modules for reference in spec.references]
+    return reads + [reference for edge in wiring.outgoing for reference in edge.references]
+
+
+def _spent_after(wiring: StageWiring) -> dict[str, list[str]]:
+    """By module: the results of this stage that nothing reads after it."""
+    last_reader = {
+        source_of(each): spec.name for spec in wiring.modules for each in spec.references
+    }
+    sent = {source_of(each) for edge in wiring.outgoing for each in edge.references}
+    spent: dict[str, list[str]] = {spec.name: [] for spec in wiring.modules}
+    for name in spent.keys() - sent:
+        spent[last_reader[name]].append(name)
+    return spent
+
+
+def _is_chain(wiring: StageWiring) -> bool:
+    """Whether one value comes in, and each value is read once."""
+    reads = _reads(wiring)
+    arriving = sum(len(edge.references) for edge in wiring.incoming)
+    return arriving <= 1 and len(reads) == len(set(map(source_of, reads)))
+
+
+def _share_of_penalty(weight: float) -> Any:
+    """An averaged penalty divides by a micro-batch's size, where the whole batch's is meant."""
+    return lambda input: l1_penalty(input, weight, True)
+
+
+def _seed(reference: str, value: Any, scale: float) -> list[tuple[Tensor, Tensor]]:
+    """A scalar from which backward starts by itself, with its gradient; empty if it has none."""
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        found = f"has shape {list(value.shape)}" if isinstance(value, Tensor) else "is no tensor"
+        raise ModuleError(
+            f"'{reference}' must be a scalar to be differentiated, but it {found}; "
+            "reduce it with a loss module first",
+            field=f"modules.{source_of(reference)}",
+        )
+    return [(value, torch.full_like(value, scale))] if value.requires_grad and scale else []

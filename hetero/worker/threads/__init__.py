@@ -1,0 +1,1 @@
+"""How many threads each worker on a machine computes with."""

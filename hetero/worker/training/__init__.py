@@ -1,0 +1,1 @@
+"""A worker's part in a training step: its gradients, optimizers and updates."""

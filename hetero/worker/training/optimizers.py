@@ -1,0 +1,140 @@
+"""The optimizers that a spec gives one worker's weights: their steps, schedule and state."""
+
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hetero.spec import ModuleOptimizerSpec, ScheduleSpec
+from hetero.storage.optimizer_state import flatten, parameter_of, unflatten
+from hetero.storage.row_changes import Block
+from hetero.storage.state_dicts import ChunkedStateDict, TensorInfo
+from hetero.worker.state.changed_rows import ChangedRows
+from hetero.worker.training.lr_schedule import Schedule
+from hetero.worker.training.optimizer_shard import Group, OptimizerShard
+
+
+class _Optimizer:
+    """For the weights that have one type and the same args."""
+
+    def __init__(
+        self, spec: ModuleOptimizerSpec, schedule: ScheduleSpec | None, changes: ChangedRows
+    ) -> None:
+        self.parameters: dict[str, Tensor] = {}
+        self._spec = spec
+        self._schedule_spec = schedule
+        self._changes = changes
+
+    @cached_property
+    def shard(self) -> OptimizerShard:
+        """Made on first use: torch's optimizers take seconds to import."""
+        return self._make_shard(self.parameters)
+
+    def settings_at(self, step: int) -> dict[str, Any]:
+        return {} if self._schedule is None else self._schedule.settings_at(step)
+
+    def state(self) -> dict[str, Any]:
+        state, names = self.shard.state() if "shard" in vars(self) else {}, list(self.parameters)
+        return {names[number]: each for number, each in state.items()}
+
+    def forget(self) -> None:
+        vars(self).pop("shard", None)
+
+    def load(self, saved: Mapping[str, dict[str, Any]]) -> None:
+        own = {name: each for name, each in self.parameters.items() if name in saved}
+        if not own:
+            return
+        # Adagrad fills its state when it is made, which would double a table's for a moment.
+        whole = [(each, each.detach()) for each in own.values() if each.dim()]
+        for weight, values in whole:
+            Tensor.data.__set__(weight, values[:0])  # type: ignore[attr-defined]
+        try:
+            shard = self.shard
+        finally:
+            for weight, values in whole:
+                Tensor.data.__set__(weight, values)  # type: ignore[attr-defined]
+        numbered = enumerate(self.parameters)
+        shard.load({number: saved[name] for number, name in numbered if name in saved})
+        # Loading casts even NAdam's or ASGD's counters to the weight's type, changing the bits.
+        for name, weight in own.items():
+            loaded = shard.optimizer.state[weight]
+            for entry, value in saved[name].items():
+                if isinstance(value, Tensor) and value.dim() == 0:
+                    loaded[entry] = value.to(loaded[entry].device)
+
+    @cached_property
+    def _schedule(self) -> Schedule | None:
+        return Schedule(self._spec, self._schedule_spec) if self._schedule_spec else None
+
+    def _make_shard(self, parameters: Mapping[str, Tensor]) -> OptimizerShard:
+        kind, groups = (
+            getattr(torch.optim, self._spec.type),
+            [Group({}, dict(enumerate(parameters)))],
+        )
+        return OptimizerShard(kind, self._spec.args, groups, parameters, self._changes.changing)
+
+
+class Optimizers:
+    def __init__(
+        self,
+        parameters: Mapping[str, Tensor],
+        specs: Mapping[str, ModuleOptimizerSpec],
+        schedule: ScheduleSpec | None,
+        changes: ChangedRows,
+    ) -> None:
+        """`specs` has each weight's optimizer, by the weight's name."""
+        self.specs = specs
+        self._changes = changes
+        self._staged = ChunkedStateDict({})
+        alike: dict[str, _Optimizer] = {}
+        for name, spec in specs.items():
+            key = repr((spec.type, spec.args))
+            alike.setdefault(key, _Optimizer(spec, schedule, changes))
+            alike[key].parameters[name] = parameters[name]
+        self._optimizers = list(alike.values())
+
+    def check_schedule(self, step: int) -> None:
+        for optimizer in self._optimizers:
+            optimizer.settings_at(step)
+
+    def update(self, names: Collection[str], step: int) -> None:
+        """Apply these weights' gradients, as the step that follows `step` others."""
+        for optimizer in self._optimizers:
+            if own := [each for name, each in optimizer.parameters.items() if name in names]:
+                optimizer.shard.step_only(own, optimizer.settings_at(step))
+
+    def state(self) -> ChunkedStateDict:
+        """As tensors named `<parameter>/<entry>`."""
+        states = [each.state() for each in self._optimizers]
+        return ChunkedStateDict(flatten({k: v for each in states for k, v in each.items()}))
+
+    def freeze_changes(self, since_base: bool) -> dict[str, TensorInfo]:
+        return self._changes.freeze(self.state().tensors, since_base)
+
+    # Loading: make room, write into `staged_state` whole or by rows, and install it.
+
+    def make_room_for_state(self, infos: Mapping[str, TensorInfo]) -> None:
+        """Of these tensors it takes its own weights', filled as before their first step."""
+        for optimizer in self._optimizers:
+            optimizer.forget()
+        staged = {}
+        for name, (dtype, shape) in infos.items():
+            if (spec := self.specs.get(parameter_of(name))) is not None:
+                first = (
+                    spec.args.get("initial_accumulator_value", 0) if name.endswith("/sum") else 0
+                )
+                staged[name] = torch.full(shape, first, dtype=dtype)
+        self._staged = ChunkedStateDict(staged)
+
+    def staged_state(self) -> ChunkedStateDict:
+        return self._staged
+
+    def write_rows(self, block: Block) -> None:
+        self._changes.write(block, self._staged.tensors)
+
+    def install_state(self) -> None:
+        saved, self._staged = unflatten(self._staged.tensors), ChunkedStateDict({})
+        for optimizer in self._optimizers:
+            optimizer.load(saved)

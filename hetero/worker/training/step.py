@@ -1,0 +1,171 @@
+"""A worker's part in a training step: gather gradients, then update, or leave no trace."""
+
+import contextlib
+from collections.abc import Collection, Iterator
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from hetero.errors import HeteroError, ModuleError, summarize
+from hetero.modules.sparse import coalesced
+from hetero.scheduler.shards import whole_name
+from hetero.spec import source_of
+from hetero.worker.context import WorkerContext
+from hetero.worker.state.module_state import named_parts
+from hetero.worker.state.weights import numbers_in
+from hetero.worker.training.optimizers import Optimizers
+
+_TAKE_SPARSE_GRADIENTS = ("SGD", "Adagrad", "SparseAdam")
+MOST_BLAS_ELEMENTS = 2**30  # BLAS counts them in 32 bits
+
+
+class TrainingStep:
+    """A step is `begin`, the micro-batches, `measure`, and then `commit` or `abandon`."""
+
+    def __init__(
+        self, context: WorkerContext, optimizers: Optimizers, updates_at_once: bool
+    ) -> None:
+        self._context = context
+        self._weights = weights = context.weights
+        self._optimizers = optimizers
+        self._updates_at_once = updates_at_once
+        self._parameters = weights.trainable()
+        tables = (e for _, e in named_parts(weights.modules) if getattr(e, "sparse", False))
+        sparse = {id(each) for table in tables for each in table.parameters()}
+        self._halves = {
+            name: each
+            for name, each in self._parameters.items()
+            if each.dtype is torch.float16 and id(each) not in sparse
+        }
+        self._overflows_before: list[float] = []
+        self._run: int | None = None
+        self._steps_before = 0
+        self._buffers_before: dict[str, Tensor] = {}
+        self._versions_before: list[int] = []
+        self._squares_so_far: list[Tensor] = []
+        self._all_parameters = [e for e in weights.parameters().values() if not is_lazy(e)]
+
+    def begin(self, run: int, steps_before: int) -> None:
+        """Whichever message of a step comes first begins it."""
+        if run != self._run:
+            self._run, self._steps_before, self._squares_so_far = run, steps_before, []
+            self._drop_gradients()
+            self._versions_before = [each._version for each in self._all_parameters]
+            self._overflows_before = self._overflows()
+            self._buffers_before = {
+                name: buffer.detach().clone() for name, buffer in self._weights.buffers().items()
+            }
+
+    def during_backward(self, is_last: bool) -> contextlib.AbstractContextManager[None]:
+        """Wraps a stage's backward; `is_last` if it completes a step's gradients there."""
+        if is_last and self._updates_at_once:
+            return self._updating_at_once()
+        return contextlib.nullcontext()
+
+    def measure(self, run: int, steps_before: int) -> float:
+        """The sum of the squares of this step's gradients. Raises if they cannot be applied."""
+        self.begin(run, steps_before)
+        self._optimizers.check_schedule(steps_before)
+        self._context.choose_threads(is_inference=False)  # all workers do this at once
+        squares = [self._squares(name, each) for name, each in self._parameters.items()]
+        return sum(numbers_in(chain(self._squares_so_far, *squares)))
+
+    def commit(self, gradient_scale: float) -> None:
+        self._context.choose_threads(is_inference=False)
+        gradients = {n: each.grad for n, each in self._parameters.items() if each.grad is not None}
+        if gradient_scale != 1:
+            for name, gradient in gradients.items():
+                self._parameters[name].grad = _summed(gradient).mul_(gradient_scale)
+        self._update(gradients)
+        self._check_half_precision()
+        self.forget()
+
+    def abandon(self) -> bool:
+        """False if a forward has written to a parameter, which this cannot take back."""
+        if self._run is None:
+            return True
+        self._weights.set_buffers(self._buffers_before)
+        self._drop_gradients()
+        self.forget()
+        return self._versions_before == [each._version for each in self._all_parameters]
+
+    def forget(self) -> None:
+        """No step is under way any more."""
+        self._run, self._buffers_before = None, {}
+
+    @contextlib.contextmanager
+    def _updating_at_once(self) -> Iterator[None]:
+        """Update each weight as its gradient completes, so that no gradient is kept."""
+
+        def update(name: str, parameter: nn.Parameter) -> None:
+            self._squares_so_far += self._squares(name, parameter)
+            self._update([name])
+
+        with contextlib.ExitStack() as hooks:
+            for name, parameter in self._parameters.items():
+                hooks.enter_context(
+                    parameter.register_post_accumulate_grad_hook(
+                        lambda parameter, name=name: update(name, parameter)
+                    )
+                )
+            yield
+
+    def _squares(self, name: str, parameter: nn.Parameter) -> list[Tensor]:
+        """The sum of the gradient's squares, in parts."""
+        gradient = parameter.grad
+        if gradient is None:
+            return []
+        if gradient.is_sparse:
+            if (kind := self._optimizers.specs[name].type) not in _TAKE_SPARSE_GRADIENTS:
+                raise ModuleError(
+                    f"'{whole_name(source_of(name))}.{name.partition('.')[2]}' has a sparse "
+                    f"gradient, which {kind} does not take; give that module an `optimizer` of "
+                    f"{', '.join(_TAKE_SPARSE_GRADIENTS)}, or set sparse to false",
+                    field="optimizer.type",
+                )
+            parameter.grad = coalesced(gradient)  # once, for the update too
+            gradient = parameter.grad.values()
+        flat = gradient.flatten()
+        if flat.dtype is not torch.float32:
+            flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
+        return [torch.vdot(piece, piece) for piece in flat.split(MOST_BLAS_ELEMENTS)]
+
+    def _update(self, names: Collection[str]) -> None:
+        try:
+            self._optimizers.update(names, self._steps_before)
+        except HeteroError:
+            raise
+        except Exception as error:
+            raise ModuleError(
+                f"the optimizer raised {summarize(error)} on "
+                + ", ".join(f"'{name}'" for name in self._weights.modules),
+                field="optimizer",
+            ) from error
+        for name in names:
+            self._parameters[name].grad = None
+
+    def _overflows(self) -> list[float]:
+        """How many values of each float16 weight are not finite. A sparse table is not read."""
+        with torch.no_grad():
+            return numbers_in((~each.isfinite()).sum() for each in self._halves.values())
+
+    def _check_half_precision(self) -> None:
+        """Finite gradients can still ruin float16 weights: Adam's `eps` is zero in that type."""
+        counts = zip(self._halves, self._overflows_before, self._overflows(), strict=True)
+        for name in (name for name, before, now in counts if now > before):
+            raise ModuleError(
+                f"the update would leave '{name}' not finite in float16, so no weight was changed; "
+                "train in float32 or bfloat16, or raise the optimizer's eps",
+                field="optimizer",
+            )
+
+    def _drop_gradients(self) -> None:
+        for parameter in self._parameters.values():
+            parameter.grad = None
+
+
+def _summed(gradient: Tensor) -> Tensor:
+    """Every replica scales the same numbers, though only the first has measured its gradient."""
+    return coalesced(gradient) if gradient.is_sparse else gradient
