@@ -40,7 +40,7 @@ def evaluate(
 
     from hetero.data import TableOptions, dump_json
     from hetero.jobs.training_data import TrainingData
-    from hetero.pipeline.evaluation import check_can_evaluate
+    from hetero.pipeline.running.evaluation import check_can_evaluate
 
     with redirect_stdout(sys.stderr):  # nothing that a module prints may get into the JSON
         check_can_evaluate(loaded)

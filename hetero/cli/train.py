@@ -72,7 +72,7 @@ def train(
     from hetero.jobs.epochs import open_epochs
     from hetero.jobs.train_loop import FILES, TrainLoop
     from hetero.jobs.training_data import TrainingData
-    from hetero.pipeline.evaluation import check_can_evaluate
+    from hetero.pipeline.running.evaluation import check_can_evaluate
     from hetero.storage.checkpoint import saved_manifest
     from hetero.storage.folder_lock import locked_folder
 

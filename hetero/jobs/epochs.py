@@ -16,7 +16,7 @@ from hetero.data.read_ahead import read_ahead
 from hetero.errors import CheckpointError, InputError
 from hetero.jobs.shuffled_file import ShuffledFile
 from hetero.jobs.training_data import TrainingData
-from hetero.pipeline.training import randomness
+from hetero.pipeline.training.step import randomness
 from hetero.storage.tensor_file import bytes_of
 
 

@@ -12,7 +12,7 @@ import torch
 
 from hetero.data.batches import Batch, count_rows, take_rows
 from hetero.jobs.training_data import TrainingData, regrouped
-from hetero.pipeline.training import randomness
+from hetero.pipeline.training.step import randomness
 from hetero.storage.batch_files import BatchFile, BatchOnDisk
 
 _SLICES_A_WINDOW = 128

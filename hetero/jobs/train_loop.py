@@ -25,7 +25,7 @@ from hetero.pipeline.identity import (
     pinned,
 )
 from hetero.pipeline.pipeline import Pipeline
-from hetero.pipeline.state_manager import digest_of_file, of_another_model
+from hetero.pipeline.state.manager import digest_of_file, of_another_model
 from hetero.spec import PipelineSpec, source_of
 from hetero.storage.checkpoint import MANIFEST, OPTIMIZER, WEIGHTS, Checkpoint, open_checkpoint
 from hetero.storage.state_dicts import check_fit

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hetero.errors import WorkerLostError
-from hetero.pipeline.state_manager import StateManager
-from hetero.pipeline.training import Trainer
+from hetero.pipeline.state.manager import StateManager
+from hetero.pipeline.training.step import Trainer
 from hetero.runtime.driver import Driver
 from hetero.storage.state_dicts import TensorInfo
 from hetero.worker.state.module_state import ModuleState

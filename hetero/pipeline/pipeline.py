@@ -17,20 +17,20 @@ from hetero.data.batches import Batch
 from hetero.data.writing import check_writable
 from hetero.errors import SpecError
 from hetero.modules import resolve
-from hetero.pipeline.autograd import RecordedRun, run_with_autograd
 from hetero.pipeline.custom_loop import CustomLoop
-from hetero.pipeline.evaluation import BatchingCheck, Evaluation
 from hetero.pipeline.identity import pinned
-from hetero.pipeline.load_warnings import warn_of_untrained_weights
-from hetero.pipeline.out_of_memory import SmallerBatches
 from hetero.pipeline.planning import Planner, SpecSource
-from hetero.pipeline.requests import Requests
 from hetero.pipeline.rows import RowSafety, Trials
+from hetero.pipeline.running.autograd import RecordedRun, run_with_autograd
+from hetero.pipeline.running.evaluation import BatchingCheck, Evaluation
+from hetero.pipeline.running.out_of_memory import SmallerBatches
+from hetero.pipeline.running.requests import Requests
+from hetero.pipeline.running.streaming import Stream, copied, inputs_in
 from hetero.pipeline.setup import PipelineSetup
-from hetero.pipeline.state_dicts import fetch_state_dict, load_state_dict
-from hetero.pipeline.state_manager import StateManager
-from hetero.pipeline.streaming import Stream, copied, inputs_in
-from hetero.pipeline.training import Trainer, randomness
+from hetero.pipeline.state.load_warnings import warn_of_untrained_weights
+from hetero.pipeline.state.manager import StateManager
+from hetero.pipeline.state.state_dicts import fetch_state_dict, load_state_dict
+from hetero.pipeline.training.step import Trainer, randomness
 from hetero.runtime.autograd import OnWorkers
 from hetero.runtime.closing import Closer
 from hetero.runtime.dispatcher import being_replaced

@@ -15,7 +15,7 @@ from typing import Any
 from hetero.errors import ConflictError, HeteroError, OtherModelError, PlacementError
 from hetero.pipeline.identity import MODEL, START, Identity, pinned
 from hetero.pipeline.pipeline import Pipeline
-from hetero.pipeline.state_manager import digest_of_file
+from hetero.pipeline.state.manager import digest_of_file
 from hetero.scheduler import fallback_notes
 from hetero.service.served_pipeline import ServedPipeline
 from hetero.service.settings import Settings

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import hetero
 from hetero.errors import InputError, ModuleError
-from hetero.pipeline import streaming
+from hetero.pipeline.running import streaming
 
 
 class Uneven(nn.Module):

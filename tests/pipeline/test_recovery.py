@@ -17,7 +17,7 @@ from hetero.errors import (
     UnavailableError,
     WorkerLostError,
 )
-from hetero.pipeline import snapshots
+from hetero.pipeline.state import snapshots
 from hetero.runtime import supervisor
 from hetero.storage.history import History
 from tests.pipeline.modules import Moody, own

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import hetero
 from hetero.errors import ModuleError, StorageError
 from hetero.modules.builtin.hashing import Hash
-from hetero.pipeline import snapshots
+from hetero.pipeline.state import snapshots
 from hetero.storage.history import History
 from hetero.storage.row_changes import IncrementWriter, read_changes
 

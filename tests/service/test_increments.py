@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import hetero
 from hetero.errors import CheckpointError
-from hetero.pipeline import snapshots
+from hetero.pipeline.state import snapshots
 from hetero.service.state import Record, StateFolder
 from hetero.spec import load_spec
 from hetero.storage.row_changes import SavedChanges, read_changes

@@ -13,7 +13,7 @@ from hetero.modules.rows.independence import Finding, RowAnalysis
 from hetero.modules.rows.notes import note_on_cutting, note_on_joining, notes_from_spec
 from hetero.pipeline.rows.samples import Trait, possible_traits, traits_shown, two_parts
 from hetero.pipeline.rows.trials import Trials
-from hetero.pipeline.state_manager import StateManager
+from hetero.pipeline.state.manager import StateManager
 from hetero.runtime.driver import Driver
 from hetero.runtime.runs import Deadline
 

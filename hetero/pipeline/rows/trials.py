@@ -12,9 +12,9 @@ from hetero.adapters import ragged, tensors_in
 from hetero.data.batches import Batch, count_rows, join_rows, split_rows
 from hetero.errors import ModuleError, UserError
 from hetero.pipeline.agreement import agree, tolerance_for
-from hetero.pipeline.micro_batches import MicroBatch
 from hetero.pipeline.rows.samples import altered
-from hetero.pipeline.training import Trainer
+from hetero.pipeline.training.micro_batches import MicroBatch
+from hetero.pipeline.training.step import Trainer
 from hetero.runtime.driver import Driver
 from hetero.runtime.runs import Deadline, ForwardRun
 from hetero.scheduler.shards import whole_name

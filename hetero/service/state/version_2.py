@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from hetero.errors import ConflictError
-from hetero.pipeline.state_manager import digest_of_file
+from hetero.pipeline.state.manager import digest_of_file
 from hetero.service.state.store import Given
 from hetero.spec import PipelineSpec
 

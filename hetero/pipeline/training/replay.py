@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from hetero.errors import CheckpointError
 from hetero.pipeline.agreement import tolerance_for
 from hetero.pipeline.setup import frozen_in
-from hetero.pipeline.training import Trainer
+from hetero.pipeline.training.step import Trainer
 from hetero.runtime.driver import Driver
 from hetero.runtime.runs import Deadline
 from hetero.storage.history import Entry

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from hetero.errors import InputError
-from hetero.pipeline.state_manager import StateManager
+from hetero.pipeline.state.manager import StateManager
 from hetero.spec import PipelineSpec, source_of
 from hetero.storage.state_dicts import ChunkedStateDict, fetch
 from hetero.worker.state.module_state import PACKED, ModuleState, is_extra_state

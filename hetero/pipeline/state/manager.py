@@ -25,7 +25,6 @@ from hetero.errors import (
 )
 from hetero.modules import Blueprint
 from hetero.modules.training.optimizers import describe_optimizers
-from hetero.pipeline.builds import Builds, digest_of
 from hetero.pipeline.identity import (
     CODE,
     MODEL,
@@ -33,11 +32,12 @@ from hetero.pipeline.identity import (
     differences_of_models,
     identity_of_shapes,
 )
-from hetero.pipeline.replay import replay
 from hetero.pipeline.setup import PipelineSetup, set_up_again
-from hetero.pipeline.snapshots import Snapshots
-from hetero.pipeline.training import Gather, StepGradients, Trainer
-from hetero.pipeline.worker_state import WorkerState
+from hetero.pipeline.state.builds import Builds, digest_of
+from hetero.pipeline.state.snapshots import Snapshots
+from hetero.pipeline.state.worker_state import WorkerState
+from hetero.pipeline.training.replay import replay
+from hetero.pipeline.training.step import Gather, StepGradients, Trainer
 from hetero.runtime.driver import Driver
 from hetero.runtime.runs import Deadline
 from hetero.storage.checkpoint import Checkpoint, Manifest, open_checkpoint, write_checkpoint

@@ -7,8 +7,8 @@ from typing import Any
 
 from hetero.data.batches import Batch, count_rows, join_results, take_rows
 from hetero.errors import GpuMemoryError, HeteroError, InputError
-from hetero.pipeline.requests import Requests
 from hetero.pipeline.rows import RowSafety
+from hetero.pipeline.running.requests import Requests
 from hetero.runtime.driver import Driver
 from hetero.runtime.runs import Deadline, ForwardRun
 from hetero.spec import ModuleSpec, PipelineSpec

@@ -4,7 +4,7 @@ import warnings
 
 from hetero.modules import is_foreign, is_pretrained
 from hetero.modules.hf import Model
-from hetero.pipeline.state_manager import StateManager
+from hetero.pipeline.state.manager import StateManager
 from hetero.runtime.driver import Driver
 from hetero.spec import PipelineSpec
 from hetero.worker.worker import Worker

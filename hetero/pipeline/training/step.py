@@ -10,8 +10,8 @@ from itertools import chain
 
 from hetero.errors import ModuleError
 from hetero.modules import Blueprint
-from hetero.pipeline.micro_batches import BatchSplitter, MicroBatch, own_losses
-from hetero.pipeline.replicas import Replicas
+from hetero.pipeline.training.micro_batches import BatchSplitter, MicroBatch, own_losses
+from hetero.pipeline.training.replicas import Replicas
 from hetero.runtime.driver import Driver
 from hetero.runtime.runs import (
     Deadline,

@@ -7,7 +7,7 @@ from pathlib import Path
 from threading import Thread, current_thread
 
 from hetero.errors import ConflictError, HeteroError, ResourceError, WorkerLostError, summarize
-from hetero.pipeline.worker_state import WorkerState
+from hetero.pipeline.state.worker_state import WorkerState
 from hetero.runtime.driver import Driver
 from hetero.storage.row_changes import Changes, IncrementWriter, read_changes
 from hetero.storage.state_dicts import Without

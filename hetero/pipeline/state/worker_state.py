@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from itertools import chain
 from typing import Any
 
-from hetero.pipeline.replicas import Replicas
+from hetero.pipeline.training.replicas import Replicas
 from hetero.runtime.driver import Driver
 from hetero.runtime.remote_state import RemoteStateDict
 from hetero.spec import PipelineSpec

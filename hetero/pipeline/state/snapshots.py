@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hetero.errors import WorkerLostError
-from hetero.pipeline.increments import Increment
-from hetero.pipeline.worker_state import WorkerState
+from hetero.pipeline.state.increments import Increment
+from hetero.pipeline.state.worker_state import WorkerState
 from hetero.runtime.driver import Driver
 from hetero.storage.history import JOURNAL_BYTES, History
 from hetero.worker.state.changed_rows import ChangedRows

@@ -1,0 +1,1 @@
+"""A pipeline's weights and optimizer state: loading, saving, snapshots and recovery."""
