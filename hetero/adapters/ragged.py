@@ -1,16 +1,14 @@
 """Jagged nested tensors, taken apart and put together. torch has few operators for their rows."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-# In every process that makes a jagged tensor, torch would warn of a call that it makes itself.
-logging.getLogger("torch.fx._symbolic_trace").addFilter(
-    lambda record: record.funcName != "is_fx_tracing_warning"
-)
+from hetero.compat import ragged_dim, silence_jagged_warning
+
+silence_jagged_warning()
 
 
 def is_jagged(value: Any) -> bool:
@@ -28,7 +26,7 @@ def with_lengths(values: Tensor, lengths: Tensor) -> Tensor:
 
 def parts_of(tensor: Any) -> tuple[Tensor, Tensor]:
     """The values and offsets of any nested tensor, with no gap before or between its rows."""
-    if tensor.layout is torch.jagged and tensor.lengths() is None and tensor._ragged_idx == 1:
+    if tensor.layout is torch.jagged and tensor.lengths() is None and ragged_dim(tensor) == 1:
         values, offsets = tensor.values(), tensor.offsets()
         if int(offsets[0]) == 0 and int(offsets[-1]) == len(values):
             return values, offsets

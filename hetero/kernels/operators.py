@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from hetero.compat import below_autograd
 from hetero.kernels import cpu, gpu
 from hetero.kernels.types import COST_TYPES
 
@@ -57,7 +58,7 @@ def _derivative_of(operator: Any) -> Callable[[type[Function]], type[Function]]:
         def record_or_run(*tensors: Tensor) -> Any:
             if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
                 return function.apply(*tensors)
-            with torch._C._AutoDispatchBelowAutograd():
+            with below_autograd():
                 return operator(*tensors)
 
         torch.library.impl(operator.name(), "Autograd", record_or_run)

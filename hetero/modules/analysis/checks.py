@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 
 from hetero.adapters.types import dtype_name
+from hetero.compat import ConvBase, has_forward_pre_hooks
 from hetero.errors import ModuleError, SpecError, summarize
 from hetero.modules.analysis.probing import Probes
 from hetero.modules.builtin import operations as builtin
@@ -14,7 +15,7 @@ from hetero.modules.construction.catalogue import is_foreign, is_pretrained
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
 from hetero.spec.fields import AUTO
 
-_TAKE_THEIR_WEIGHTS_TYPE = (nn.Linear, nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase)
+_TAKE_THEIR_WEIGHTS_TYPE = (nn.Linear, ConvBase, nn.RNNBase, nn.RNNCellBase)
 
 
 def check_wiring(spec: PipelineSpec, modules: Mapping[str, nn.Module], probes: Probes) -> None:
@@ -98,7 +99,7 @@ def _check_pick(
 
 
 def _check_call_fits(spec: ModuleSpec, module: nn.Module) -> None:
-    if module._forward_pre_hooks or type(module).__call__ is not nn.Module.__call__:
+    if has_forward_pre_hooks(module) or type(module).__call__ is not nn.Module.__call__:
         return  # Something stands between the call and forward.
     try:
         signature = inspect.signature(module.forward, follow_wrapped=False)

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from hetero.compat import ConvBase, NormBase
 from hetero.errors import SpecError
 from hetero.modules.analysis import sizes
 from hetero.modules.analysis.blueprint import Blueprint
@@ -144,7 +145,7 @@ class _Estimator:
     def _positions(self, spec: ModuleSpec, module: nn.Module, results: Sequence[Tensor]) -> int:
         if not results or not results[0].dim():
             return self._rows * (_OTHER_SIZE if is_pretrained(spec.type) else 1)
-        has_channels = isinstance(module, nn.modules.conv._ConvNd | nn.modules.batchnorm._NormBase)
+        has_channels = isinstance(module, ConvBase | NormBase)
         return results[0].numel() // max(results[0].shape[1 if has_channels else -1], 1)
 
     def _why_on_cpu(self, spec: ModuleSpec) -> str | None:

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hetero.compat import BatchNormBase
 from hetero.kernels import L1Cost
 from hetero.modules.analysis.shortcuts import BROADCASTING_LOSSES, ELEMENTWISE, is_reducing
 from hetero.modules.analysis.tracing import Trace, declared_shapes, tensors_in
@@ -129,7 +130,7 @@ def _sized_dimensions(module: nn.Module, rank: int) -> range | None:
         return range(rank - 1, rank)
     if isinstance(module, nn.LayerNorm | nn.RMSNorm):
         return range(rank - len(module.normalized_shape), rank)
-    if isinstance(module, nn.modules.batchnorm._BatchNorm | nn.GroupNorm):
+    if isinstance(module, BatchNormBase | nn.GroupNorm):
         return range(1, 2)
     if spatial := re.fullmatch(r"(?:Conv|ConvTranspose|\w+Pool)(\d)d", type(module).__name__):
         return range(rank - int(spatial[1]) - 1, rank)

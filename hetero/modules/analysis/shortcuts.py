@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hetero.compat import LossBase
 from hetero.kernels import L1Cost, L1Penalty
 from hetero.modules.builtin import operations as builtin
 
@@ -23,7 +24,7 @@ BROADCASTING_LOSSES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 
 def is_reducing(module: nn.Module) -> bool:
     """Whether it gives one number for the whole batch."""
-    is_loss = isinstance(module, L1Cost | nn.modules.loss._Loss)
+    is_loss = isinstance(module, L1Cost | LossBase)
     return is_loss and getattr(module, "reduction", None) in ("mean", "sum", "batchmean")
 
 

@@ -20,9 +20,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from hetero.compat import DispatchMode, schema_of, storage_id, tree_leaves, tree_map_only
 from hetero.modules.construction.building import DRAWN_AT_ONCE, generator_lock
 
 aten = torch.ops.aten
@@ -87,7 +86,7 @@ class _Hollow:
     writes: list[_Write] | None = None
 
 
-class _Hollowing(TorchDispatchMode):
+class _Hollowing(DispatchMode):
     """`missed` are the parameters whose values were needed after all."""
 
     def __init__(self, real: set[int], draws: bool) -> None:
@@ -97,10 +96,6 @@ class _Hollowing(TorchDispatchMode):
         self._draws = draws
         self._numbers = count()
         self._hollows: dict[int, _Hollow] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # which would import it
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
@@ -125,7 +120,7 @@ class _Hollowing(TorchDispatchMode):
             self.missed |= hollow.parameters
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, schema = kwargs or {}, func._schema
+        kwargs, schema = kwargs or {}, schema_of(func)
         hollows = [*filter(None, map(self._hollow_of, tree_leaves((args, kwargs))))]
         if not hollows or _needs_no_values(func):
             return func(*args, **kwargs)
@@ -156,12 +151,12 @@ class _Hollowing(TorchDispatchMode):
         layout = torch.empty_like(like, dtype=dtype, device="meta")
         pages = mmap.mmap(-1, max(layout.nbytes, layout.itemsize), flags=mmap.MAP_PRIVATE)
         flat = torch.frombuffer(pages, dtype=layout.dtype)
-        self._hollows[flat.untyped_storage()._cdata] = _Hollow(flat.untyped_storage(), parameters)
+        self._hollows[storage_id(flat)] = _Hollow(flat.untyped_storage(), parameters)
         return flat.as_strided(layout.shape, layout.stride())
 
     def _hollow_of(self, value: Any) -> _Hollow | None:
         if type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided:
-            return self._hollows.get(value.untyped_storage()._cdata)
+            return self._hollows.get(storage_id(value))
         return None
 
     def _leave_out(

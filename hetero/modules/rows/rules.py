@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
+from hetero.compat import BatchNormBase, DropoutBase
 from hetero.kernels import L1Cost
 from hetero.modules.analysis.shortcuts import BROADCASTING_LOSSES, ELEMENTWISE
 from hetero.modules.builtin import operations as builtin
@@ -29,7 +30,7 @@ ATTENTION = (
 _ALONG_NO_AXIS = (
     *ELEMENTWISE,
     *(nn.CELU, nn.Hardshrink, nn.Hardsigmoid, nn.PReLU, nn.RReLU, nn.Softshrink, nn.Tanhshrink),
-    *(nn.Threshold, nn.modules.dropout._DropoutNd, nn.Identity, nn.Embedding, Hash),
+    *(nn.Threshold, DropoutBase, nn.Identity, nn.Embedding, Hash),
     *(builtin.Cast, builtin.Permute, builtin.Expand, L1Cost, nn.GaussianNLLLoss),
     *RESHAPING,
     *BROADCASTING,
@@ -42,15 +43,13 @@ _ALONG_THE_LAST_AXIS = (
 _ALONG_THEIR_DIM = (nn.GLU, nn.CosineSimilarity, builtin.Concat, builtin.Split, builtin.Chunk)
 _ALONG_CHANNELS = (
     *(nn.ChannelShuffle, nn.LocalResponseNorm, nn.CrossMapLRN2d),
-    *(nn.modules.batchnorm._BatchNorm, nn.CrossEntropyLoss, nn.NLLLoss),
+    *(BatchNormBase, nn.CrossEntropyLoss, nn.NLLLoss),
 )
 
 
 def use_of_whole_batch(module: nn.Module, is_training: bool) -> str | None:
     """The end of a sentence, for a module that combines rows whichever axis holds them."""
-    if isinstance(module, nn.modules.batchnorm._BatchNorm) and (
-        is_training or not module.track_running_stats
-    ):
+    if isinstance(module, BatchNormBase) and (is_training or not module.track_running_stats):
         return "normalizes by the statistics of the whole batch"
     if is_training and getattr(module, "track_running_stats", False):
         return "moves its running statistics once for each batch"

@@ -1,0 +1,105 @@
+"""torch's private names still do what hetero needs, and only compat.py uses them."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import hetero
+from hetero import compat
+
+PACKAGES = ["actors", "adapters", "kernels", "modules"]
+PRIVATE_NAME = re.compile(
+    r"\b(torch|nn|Tensor)(\.\w+)*\._(?!_|dynamo)|from torch\S* import .*\b_\w"
+    r"|(?<!self)\._(cdata|version|schema|ragged_idx|nnz|indices|values|\w+_hooks)\b"
+)
+
+
+def test_no_other_source_file_uses_a_private_name():
+    root = Path(hetero.__file__).parent
+    sources = [root / "compat.py", *(path for p in PACKAGES for path in (root / p).rglob("*.py"))]
+    assert [path for path in sources if PRIVATE_NAME.search(path.read_text())] == [sources[0]]
+
+
+@pytest.mark.parametrize(
+    ("base", "member", "outsider"),
+    [
+        (compat.BatchNormBase, nn.SyncBatchNorm, nn.InstanceNorm1d),
+        (compat.NormBase, nn.InstanceNorm1d, nn.LayerNorm),
+        (compat.ConvBase, nn.ConvTranspose3d, nn.Linear),
+        (compat.DropoutBase, nn.AlphaDropout, nn.Identity),
+        (compat.LossBase, nn.CTCLoss, nn.CosineSimilarity),
+    ],
+)
+def test_a_base_class_stands_for_its_family(base, member, outsider):
+    assert issubclass(member, base) and not issubclass(outsider, base)
+
+
+def test_a_forward_pre_hook_is_seen():
+    module = nn.ReLU()
+    assert not compat.has_forward_pre_hooks(module)
+    module.register_forward_pre_hook(lambda *_: None)
+    assert compat.has_forward_pre_hooks(module)
+
+
+def test_views_share_a_storage_id_and_copies_do_not():
+    tensor = torch.zeros(4)
+    assert compat.storage_id(tensor[2:]) == compat.storage_id(tensor)
+    assert compat.storage_id(tensor.clone()) != compat.storage_id(tensor)
+
+
+def test_a_sparse_tensor_shows_its_repeated_entries():
+    sparse = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (4,), check_invariants=True)
+    indices, values = compat.sparse_parts(sparse)
+    assert (indices.tolist(), values.tolist()) == ([[1, 1]], [2.0, 3.0])
+
+
+def test_the_ragged_dimension_follows_a_transpose():
+    jagged = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(1, 3)], layout=torch.jagged)
+    assert (compat.ragged_dim(jagged), compat.ragged_dim(jagged.transpose(1, 2))) == (1, 2)
+
+
+def test_trees_of_arguments_are_flattened_and_mapped():
+    tree = (1, [2.0], {"key": 3})
+    assert compat.tree_leaves(tree) == [1, 2.0, 3]
+    assert compat.tree_map_only(int, str, tree) == ("1", [2.0], {"key": "3"})
+
+
+def test_nothing_is_recorded_below_autograd():
+    weight = torch.ones(2, requires_grad=True)
+    with compat.below_autograd():
+        assert (weight * 2).grad_fn is None
+
+
+def test_a_schema_tells_what_an_operator_writes():
+    schema = compat.schema_of(torch.ops.aten.add_.Tensor)
+    assert schema.is_mutable and schema.arguments[0].is_write
+    assert not compat.schema_of(torch.ops.aten.add.Tensor).is_mutable
+
+
+SCRIPT = """
+import sys
+import torch
+from hetero import compat
+
+class Printing(compat.DispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        print(operator)
+        return operator(*args, **kwargs or {})
+
+with Printing():
+    torch.ones(1)
+print("torch._dynamo" in sys.modules)
+compat.silence_jagged_warning()
+torch.nested.nested_tensor_from_jagged(torch.ones(3), torch.tensor([0, 1, 3]))
+"""
+
+
+@pytest.mark.slow
+def test_a_fresh_process_imports_no_compiler_and_prints_no_warning():
+    result = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
+    assert (result.stdout.split(), result.stderr) == (["aten.ones.default", "False"], "")
