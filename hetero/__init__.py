@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from hetero.pipeline.pipeline import Pipeline
     from hetero.pipeline.planning import plan
     from hetero.spec import PipelineSpec
-    from hetero.split.proxies import close
+    from hetero.split.calling.proxies import close
     from hetero.split.splitting import auto_device_map, distribute, gather, remote, workers
 
 __version__ = "0.1.0"

@@ -12,8 +12,8 @@ from hetero.modules.construction.building import construct
 from hetero.modules.construction.partial import build_hollow
 from hetero.modules.hf.model import empty_model
 from hetero.spec import ModuleSpec
-from hetero.split.attributes import dotted
-from hetero.split.device_map import Roots, assign, check_stand_alone, divide
+from hetero.split.placement.device_map import Roots, assign, check_stand_alone, divide
+from hetero.split.sharing.attributes import dotted
 
 
 def check_device_maps(blueprint: Blueprint) -> None:

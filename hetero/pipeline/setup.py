@@ -17,7 +17,7 @@ from hetero.pipeline.split_modules import set_up_share
 from hetero.scheduler import Plan
 from hetero.scheduler.shards import TablePart, with_shards_as_modules
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
-from hetero.split.module_host import ModuleHost
+from hetero.split.calling.host import ModuleHost
 from hetero.worker.gpu_modules import prepare_for_gpu
 from hetero.worker.stages.runner import StageRunner
 from hetero.worker.state.changed_rows import ChangedRows

@@ -16,20 +16,20 @@ from hetero.adapters import map_tensors
 from hetero.modules.construction.partial import build_partly
 from hetero.pipeline.device_maps import parts_of
 from hetero.spec import ModuleSpec
-from hetero.split import changes
-from hetero.split.attributes import plain_attributes
-from hetero.split.device_map import Roots
-from hetero.split.empty_tensors import no_data
-from hetero.split.held import HeldTensors
-from hetero.split.kept_results import KeptResults
-from hetero.split.kept_tensors import KeptTensor
-from hetero.split.messages import Inventory
-from hetero.split.module_caller import ModuleCaller
-from hetero.split.module_host import ModuleHost
-from hetero.split.moving import hollow_out, warn_of_ties
+from hetero.split.calling.caller import ModuleCaller
+from hetero.split.calling.host import ModuleHost
+from hetero.split.calling.messages import Inventory
 from hetero.split.part_workers import PartWorkers
-from hetero.split.remote_tensors import readable
-from hetero.split.remote_weights import RemoteWeights
+from hetero.split.placement.device_map import Roots
+from hetero.split.placement.moving import hollow_out, warn_of_ties
+from hetero.split.results.held import HeldTensors
+from hetero.split.results.kept_results import KeptResults
+from hetero.split.results.kept_tensors import KeptTensor
+from hetero.split.sharing import changes
+from hetero.split.sharing.attributes import plain_attributes
+from hetero.split.weights.empty_tensors import no_data
+from hetero.split.weights.remote_tensors import readable
+from hetero.split.weights.remote_weights import RemoteWeights
 from hetero.worker.gpu_modules import prepare_for_gpu
 from hetero.worker.state.dry_run import undoing
 from hetero.worker.state.weights import ELSEWHERE

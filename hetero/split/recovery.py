@@ -24,7 +24,7 @@ from torch.optim.optimizer import (
 from hetero.errors import UnavailableError, WorkerLostError, explaining_os_errors
 from hetero.runtime.supervisor import MOST_RESTARTS
 from hetero.scratch import scratch_folder
-from hetero.split.module_caller import ModuleCaller
+from hetero.split.calling.caller import ModuleCaller
 from hetero.split.snapshot import Snapshot, schedulers_of, settings_in
 from hetero.split.split_workers import SplitWorkers
 from hetero.storage.state_dicts import ChunkedStateDict, copy

@@ -17,13 +17,13 @@ from hetero.runtime.resources import find_resources
 from hetero.scheduler.capacities import capacities
 from hetero.spec.fields import memory_limits
 from hetero.split.auto_map import DeviceMap, check_gpu_memory, choose_device_map
-from hetero.split.changes import parts_of
-from hetero.split.delivery import HOOK_TABLES
-from hetero.split.device_map import assign
-from hetero.split.moving import Split
-from hetero.split.plain_optimizers import note_original
-from hetero.split.proxies import splits_in
+from hetero.split.calling.proxies import splits_in
+from hetero.split.placement.delivery import HOOK_TABLES
+from hetero.split.placement.device_map import assign
+from hetero.split.placement.moving import Split
+from hetero.split.sharing.changes import parts_of
 from hetero.split.split_workers import SplitOptions
+from hetero.split.weights.plain_optimizers import note_original
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import hetero
 from hetero.errors import ModuleError
-from hetero.split.kept_tensors import is_unread
+from hetero.split.results.kept_tensors import is_unread
 from tests.gpu import models
 from tests.gpu.models import CLASSES, WORDS
 from tests.jobs.rows import run_job

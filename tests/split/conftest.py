@@ -2,7 +2,7 @@ import httpx
 import pytest
 
 import hetero
-from hetero.split import kept_results
+from hetero.split.results import kept_results
 from tests.split.models import ZOO_MAP, zoo
 
 

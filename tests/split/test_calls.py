@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import hetero
 from hetero.errors import ConversionError, ModuleError
-from hetero.split.proxies import location_of
+from hetero.split.calling.proxies import location_of
 from hetero.worker.worker import Worker
 from tests.split.models import Cache, FailsToArrive, Pair, process_id
 from tests.split.oracle import assert_alike, gradients

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hetero.split.changes import Fingerprint, Snapshot
+from hetero.split.sharing.changes import Fingerprint, Snapshot
 
 
 class Slotted:

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import hetero
 from hetero.errors import SpecError
-from hetero.split.kept_tensors import is_unread
+from hetero.split.results.kept_tensors import is_unread
 from tests.split.oracle import gradients
 
 transformers = pytest.importorskip("transformers")

@@ -18,8 +18,8 @@ from torch.testing import assert_close
 
 import hetero
 from hetero.errors import ModuleError, WorkerLostError
-from hetero.split import kept_results
-from hetero.split.proxies import splits_in
+from hetero.split.calling.proxies import splits_in
+from hetero.split.results import kept_results
 from tests.server import wait_until
 from tests.split.oracle import gradients
 from tests.split.stateful import DEVICE_MAP, WIDTH, History, count_held, decoder

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import hetero
 from hetero.errors import InputError, SpecError
-from hetero.split.proxies import location_of
+from hetero.split.calling.proxies import location_of
 
 X = torch.linspace(-1, 2, 24).view(6, 4)
 

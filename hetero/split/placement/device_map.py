@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 from hetero.errors import SpecError, did_you_mean
 from hetero.runtime.autograd import OnWorkers
 from hetero.spec.fields import canonical_device
-from hetero.split.attributes import dotted, plain_attributes
-from hetero.split.remote_tensors import RemoteTensor
+from hetero.split.sharing.attributes import dotted, plain_attributes
+from hetero.split.weights.remote_tensors import RemoteTensor
 
 Roots = dict[str, nn.Module]
 """The outermost modules that move to one worker, by their path in the model."""

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from hetero.errors import SpecError
-from hetero.split.attributes import dotted, plain_attributes
-from hetero.split.changes import parts_of
+from hetero.split.sharing.attributes import dotted, plain_attributes
+from hetero.split.sharing.changes import parts_of
 
 
 def views_in(model: nn.Module, moving: Iterable[Mapping[str, Tensor]]) -> dict[int, list[Tensor]]:

@@ -15,14 +15,14 @@ from torch import Tensor, nn
 
 from hetero.errors import SpecError
 from hetero.runtime.autograd import OnWorkers
-from hetero.split.attributes import PROXY_ATTRIBUTE, Wrapped
-from hetero.split.messages import info_of
-from hetero.split.module_caller import ModuleCaller
-from hetero.split.remote_tensors import (
+from hetero.split.calling.caller import ModuleCaller
+from hetero.split.calling.messages import info_of
+from hetero.split.sharing.attributes import PROXY_ATTRIBUTE, Wrapped
+from hetero.split.split_workers import SplitWorkers
+from hetero.split.weights.remote_tensors import (
     RemoteTensor,
     RemoteView,
 )
-from hetero.split.split_workers import SplitWorkers
 from hetero.storage.state_dicts import check_fit
 
 

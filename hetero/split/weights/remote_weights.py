@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from hetero.runtime.remote_state import RemoteStateDict
-from hetero.split.exports import Exports
-from hetero.split.messages import Held
-from hetero.split.module_host import ModuleHost
+from hetero.split.calling.host import ModuleHost
+from hetero.split.calling.messages import Held
 from hetero.split.part_workers import PartWorkers
-from hetero.split.references import Reference
+from hetero.split.weights.exports import Exports
+from hetero.split.weights.references import Reference
 from hetero.storage.state_dicts import ChunkedStateDict, copy
 from hetero.worker.calls import Pending
 

@@ -10,14 +10,10 @@ import torch
 from torch import nn
 
 from hetero.errors import HeteroError, StorageError
-from hetero.split.delivery import Delivery, delivery_of, install
-from hetero.split.device_map import Roots
-from hetero.split.kept_results import KeptResults
-from hetero.split.messages import Inventory
-from hetero.split.module_caller import ModuleCaller
-from hetero.split.module_host import ModuleHost
-from hetero.split.plain_optimizers import watch_for_plain_optimizers
-from hetero.split.proxies import (
+from hetero.split.calling.caller import ModuleCaller
+from hetero.split.calling.host import ModuleHost
+from hetero.split.calling.messages import Inventory
+from hetero.split.calling.proxies import (
     Proxy,
     ProxyLocation,
     SplitModel,
@@ -26,17 +22,21 @@ from hetero.split.proxies import (
     make_proxy,
     save_plain_tensors,
 )
+from hetero.split.placement.delivery import Delivery, delivery_of, install
+from hetero.split.placement.device_map import Roots
 from hetero.split.recovery import Recovery
-from hetero.split.remote_tensors import (
+from hetero.split.results.kept_results import KeptResults
+from hetero.split.split_workers import SplitOptions, SplitWorkers
+from hetero.split.weights.plain_optimizers import watch_for_plain_optimizers
+from hetero.split.weights.remote_tensors import (
     Location,
     RemoteTensor,
     RemoteView,
     make_real,
     make_remote_tensor,
 )
-from hetero.split.remote_weights import RemoteWeights
-from hetero.split.split_workers import SplitOptions, SplitWorkers
-from hetero.split.views import views_in
+from hetero.split.weights.remote_weights import RemoteWeights
+from hetero.split.weights.views import views_in
 
 logger = logging.getLogger(__name__)
 

@@ -10,13 +10,8 @@ from torch.utils.hooks import RemovableHandle
 
 from hetero.adapters import adapt
 from hetero.errors import ConversionError, HeteroError, ModuleError, summarize
-from hetero.split.arguments import FROM_CALLER, Arguments, fetch_direct
-from hetero.split.attributes import Attributes, dotted
-from hetero.split.changes import Contents, Snapshot, parts_of
-from hetero.split.held import HeldTensors
-from hetero.split.hugging_face import prepare_recording
-from hetero.split.kept_tensors import Kept
-from hetero.split.messages import (
+from hetero.split.calling.arguments import FROM_CALLER, Arguments, fetch_direct
+from hetero.split.calling.messages import (
     Answer,
     Backward,
     BufferState,
@@ -28,9 +23,14 @@ from hetero.split.messages import (
     ModuleState,
     info_of,
 )
-from hetero.split.mirror import Mirror
-from hetero.split.modes import random_state_after, set_random_state
-from hetero.split.pickling import Pickled
+from hetero.split.calling.mirror import Mirror
+from hetero.split.calling.modes import random_state_after, set_random_state
+from hetero.split.results.held import HeldTensors
+from hetero.split.results.kept_tensors import Kept
+from hetero.split.sharing.attributes import Attributes, dotted
+from hetero.split.sharing.changes import Contents, Snapshot, parts_of
+from hetero.split.sharing.hugging_face import prepare_recording
+from hetero.split.sharing.pickling import Pickled
 from hetero.storage.state_dicts import ChunkedStateDict, TensorInfo
 from hetero.worker.calls import runs_modules
 from hetero.worker.context import WorkerContext

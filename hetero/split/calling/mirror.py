@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hetero.split.changes import Contents, Fingerprint, are_identical
+from hetero.split.sharing.changes import Contents, Fingerprint, are_identical
 
 _CONSTANTS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
 

@@ -11,10 +11,17 @@ import numpy as np
 from torch import Tensor, nn
 
 from hetero.errors import ModuleError
-from hetero.split.changes import Contents, Fingerprint, Snapshot, is_mutable, parts_of, version_of
-from hetero.split.hugging_face import HOOKS_INSTALLED_FLAG
-from hetero.split.kept_tensors import KeptTensor
-from hetero.split.pickling import SharedObjects
+from hetero.split.results.kept_tensors import KeptTensor
+from hetero.split.sharing.changes import (
+    Contents,
+    Fingerprint,
+    Snapshot,
+    is_mutable,
+    parts_of,
+    version_of,
+)
+from hetero.split.sharing.hugging_face import HOOKS_INSTALLED_FLAG
+from hetero.split.sharing.pickling import SharedObjects
 
 PROXY_ATTRIBUTE = "_hetero_place"
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from hetero.adapters import adapt
-from hetero.split.changes import version_of
-from hetero.split.held import HeldTensors
-from hetero.split.kept_tensors import Kept, KeptTensor, Source, is_unread
-from hetero.split.messages import Call
+from hetero.split.calling.messages import Call
+from hetero.split.results.held import HeldTensors
+from hetero.split.results.kept_tensors import Kept, KeptTensor, Source, is_unread
+from hetero.split.sharing.changes import version_of
 
 FROM_CALLER = "_hetero_from_caller"  # marks a leaf whose gradient belongs in the caller's graph
 _memcmp = ctypes.CDLL(None).memcmp

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from hetero.adapters import ragged
-from hetero.split.changes import is_mutable
+from hetero.split.sharing.changes import is_mutable
 from hetero.transport.values import ValuePickler
 
 _ATOMS = frozenset(

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from hetero.split.kept_results import Claim, KeptResults
-from hetero.split.messages import Mirrored
-from hetero.split.mirror import Mirror
-from hetero.split.modes import Modes
+from hetero.split.calling.messages import Mirrored
+from hetero.split.calling.mirror import Mirror
+from hetero.split.calling.modes import Modes
+from hetero.split.results.kept_results import Claim, KeptResults
 
 _IDLE_SECONDS = 0.05  # a mirror keeps the caller's objects alive, and so their tensors
 _claim_of = attrgetter("source.claim")  # None once the tensor has been read

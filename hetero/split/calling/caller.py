@@ -18,18 +18,14 @@ from hetero.adapters import adapt
 from hetero.errors import ConversionError, HeteroError, summarize
 from hetero.runtime.autograd import attach
 from hetero.runtime.derived_results import separated
-from hetero.split.aliases import refuse_overlap
-from hetero.split.attributes import Attributes, Change, dotted, replaced
-from hetero.split.autograd_limits import (
+from hetero.split.calling.aliases import refuse_overlap
+from hetero.split.calling.host import ModuleHost
+from hetero.split.calling.limits import (
     SoleUse,
     refuse_saved_tensor_hooks,
     refuse_transforms,
 )
-from hetero.split.empty_tensors import no_data, plainly, set_data
-from hetero.split.held import HeldTensors
-from hetero.split.hugging_face import is_idle_recorder
-from hetero.split.kept_results import Claim, KeptResults
-from hetero.split.messages import (
+from hetero.split.calling.messages import (
     Answer,
     Backward,
     BufferState,
@@ -39,12 +35,16 @@ from hetero.split.messages import (
     ModuleState,
     info_of,
 )
-from hetero.split.mirror_slot import MirrorSlot
-from hetero.split.modes import Modes, random_state, set_random_state
-from hetero.split.module_host import ModuleHost
-from hetero.split.pickling import Pickled
-from hetero.split.remote_tensors import Location, RemoteTensor, make_remote_tensor, readable
-from hetero.split.remote_weights import RemoteWeights
+from hetero.split.calling.mirror_slot import MirrorSlot
+from hetero.split.calling.modes import Modes, random_state, set_random_state
+from hetero.split.results.held import HeldTensors
+from hetero.split.results.kept_results import Claim, KeptResults
+from hetero.split.sharing.attributes import Attributes, Change, dotted, replaced
+from hetero.split.sharing.hugging_face import is_idle_recorder
+from hetero.split.sharing.pickling import Pickled
+from hetero.split.weights.empty_tensors import no_data, plainly, set_data
+from hetero.split.weights.remote_tensors import Location, RemoteTensor, make_remote_tensor, readable
+from hetero.split.weights.remote_weights import RemoteWeights
 from hetero.storage.state_dicts import Source, copy
 from hetero.worker.calls import Pending
 from hetero.worker.torch_settings import current_settings

@@ -18,12 +18,12 @@ from torch import Tensor, nn
 from hetero.adapters import map_tensors, tensors_in
 from hetero.errors import InputError, ModuleError
 from hetero.runtime.autograd import attach
-from hetero.split.autograd_limits import refuse_buffer_gradient
-from hetero.split.changes import version_of
-from hetero.split.empty_tensors import NEED_NO_DATA, no_data, plainly, set_data
-from hetero.split.module_host import ModuleHost
-from hetero.split.references import Cache, Reference
-from hetero.split.remote_weights import RemoteWeights
+from hetero.split.calling.host import ModuleHost
+from hetero.split.calling.limits import refuse_buffer_gradient
+from hetero.split.sharing.changes import version_of
+from hetero.split.weights.empty_tensors import NEED_NO_DATA, no_data, plainly, set_data
+from hetero.split.weights.references import Cache, Reference
+from hetero.split.weights.remote_weights import RemoteWeights
 
 _NEED_A_LOCAL_GRADIENT = {
     *(torch.autograd.grad, torch.autograd.backward, Tensor.backward),

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from hetero.adapters import adapt
 from hetero.errors import SpecError, summarize
-from hetero.split.held import HeldTensors
-from hetero.split.messages import Inventory, info_of
-from hetero.split.module_host import ModuleHost
-from hetero.split.pickling import SharedObjects
-from hetero.split.proxies import proxy_class
+from hetero.split.calling.host import ModuleHost
+from hetero.split.calling.messages import Inventory, info_of
+from hetero.split.calling.proxies import proxy_class
+from hetero.split.results.held import HeldTensors
+from hetero.split.sharing.pickling import SharedObjects
 from hetero.storage.state_dicts import TensorInfo
 from hetero.worker.gpu_modules import prepare_for_gpu
 from hetero.worker.worker import Worker

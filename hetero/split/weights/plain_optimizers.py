@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from hetero.split.remote_tensors import RemoteTensor
+from hetero.split.weights.remote_tensors import RemoteTensor
 from hetero.worker.training.optimizer_shard import is_shard
 
 _copies = WeakIdKeyDictionary()  # from a parameter to the remote tensor that `remote` made of it

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from hetero.adapters import adapt
-from hetero.split.held import HeldTensors
-from hetero.split.kept_tensors import Kept, KeptTensor, Source
-from hetero.split.messages import Keeping
+from hetero.split.calling.messages import Keeping
 from hetero.split.part_workers import PartWorkers
+from hetero.split.results.held import HeldTensors
+from hetero.split.results.kept_tensors import Kept, KeptTensor, Source
 from hetero.worker.tasks.schedule import Direction
 
 # A result up to this size comes back at once, since a handle would cost as much.

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from hetero.errors import WorkerLostError
-from hetero.split.changes import version_of
-from hetero.split.kept_tensors import Kept
-from hetero.split.messages import Held, Keeping, info_of
+from hetero.split.calling.messages import Held, Keeping, info_of
+from hetero.split.results.kept_tensors import Kept
+from hetero.split.sharing.changes import version_of
 from hetero.storage.state_dicts import ChunkedStateDict, Piece
 from hetero.worker.worker import Worker
 

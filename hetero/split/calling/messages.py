@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hetero.split.kept_tensors import Kept
-from hetero.split.modes import Modes
-from hetero.split.pickling import SharedObjects
+from hetero.split.calling.modes import Modes
+from hetero.split.results.kept_tensors import Kept
+from hetero.split.sharing.pickling import SharedObjects
 from hetero.storage.state_dicts import TensorInfo
 from hetero.worker.state.weights import Weights
 

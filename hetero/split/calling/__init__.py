@@ -1,0 +1,1 @@
+"""One call of a moved module, forward and backward, on both sides."""

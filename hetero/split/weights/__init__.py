@@ -1,0 +1,1 @@
+"""Weights that have moved to a worker, as the caller goes on using them."""
