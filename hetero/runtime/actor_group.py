@@ -28,7 +28,7 @@ from hetero.runtime.worker_group import GroupOptions, NodeLostError, WorkerGroup
 from hetero.scheduler import plan
 from hetero.transport.messages import Failure
 from hetero.transport.meter import Reading
-from hetero.transport.transport import CALLER_ADDRESS, Message
+from hetero.transport.transport import CALLER_ADDRESS
 from hetero.transport.values import NOTHING
 from hetero.worker.threads.cores import ThreadPlan
 
@@ -55,7 +55,7 @@ class ActorGroup(WorkerGroup):
             self._check_open()
             self._reservation = Reservation(bundles, self._resources.nodes)
         here = self._resources.caller_node
-        self.is_near = all(self._shares_memory(bundle.node, here) for bundle in bundles)
+        self.inbox.gets_all_answers = all(self._shares_memory(b.node, here) for b in bundles)
         far = {bundle.node for bundle in bundles} - {here}
         check_nodes([node for node in self._resources.nodes if node.id in far], self._check_open)
         self._start([(worker, replica) for worker in workers for replica in worker.replicas])
@@ -97,7 +97,7 @@ class ActorGroup(WorkerGroup):
     def readings(self, timeout: float) -> dict[str, Reading]:
         """A worker that does not answer in time shows its last totals, and nothing recent."""
         handles, fresh = dict(self.handles), {}
-        if not self._closed and is_ray_running():
+        if self._refusal is None and is_ray_running():
             alive = {address: each for address, each in handles.items() if address not in self.lost}
             fresh = read_meters(alive, timeout)
         readings = {CALLER_ADDRESS: self.transport.meter.read()}
@@ -210,12 +210,11 @@ class ActorGroup(WorkerGroup):
         for handle in handles:
             handle.wait_until_gone(is_local=handle.replica.node == self._resources.caller_node)
 
-    def _dispatch(self, message: Message) -> None:
-        header, _ = message
-        if type(header) is Failure and header.spoilt is not None:
-            self._lose(self.handles[header.spoilt], "spoilt its CUDA context", header)
+    def _on_failure(self, failure: Failure) -> None:
+        if failure.spoilt is None:
+            super()._on_failure(failure)
         else:
-            super()._dispatch(message)
+            self._lose(self.handles[failure.spoilt], "spoilt its CUDA context", failure)
 
     def _lose(
         self, handle: WorkerHandle, cause: str, culprit: Failure | None = None
@@ -224,7 +223,7 @@ class ActorGroup(WorkerGroup):
         address = handle.replica.address
         error = WorkerLostError(f"worker '{address}' {cause}")
         with self._lock:
-            if self._closed or handle.is_lost or self.handles[address] is not handle:
+            if self._refusal or handle.is_lost or self.handles[address] is not handle:
                 return error
             family = [
                 each for each in self.handles.values() if _model_of(each) == _model_of(handle)
@@ -234,7 +233,7 @@ class ActorGroup(WorkerGroup):
                 self.lost[each.replica.address] = error
         self.listener.on_loss(error, culprit)
         if culprit is not None:
-            self.calls.answer((culprit, NOTHING))
+            self.calls.answer(culprit, NOTHING)
         for each in family:
             self.calls.fail(error, each.replica.address)
         return error

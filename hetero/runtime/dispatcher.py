@@ -10,7 +10,7 @@ from hetero.errors import GpuMemoryError, HeteroError, ModuleError, WorkerLostEr
 from hetero.runtime.runs import BackwardRun, Deadline, Ending, ForwardRun, Outgoing, Route, Run
 from hetero.runtime.worker_group import WorkerGroup
 from hetero.scheduler import Plan
-from hetero.transport.messages import Backward, Failure, Forward, Release
+from hetero.transport.messages import Backward, Failure, Forward
 from hetero.transport.transport import Message
 from hetero.worker.stages.wiring import Addresses
 from hetero.worker.worker import Worker
@@ -39,7 +39,6 @@ class Dispatcher:
         self._suspect_running = False
         self._pauses = 0
         self._refusal: HeteroError | None = None
-        self._to_release: deque[tuple[int, str | None]] = deque()
         self._lock = threading.RLock()
         self._idle = threading.Condition(self._lock)
 
@@ -55,8 +54,8 @@ class Dispatcher:
                 raise WorkerLostError(
                     "a worker was lost with this forward's activations; run the forward again"
                 )
-            is_idle = not (self._running or self._draining or self._waiting or self._to_release)
-            if not is_idle or self._pauses or run.deadline.has_passed:
+            is_busy = self._running or self._draining or self._waiting or self.workers.releases
+            if is_busy or self._pauses or run.deadline.has_passed:
                 self._waiting.append(run)
                 messages = None
             else:
@@ -77,7 +76,7 @@ class Dispatcher:
     def withdraw(self, run: Run) -> None:
         """Free all that the run holds, whether or not it has ended."""
         if not self._fail(run, None) and run.id >= 0:
-            self.release_later(run.id)
+            self.workers.release_later(run.id)
 
     @property
     def count(self) -> int:
@@ -106,22 +105,6 @@ class Dispatcher:
         finally:
             self.resume()
 
-    def release_later(self, handle: int, address: str | None = None) -> None:
-        """Free what one worker holds, or all do. It takes no lock, so a finalizer may call it."""
-        self._to_release.append((handle, address))
-
-    def send_releases(self, but_for: str | None = None) -> list[int]:
-        """Those `but_for` one worker alone are returned instead, to go with a call."""
-        left = []
-        with contextlib.suppress(IndexError):  # another thread may take the last one
-            while self._to_release:
-                handle, address = self._to_release.popleft()
-                if address is not None and address == but_for:
-                    left.append(handle)
-                else:
-                    self._release(handle, address)
-        return left
-
     def on_message(self, message: Message) -> None:
         header, payload = message
         if isinstance(header, Failure):
@@ -136,7 +119,7 @@ class Dispatcher:
                     return
                 self._remove(run)
                 self.answered += 1
-            if self._waiting or self._to_release:
+            if self._waiting or self.workers.releases:
                 self._advance()
             self._settle(run)
 
@@ -156,7 +139,7 @@ class Dispatcher:
             backwards = [run for run in self._waiting if isinstance(run, BackwardRun)]
             for run in reversed([*self._running.values(), *backwards]):
                 self._remove(run)
-                self.release_later(run.id)
+                self.workers.release_later(run.id)
                 if culprit is not None and culprit.id == run.id:
                     told.append((run, culprit.error()))
                 elif culprit is not None and isinstance(run, ForwardRun) and not run.is_exclusive:
@@ -176,7 +159,6 @@ class Dispatcher:
     def on_tick(self) -> None:
         for callback in self.at_each_tick:
             callback()
-        self.send_releases()
         with self._lock:
             late = [(run, "the workers computed") for run in self._running.values()]
             late += [(run, "waiting for the workers") for run in self._waiting]
@@ -201,7 +183,7 @@ class Dispatcher:
         self.workers.check_none_is_lost()
 
     def _advance(self) -> None:
-        self.send_releases()
+        self.workers.send_releases()
         while self._waiting:
             with self._lock:
                 if not (self._waiting and self._has_room_for(self._waiting[0])):
@@ -253,12 +235,6 @@ class Dispatcher:
             if not isinstance(error, Exception):
                 raise
 
-    def _release(self, handle: int, only: str | None = None) -> None:
-        if self._refusal is None:
-            for address in self.workers.reachable():
-                if only in (None, address):
-                    self.workers.transport.send(address, Release(handle))
-
     def _remove(self, run: Run) -> bool:
         """False if the run had already ended."""
         with self._lock:
@@ -283,8 +259,8 @@ class Dispatcher:
             if holders:
                 self._draining[run] = set(holders)
                 self._bytes_running += run.size
-        if run.id >= 0:
-            self._release(run.id)
+        if run.id >= 0 and self._refusal is None:
+            self.workers.release(run.id)
         if error is not None:
             self._settle(run, error)
         run.let_go()
@@ -297,6 +273,7 @@ class Dispatcher:
         """A busy worker reads no release, and what was sent to it stays in the link until then."""
 
         def on_released(*_: object) -> None:
+            self.workers.inbox.remove_waiter(on_released)
             with self._lock:
                 self._draining[run].remove(address)
                 if not self._draining[run]:
@@ -304,6 +281,7 @@ class Dispatcher:
                     self._bytes_running -= run.size
             self._advance()
 
+        self.workers.inbox.add_waiter(on_released)
         try:
             id = next(self.workers.ids)
             self.workers.call(id, address, Worker.acknowledge, ((), {}), on_released)

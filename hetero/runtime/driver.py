@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from hetero.runtime.deployment import Deployment
@@ -11,7 +10,7 @@ from hetero.runtime.dispatcher import Dispatcher
 from hetero.runtime.in_process import InProcessGroup
 from hetero.runtime.runs import Run
 from hetero.runtime.supervisor import Supervisor
-from hetero.runtime.waiting import LoopWaiter, Waiter, future_of
+from hetero.runtime.waiting import LoopWaiter, RunFuture, Waiter
 from hetero.runtime.worker_group import GroupOptions, WorkerGroup
 from hetero.scheduler import Plan
 from hetero.worker.calls import Caller
@@ -56,17 +55,25 @@ class Driver(Caller):
 
     def start(self, run: Run, is_exclusive: bool = False) -> Waiter[Any]:
         """With `is_exclusive`, for the holder of a pause, it goes ahead of all that wait."""
-        withdraw = partial(self.dispatcher.withdraw, run)
-        waiter = self._waiter(withdraw)
+        waiter: Waiter[Any] = Waiter(self.workers.inbox, self.dispatcher.withdraw, run)
         submit = self.dispatcher.submit_now if is_exclusive else self.dispatcher.submit
         submit(run, waiter.end)
-        self._work(withdraw)
+        try:
+            self.workers.work()
+        except BaseException:  # an interrupt
+            self.dispatcher.withdraw(run)
+            raise
         return waiter
 
     def submit(self, run: Run) -> Future[Any]:
         """Cancelling the future withdraws the run."""
-        future = future_of(self.dispatcher, run)
-        self._work(future.cancel)
+        future = RunFuture(self.dispatcher, run)
+        future.submit()
+        try:
+            self.workers.work()
+        except BaseException:  # an interrupt
+            future.cancel()
+            raise
         return future
 
     def call(
@@ -77,28 +84,14 @@ class Driver(Caller):
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> Waiter[Result]:
-        releases = self.dispatcher.send_releases(but_for=address)
-        id = next(self.ids)
-        waiter = self._waiter(partial(self.workers.calls.discard, id))
-        self.workers.call(id, address, function, (args, kwargs), waiter.end, releases)
-        self.workers.work()
+        workers, id = self.workers, next(self.ids)
+        waiter: Waiter[Result] = Waiter(workers.inbox, workers.calls.discard, id)
+        workers.call(id, address, function, (args, kwargs), waiter.end)
+        workers.work()
         return waiter
 
     def release_later(self, handle: int, address: str) -> None:
-        self.dispatcher.release_later(handle, address)
-
-    def _work(self, withdraw: Callable[[], object]) -> None:
-        try:
-            self.workers.work()
-        except BaseException:  # an interrupt
-            withdraw()
-            raise
-
-    def _waiter(self, withdraw: Callable[[], None]) -> Waiter[Any]:
-        return Waiter(self.workers.inbox, self._awaits_one_answer, withdraw)
-
-    def _awaits_one_answer(self) -> bool:
-        return self.workers.is_near and len(self.workers.calls) + self.dispatcher.count == 1
+        self.workers.release_later(handle, address)
 
 
 def _open_group(

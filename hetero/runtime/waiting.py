@@ -17,24 +17,19 @@ from hetero.runtime.runs import Ending, Run
 
 Result = TypeVar("Result")
 
-# After this long a thread's wake-up adds little. It also bounds how late the waiter hears of an
-# end that no message brings, such as a deadline.
-_READ_SECONDS = 0.02
 _LOAN_SECONDS = 0.05  # between checks whether an event loop still needs the inbox
 
 
 class Waiter(Generic[Result]):
-    """For a thread that blocks. While no other answer is awaited, it reads the inbox itself."""
+    """For a thread that blocks. An interrupt has `withdraw` called with the `work`."""
 
     _result: Any = None
     _error: BaseException | None = None
 
-    def __init__(
-        self, inbox: Inbox, is_alone: Callable[[], bool], withdraw: Callable[[], None]
-    ) -> None:
+    def __init__(self, inbox: Inbox, withdraw: Callable[[Any], object], work: Run | int) -> None:
         self._inbox = inbox
-        self._is_alone = is_alone
         self._withdraw = withdraw
+        self._work = work
         self._pending = threading.Lock()
         self._pending.acquire()
 
@@ -43,16 +38,15 @@ class Waiter(Generic[Result]):
         self._pending.release()
 
     def wait(self) -> Result:
-        """An interrupt withdraws the work, and an error keeps no tensor alive."""
+        """Call it once."""
         try:
             if torch.is_inference_mode_enabled():
                 with torch.inference_mode(False):  # what it reads may be for another thread
-                    self._read_while_alone()
+                    self._inbox.wait_for(self._pending)
             else:
-                self._read_while_alone()
-            self._pending.acquire()
+                self._inbox.wait_for(self._pending)
         except BaseException:
-            self._withdraw()
+            self._withdraw(self._work)
             raise
         if self._error is None:
             return self._result
@@ -61,58 +55,56 @@ class Waiter(Generic[Result]):
         finally:
             self._error = None  # else it, its traceback and the caller's frames form a cycle
 
-    def _read_while_alone(self) -> None:
-        """Alone, since an interrupt might lose another caller's answer."""
-        if self._pending.locked() and self._is_alone() and self._inbox.borrow():
-            try:
-                while self._pending.locked() and self._is_alone():
-                    if not self._inbox.read(_READ_SECONDS):
-                        break
-            finally:
-                self._inbox.give_back()
 
+class RunFuture(Future[Any]):
+    """Cancelling it withdraws the run.
 
-class _Answer(Future[Any]):
-    """Its callbacks run on a thread of their own, since the inbox's reader must never wait."""
+    Its callbacks run on a thread of their own, since the inbox's reader must never wait.
+    """
 
-    def __init__(self, withdraw: Callable[[], None]) -> None:
+    def __init__(self, dispatcher: Dispatcher, run: Run) -> None:
         super().__init__()
-        self._later: Future[None] | None = None
-        self._withdraw = withdraw
-        super().add_done_callback(_Answer._on_done)  # type: ignore[arg-type]
+        self._dispatcher = dispatcher
+        self._run = run
+        self._callbacks: Future[None] | None = None
+        super().add_done_callback(RunFuture._on_done)  # type: ignore[arg-type]
+
+    def submit(self) -> None:
+        inbox = self._dispatcher.workers.inbox
+        try:
+            inbox.add_waiter(self)
+            self._dispatcher.submit(self._run, self._end)
+        except BaseException:
+            inbox.remove_waiter(self)
+            raise
 
     def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
         with self._condition:
             if not self.done():
-                self._later = self._later or Future()
-                self._later.add_done_callback(lambda _: fn(self))
+                self._callbacks = self._callbacks or Future()
+                self._callbacks.add_done_callback(lambda _: fn(self))
                 return
         super().add_done_callback(fn)
 
-    def _on_done(self) -> None:
-        if self.cancelled():
-            self._withdraw()
-        later, self._later = self._later, None
-        if later is not None:
-            try:
-                threading.Thread(target=later.set_result, args=[None], daemon=True).start()
-            except RuntimeError:  # out of threads, and whoever waits for a callback must not hang
-                later.set_result(None)
-
-
-def future_of(dispatcher: Dispatcher, run: Run) -> Future[Any]:
-    """Cancelling it withdraws the run."""
-    future = _Answer(partial(dispatcher.withdraw, run))
-
-    def end(result: Any, error: BaseException | None) -> None:
-        with suppress(InvalidStateError):  # it was cancelled at the last moment
+    def _end(self, result: Any, error: BaseException | None) -> None:
+        try:
             if error is None:
-                future.set_result(result)
+                self.set_result(result)
             else:
-                future.set_exception(error)
+                self.set_exception(error)
+        except InvalidStateError:  # it was cancelled at the last moment
+            return
 
-    dispatcher.submit(run, end)
-    return future
+    def _on_done(self) -> None:
+        self._dispatcher.workers.inbox.remove_waiter(self)
+        if self.cancelled():
+            self._dispatcher.withdraw(self._run)
+        callbacks, self._callbacks = self._callbacks, None
+        if callbacks is not None:
+            try:
+                threading.Thread(target=callbacks.set_result, args=[None], daemon=True).start()
+            except RuntimeError:  # out of threads, and whoever waits for a callback must not hang
+                callbacks.set_result(None)
 
 
 class LoopWaiter:
@@ -133,13 +125,15 @@ class LoopWaiter:
             self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._dispatcher.submit(run, partial(self._end_soon, run))
         self._endings[run] = on_end
-        if self._watched is None and self._workers.is_near and self._workers.inbox.borrow():
+        if self._watched is None and self._workers.inbox.borrow():
             self._start_reading()
+        self._workers.inbox.add_waiter(run)
         self._workers.work()
 
     def withdraw(self, run: Run) -> None:
         """`on_end` will not be called."""
         self._endings.pop(run, None)
+        self._workers.inbox.remove_waiter(run)
         self._dispatcher.withdraw(run)
 
     def _end_soon(self, run: Run, result: Any, error: BaseException | None) -> None:
@@ -150,6 +144,7 @@ class LoopWaiter:
                 self._loop.call_soon_threadsafe(self._end, run, result, error)
 
     def _end(self, run: Run, result: Any, error: BaseException | None) -> None:
+        self._workers.inbox.remove_waiter(run)
         if (on_end := self._endings.pop(run, None)) is not None:
             on_end(result, error)
 

@@ -6,7 +6,8 @@ import logging
 import secrets
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections import deque
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,10 +18,10 @@ from hetero.runtime.inbox import Inbox
 from hetero.runtime.runs import Ending
 from hetero.scheduler import Plan
 from hetero.transport import direct_copies
-from hetero.transport.messages import Call, Failure, Forward, PeerLost, Release
+from hetero.transport.messages import Call, Failure, PeerLost, Release, Reply
 from hetero.transport.meter import Meter, Reading
 from hetero.transport.transport import CALLER_ADDRESS, Message, Transport
-from hetero.transport.values import pack
+from hetero.transport.values import NOTHING, pack
 from hetero.worker.calls import GRACE_SECONDS, name_of
 
 logger = logging.getLogger(__name__)
@@ -76,11 +77,15 @@ class WorkerGroup(ABC):
         self._secret = secrets.token_bytes(32)
         self.calls = PendingCalls()
         self._lock = threading.RLock()
-        self._closed = False
-        self._fault: UnavailableError | None = None
+        self.releases: deque[tuple[int, str | None]] = deque()
+        self._refusal: UnavailableError | None = None  # once it is closed, or broken
         self.transport = Transport(CALLER_ADDRESS, self._secret, Meter(options.traces))
         self.inbox = Inbox(self.transport, self._dispatch, self._tick, self._break_down)
-        self.is_near = False  # every worker answers through the inbox, and none by Ray
+
+    @property
+    def is_near(self) -> bool:
+        """Whether all workers are other processes that share memory with this one."""
+        return self.inbox.gets_all_answers
 
     @abstractmethod
     def assemble(self) -> None:
@@ -114,7 +119,7 @@ class WorkerGroup(ABC):
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
+            self._refusal = self._refusal or UnavailableError("the workers are closed")
         self.calls.fail(UnavailableError("the workers were closed during the call"))
         self.disband()
         self.inbox.close()
@@ -126,22 +131,45 @@ class WorkerGroup(ABC):
         function: Callable[..., Any],
         arguments: tuple[tuple[Any, ...], dict[str, Any]],
         on_end: Ending,
-        releases: Sequence[int] = (),
     ) -> None:
         """`on_end` is called once, on any thread, unless this raises."""
-        with self._lock:
-            self._check_open()
-            if address in self.lost:
-                raise self.lost[address].again()
-            self.calls.add(id, address, on_end)
+        releases = self.send_releases(but_for=address) if self.releases else ()
+        # It is listed first, so a loss or a closing that the checks miss finds it, and fails it.
+        self.calls.add(id, address, on_end)
         try:
+            if self._refusal is not None or not self.inbox.gets_all_answers:
+                self._check_open()
+            if (loss := self.lost.get(address)) is not None:
+                raise loss.again()
             self.transport.send(address, Call(id, name_of(function), releases), pack(arguments))
-        except BaseException:
-            self.calls.discard(id)
-            with contextlib.suppress(HeteroError):
-                for handle in releases:
-                    self.transport.send(address, Release(handle))
-            raise
+        except BaseException as error:
+            for handle in releases:
+                self.releases.append((handle, address))
+            if self.calls.discard(id) or not isinstance(error, HeteroError):
+                raise
+
+    def release_later(self, handle: int, address: str | None = None) -> None:
+        """Free what one worker holds, or all do. It takes no lock, so a finalizer may call it."""
+        self.releases.append((handle, address))
+
+    def send_releases(self, but_for: str | None = None) -> list[int]:
+        """Those `but_for` one worker alone are returned instead, to go with a call."""
+        left = []
+        while self.releases:
+            try:
+                handle, address = self.releases.popleft()
+            except IndexError:  # another thread took the last one
+                break
+            if address is not None and address == but_for:
+                left.append(handle)
+            else:
+                self.release(handle, address)
+        return left
+
+    def release(self, handle: int, only: str | None = None) -> None:
+        for address in self.reachable() if self._refusal is None else ():
+            if only in (None, address):
+                self.transport.send(address, Release(handle))
 
     def reachable(self) -> list[str]:
         return [address for address in self.addresses if address not in self.lost]
@@ -157,14 +185,24 @@ class WorkerGroup(ABC):
             raise error.again()
 
     def _dispatch(self, message: Message) -> None:
-        if type(message[0]) is Forward or not self.calls.answer(message):
+        header, payload = message
+        if type(header) is Reply:
+            self.calls.answer(header, payload)
+        elif type(header) is Failure:
+            self._on_failure(header)
+        else:
             self.listener.on_message(message)
+
+    def _on_failure(self, failure: Failure) -> None:
+        if not self.calls.answer(failure, NOTHING):
+            self.listener.on_message((failure, NOTHING))
 
     def _tick(self) -> None:
         # The heartbeat finds a hung worker sooner. This is for an answer that went astray, as it
         # does when an interrupt meets the thread that reads it.
         self.calls.expire(2 * self.options.timeout + GRACE_SECONDS)
         self.listener.on_tick()
+        self.send_releases()
 
     def _break_down(self, error: BaseException) -> None:
         fault = UnavailableError(
@@ -172,15 +210,13 @@ class WorkerGroup(ABC):
             "watched the workers; start them again"
         )
         with self._lock:
-            if self._closed or self._fault is not None:
+            if self._refusal is not None:
                 return
-            self._fault = fault
+            self._refusal = fault
         logger.error("%s", fault, exc_info=error)
         self.calls.fail(fault)
         self.listener.on_fault(fault)
 
     def _check_open(self) -> None:
-        if self._fault is not None:
-            raise self._fault.again()
-        if self._closed:
-            raise UnavailableError("the workers are closed")
+        if self._refusal is not None:
+            raise self._refusal.again()

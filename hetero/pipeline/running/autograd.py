@@ -102,7 +102,7 @@ class _Tape:
         self._owner = owner
         self._on_weight_gradients = on_weight_gradients
         self._counts = {stage: len(payload.tensors) for (_, stage), payload in arrived.items()}
-        self._release = weakref.finalize(self, driver.dispatcher.release_later, run.id)
+        self._release = weakref.finalize(self, driver.workers.release_later, run.id)
         self._turn = threading.Lock()
         self._failure: HeteroError | None = None
 
