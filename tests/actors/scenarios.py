@@ -126,7 +126,7 @@ class Scorer:
 
 
 def run_inside_ray_data():
-    """As docs/jobs.md has it."""
+    """As docs/datasets.md has it."""
     spec = one_worker(labels={"pool": "workers"}, cpus=0.6)  # so that the two cannot share a node
     rows = [{"id": number, "x": np.array([number, 1], np.float32)} for number in range(400)]
     scored = ray.data.from_items(rows, override_num_blocks=8).map_batches(

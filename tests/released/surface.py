@@ -6,6 +6,7 @@ list that later code must still satisfy.
 
 import inspect
 import re
+from importlib import import_module
 from pathlib import Path
 
 import typer
@@ -21,8 +22,12 @@ from hetero.service.service import Service
 from hetero.service.settings import Settings
 
 ROOT = Path(hetero.__file__).parent.parent
-MANUAL = "".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
-SHOWN = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", MANUAL, re.S))))
+ABOUT_INTERNALS = {"architecture.md", "performance.md"}
+PAGES = [page for page in ROOT.glob("docs/*.md") if page.name not in ABOUT_INTERNALS]
+MANUAL = "".join(page.read_text() for page in PAGES)
+CODE = " ".join(re.findall(r"```.*?```|`[^`]+`", re.sub(r"# .*", "", MANUAL), re.S))
+SHOWN = {*re.findall(r"\w+", CODE), *re.findall(r"[\w-]+", CODE)}
+NAMESAKES = {"forward", "module_type", "reduction"}  # shown, but not as members of hetero's classes
 
 
 def parameters(name, function):
@@ -36,17 +41,22 @@ def parameters(name, function):
 
 def described(name, value):
     yield name
-    if callable(value) and not hasattr(value, "model_fields"):
-        yield from parameters(name, value)
-    if inspect.isclass(value) and not hasattr(value, "model_fields"):
+    if hasattr(value, "model_fields"):  # a spec, whose fields are listed apart
+        return
+    if inspect.isclass(value):
         own = [kind for kind in value.__mro__ if kind.__module__.startswith("hetero")]
-        for member in {member for kind in own for member in vars(kind)} & SHOWN:
+        members = {member for kind in own for member in vars(kind)}
+        if "__init__" in members:
+            yield from parameters(name, value)
+        for member in (members & SHOWN) - NAMESAKES:
             if not member.startswith("_"):
                 yield from described(f"{name}.{member}", getattr(value, member))
+    elif callable(value):
+        yield from parameters(name, value)
 
 
 def python_names():
-    for name in hetero.__all__:
+    for name in SHOWN.intersection(hetero.__all__):
         yield from described(f"hetero.{name}", getattr(hetero, name))
     yield from described("hetero.adapters.adapt", hetero.adapters.adapt)
     yield from described("hetero.spec.load_spec", hetero.spec.load_spec)
@@ -60,17 +70,31 @@ def python_names():
 def commands():
     for name, command in typer.main.get_command(app).commands.items():
         for option in command.params:
-            yield from (f"hetero {name} {flag}" for flag in option.opts if flag in MANUAL)
+            flags = SHOWN.intersection([*option.opts, *option.secondary_opts])
+            yield from (f"hetero {name} {flag}" for flag in flags if flag.startswith("--"))
     for name, field in Settings.model_fields.items():
-        yield f"HETERO_{name.upper()} = {field.default!r}"
+        variable = f"HETERO_{name.upper()}"
+        if SHOWN & {variable, f"--{name.replace('_', '-')}"}:
+            yield f"{variable} = {field.default!r}"
 
 
 def spec_fields():
     schema = hetero.PipelineSpec.model_json_schema()
     for section, fields in {"spec": schema, **schema["$defs"]}.items():
         for name, field in fields["properties"].items():
-            yield f"field {section}.{name} = {field.get('default')!r}"
-    yield from (f"type {name}" for name in hetero.modules.construction.catalogue._BUILT_IN_HOMES)
+            if name in SHOWN:
+                yield f"field {section}.{name} = {field.get('default')!r}"
+
+
+def module_types():
+    for name, home in hetero.modules.construction.catalogue._BUILT_IN_HOMES.items():
+        if f"`{name}" not in CODE:
+            continue
+        yield f"type {name}"
+        kind = getattr(import_module(home), name.removeprefix("hf."))
+        for argument in inspect.signature(kind).parameters.values():
+            if argument.name in SHOWN and argument.kind is argument.POSITIONAL_OR_KEYWORD:
+                yield f"type {name} takes {argument.name}"
 
 
 def routes_and_metrics():
@@ -78,7 +102,7 @@ def routes_and_metrics():
     for path, operations in http.get("/openapi.json").json()["paths"].items():
         for method, operation in operations.items():
             yield (route := f"{method.upper()} {path}")
-            taken = (each["name"] for each in operation.get("parameters", ()))
+            taken = SHOWN & {parameter["name"] for parameter in operation.get("parameters", ())}
             yield from (f"{route} takes {name}" for name in taken if f"{{{name}}}" not in path)
     for path in ("/", "/docs"):
         yield f"GET {path} answers {http.get(path).status_code}"
@@ -88,7 +112,7 @@ def routes_and_metrics():
 
 
 def surface():
-    return {*python_names(), *commands(), *spec_fields(), *routes_and_metrics()}
+    return {*python_names(), *commands(), *spec_fields(), *module_types(), *routes_and_metrics()}
 
 
 if __name__ == "__main__":

@@ -30,5 +30,5 @@ def test_a_wrong_value_is_named_as_it_was_given(monkeypatch, tmp_path):
 def test_every_setting_but_a_secret_has_a_flag_that_the_manual_names():
     flags = inspect.signature(serve).parameters.keys() - {"specs", "weights"}
     assert flags == Settings.model_fields.keys() - SECRETS
-    manual = "".join((ROOT / "docs" / page).read_text() for page in ("rest.md", "security.md"))
+    manual = "".join((ROOT / "docs" / page).read_text() for page in ("reference.md", "security.md"))
     assert [flag for flag in flags if f"--{flag.replace('_', '-')}" not in manual] == []
