@@ -7,7 +7,7 @@ from hetero.errors import PlacementError
 from hetero.scheduler.amounts import in_bytes, in_ms
 from hetero.scheduler.costs import CPU, Problem, Unit
 from hetero.scheduler.plan import Choice
-from hetero.scheduler.search import ON_CPU, Group, Layout, packed, search
+from hetero.scheduler.search import ON_CPU, Group, Layout, search
 
 
 def choose(problem: Problem, is_measured: bool = False) -> list[Choice]:
@@ -15,19 +15,20 @@ def choose(problem: Problem, is_measured: bool = False) -> list[Choice]:
 
     Reasons quote times only if these were measured.
     """
-    members = _tied_together(problem)
+    by_name = {unit.name: unit for unit in problem.units}
+    members = [[by_name[name] for name in names] for names in connected(by_name, problem.ties)]
     named = {*problem.capacities, *(unit.pinned for unit in problem.units if unit.pinned)}
     devices = [CPU, *sorted(named - {CPU}, key=lambda name: (len(name), name))]
     capacities = [problem.capacities.get(CPU, math.inf)]
     capacities += [problem.capacities.get(gpu, -1) for gpu in devices[1:]]
     groups = _groups(problem, members, devices)
     layout = search(groups, capacities)
-    if layout is None:
-        raise _refusal(packed(groups, capacities), members, devices, capacities)
-    reasons = _Reasons(layout, devices, capacities, is_measured)
+    if layout.left_out is not None:
+        raise _refusal(members[layout.left_out], layout.room, devices, capacities)
+    reasons = _Reasons(groups, layout, devices, capacities, is_measured)
     chosen = {}
     for index, units in enumerate(members):
-        device = devices[layout.devices[index] or ON_CPU]
+        device = devices[layout.devices[index]]
         pinned = next((unit for unit in units if unit.pinned), None)
         leader = pinned or units[0]
         for unit in (unit for unit in units if not unit.pinned):
@@ -54,11 +55,6 @@ def connected(names: Iterable[str], pairs: Iterable[tuple[str, str]]) -> list[li
     return list(sets.values())
 
 
-def _tied_together(problem: Problem) -> list[list[Unit]]:
-    units = {unit.name: unit for unit in problem.units}
-    return [[units[name] for name in names] for names in connected(units, problem.ties)]
-
-
 def _groups(problem: Problem, members: Sequence[list[Unit]], devices: list[str]) -> list[Group]:
     groups = []
     for units in members:
@@ -79,27 +75,34 @@ def _groups(problem: Problem, members: Sequence[list[Unit]], devices: list[str])
         )
     group_of = {unit.name: index for index, units in enumerate(members) for unit in units}
     for edge in problem.edges:
-        ends = group_of[edge.source], group_of[edge.target]
-        for near, far in (ends, ends[::-1]) if ends[0] != ends[1] else ():
-            groups[near].neighbours[far] = groups[near].neighbours.get(far, 0.0) + edge.seconds
+        source, target = group_of[edge.source], group_of[edge.target]
+        if source != target:
+            groups[source].neighbours[target] += edge.seconds
+            groups[target].neighbours[source] += edge.seconds
     return groups
 
 
 class _Reasons:
     def __init__(
-        self, layout: Layout, devices: list[str], capacities: list[float], is_measured: bool
+        self,
+        groups: list[Group],
+        layout: Layout,
+        devices: list[str],
+        capacities: list[float],
+        is_measured: bool,
     ) -> None:
+        self._groups = groups
         self._layout = layout
         self._devices = devices
         self._capacities = capacities
         self._is_measured = is_measured
         self._gpus = [gpu for gpu in range(1, len(devices)) if capacities[gpu] >= 0]
-        self._shares_work = (
-            len({layout.devices[index] or ON_CPU for index in layout.free} - {0}) > 1
-        )
+        placed = zip(groups, layout.devices, strict=True)
+        chosen = {device for group, device in placed if group.pinned is None}
+        self._shares_work = len(chosen - {ON_CPU}) > 1
 
     def of(self, index: int, units: Sequence[Unit]) -> str:
-        group, device = self._layout.groups[index], self._layout.devices[index]
+        group, device = self._groups[index], self._layout.devices[index]
         needs = f"{_needs(units)} {in_bytes(group.bytes)}"
         return self._on_gpu(group, device, needs) if device else self._on_cpu(group, needs)
 
@@ -136,18 +139,16 @@ def _needs(units: Sequence[Unit]) -> str:
 
 
 def _refusal(
-    layout: Layout, members: Sequence[list[Unit]], devices: list[str], capacities: list[float]
+    units: Sequence[Unit], room: list[float], devices: list[str], capacities: list[float]
 ) -> PlacementError:
-    left_out = [index for index in layout.free if layout.devices[index] is None]
-    index = max(left_out, key=lambda index: layout.groups[index].bytes)
-    name, size = max(members[index], key=lambda unit: unit.bytes).name, layout.groups[index].bytes
+    name, size = max(units, key=lambda unit: unit.bytes).name, sum(unit.bytes for unit in units)
     rooms = ", ".join(
         f"{device} has {in_bytes(capacity)}"
         + (f" ({in_bytes(max(left, 0))} beside the other modules)" if size <= capacity else "")
-        for device, capacity, left in zip(devices, capacities, layout.room, strict=True)
+        for device, capacity, left in zip(devices, capacities, room, strict=True)
         if capacity >= 0
     )
-    needs = f"{_needs(members[index])} {in_bytes(size)} ({size:,} bytes)"
+    needs = f"{_needs(units)} {in_bytes(size)} ({size:,} bytes)"
     return PlacementError(
         f"module '{name}' fits nowhere: {needs}, but {rooms}; make it smaller, raise max_memory, "
         "or add a device with more",
