@@ -64,7 +64,7 @@ _HOMES = {
     "optim.optimizer": "Optimizer",
     "kernels": "L1Cost L1Penalty l1_cost l1_cost_and_grad",
     "spec": "PipelineSpec",
-    "split.proxies": "close",
+    "split.calling.proxies": "close",
     "split.splitting": "auto_device_map distribute gather remote workers",
 }
 

@@ -13,7 +13,7 @@ from hetero.modules.construction.partial import build_hollow
 from hetero.modules.hf.model import empty_model
 from hetero.spec import ModuleSpec
 from hetero.split.placement.device_map import Roots, assign, check_stand_alone, divide
-from hetero.split.sharing.attributes import dotted
+from hetero.split.sharing.inventory import dotted
 
 
 def check_device_maps(blueprint: Blueprint) -> None:

@@ -17,17 +17,18 @@ from hetero.modules.construction.partial import build_partly
 from hetero.pipeline.device_maps import parts_of
 from hetero.spec import ModuleSpec
 from hetero.split.calling.caller import ModuleCaller
-from hetero.split.calling.host import ModuleHost
-from hetero.split.calling.messages import Inventory
+from hetero.split.calling.host import host_modules
+from hetero.split.calling.proxies import let_loops_chain
 from hetero.split.part_workers import PartWorkers
 from hetero.split.placement.device_map import Roots
 from hetero.split.placement.moving import hollow_out, warn_of_ties
-from hetero.split.results.held import HeldTensors
 from hetero.split.results.kept_results import KeptResults
 from hetero.split.results.kept_tensors import KeptTensor
 from hetero.split.sharing import changes
 from hetero.split.sharing.attributes import plain_attributes
+from hetero.split.sharing.inventory import Inventory
 from hetero.split.weights.empty_tensors import no_data
+from hetero.split.weights.hosted import HostedWeights
 from hetero.split.weights.remote_tensors import readable
 from hetero.split.weights.remote_weights import RemoteWeights
 from hetero.worker.gpu_modules import prepare_for_gpu
@@ -60,8 +61,7 @@ def set_up_share(worker: Worker, module: ModuleSpec, build: Callable[[], nn.Modu
     if name in parts:
         for weight in _weights_of([model]):
             setattr(weight, ELSEWHERE, id(weight) not in own)
-        worker.add_part(held := HeldTensors(worker))
-        worker.add_part(ModuleHost(worker.context, held, parts[name]))
+        host_modules(worker, parts[name])
     else:
         _call_parts(worker, module.name, model, parts)
     return model
@@ -79,18 +79,18 @@ class _Peers(PartWorkers):
 
     def before_write(self, address: str, name: str) -> None:
         undo = undoing.get()
-        if undo is not None and self.caller.call(address, ModuleHost.set_aside, name).wait():
+        if undo is not None and self.caller.call(address, HostedWeights.set_aside, name).wait():
             undo.callback(self._put_back, address, name)
 
     def note_use(self, weights: Iterable[Tensor]) -> None:
         self._overlap.note_use(weights)
 
-    def await_turn(self, weights: Iterable[Tensor]) -> None:
-        self._overlap.await_turn(weights)
+    def await_earlier_gradients(self, weights: Iterable[Tensor]) -> None:
+        self._overlap.await_earlier_gradients(weights)
 
     def _put_back(self, address: str, name: str) -> None:
         self.note_change()
-        self.caller.call(address, ModuleHost.put_back, name).wait()
+        self.caller.call(address, HostedWeights.put_back, name).wait()
 
 
 def _call_parts(worker: Worker, name: str, model: nn.Module, parts: Mapping[str, Roots]) -> None:
@@ -104,6 +104,7 @@ def _call_parts(worker: Worker, name: str, model: nn.Module, parts: Mapping[str,
     for caller in callers:
         caller.follow(lambda probe: probe.to(context.device))
         hollow_out(caller, None, {}, contextlib.ExitStack())
+    let_loops_chain(model, contextlib.ExitStack())
     warn_of_ties(model, name)
 
     def before(*_: Any) -> None:

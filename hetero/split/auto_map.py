@@ -15,7 +15,7 @@ from hetero.scheduler.choosing import choose
 from hetero.scheduler.costs import CPU, Edge, Problem, Unit, crossing_seconds
 from hetero.scheduler.plan import Choice, choices_table
 from hetero.split.placement.device_map import Roots
-from hetero.split.sharing.attributes import dotted
+from hetero.split.sharing.inventory import dotted
 from hetero.split.split_workers import SplitOptions
 
 _POSITIONS = 64  # that a call is taken to have, since its inputs are not known

@@ -3,10 +3,14 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from torch import Tensor
 
-from hetero.worker.calls import Caller
+from hetero.worker.calls import Caller, Pending
+
+P = ParamSpec("P")
+Result = TypeVar("Result")
 
 
 class PartWorkers:
@@ -25,6 +29,22 @@ class PartWorkers:
 
     def note_change(self) -> None:
         self.epoch = next(self._epochs)
+
+    def send(
+        self,
+        address: str,
+        function: Callable[Concatenate[Any, P], Result],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Pending[Result]:
+        """Start a function that may use or change a worker's tensors."""
+        for prepare in self.before_changes:
+            prepare()
+        try:
+            return self.caller.call(address, function, *args, **kwargs)
+        finally:
+            self.epoch = next(self._epochs)
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
@@ -50,5 +70,5 @@ class PartWorkers:
     def note_use(self, weights: Iterable[Tensor]) -> None:
         """A forward uses these weights."""
 
-    def await_turn(self, weights: Iterable[Tensor]) -> None:
+    def await_earlier_gradients(self, weights: Iterable[Tensor]) -> None:
         """A backward is about to add to their gradients."""

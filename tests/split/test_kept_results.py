@@ -236,7 +236,8 @@ def test_dropped_values_are_freed(split, x):
     with torch.no_grad():
         for _ in range(20):
             split(x, state)
-    assert 4 <= held(split) <= 6
+    assert 4 <= held(split) <= 8  # with a mirror on each worker, and the old entries in one
+    wait_until(lambda: held(split) == 4)
     del state
     wait_until(lambda: held(split) == 0)
     result = split(x)

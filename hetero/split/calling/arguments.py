@@ -2,18 +2,21 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hetero.adapters import adapt
-from hetero.split.calling.messages import Call
+from hetero.errors import ModuleError
+from hetero.split.calling.messages import Forward
 from hetero.split.results.held import HeldTensors
 from hetero.split.results.kept_tensors import Kept, KeptTensor, Source, is_unread
 from hetero.split.sharing.changes import version_of
+from hetero.split.weights.hosted import FROM_CALLER
 
-FROM_CALLER = "_hetero_from_caller"  # marks a leaf whose gradient belongs in the caller's graph
+_shape = attrgetter("shape")
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
@@ -27,61 +30,77 @@ class Arguments:
     """
 
     def __init__(
-        self, call: Call, mirrored: Sequence[Tensor], held: HeldTensors, device: torch.device
+        self,
+        call: Forward,
+        given: Sequence[Tensor | Kept],
+        mirrored: list[Tensor],
+        held: HeldTensors,
+        device: torch.device,
     ) -> None:
-        self.received: list[Tensor] = []  # the leaves at which gradients arrive
+        self.leaves: list[Tensor] = []  # at which gradients arrive
         self.tensors: list[Tensor] = []  # what the module gets
+        self.came_by_handle = [isinstance(value, Kept) for value in given]
         self._copies: dict[int, _Copy] = {}
-        self.may_stay = not call.modes.has_grad and call.dtype is None
-        for place, given in enumerate(call.tensors):
-            tensor = self._uncopied(given, call, held, device)
-            received = _detached(given, held) if tensor is None else tensor
+        for place, value in enumerate(given):
+            tensor = _uncopied(value, call, held, device) if isinstance(value, Kept) else None
+            leaf = _detached(value, held) if tensor is None else tensor
             if tensor is None:
-                self._copies[place] = _Copy(received, device, call.dtype)
+                self._copies[place] = _Copy(leaf, device, call.dtype)
                 tensor = self._copies[place].tensor
-            self.received.append(received)
+            self.leaves.append(leaf)
             self.tensors.append(tensor)
         self.tensors += mirrored
-        self._shapes = [each.shape for each in self.tensors]
+        self._shapes = list(map(_shape, self.tensors))
 
-    def has_reshaped(self) -> bool:
-        return self._shapes != [each.shape for each in self.tensors]
+    def check(self, label: Callable[[], str]) -> None:
+        """After the forward: refuse what it did to them that the caller could not repeat."""
+        for copy in self._copies.values():
+            if copy.leaf.grad is not None:
+                raise ModuleError(
+                    f"{label()} called backward() in its forward, which cannot reach the caller's "
+                    "graph; detach its arguments first, or return the loss"
+                )
+        if self._shapes != list(map(_shape, self.tensors)):
+            raise ModuleError(
+                f"{label()} changed the shape of an argument in place, which cannot be copied "
+                "back; return the reshaped tensor instead"
+            )
+
+    def unfrozen(self) -> list[int]:
+        """The places of those that now require a gradient. They become leaves themselves."""
+        places = []
+        for place, copy in self._copies.items():
+            if copy.tensor.requires_grad and copy.tensor.is_leaf and not copy.leaf.requires_grad:
+                self.leaves[place], copy.tensor.grad = copy.tensor, None
+                places.append(place)
+        return places
 
     def overwritten(self) -> dict[int, Tensor]:
         """Those whose changes the caller must repeat."""
-        copies = self._copies | {
-            place: tensor.source.copy
-            for place, tensor in enumerate(self.tensors)
-            if type(tensor) is KeptTensor
-            and isinstance(tensor.source, _OnPeer)
-            and tensor.source.copy is not None
-        }
+        copies = dict(self._copies)
+        for place, tensor in enumerate(self.tensors):
+            source = tensor.source if type(tensor) is KeptTensor else None
+            if type(source) is _OnPeer and source.copy is not None:
+                copies[place] = source.copy
         return {place: copy.tensor for place, copy in copies.items() if copy.is_overwritten()}
 
-    def staying(self) -> set[int]:
-        """The ids of those that are still the very tensors which the caller has handles for."""
-        return {
+    def staying(self, results: Sequence[Tensor], answered: Sequence[Any]) -> set[int]:
+        """The ids of the tensors, of these and of the results, that the caller has handles for."""
+        own = {
             id(tensor)
             for place, tensor in enumerate(self.tensors)
             if place not in self._copies and (type(tensor) is Tensor or is_unread(tensor))
         }
-
-    def _uncopied(
-        self, given: Tensor | Kept, call: Call, held: HeldTensors, device: torch.device
-    ) -> Tensor | None:
-        if not (self.may_stay and isinstance(given, Kept)):
-            return None
-        if given.address != held.address:
-            return KeptTensor.of(_OnPeer(given, device, held.fetch))
-        tensor = held.whole(given.handle)
-        return None if tensor.is_inference() and not call.modes.is_inference else tensor
+        pairs = zip(results, answered, strict=True)
+        return own | {id(result) for result, answer in pairs if answer is not result}
 
 
 class _Copy:
-    def __init__(self, received: Tensor, device: torch.device, dtype: torch.dtype | None) -> None:
-        if received.requires_grad:
-            setattr(received, FROM_CALLER, True)
-        self._before = adapt(received, device, dtype)
+    def __init__(self, leaf: Tensor, device: torch.device, dtype: torch.dtype | None) -> None:
+        if leaf.requires_grad:
+            setattr(leaf, FROM_CALLER, True)
+        self.leaf = leaf
+        self._before = adapt(leaf, device, dtype)
         self.tensor = self._before.clone()
         self._version = version_of(self.tensor)
 
@@ -103,11 +122,13 @@ class _OnPeer(Source):
         return self.copy.tensor
 
 
-def fetch_direct(arguments: Sequence[Any]) -> None:
-    """A tensor that is itself an argument will be used, and a C++ extension could not fetch it."""
-    for argument in arguments:
-        if type(argument) is KeptTensor:
-            argument.read()
+def _uncopied(kept: Kept, call: Forward, held: HeldTensors, device: torch.device) -> Tensor | None:
+    if call.has_grad or call.dtype is not None:
+        return None
+    if kept.address != held.address:
+        return KeptTensor.of(_OnPeer(kept, device, held.fetch))
+    tensor = held.whole(kept.handle)
+    return None if tensor.is_inference() and not call.is_inference else tensor
 
 
 def _detached(given: Tensor | Kept, held: HeldTensors) -> Tensor:
@@ -122,4 +143,4 @@ def _have_same_bytes(one: Tensor, other: Tensor) -> bool:
     size = one.nbytes
     if one.is_cpu and size == other.nbytes and one.is_contiguous() and other.is_contiguous():
         return not _memcmp(one.data_ptr(), other.data_ptr(), size)
-    return torch.equal(*(each.detach().reshape(-1).view(torch.uint8) for each in (one, other)))
+    return torch.equal(*(t.detach().reshape(-1).view(torch.uint8) for t in (one, other)))

@@ -1,65 +1,62 @@
-"""The caller's side of one worker: it sends calls, and joins their answers to the local graph."""
+"""The caller's side of a call: it sends the arguments, and repeats here what the call changed."""
 
 import contextlib
 import logging
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from itertools import chain
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.modules import module as torch_module
 from torch.nn.utils import parametrize
 
 from hetero.adapters import adapt
 from hetero.errors import ConversionError, HeteroError, summarize
-from hetero.runtime.autograd import attach
 from hetero.runtime.derived_results import separated
-from hetero.split.calling.aliases import refuse_overlap
 from hetero.split.calling.host import ModuleHost
-from hetero.split.calling.limits import (
-    SoleUse,
-    refuse_saved_tensor_hooks,
-    refuse_transforms,
-)
+from hetero.split.calling.limits import refuse_overlap, refuse_saved_tensor_hooks, refuse_transforms
 from hetero.split.calling.messages import (
     Answer,
     Backward,
-    BufferState,
-    Call,
-    Gradients,
-    Inventory,
-    ModuleState,
-    info_of,
+    Forward,
+    Surroundings,
+    decode_answer,
+    decode_gradients,
+    encode,
+    from_slots,
+    to_slots,
 )
-from hetero.split.calling.mirror_slot import MirrorSlot
-from hetero.split.calling.modes import Modes, random_state, set_random_state
-from hetero.split.results.held import HeldTensors
-from hetero.split.results.kept_results import Claim, KeptResults
-from hetero.split.sharing.attributes import Attributes, Change, dotted, replaced
+from hetero.split.calling.mirror import MirrorSlot
+from hetero.split.calling.randomness import random_state, set_random_state
+from hetero.split.calling.tape import Tape
+from hetero.split.results.held import HeldTensors, info_of
+from hetero.split.results.kept_results import Claim, KeptResults, Maker
+from hetero.split.sharing.attributes import Attributes, Change
 from hetero.split.sharing.hugging_face import is_idle_recorder
+from hetero.split.sharing.inventory import Callee, Inventory, dotted
 from hetero.split.sharing.pickling import Pickled
-from hetero.split.weights.empty_tensors import no_data, plainly, set_data
-from hetero.split.weights.remote_tensors import Location, RemoteTensor, make_remote_tensor, readable
+from hetero.split.weights.buffers import refuse_local_buffers, update_buffers
+from hetero.split.weights.empty_tensors import as_plain_tensors
+from hetero.split.weights.hosted import BufferState, HostedWeights
+from hetero.split.weights.remote_tensors import readable
 from hetero.split.weights.remote_weights import RemoteWeights
 from hetero.storage.state_dicts import Source, copy
-from hetero.worker.calls import Pending
 from hetero.worker.torch_settings import current_settings
 
 logger = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
-
-_CPU = torch.device("cpu")
 _CALL_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _hooks = attrgetter(*_CALL_HOOKS)
 _global_hooks = attrgetter(*[f"_global{table}" for table in _CALL_HOOKS])
+_requires_grad = attrgetter("requires_grad")
 
 
 class ModuleCaller:
+    """Calls the modules of one worker."""
+
     def __init__(
         self,
         weights: RemoteWeights,
@@ -76,30 +73,100 @@ class ModuleCaller:
         self.results = results
         self.inventory = inventory
         self.dtype = dtype
-        self._outer_dtype = outer_dtype
-        self._outer_device = _CPU
-        self._attributes = Attributes(inventory.modules, inventory.shared)
         self.mirror = MirrorSlot(results, weights.address)
-        self._lock = threading.RLock()
+        self._workers, self._address = weights.workers, weights.address
+        self._outer_dtype = outer_dtype
+        self._outer_device = torch.device("cpu")
+        self._attributes = Attributes(inventory)
+        self._sent_random_state: bytes | None = None
+        self._lock = threading.RLock()  # changes must reach the worker in the order of their making
         self._has_warned = False
+
+    def call(self, callee: Callee, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        workers, results = self._workers, self.results
+        call_id, has_grad = next(workers.caller.ids), torch.is_grad_enabled()
+        is_inference = torch.is_inference_mode_enabled()
+        tape = Tape(call_id, callee, self.weights, self._backward) if has_grad else None
+        given = [*args, *kwargs.values()]
+        claims: list[Claim] = []  # so that no other thread's read frees what this call names
+        mirror = self.mirror.take(given, claims, has_grad, is_inference)
+        mirrored = mirror.contents() if mirror else []
+        changes, pending = list[Change](), None
+        try:
+            with self._lock:
+                if callee.has_buffers():
+                    refuse_local_buffers(callee)
+                changes = self._attributes.changes(callee, with_graphs=True)
+                sent = self._pickle(callee, (args, kwargs, changes), mirrored)
+                refuse_transforms(sent.tensors, callee.label)
+                inputs = [t if type(t) is Tensor else readable(t) for t in sent.tensors]
+                trainable = _trainable(callee)
+                if has_grad:
+                    if any(trainable) or any(map(_requires_grad, inputs)):
+                        refuse_saved_tensor_hooks(callee.label)
+                    workers.note_use(callee.parameters)
+                    workers.forwards += 1
+                results.note_passed_to(self._address, inputs if has_grad else given)
+                beside: list[Tensor] = []
+                message = Forward(
+                    call_id,
+                    callee.paths,
+                    sent.data,
+                    to_slots([results.to_send(tensor, claims) for tensor in inputs], beside),
+                    trainable,
+                    results.rule_for((callee.paths, "forward")),
+                    current_settings(),
+                    torch.get_default_dtype(),
+                    has_grad,
+                    is_inference,
+                    mirror.claim.handle if mirror else None,
+                    self._new_random_state(),
+                    self.dtype,
+                )
+                workers.make_room(self._address)
+                pending = workers.send(self._address, ModuleHost.forward, encode(message), *beside)
+                if changes:
+                    self._attributes.mark_sent(changes)
+            encoded, buffers, *beside = pending.wait()
+        except BaseException:
+            self._give_up(changes, None if pending is None else call_id)
+            with workers.explaining_absence():
+                raise
+        answer = decode_answer(encoded)
+        tensors = self._results_of(answer, beside, callee, sent.tensors + mirrored, inputs, tape)
+        known = sent.tensors + mirrored + sent.mutables
+        (result, refills, changes), _ = self.inventory.shared.receive(
+            answer.pickled, tensors, known
+        )
+        for target, contents in refills:
+            contents.put_into(target)
+        if changes or buffers or answer.random_state:
+            self._repeat(changes, buffers, answer.random_state)
+        if answer.mirrored is not None:
+            changed = [target for target, _ in refills]
+            self.mirror.put(answer.mirrored, mirror, given, changed, is_inference)
+        return result
+
+    def must_run_here(self, callee: Callee, with_own_hooks: bool = False) -> bool:
+        """Hooks are the caller's code, so the calls that they watch must start from here.
+
+        Likewise, under `parametrize.cached()` a weight is computed once, in the caller's cache.
+        """
+        modules = list(callee.modules.values())
+        if parametrize._cache_enabled and any(map(parametrize.is_parametrized, modules)):
+            return True
+        watched = modules if with_own_hooks else modules[1:]
+        if watched and any(_global_hooks(torch_module)):
+            return True
+        for table in filter(None, chain.from_iterable(map(_hooks, watched))):
+            if not all(map(is_idle_recorder, table.values())):
+                return True
+        return False
 
     def follow(self, change: Callable[[Tensor], Tensor]) -> None:
         """Take note of a cast or a move of the model around these modules."""
         probe = change(torch.empty(0, dtype=self._outer_dtype, device=self._outer_device))
         self._outer_dtype, self._outer_device = probe.dtype, probe.device
-
-    def has_hooks_below(self, path: str) -> bool:
-        below = self.inventory.modules_under(path)[1:]
-        if below and any(_global_hooks(torch_module)):
-            return True
-        tables = filter(None, chain.from_iterable(map(_hooks, below)))
-        return not all(is_idle_recorder(hook) for table in tables for hook in table.values())
-
-    def caches_parametrizations(self, path: str) -> bool:
-        """Under `parametrize.cached()` a weight is computed once, and the cache is the caller's."""
-        if not parametrize._cache_enabled:
-            return False
-        return any(map(parametrize.is_parametrized, self.inventory.modules[path].modules()))
 
     def warn_of_wrapper(self, name: str) -> None:
         if not self._has_warned:
@@ -110,268 +177,155 @@ class ModuleCaller:
                 name,
             )
 
-    def call(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tape = _Tape(self, path)
-        modes = Modes.current(with_autocast=self.dtype is None)
-        given = [*args, *kwargs.values()]
-        claims: list[Claim] = []  # so that no other thread's read frees what this call names
-        held = self.mirror.take(given, claims, modes)
-        mirrored = [*held.mirror.tensors, *held.mirror.objects] if held else []
-        with self._lock:  # attributes must reach the worker in the order in which they changed
-            self._check_buffers(path)
-            changes = self._attributes.changes(self.inventory.paths_under(path), True)
-            sent = self._ship(path, (args, kwargs, changes), mirrored)
-            refuse_transforms(sent.tensors, _label(path))
-            inputs = [readable(tensor) for tensor in sent.tensors]
-            trainable = self.trainable_under(path)
-            if modes.has_grad and (any(trainable) or any(each.requires_grad for each in inputs)):
-                refuse_saved_tensor_hooks(_label(path))
-            self.weights.workers.note_use(self.inventory.parameters_under(path))
-            self.weights.workers.forwards += modes.has_grad
-            self.results.note_passed_to(self.weights.address, inputs if modes.has_grad else given)
-            call = Call(
-                tape.run,
-                path,
-                sent.data,
-                [self.results.to_send(each, claims) for each in inputs],
-                modes,
-                self.dtype,
-                trainable,
-                self.results.keeping(path, "forward"),
-                held.claim.handle if held else None,
-            )
-            self.weights.workers.make_room(self.weights.address)
-            pending = self.weights.send(ModuleHost.forward, call)
-            self._attributes.note(changes)
-        answer = self._await(pending, changes, tape.run)
-        known = sent.tensors + mirrored + sent.mutables
-        result, changed = self._take_in(answer, tape, inputs, known, path)
-        if answer.mirrored is not None:
-            self.mirror.put(answer.mirrored, held, given, changed, modes)
-        return result
-
-    def trainable_under(self, path: str) -> list[bool]:
-        with plainly():
-            return [each.requires_grad for each in self.inventory.parameters_under(path)]
-
-    def backward(self, call: Backward, runs_user_code: bool) -> Gradients:
-        """A hook, or a checkpoint that repeats the forward, sees the attributes as they are now."""
-        self.weights.workers.make_room(self.weights.address)
-        with self._lock:
-            changes = self._attributes.changes(self.inventory.paths_under(call.path))
-            before = None
-            if changes or runs_user_code:
-                sent = self._ship(call.path, changes)
-                tensors = [readable(each) for each in sent.tensors]
-                before = ModuleState(sent.data, tensors, random_state(), {})
-            pending = self.weights.send(ModuleHost.backward, call, before)
-            self._attributes.note(changes)
-        gradients = self._await(pending, changes, None)
-        if (after := gradients.module_state) is None:
-            return gradients
-        tensors = adapt([each.detach() for each in after.tensors], self._outer_device)
-        changes, _ = self.inventory.shared.receive(after.data, tensors)
-        self._catch_up(changes, after.buffers, after.random_state)
-        return gradients
-
     def start_again(self, saved: Source) -> None:
         """On a new worker, which has the modules as they were when they moved."""
         weights, parameters = self.weights, self.inventory.parameters
         self.mirror.clear()
         weights.exports.clear()
-        infos = saved.describe() | {name: info_of(each) for name, each in parameters.items()}
+        infos = saved.describe() | {name: info_of(weight) for name, weight in parameters.items()}
         unsaved = [
             dotted(path, key)
             for path, module in self.inventory.modules.items()
             for key in module._non_persistent_buffers_set
         ]
-        self._catch_up([], weights.call(ModuleHost.make_room, infos, unsaved), None)
-        self._attributes.doubt_all()
+        self._repeat([], weights.call(HostedWeights.allocate, infos, unsaved), None)
+        self._attributes.mark_all_unsent()
+        self._sent_random_state = None
         weights.forget_shapes()
         copy(saved, weights.state)
 
-    def _await(self, pending: Pending[Result], changes: list[Change], run: int | None) -> Result:
-        try:
-            with self.weights.workers.explaining_absence():
-                return pending.wait()
-        except BaseException:
-            with self._lock:
-                self._attributes.doubt(changes)
-            if run is not None:
-                with contextlib.suppress(HeteroError):
-                    self.weights.workers.caller.call(
-                        self.weights.address, HeldTensors.drop_results, run
-                    )
-            raise
-
-    def _take_in(
-        self, answer: Answer, tape: "_Tape", inputs: list[Tensor], known: list[Any], path: str
-    ) -> tuple[Any, list[Any]]:
-        """Repeat here all that the call changed. Gives its result, and the objects it changed.
-
-        `known` is what the answer may name by number, the call's tensors first.
-        """
-        device, dtype = self._surroundings(inputs)
-        tensors = [
-            self.results.tensor(each, device, (path, "forward", place))
-            for place, each in enumerate(answer.tensors)
-        ]
-        for place in answer.thawed:
-            inputs[place].requires_grad_()
-        outputs = tape.join(answer, inputs, [*tensors, *answer.overwritten.values()])
-        results, overwritten = outputs[: len(answer.tensors)], outputs[len(answer.tensors) :]
-        for place in answer.overwritten:
-            refuse_overlap(inputs, place, _label(path))
-        for place, value in zip(answer.overwritten, overwritten, strict=True):
-            _overwrite(known[place], value)
-        for place in answer.retaining:
-            inputs[place].retain_grad()
-        results = separated(
-            [adapt(each, device, dtype) for each in results], answer.sources, _label(path)
+    def _results_of(
+        self,
+        answer: Answer,
+        beside: list[Tensor],
+        callee: Callee,
+        arguments: list[Any],
+        inputs: list[Tensor],
+        tape: Tape | None,
+    ) -> list[Tensor]:
+        """The answer's tensors, in this process's graph. Arguments get their new values too."""
+        first = next((t for t in inputs if t.is_floating_point()), None)
+        device = (
+            self._outer_device if not inputs else (inputs[0] if first is None else first).device
         )
-        tape.keeping = [weakref.ref(results[place]) for place in answer.keeping]
-        (result, refills, changes), _ = self.inventory.shared.receive(answer.data, results, known)
-        for target, contents in refills:
-            contents.put_into(target)
-        self._catch_up(changes, answer.buffers, answer.random_state)
-        return result, [target for target, _ in refills]
+        dtype = self.dtype and (self._outer_dtype if first is None else first.dtype)
+        outputs = [
+            self.results.tensor(result, device, ((callee.paths, "forward"), place))
+            for place, result in enumerate(from_slots(answer.tensors, beside))
+        ]
+        count, recorded = len(outputs), answer.recorded
+        outputs += map(beside.__getitem__, answer.overwritten.values())
+        for place in answer.unfrozen:
+            inputs[place].requires_grad_()
+        if tape is not None and recorded is not None:
+            outputs = tape.join(recorded, inputs, outputs)
+        else:
+            outputs = [output.detach() if output.requires_grad else output for output in outputs]
+        if answer.overwritten:
+            for place in answer.overwritten.keys() & range(len(inputs)):  # not those of a mirror
+                refuse_overlap(inputs, place, callee.label)
+            for place, value in zip(answer.overwritten, outputs[count:], strict=True):
+                _overwrite(arguments[place], value)
+        tensors = [adapt(output, device, dtype) for output in outputs[:count]]
+        if tape is not None and recorded is not None:
+            for place in recorded.retained:
+                inputs[place].retain_grad()
+            if recorded.sources:
+                tensors = separated(tensors, recorded.sources, callee.label)
+            tape.watch([tensors[place] for place in recorded.results_with_grad])
+        return tensors
 
-    def _catch_up(
-        self, changes: list[Change], buffers: dict[str, BufferState], drawn_to: bytes | None
+    def _backward(
+        self, tape: Tape, gradients: Sequence[Tensor | None], reaches_weights: bool, keeps: bool
+    ) -> tuple[list[Any], list[Any]]:
+        """The gradients of the call's inputs, and those of its results that retain theirs."""
+        callee, workers, results = tape.callee, self._workers, self.results
+        refuse_transforms(gradients, callee.label)
+        results.note_passed_to(self._address, gradients)
+        workers.await_earlier_gradients(callee.parameters)
+        claims, beside = list[Claim](), list[Tensor]()
+        maker: Maker = callee.paths, "backward"
+        given = [None if g is None else results.to_send(readable(g), claims) for g in gradients]
+        message = Backward(
+            tape.call_id,
+            callee.paths,
+            to_slots(given, beside),
+            _trainable(callee),
+            results.rule_for(maker),
+            current_settings(),
+            reaches_weights,
+            keeps,
+            torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled(),
+        )
+        changes: list[Change] = []
+        workers.make_room(self._address)
+        try:
+            with self._lock:
+                changes, before = self._attributes.changes(callee), None
+                # A hook, or a checkpoint that repeats the forward, sees attributes as they are now.
+                if changes or tape.runs_user_code:
+                    sent = self._pickle(callee, changes)
+                    tensors = list(map(readable, sent.tensors))
+                    before = Surroundings(sent.data, tensors, random_state(), {})
+                encoded = encode(message)
+                pending = workers.send(self._address, ModuleHost.backward, encoded, before, *beside)
+                self._attributes.mark_sent(changes)
+            encoded, after, *beside = pending.wait()
+        except BaseException:
+            self._give_up(changes, None)
+            with workers.explaining_absence():
+                raise
+        if after is not None:
+            tensors = adapt([tensor.detach() for tensor in after.tensors], self._outer_device)
+            changes, _ = self.inventory.shared.receive(after.pickled, tensors)
+            self._repeat(changes, after.buffers, after.random_state)
+        found = decode_gradients(encoded)
+        pairs = zip(from_slots(found.of_inputs, beside), tape.input_devices, strict=True)
+        of_inputs = [
+            None if gradient is None else adapt(results.tensor(gradient, to, (maker, at)), to)
+            for at, (gradient, to) in enumerate(pairs)
+        ]
+        return of_inputs, from_slots(found.of_results, beside)
+
+    def _new_random_state(self) -> bytes | None:
+        if (state := random_state()) == self._sent_random_state:
+            return None
+        self._sent_random_state = state
+        return state
+
+    def _give_up(self, changes: list[Change], call_id: int | None) -> None:
+        """A call failed or was interrupted, so what it carried may or may not have arrived."""
+        with self._lock:
+            self._attributes.mark_unsent(changes)
+            self._sent_random_state = None
+        if call_id is not None:
+            with contextlib.suppress(HeteroError):
+                self._workers.caller.call(self._address, HeldTensors.drop_results, call_id)
+
+    def _repeat(
+        self, changes: list[Change], buffers: dict[str, BufferState] | None, state: bytes | None
     ) -> None:
+        """What the worker did to its attributes, its buffers and its random generator."""
         with self._lock:
             self._attributes.apply(changes)
-            for name, state in buffers.items():
-                self._update_buffer(name, state)
-        if drawn_to is not None:
-            set_random_state(drawn_to)
+            if buffers:
+                update_buffers(buffers, self.inventory, self.weights, self._outer_device)
+        if state is not None:
+            set_random_state(state)
 
-    def _ship(self, path: str, value: Any, also: Sequence[Any] = ()) -> Pickled:
+    def _pickle(self, callee: Callee, value: Any, also: Sequence[Any] = ()) -> Pickled:
         try:
             return self.inventory.shared.ship(value, also)
         except Exception as error:
             raise ConversionError(
-                f"an argument or attribute of {_label(path)} cannot cross to its worker "
+                f"an argument or attribute of {callee.label} cannot cross to its worker "
                 f"({summarize(error)}); use tensors, plain data and objects that can be pickled"
             ) from error
 
-    def _surroundings(self, inputs: list[Tensor]) -> tuple[torch.device, torch.dtype | None]:
-        """The device and the type to which the adapter rule brings results."""
-        floating = [each for each in inputs if each.is_floating_point()]
-        device = (floating or inputs)[0].device if inputs else self._outer_device
-        if self.dtype is None:
-            return device, None
-        return device, floating[0].dtype if floating else self._outer_dtype
 
-    def _check_buffers(self, path: str) -> None:
-        for each in self.inventory.paths_under(path):
-            for key, buffer in self.inventory.modules[each]._buffers.items():
-                if buffer is not None and not isinstance(buffer, RemoteTensor):
-                    raise replaced(dotted(each, key))
-
-    def _update_buffer(self, name: str, state: BufferState) -> None:
-        self.weights.forget_shapes()
-        path, _, key = name.rpartition(".")
-        module: nn.Module = self.inventory.modules[path]
-        known: Any = module._buffers.get(key)
-        buffer = None if state.info is None else no_data(*state.info, self._outer_device)
-        if buffer is not None and known is not None and state.replaced is None:
-            set_data(known, buffer)
-            known.location.has_graph = state.has_graph
-            return
-        if buffer is not None:
-            make_remote_tensor(buffer, Location(self.weights, name, has_graph=state.has_graph))
-        module._buffers[key] = buffer
-        unsaved = module._non_persistent_buffers_set
-        (unsaved.discard if state.is_saved else unsaved.add)(key)
-        if state.replaced is not None:  # whoever kept the old buffer goes on seeing the old one
-            reference = self.weights.reference(name, state.replaced)
-            if isinstance(known, RemoteTensor) and (other_name := self._name_of(known)):
-                known.location.name = other_name
-            elif isinstance(known, RemoteTensor):
-                known.location.reference = reference
-
-    def _name_of(self, buffer: Tensor) -> str | None:
-        """Only a buffer that moved with the model can have a second name."""
-        modules = self.inventory.modules.items() if buffer in self.inventory.shared else ()
-        for path, module in modules:
-            for key, each in module._buffers.items():
-                if each is buffer:
-                    return dotted(path, key)
-        return None
-
-
-class _Tape:
-    """The caller's claim on one call's activations. When the last output dies, so do they."""
-
-    def __init__(self, caller: ModuleCaller, path: str) -> None:
-        workers = caller.weights.workers
-        self.run = next(workers.caller.ids)
-        self.keeping: list[weakref.ref[Tensor]] = []
-        self._caller = caller
-        self._path = path
-        self._input_devices: list[torch.device] = []
-        self._runs_user_code = False
-        self._sole_uses: dict[int, SoleUse] = {}  # by the input's place among the gradients
-        self._release = weakref.finalize(
-            self, workers.caller.release_later, self.run, caller.weights.address
-        )
-
-    def join(self, answer: Answer, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
-        """The answer's tensors, then the overwritten ones, as part of this process's graph."""
-        if not (torch.is_grad_enabled() and any(each.requires_grad for each in outputs)):
-            self._release.detach()
-            return [each.detach() if each.requires_grad else each for each in outputs]
-        reached = [inputs[place] for place in answer.differentiable]
-        self._input_devices = [each.device for each in reached]
-        self._runs_user_code = answer.runs_user_code
-        for place in answer.hooked:
-            use = SoleUse(inputs[place], _label(self._path))
-            weakref.finalize(self, use.handle.remove)
-            if place in answer.differentiable:
-                self._sole_uses[answer.differentiable.index(place)] = use
-        return attach(reached, outputs, self)
-
-    def __call__(
-        self, gradients: Sequence[Tensor | None], reaches_weights: bool, keeps_graph: bool
-    ) -> list[Tensor | None]:
-        if all(gradient is None for gradient in gradients):
-            return [None] * len(self._input_devices)
-        refuse_transforms(gradients, _label(self._path))
-        # The worker takes one backward at a time, so it alone can tell which of two came too late.
-        kept, claims, weights = self._caller.results, list[Claim](), self._caller.weights
-        kept.note_passed_to(weights.address, gradients)
-        weights.workers.await_turn(self._caller.inventory.parameters_under(self._path))
-        found = self._caller.backward(
-            Backward(
-                self.run,
-                self._path,
-                [
-                    None if each is None else kept.to_send(readable(each), claims)
-                    for each in gradients
-                ],
-                reaches_weights,
-                keeps_graph,
-                torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled(),
-                current_settings(),
-                kept.keeping(self._path, "backward"),
-                self._caller.trainable_under(self._path),
-            ),
-            self._runs_user_code,
-        )
-        if not keeps_graph:
-            self._release.detach()
-        for watched, gradient in zip(self.keeping, found.of_results, strict=True):
-            if (result := watched()) is not None and gradient is not None:
-                result.grad = adapt(gradient, result.device, result.dtype)
-        results = [
-            None if each is None else adapt(kept.tensor(each, to, (self._path, "backward", at)), to)
-            for at, (each, to) in enumerate(zip(found.of_inputs, self._input_devices, strict=True))
-        ]
-        for place, use in self._sole_uses.items():
-            gradient = results[place]
-            use.gradient = None if gradient is None else gradient.clone()
-        return results
+def _trainable(callee: Callee) -> list[bool]:
+    with as_plain_tensors():
+        return list(map(_requires_grad, callee.parameters))
 
 
 def _overwrite(argument: Tensor, value: Tensor) -> None:
@@ -379,7 +333,3 @@ def _overwrite(argument: Tensor, value: Tensor) -> None:
     is_leaf = argument.is_leaf and argument.requires_grad
     with torch.set_grad_enabled(torch.is_grad_enabled() and not is_leaf):
         argument.copy_(value)
-
-
-def _label(path: str) -> str:
-    return f"module '{path}'" if path else "the remote module"

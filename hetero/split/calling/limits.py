@@ -1,4 +1,4 @@
-"""The parts of autograd that cannot cross to a worker: each is noticed, and refused."""
+"""What cannot cross to a worker, of autograd and of shared memory: each is noticed, and refused."""
 
 from collections.abc import Iterable, Sequence
 
@@ -9,12 +9,14 @@ from torch.autograd import forward_ad
 from torch.utils.hooks import RemovableHandle
 
 from hetero.errors import ModuleError
+from hetero.worker.state.weights import is_plain
 
 _FIX = "leave the module in the caller, or call hetero.gather(model) first"
 
 
 def refuse_transforms(tensors: Iterable[Tensor | None], label: str) -> None:
     """These keep a part of a tensor beside its values, and only the values would be sent."""
+    has_duals = forward_ad._current_level >= 0
     for tensor in tensors:
         if tensor is None:
             continue
@@ -22,7 +24,7 @@ def refuse_transforms(tensors: Iterable[Tensor | None], label: str) -> None:
             what = "a torch.func transform"
         elif _functorch.is_legacy_batchedtensor(tensor):
             what = "is_grads_batched=True or vectorize=True"
-        elif forward_ad.unpack_dual(tensor).tangent is not None:
+        elif has_duals and forward_ad.unpack_dual(tensor).tangent is not None:
             what = "forward-mode differentiation"
         else:
             continue
@@ -58,14 +60,29 @@ class SoleUse:
             )
 
 
-def refuse_buffer_gradient(name: str, gradients: Sequence[Tensor | None], *_: bool) -> list[Tensor]:
-    if gradients[0] is not None:
-        raise ModuleError(
-            f"the buffer '{name}' is part of a graph that does not cross from its worker; detach "
-            "what is stored in it, or keep that in a plain attribute",
-            name,
-        )
-    return []
+def refuse_overlap(arguments: Sequence[Tensor], written: int, label: str) -> None:
+    """The forward has changed the argument in that place, and did not see this in the others."""
+    own = arguments[written]
+    for other in arguments if is_plain(own) else ():
+        if other is not own and is_plain(other) and _share_a_byte(own, other):
+            raise ModuleError(
+                f"{label} changed an argument in place that overlaps another, which its worker has "
+                "as a separate tensor; pass one of them as a clone()"
+            )
+
+
+def _share_a_byte(one: Tensor, other: Tensor) -> bool:
+    if one.untyped_storage() is not other.untyped_storage():
+        return False
+    marks = torch.zeros(one.untyped_storage().nbytes(), dtype=torch.bool, device="cpu")
+
+    def bytes_of(tensor: Tensor) -> Tensor:
+        size = tensor.itemsize
+        strides = [*(stride * size for stride in tensor.stride()), 1]
+        return marks.as_strided([*tensor.shape, size], strides, tensor.storage_offset() * size)
+
+    bytes_of(one).fill_(True)
+    return bool(bytes_of(other).any())
 
 
 def _are_equal(one: Tensor, other: Tensor) -> bool:

@@ -1,40 +1,42 @@
-"""What passes between a caller and a worker: calls and their answers."""
+"""What passes between a caller and a worker in a forward and in a backward.
 
-from collections.abc import Mapping
-from typing import NamedTuple
+A message is MessagePack, and its tensors travel beside it. A field at its default is left out, so
+a behaviour that a call does not use costs it nothing.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from msgspec import Struct, msgpack
+from torch import Tensor
 
-from hetero.split.calling.modes import Modes
+from hetero.split.results.held import KeepRule
 from hetero.split.results.kept_tensors import Kept
-from hetero.split.sharing.pickling import SharedObjects
-from hetero.storage.state_dicts import TensorInfo
-from hetero.worker.state.weights import Weights
+from hetero.split.sharing.inventory import Paths
+from hetero.split.weights.hosted import BufferState
+
+Slot = int | Kept | None
+"""A tensor in a message: its place among those beside it, or else its handle on a worker."""
 
 
-class Keeping(NamedTuple):
-    """Which of a call's results stay on the worker."""
-
-    above: int | None  # bytes; None if none may
-    but: tuple[int, ...] = ()  # places among the results
-
-
-class Call(NamedTuple):
-    """`data` holds the arguments, and the attributes that the caller has changed."""
-
-    run: int
-    path: str
-    data: bytes
-    tensors: list[Tensor | Kept]
-    modes: Modes
-    dtype: torch.dtype | None
-    trainable: list[bool]  # for each parameter of the module
-    keeping: Keeping
-    mirror: int | None  # the handle of the objects that `data` names by number
+class Forward(Struct, array_like=True, omit_defaults=True, gc=False):
+    id: int
+    paths: Paths
+    pickled: bytes  # the arguments, and the attributes that the caller has changed
+    tensors: list[Slot]
+    trainable: list[bool]  # for each parameter of the modules
+    keep: KeepRule
+    settings: bytes
+    default_dtype: torch.dtype
+    has_grad: bool = False
+    is_inference: bool = False
+    mirror: int | None = None  # the handle of the objects that `pickled` names by number
+    random_state: bytes | None = None  # unless it is the one that was last sent
+    dtype: torch.dtype | None = None  # that the modules keep to
 
 
-class Mirrored(NamedTuple):
+class Mirrored(Struct, array_like=True, gc=False):
     """The mirror that the worker holds after a call. The counts let the caller check its own."""
 
     handle: int
@@ -43,101 +45,78 @@ class Mirrored(NamedTuple):
     tensors: int
 
 
-class Held(NamedTuple):
-    """A tensor that the worker keeps for the caller. Two that are alike in all else are one."""
+class Recorded(Struct, array_like=True, gc=False):
+    """What the caller must know of the graph that a forward has left on the worker."""
 
-    handle: int
-    info: TensorInfo
-    layout: torch.layout
-    memory: tuple[object, ...]
-
-
-class BufferState(NamedTuple):
-    info: TensorInfo | None
-    is_saved: bool
-    has_graph: bool
-    replaced: Held | None = None  # the tensor that had this name before
-
-
-class Answer(NamedTuple):
-    """`data` holds the result, the changes made to arguments, and those made to attributes."""
-
-    data: bytes
-    tensors: list[Tensor | Kept]
-    overwritten: dict[int, Tensor]  # new values for the call's tensors, by place
     differentiable: list[int]  # the places of the call's tensors that gradients may reach
-    buffers: dict[str, BufferState]  # those that are new, replaced or reshaped
-    random_state: bytes | None
+    hooked: list[int]  # those on which the forward put a hook
+    retained: list[int]  # those on which it called `retain_grad`
+    results_with_grad: list[int]  # the places of the answer's tensors whose `.grad` a backward sets
     sources: dict[int, list[int]]  # for each of several results, those that it was computed from
-    hooked: list[int]  # the places of the call's tensors on which the forward put a hook
-    retaining: list[int]  # those on which it called `retain_grad`
-    thawed: list[int]  # those on which it called `requires_grad_`
-    keeping: list[int]  # the places of the answer's tensors whose `.grad` a backward sets
     runs_user_code: bool  # in its backward: a hook, or a custom autograd function
-    mirrored: Mirrored | None
 
 
-class Backward(NamedTuple):
-    run: int
-    path: str
-    gradients: list[Tensor | Kept | None]
+class Answer(Struct, array_like=True, omit_defaults=True, gc=False):
+    pickled: bytes  # the result, the changes made to arguments, and those made to attributes
+    tensors: list[Slot]
+    mirrored: Mirrored | None = None
+    recorded: Recorded | None = None
+    random_state: bytes | None = None  # if it drew numbers
+    overwritten: dict[int, int] = {}  # slots with new values for the call's tensors, by place
+    unfrozen: list[int] = []  # the places of those on which it called `requires_grad_`
+
+
+class Backward(Struct, array_like=True, gc=False):
+    id: int  # of its forward
+    paths: Paths
+    gradients: list[Slot]
+    trainable: list[bool]  # as they are now: a call since the forward may have left them otherwise
+    keep: KeepRule
+    settings: bytes
     reaches_weights: bool
     keeps_graph: bool
     checks_nan: bool
-    settings: bytes
-    keeping: Keeping
-    trainable: list[bool]  # as they are now: a call since the forward may have left them otherwise
 
 
-class ModuleState(NamedTuple):
+class Gradients(Struct, array_like=True, gc=False):
+    of_inputs: list[Slot]
+    of_results: list[Slot]  # for `Recorded.results_with_grad`
+
+
+class Surroundings(NamedTuple):
     """What a backward that runs the user's code can see and change, besides gradients."""
 
-    data: bytes  # the attributes that have changed
+    pickled: bytes  # the attributes that have changed
     tensors: list[Tensor]
     random_state: bytes | None
     buffers: dict[str, BufferState]
 
 
-class Gradients(NamedTuple):
-    of_inputs: list[Tensor | Kept | None]
-    of_results: list[Tensor | None]  # for the answer's `keeping`
-    module_state: ModuleState | None
+def to_slots(values: Iterable[Tensor | Kept | None], beside: list[Tensor]) -> list[Slot]:
+    """The tensors among them are added to `beside`."""
+    slots: list[Slot] = []
+    for value in values:
+        if value is None or isinstance(value, Kept):
+            slots.append(value)
+        else:
+            slots.append(len(beside))
+            beside.append(value)
+    return slots
 
 
-class Inventory:
-    """What one worker holds, listed alike on both sides."""
-
-    def __init__(self, roots: Mapping[str, nn.Module]) -> None:
-        self.roots = roots
-        self.modules = {
-            path: module
-            for prefix, root in roots.items()
-            for path, module in root.named_modules(prefix=prefix)
-        }
-        self.paths = {id(module): path for path, module in reversed(self.modules.items())}
-        self.parameters = Weights(roots).parameters()
-        self.buffers = Weights(roots).buffers()
-        self.weights: dict[str, Tensor] = {**self.parameters, **self.buffers}
-        self.shared = SharedObjects([*self.modules.values(), *self.weights.values()])
-        self._families = {
-            path: (
-                [self.paths[id(each)] for each in module.modules()],
-                list(module.parameters()),
-                list(module.modules()),
-            )
-            for path, module in self.modules.items()
-        }
-
-    def paths_under(self, path: str) -> list[str]:
-        """The module's own path first, then those of its descendants."""
-        return self._families[path][0]
-
-    def modules_under(self, path: str) -> list[nn.Module]:
-        return self._families[path][2]
-
-    def parameters_under(self, path: str) -> list[nn.Parameter]:
-        return self._families[path][1]
+def from_slots(slots: Iterable[Slot], beside: Sequence[Tensor]) -> list[Any]:
+    return [beside[slot] if isinstance(slot, int) else slot for slot in slots]
 
 
-def info_of(tensor: Tensor) -> TensorInfo:
-    return tensor.dtype, tuple(tensor.shape)
+_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if type(dtype) is torch.dtype}
+encode = msgpack.Encoder(enc_hook=str).encode
+
+
+def _dtype_named(_: type, name: str) -> torch.dtype:
+    return _DTYPES[name]
+
+
+decode_forward = msgpack.Decoder(Forward, dec_hook=_dtype_named).decode
+decode_answer = msgpack.Decoder(Answer, dec_hook=_dtype_named).decode
+decode_backward = msgpack.Decoder(Backward, dec_hook=_dtype_named).decode
+decode_gradients = msgpack.Decoder(Gradients, dec_hook=_dtype_named).decode

@@ -6,18 +6,25 @@ sides list those objects in the same order, and a call then names them by number
 saving: whenever the caller has changed or read a part, the argument crosses anew.
 """
 
+import time
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
 from functools import lru_cache
 from itertools import chain
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from hetero.split.calling.messages import Mirrored
+from hetero.split.results.kept_results import Claim, KeptResults
 from hetero.split.sharing.changes import Contents, Fingerprint, are_identical
 
 _CONSTANTS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
+_IDLE_SECONDS = 0.05  # a mirror keeps the caller's objects alive, and so their tensors
+_claim_of = attrgetter("source.claim")  # None once the tensor has been read
 
 
 class _Part:
@@ -42,7 +49,7 @@ class _Part:
                 self.children.append(item)
 
 
-Stay = Callable[[Sequence[Tensor]], bool]
+Stay = Callable[[list[Tensor]], bool]
 """Whether all these tensors stay on workers. A mirror can hold no other kind."""
 
 
@@ -66,12 +73,16 @@ class Mirror:
                 parts |= found
         return cls(roots, parts) if roots else None
 
+    def contents(self) -> list[Any]:
+        """All that a call names by number."""
+        return self.tensors + self.objects
+
     def is_for(self, arguments: Iterable[Any]) -> bool:
         return set(map(id, self.roots)) <= set(map(id, arguments))
 
     def changed(self) -> list[Any]:
-        parts = {self._parts[id(each)]: None for each in self._fingerprint.suspects()}
-        return [each.value for each in parts if not each.contents.is_same(Contents.of(each.value))]
+        parts = {self._parts[id(suspect)]: None for suspect in self._fingerprint.suspects()}
+        return [part.value for part in parts if not part.contents.is_same(Contents.of(part.value))]
 
     def follow(self, changed: Sequence[Any], stay: Stay) -> bool:
         """Take in the changes to these objects. False if it must be made anew."""
@@ -80,12 +91,82 @@ class Mirror:
                 new = self._parts[id(value)] = _Part(value)
                 if not (are_identical(old.children, new.children) and stay(new.tensors)):
                     return False
-        self._fingerprint.update([each for each in changed if id(each) in self._parts])
+        self._fingerprint.update([value for value in changed if id(value) in self._parts])
         self._list_tensors()
         return True
 
     def _list_tensors(self) -> None:
         self.tensors = list(chain.from_iterable([part.tensors for part in self._parts.values()]))
+
+
+class CallersMirror(NamedTuple):
+    mirror: Mirror
+    claim: Claim  # on the worker's
+    is_inference: bool
+    expires: float
+
+    def contents(self) -> list[Any]:
+        return self.mirror.contents()
+
+
+class MirrorSlot:
+    """Passes the caller's mirror from one call to the next, if that comes soon.
+
+    A call takes the mirror out, so one that fails or overlaps another leaves none behind.
+    """
+
+    def __init__(self, results: KeptResults, address: str) -> None:
+        self._results = results
+        self._address = address
+        self._slot: deque[CallersMirror] = deque(maxlen=1)
+        slot = self._slot  # the driver's thread must not keep the model alive
+        results.workers.caller.at_each_tick.append(lambda: _expire(slot))
+
+    def take(
+        self, arguments: Sequence[Any], claims: list[Claim], has_grad: bool, is_inference: bool
+    ) -> CallersMirror | None:
+        """The last call's, if the worker's copies of these arguments are still right."""
+        try:
+            last = self._slot.pop()
+        except IndexError:
+            return None
+        if has_grad or is_inference != last.is_inference:
+            return None
+        if not last.mirror.is_for(arguments) or last.mirror.changed():
+            return None
+        claims += (own := list(map(_claim_of, last.mirror.tensors)))
+        return last if all(own) else None
+
+    def put(
+        self,
+        told: Mirrored,
+        old: CallersMirror | None,
+        arguments: Sequence[Any],
+        changed: list[Any],
+        is_inference: bool,
+    ) -> None:
+        """Do as the worker has done, once the call's changes have been repeated here."""
+
+        def stay(tensors: Sequence[Any]) -> bool:
+            return self._results.claim(tensors, [])
+
+        mirror: Mirror | None
+        if old is not None and old.claim.handle == told.handle:
+            mirror, claim = old.mirror if old.mirror.follow(changed, stay) else None, old.claim
+        else:
+            claim = Claim(self._results.workers, self._address, told.handle)
+            mirror = Mirror.around([arguments[place] for place in told.roots], stay)
+        if mirror and (len(mirror.objects), len(mirror.tensors)) == (told.objects, told.tensors):
+            expires = time.monotonic() + _IDLE_SECONDS
+            self._slot.append(CallersMirror(mirror, claim, is_inference, expires))
+
+    def clear(self) -> None:
+        self._slot.clear()
+
+
+def _expire(slot: deque[CallersMirror]) -> None:
+    if any(waiting.expires < time.monotonic() for waiting in list(slot)):
+        slot.clear()
 
 
 def _parts_of(argument: Any, stay: Stay) -> dict[int, _Part]:

@@ -5,9 +5,10 @@ attributes, `isinstance`, hooks, ties and the order of `parameters()` all stay a
 """
 
 import functools
-import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from itertools import groupby
 from typing import Any, NamedTuple, Protocol, Self
 
 import torch
@@ -15,15 +16,14 @@ from torch import Tensor, nn
 
 from hetero.errors import SpecError
 from hetero.runtime.autograd import OnWorkers
+from hetero.split.calling import loops
 from hetero.split.calling.caller import ModuleCaller
-from hetero.split.calling.messages import info_of
 from hetero.split.sharing.attributes import PROXY_ATTRIBUTE, Wrapped
+from hetero.split.sharing.inventory import Callee
 from hetero.split.split_workers import SplitWorkers
 from hetero.split.weights.remote_tensors import (
     RemoteTensor,
-    RemoteView,
 )
-from hetero.storage.state_dicts import check_fit
 
 
 class SplitModel(Protocol):
@@ -39,7 +39,7 @@ class SplitModel(Protocol):
 class ProxyLocation(NamedTuple):
     split: SplitModel | None  # None within a pipeline, which owns the workers
     caller: ModuleCaller
-    path: str
+    callee: Callee
 
 
 class Proxy(OnWorkers):
@@ -49,7 +49,7 @@ class Proxy(OnWorkers):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Slicing a container makes another of its class, which has no place on any worker."""
-        return cls._original_class(*args, **kwargs)
+        return _CHAINING.get(cls._original_class, cls._original_class)(*args, **kwargs)
 
     def close(self) -> None:
         """End the workers of the split that this module is part of."""
@@ -112,46 +112,78 @@ def make_proxy(module: nn.Module, place: ProxyLocation, undo: ExitStack) -> None
 def proxy_class(original: Any) -> type[Proxy]:
     @functools.wraps(original.forward)  # transformers reads the signature
     def forward(self: Proxy, /, *args: Any, **kwargs: Any) -> Any:
-        _, caller, path = location_of(self)
-        if caller.has_hooks_below(path) or caller.caches_parametrizations(path):
-            # Hooks are the caller's code, so the calls that they watch must start from here.
+        _, caller, callee = vars(self)[PROXY_ATTRIBUTE]
+        if caller.must_run_here(callee):
             return original.forward(self, *args, **kwargs)
         call = torch.compiler.disable(caller.call) if torch.compiler.is_compiling() else caller.call
         try:
-            return call(path, args, kwargs)
+            return call(callee, args, kwargs)
         except Wrapped as wrapped:
             caller.warn_of_wrapper(str(wrapped))
         return original.forward(self, *args, **kwargs)  # the wrapper exists only here
 
-    # Libraries save a model's class by name, and key their tables by it.
-    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
-    made: Any = type(original.__name__, (Proxy, original), {**names, "_original_class": original})
+    bases = Proxy, _CHAINING.get(original, original)
+    made: Any = type(original.__name__, bases, _names_of(original) | {"_original_class": original})
     made.forward = forward  # only now, as `__init_subclass__` may wrap what it finds
     return made
 
 
-def save_plain_tensors(module: nn.Module, state_dict: Any, prefix: str, _: Any) -> None:
-    """A `state_dict` hook. The names of a tied weight get one tensor, as savers look for that."""
-    for name, weight in (*module._parameters.items(), *module._buffers.items()):
-        key = prefix + name
-        view = state_dict.get(key)
-        if isinstance(view, RemoteView) and isinstance(weight, RemoteTensor):
-            location = weight.location
-            earlier_key, earlier = location.last_saved or (key, lambda: None)
-            tensor = earlier()
-            if tensor is None or state_dict.get(earlier_key) is not tensor:
-                tensor = location.weights.exports.add(view.cache.reference, view.cache.values)
-                location.last_saved = key, weakref.ref(tensor)
-            state_dict[key] = tensor
+def _names_of(original: type) -> dict[str, Any]:
+    """Libraries save a model's class by name, and key their tables by it."""
+    return {"__module__": original.__module__, "__qualname__": original.__qualname__}
 
 
-def check_shapes_first(module: nn.Module, state_dict: Any, prefix: str, *_: Any) -> None:
-    """A `load_state_dict` hook. torch would load all that fits, and only then complain."""
-    held = {
-        name: info_of(weight)
-        for named in (module.named_parameters, module.named_buffers)
-        for name, weight in named(prefix.removesuffix("."), remove_duplicate=False)
-        if not nn.parameter.is_lazy(weight)
-    }
-    given = {name: info_of(each) for name, each in state_dict.items() if isinstance(each, Tensor)}
-    check_fit(given, held, "the state dict", strict=False)
+def let_loops_chain(model: nn.Module, undo: ExitStack) -> None:
+    """For the containers that stay in the caller, since their blocks are on several workers."""
+    for module in model.modules():
+        if type(module) in _CHAINING and any(isinstance(m, Proxy) for m in module.children()):
+            undo.callback(setattr, module, "__class__", type(module))
+            module.__class__ = _CHAINING[type(module)]
+
+
+def _chaining(original: Any) -> Any:
+    """A container that gives a loop which only chains its blocks one call for each worker."""
+
+    def iterate(self: nn.Module) -> Iterator[Any]:
+        blocks = original.__iter__(self)
+        if torch.compiler.is_compiling() or torch.is_grad_enabled():
+            return blocks
+        return _in_runs(blocks) if loops.is_chain(sys._getframe(1)) else blocks
+
+    def pickle_as_original(self: nn.Module, protocol: int) -> Any:
+        return object.__new__, (original,), self.__getstate__()
+
+    members = {"__iter__": iterate, "__reduce_ex__": pickle_as_original}
+    return type(original.__name__, (original,), _names_of(original) | members)
+
+
+def _in_runs(blocks: Iterable[nn.Module]) -> Iterator[Callable[..., Any]]:
+    for caller, run in groupby(blocks, _caller_of_plain_block):
+        members = list(run)
+        if caller is None or len(members) == 1:
+            yield from members
+        else:
+            yield functools.partial(_call_in_turn, caller, members)
+
+
+def _caller_of_plain_block(block: nn.Module) -> ModuleCaller | None:
+    """None unless calling the block does the same on its worker as here."""
+    if not isinstance(block, Proxy) or "forward" in vars(block) or block._compiled_call_impl:
+        return None
+    caller = location_of(block).caller
+    return caller if caller.dtype is None else None
+
+
+def _call_in_turn(
+    caller: ModuleCaller, blocks: list[nn.Module], value: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    callee = caller.inventory.callee(tuple(location_of(b).callee.paths[0] for b in blocks))
+    if not caller.must_run_here(callee, with_own_hooks=True):
+        with suppress(Wrapped):
+            return caller.call(callee, (value, *args), kwargs)
+    for block in blocks:
+        value = block(value, *args, **kwargs)
+    return value
+
+
+_CHAINING: dict[type, Any] = {kind: _chaining(kind) for kind in (nn.ModuleList, nn.Sequential)}

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from hetero.adapters import adapt
 from hetero.errors import SpecError, summarize
-from hetero.split.calling.host import ModuleHost
-from hetero.split.calling.messages import Inventory, info_of
+from hetero.split.calling.host import host_modules
 from hetero.split.calling.proxies import proxy_class
-from hetero.split.results.held import HeldTensors
+from hetero.split.results.held import info_of
+from hetero.split.sharing.inventory import Inventory
 from hetero.split.sharing.pickling import SharedObjects
 from hetero.storage.state_dicts import TensorInfo
 from hetero.worker.gpu_modules import prepare_for_gpu
@@ -82,5 +82,4 @@ def install(worker: Worker, delivery: Delivery) -> None:
     if context.is_on_gpu:
         prepare_for_gpu(roots.values(), context.device)
     context.weights.replace(roots)
-    worker.add_part(held := HeldTensors(worker))
-    worker.add_part(ModuleHost(context, held, roots))
+    host_modules(worker, roots)

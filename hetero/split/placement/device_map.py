@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_leaves
 from hetero.errors import SpecError, did_you_mean
 from hetero.runtime.autograd import OnWorkers
 from hetero.spec.fields import canonical_device
-from hetero.split.sharing.attributes import dotted, plain_attributes
+from hetero.split.sharing.attributes import plain_attributes
+from hetero.split.sharing.inventory import dotted
 from hetero.split.weights.remote_tensors import RemoteTensor
 
 Roots = dict[str, nn.Module]

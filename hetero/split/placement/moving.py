@@ -11,22 +11,21 @@ from torch import nn
 
 from hetero.errors import HeteroError, StorageError
 from hetero.split.calling.caller import ModuleCaller
-from hetero.split.calling.host import ModuleHost
-from hetero.split.calling.messages import Inventory
 from hetero.split.calling.proxies import (
     Proxy,
     ProxyLocation,
     SplitModel,
-    check_shapes_first,
     close,
+    let_loops_chain,
     make_proxy,
-    save_plain_tensors,
 )
 from hetero.split.placement.delivery import Delivery, delivery_of, install
 from hetero.split.placement.device_map import Roots
 from hetero.split.recovery import Recovery
 from hetero.split.results.kept_results import KeptResults
+from hetero.split.sharing.inventory import Inventory
 from hetero.split.split_workers import SplitOptions, SplitWorkers
+from hetero.split.weights.hosted import HostedWeights
 from hetero.split.weights.plain_optimizers import watch_for_plain_optimizers
 from hetero.split.weights.remote_tensors import (
     Location,
@@ -36,6 +35,7 @@ from hetero.split.weights.remote_tensors import (
     make_remote_tensor,
 )
 from hetero.split.weights.remote_weights import RemoteWeights
+from hetero.split.weights.state_dict_hooks import check_shapes_first, save_plain_tensors
 from hetero.split.weights.views import views_in
 
 logger = logging.getLogger(__name__)
@@ -154,11 +154,12 @@ class Split:
             caller.weights.write(caller.inventory.weights)
             for name, parameter in caller.inventory.parameters.items():
                 if parameter.grad is not None:
-                    caller.weights.call(ModuleHost.set_gradient, name, parameter.grad, False)
+                    caller.weights.call(HostedWeights.set_gradient, name, parameter.grad, False)
 
     def _hollow_out(self, model: nn.Module, views: Mapping[int, list[torch.Tensor]]) -> None:
         for caller in self._callers:
             hollow_out(caller, self, views, self._undo)
+        let_loops_chain(model, self._undo)
         warn_of_ties(model, "")
         for module in model.modules():
             if isinstance(module, Proxy) or _remote_parameters(module):
@@ -183,7 +184,9 @@ def hollow_out(
             make_remote_tensor(weight, Location(caller.weights, name))
             _make_views(views.get(id(weight), []), weight, values)
     for path in inventory.paths.values():
-        make_proxy(inventory.modules[path], ProxyLocation(split, caller, path), undo)
+        make_proxy(
+            inventory.modules[path], ProxyLocation(split, caller, inventory.callee((path,))), undo
+        )
 
 
 def warn_of_ties(model: nn.Module, prefix: str) -> None:

@@ -1,22 +1,38 @@
-"""The worker's side of references and kept results: what it holds until the caller lets go."""
+"""The tensors that a worker holds for its caller, under handles, until the caller lets go."""
 
 import itertools
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
+from hetero.compat import storage_id
 from hetero.errors import WorkerLostError
-from hetero.split.calling.messages import Held, Keeping, info_of
 from hetero.split.results.kept_tensors import Kept
-from hetero.split.sharing.changes import version_of
-from hetero.storage.state_dicts import ChunkedStateDict, Piece
+from hetero.storage.state_dicts import ChunkedStateDict, Piece, TensorInfo
 from hetero.worker.worker import Worker
 
-_REMEMBERED_CALLS = 64
+_REMEMBERED_HANDLES = 1 << 14
+
+
+class KeepRule(Struct, array_like=True, gc=False):
+    """Which of a call's results stay on the worker."""
+
+    above: int | None  # bytes; None if none may
+    but: tuple[int, ...] = ()  # places among the results
+
+
+class Held(NamedTuple):
+    """A weight's memory, or its gradient's. Two that are alike but for the handle are one."""
+
+    handle: int
+    info: TensorInfo
+    layout: torch.layout
+    memory: tuple[object, ...]
 
 
 class HeldTensors:
@@ -26,30 +42,28 @@ class HeldTensors:
         self._held = worker.context.held
         self._ask = worker.ask
         self._handles = itertools.count(-time.time_ns(), -1)  # unlike any of its predecessors'
-        self._recent: deque[tuple[int, list[int]]] = deque(maxlen=_REMEMBERED_CALLS)
+        self._recent: deque[tuple[int | None, int]] = deque(maxlen=_REMEMBERED_HANDLES)
 
-    def hold(self, value: Any, run: int | None = None) -> int:
+    def hold(self, value: Any, call_id: int | None = None) -> int:
         handle = next(self._handles)
         self._held[handle] = value
-        if run is not None:
-            if not self._recent or self._recent[-1][0] != run:
-                self._recent.append((run, []))
-            self._recent[-1][1].append(handle)
+        self._recent.append((call_id, handle))
         return handle
 
-    def keep(self, results: Sequence[Any], keeping: Keeping, run: int) -> list[Any]:
+    def keep(self, results: Sequence[Any], rule: KeepRule, call_id: int) -> list[Any]:
         """The results, with a `Kept` in the place of each tensor that is to stay here."""
-        return [
-            self._kept(each, run)
-            if at not in keeping.but and self._stays(each, keeping.above)
-            else each
-            for at, each in enumerate(results)
-        ]
+        answered = list(results)
+        for place, tensor in enumerate(results) if rule.above is not None else ():
+            if place not in rule.but and self._can_keep(tensor) and tensor.nbytes > rule.above:
+                has_graph, memory = tensor.requires_grad, tensor.untyped_storage().nbytes()
+                handle = self.hold(tensor.detach() if has_graph else tensor, call_id)
+                answered[place] = Kept(self.address, handle, *info_of(tensor), memory, has_graph)
+        return answered
 
-    def drop_results(self, run: int) -> None:
+    def drop_results(self, call_id: int) -> None:
         """The caller was interrupted, and never learnt their handles."""
-        for handles in (handles for each, handles in self._recent if each == run):
-            for handle in handles:
+        for maker, handle in self._recent:
+            if maker == call_id:
                 self._held.pop(handle, None)
 
     def fetch(self, kept: Kept) -> Tensor:
@@ -62,11 +76,12 @@ class HeldTensors:
         handle = self.hold(tensor)
         if tensor.is_sparse:
             return Held(handle, info_of(tensor), tensor.layout, (id(tensor),))
-        memory = tensor.untyped_storage()._cdata, tensor.storage_offset(), *tensor.stride()
+        memory = storage_id(tensor), tensor.storage_offset(), *tensor.stride()
         return Held(handle, info_of(tensor), tensor.layout, memory)
 
     def version(self, handle: int) -> int:
-        return version_of(self.whole(handle))
+        tensor = self.whole(handle)
+        return 0 if tensor.is_inference() else tensor._version
 
     def read(self, handle: int, pieces: list[Piece]) -> list[Tensor]:
         return alone(self.whole(handle)).read(pieces)
@@ -88,19 +103,16 @@ class HeldTensors:
     def write_whole(self, handle: int, values: Tensor) -> None:
         self.whole(handle).copy_(values)
 
-    def _stays(self, tensor: Any, above: int | None) -> bool:
-        if above is None or type(tensor) is not Tensor or tensor.device != self._device:
+    def _can_keep(self, tensor: Any) -> bool:
+        if type(tensor) is not Tensor or tensor.device != self._device:
             return False
-        is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-        return is_dense and tensor.nbytes > above
-
-    def _kept(self, tensor: Tensor, run: int) -> Kept:
-        has_graph = tensor.requires_grad
-        handle = self.hold(tensor.detach() if has_graph else tensor, run)
-        memory = tensor.untyped_storage().nbytes()
-        return Kept(self.address, handle, *info_of(tensor), memory, has_graph)
+        return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
 def alone(tensor: Tensor) -> ChunkedStateDict:
     """One tensor, to be read or written in pieces."""
     return ChunkedStateDict({"": tensor})
+
+
+def info_of(tensor: Tensor) -> TensorInfo:
+    return tensor.dtype, tuple(tensor.shape)

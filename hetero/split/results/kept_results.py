@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from hetero.adapters import adapt
-from hetero.split.calling.messages import Keeping
 from hetero.split.part_workers import PartWorkers
-from hetero.split.results.held import HeldTensors
+from hetero.split.results.held import HeldTensors, KeepRule
 from hetero.split.results.kept_tensors import Kept, KeptTensor, Source
 from hetero.worker.tasks.schedule import Direction
 
@@ -19,8 +19,10 @@ SMALL_BYTES = 2048
 # A program that only collects its results must not fill a GPU with them.
 MOST_UNUSED_BYTES = 1 << 30
 
-Origin = tuple[str, Direction, int]
-"""The path of the module that made a result, and its place among that call's results."""
+Maker = tuple[tuple[str, ...], Direction]
+"""The paths of the modules whose call made a result."""
+Origin = tuple[Maker, int]
+"""With the result's place among that call's."""
 
 
 class KeptResults:
@@ -28,12 +30,11 @@ class KeptResults:
         self.workers = workers
         self.unused_bytes = 0  # of those that have been neither read nor passed on
         self._sources: weakref.WeakSet[_OnWorker] = weakref.WeakSet()
-        self._needed: dict[tuple[str, Direction], tuple[int, ...]] = {}
+        self._needed: dict[Maker, tuple[int, ...]] = {}
 
-    def keeping(self, path: str, direction: Direction) -> Keeping:
-        """For the next call of a module."""
+    def rule_for(self, maker: Maker) -> KeepRule:
         may_keep = self.workers.keeps_results and self.unused_bytes < MOST_UNUSED_BYTES
-        return Keeping(SMALL_BYTES if may_keep else None, self._needed.get((path, direction), ()))
+        return KeepRule(SMALL_BYTES if may_keep else None, self._needed.get(maker, ()))
 
     def tensor(self, result: Tensor | Kept, device: torch.device, origin: Origin) -> Tensor:
         if not isinstance(result, Kept):
@@ -44,21 +45,21 @@ class KeptResults:
 
     def note_passed_to(self, address: str, arguments: Iterable[Any]) -> None:
         """One that is only an item of an argument, as in a cache, may never be used there."""
-        for each in arguments if self.workers.learns_to_send else ():
-            source = each.source if type(each) is KeptTensor else None
+        for argument in arguments if self.workers.learns_to_send else ():
+            source = argument.source if type(argument) is KeptTensor else None
             if type(source) is _OnWorker and source.kept.address != address:
                 self.note_needed(source.origin)
 
     def note_needed(self, origin: Origin) -> None:
         """Outside the worker that made it."""
-        path, direction, place = origin
-        if self.workers.learns_to_send and place not in (known := self._needed.get(origin[:2], ())):
-            self._needed[path, direction] = (*known, place)
+        maker, place = origin
+        if self.workers.learns_to_send and place not in (known := self._needed.get(maker, ())):
+            self._needed[maker] = (*known, place)
 
     def to_send(self, tensor: Tensor, claims: "list[Claim]") -> Tensor | Kept:
         """The tensor, or else its handle, which is valid for as long as `claims` lives."""
         if type(tensor) is KeptTensor and self.claim([tensor], claims):
-            return tensor.source.kept._replace(requires_grad=tensor.requires_grad)
+            return replace(tensor.source.kept, requires_grad=tensor.requires_grad)
         return tensor
 
     def claim(self, tensors: Iterable[Any], claims: "list[Claim]") -> bool:

@@ -7,16 +7,17 @@ too. The tensor then takes in the data and stays the same object, with the same 
 import copy
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 _undispatched = torch._C._DisableTorchDispatch
 
 
-class Kept(NamedTuple):
+class Kept(Struct, array_like=True, gc=False):
     """Crosses in the place of a tensor."""
 
     address: str  # of the worker that holds it

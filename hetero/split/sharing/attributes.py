@@ -1,10 +1,10 @@
 """Keeps the plain attributes of a worker's modules the same there and in the caller.
 
 `training` is one, as is a dropout rate that the caller lowers, or an auxiliary loss that a forward
-leaves on its module for the parent to read. Each call carries the changes, in both directions.
+leaves on its module for the parent to read. A call carries only the changes, in both directions.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from hetero.split.sharing.changes import (
     version_of,
 )
 from hetero.split.sharing.hugging_face import HOOKS_INSTALLED_FLAG
+from hetero.split.sharing.inventory import Callee, Inventory, Paths, dotted
 from hetero.split.sharing.pickling import SharedObjects
 
 PROXY_ATTRIBUTE = "_hetero_place"
@@ -51,79 +52,45 @@ class _Watch:
     def __init__(self, value: Any, shared: SharedObjects) -> None:
         self.value = value
         parts = [part for part in parts_of(value, (nn.Module, np.ndarray)) if part not in shared]
-        self._versions = [(part, version_of(part)) for part in parts if isinstance(part, Tensor)]
+        self.versions = [(part, version_of(part)) for part in parts if isinstance(part, Tensor)]
         self.objects = [part for part in parts if not isinstance(part, Tensor)]
-        self._snapshot = Snapshot(self.objects)
-        self._has_parts = bool(parts)
+        self.snapshot = Snapshot(self.objects)
 
-    def was_changed_in_place(self) -> bool:
-        return self._has_parts and (self.has_changed_tensors() or bool(self._snapshot.changes()))
-
-    @property
-    def has_tensors(self) -> bool:
-        return bool(self._versions)
-
-    def has_changed_tensors(self) -> bool:
-        return any(version_of(tensor) != version for tensor, version in self._versions)
-
-    def has_live_tensors(self) -> bool:
-        """Part of a graph, or another worker's weight: an input of every call."""
-        return self._has_parts and any(
-            tensor.requires_grad or type(tensor) not in (Tensor, KeptTensor)
-            for tensor, _ in self._versions
-        )
-
-
-class _Unchanged(NamedTuple):
-    """Saves going through a module's attributes one by one, for as long as none changes."""
-
-    fingerprint: Fingerprint
-    with_tensors: list[_Watch]
-
-    def still_holds(self, with_live_tensors: bool) -> bool:
-        return not self.fingerprint.suspects() and not any(
-            watch.has_changed_tensors() or (with_live_tensors and watch.has_live_tensors())
-            for watch in self.with_tensors
+    def has_tensors_to_send(self, with_graphs: bool) -> bool:
+        """One that is part of a graph, or another worker's weight, is an input of every forward."""
+        return any(
+            version_of(tensor) != version
+            or (with_graphs and (tensor.requires_grad or type(tensor) not in (Tensor, KeptTensor)))
+            for tensor, version in self.versions
         )
 
 
 class Attributes:
-    def __init__(self, modules: Mapping[str, nn.Module], shared: SharedObjects) -> None:
-        self._modules = modules
-        self._shared = shared
-        self._unchanged: dict[str, _Unchanged] = {}  # by the first of the paths
+    def __init__(self, inventory: Inventory) -> None:
+        self._modules = modules = inventory.modules
+        self._shared = shared = inventory.shared
         self._members = {path: _members_of(module) for path, module in modules.items()}
         self._watches = {
             path: {name: _Watch(value, shared) for name, value in plain_attributes(module).items()}
             for path, module in modules.items()
         }
+        # These save going through a callee's attributes one by one, for as long as none changes.
+        self._unchanged: dict[Paths, tuple[Fingerprint, list[_Watch]]] = {}
 
-    def changes(self, paths: Sequence[str], with_live_tensors: bool = False) -> list[Change]:
-        """What the other side does not know yet. `note` them once they are on their way.
-
-        `paths` are a module's own, and then those of all its descendants.
-        """
-        unchanged = self._unchanged.get(paths[0])
-        if unchanged is not None and unchanged.still_holds(with_live_tensors):
-            return []
-        found = []
-        for path in paths:
-            self._check_members(path)
-            watches, values = self._watches[path], plain_attributes(self._modules[path])
-            found += [Change(path, name, is_removal=True) for name in watches.keys() - values]
-            for name, value in values.items():
-                watch = watches.get(name)
-                if watch is None or watch.value is not value:
-                    found.append(Change(path, name, value))
-                elif watch.was_changed_in_place() or (
-                    with_live_tensors and watch.has_live_tensors()
-                ):
-                    found.append(Change(path, name, value, is_in_place=True))
+    def changes(self, callee: Callee, with_graphs: bool = False) -> list[Change]:
+        """What the other side does not know yet. `mark_sent` once they are on their way."""
+        if callee.paths in self._unchanged:
+            fingerprint, with_tensors = self._unchanged[callee.paths]
+            if fingerprint.matches() and not (
+                with_tensors and any(w.has_tensors_to_send(with_graphs) for w in with_tensors)
+            ):
+                return []
+        found = [change for path in callee.modules for change in self._of_one(path, with_graphs)]
         if not found:
-            self._note_unchanged(paths)
+            self._take_fingerprint(callee)
         return found
 
-    def note(self, changes: Iterable[Change]) -> None:
+    def mark_sent(self, changes: Iterable[Change]) -> None:
         for path, name, *_ in changes:
             self._unchanged.clear()
             values = vars(self._modules[path])
@@ -132,14 +99,15 @@ class Attributes:
             else:
                 self._watches[path].pop(name, None)
 
-    def doubt(self, changes: Iterable[Change]) -> None:
+    def mark_unsent(self, changes: Iterable[Change]) -> None:
         """These may never have arrived, so report them again."""
         for path, name, *_ in changes:
             self._unchanged.clear()
             self._watches[path][name] = _Watch(object(), self._shared)
 
-    def doubt_all(self) -> None:
-        self.doubt([Change(path, name) for path, names in self._watches.items() for name in names])
+    def mark_all_unsent(self) -> None:
+        watches = self._watches.items()
+        self.mark_unsent([Change(path, name) for path, names in watches for name in names])
 
     def apply(self, changes: list[Change]) -> None:
         """Make the changes that the other side made."""
@@ -154,30 +122,42 @@ class Attributes:
                 refilled.add(id(old))
             else:
                 values[change.name] = change.value
-        self.note(changes)
+        self.mark_sent(changes)
         if refilled:  # many modules may share the object, as they do a model's config
-            self.note(
-                [
-                    Change(path, name)
-                    for path, watches in self._watches.items()
-                    for name, watch in watches.items()
-                    if id(watch.value) in refilled
-                ]
-            )
+            sharing = [
+                Change(path, name)
+                for path, watches in self._watches.items()
+                for name, watch in watches.items()
+                if id(watch.value) in refilled
+            ]
+            self.mark_sent(sharing)
 
-    def _note_unchanged(self, paths: Sequence[str]) -> None:
-        watches = [watch for path in paths for watch in self._watches[path].values()]
-        objects = list({id(each): each for watch in watches for each in watch.objects}.values())
-        for module in map(self._modules.__getitem__, paths):
+    def _of_one(self, path: str, with_graphs: bool) -> list[Change]:
+        self._check_members(path)
+        watches, values = self._watches[path], plain_attributes(self._modules[path])
+        found = [Change(path, name, is_removal=True) for name in watches.keys() - values]
+        for name, value in values.items():
+            watch = watches.get(name)
+            if watch is None or watch.value is not value:
+                found.append(Change(path, name, value))
+            elif (watch.objects and watch.snapshot.changes()) or (
+                watch.versions and watch.has_tensors_to_send(with_graphs)
+            ):
+                found.append(Change(path, name, value, is_in_place=True))
+        return found
+
+    def _take_fingerprint(self, callee: Callee) -> None:
+        watches = [watch for path in callee.modules for watch in self._watches[path].values()]
+        objects = list({id(part): part for watch in watches for part in watch.objects}.values())
+        for module in callee.modules.values():
             objects += module, module._modules, module._parameters
-        with_tensors = [watch for watch in watches if watch.has_tensors]
-        self._unchanged[paths[0]] = _Unchanged(Fingerprint(objects), with_tensors)
+        self._unchanged[callee.paths] = Fingerprint(objects), [w for w in watches if w.versions]
 
     def _check_members(self, path: str) -> None:
         before, now = self._members[path], _members_of(self._modules[path])
         for name in before.keys() | now.keys():
             if (old := before.get(name)) is not (new := now.get(name)):
-                is_wrapped = isinstance(new, nn.Module) and any(e is old for e in new.modules())
+                is_wrapped = isinstance(new, nn.Module) and any(m is old for m in new.modules())
                 raise Wrapped(dotted(path, name)) if is_wrapped else replaced(dotted(path, name))
 
 
@@ -187,10 +167,6 @@ def replaced(name: str) -> ModuleError:
         "change before splitting the model, or after hetero.gather(model)",
         name,
     )
-
-
-def dotted(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
 
 
 def plain_attributes(module: nn.Module) -> dict[str, Any]:

@@ -82,6 +82,11 @@ class Fingerprint:
         self._objects = objects
         self._start_afresh()
 
+    def matches(self) -> bool:
+        """Whether none has changed."""
+        items = gc.get_referents(*self._holders)
+        return are_identical(items, self._items) and self._outline() == self._last_outline
+
     def suspects(self) -> Sequence[Any]:
         items = gc.get_referents(*self._holders)
         if len(items) != len(self._items) or self._outline() != self._last_outline:

@@ -21,7 +21,7 @@ NEED_NO_DATA = {
     torch._has_compatible_shallow_copy_type,
 }
 
-plainly = torch._C.DisableTorchFunctionSubclass
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 """In this context a remote tensor is the empty tensor that it really is."""
 
 
@@ -33,5 +33,5 @@ def no_data(dtype: torch.dtype, shape: Any, device: torch.device) -> Tensor:
 
 
 def set_data(tensor: Tensor, data: Tensor) -> None:
-    with plainly():
+    with as_plain_tensors():
         Tensor.data.__set__(tensor, data)  # type: ignore[attr-defined]

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from hetero.adapters import adapt
-from hetero.split.calling.messages import Held
 from hetero.split.part_workers import PartWorkers
-from hetero.split.results.held import HeldTensors, alone
+from hetero.split.results.held import Held, HeldTensors, alone
 from hetero.split.weights.exports import Exports
 from hetero.storage.state_dicts import chunks
 

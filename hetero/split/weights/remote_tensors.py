@@ -18,10 +18,9 @@ from torch import Tensor, nn
 from hetero.adapters import map_tensors, tensors_in
 from hetero.errors import InputError, ModuleError
 from hetero.runtime.autograd import attach
-from hetero.split.calling.host import ModuleHost
-from hetero.split.calling.limits import refuse_buffer_gradient
 from hetero.split.sharing.changes import version_of
-from hetero.split.weights.empty_tensors import NEED_NO_DATA, no_data, plainly, set_data
+from hetero.split.weights.empty_tensors import NEED_NO_DATA, as_plain_tensors, no_data, set_data
+from hetero.split.weights.hosted import HostedWeights
 from hetero.split.weights.references import Cache, Reference
 from hetero.split.weights.remote_weights import RemoteWeights
 
@@ -54,7 +53,7 @@ class RemoteTensor(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func in NEED_NO_DATA and args[0].__class__ is not _SparseGradient:
-            with plainly():
+            with as_plain_tensors():
                 return func(*args, **kwargs or {})
         if func is Tensor.copy_ and _is_plain_write(*args[:2]):
             args[0].write(readable(args[1]).detach().to(args[0].dtype).expand(args[0].shape))
@@ -86,9 +85,9 @@ class RemoteTensor(Tensor):
         value = readable(value)
         location.weights.workers.before_write(location.weights.address, location.name)
         if own is None:
-            location.weights.call(ModuleHost.renew, location.name, value.dtype)
+            location.weights.call(HostedWeights.renew, location.name, value.dtype)
         else:
-            location.weights.call(ModuleHost.share_memory, location.name, own.held.handle, False)
+            location.weights.call(HostedWeights.share_memory, location.name, own.held.handle, False)
         if value.dtype != self.dtype:
             location.weights.forget_shapes()
         set_data(self, no_data(value.dtype, self.shape, value.device))
@@ -110,10 +109,10 @@ class RemoteTensor(Tensor):
     def grad(self, value: Tensor | None) -> None:
         weights, name = self.location.weights, self.location.name
         if value is not None and (own := self._own_reference_in(value)):
-            weights.call(ModuleHost.share_memory, name, own.held.handle, True)
+            weights.call(HostedWeights.share_memory, name, own.held.handle, True)
         else:
             weights.call(
-                ModuleHost.set_gradient, name, None if value is None else readable(value), False
+                HostedWeights.set_gradient, name, None if value is None else readable(value), False
             )
 
     def reference(self) -> Reference:
@@ -124,7 +123,7 @@ class RemoteTensor(Tensor):
         return reference
 
     def cache(self) -> Cache:
-        with plainly():
+        with as_plain_tensors():
             cache = self.reference().cache(self.device)
             cache.refresh()
         return cache
@@ -134,7 +133,7 @@ class RemoteTensor(Tensor):
 
     def note_graph(self, has_graph: bool) -> None:
         """The caller has made this buffer part of a graph, or taken it out of one."""
-        self.location.weights.call(ModuleHost.mark_graph, self.location.name, has_graph)
+        self.location.weights.call(HostedWeights.mark_graph, self.location.name, has_graph)
         self.location.has_graph = has_graph
 
     def become(self, dtype: torch.dtype, device: torch.device) -> None:
@@ -149,7 +148,7 @@ class RemoteTensor(Tensor):
         if isinstance(value, RemoteTensor):
             reference = value.location.reference
         elif isinstance(value, RemoteView) and not value.cache.values.is_sparse:
-            with plainly():
+            with as_plain_tensors():
                 whole = value.cache.values
                 if value.dtype is whole.dtype and value.is_set_to(whole):
                     reference = value.cache.reference
@@ -193,7 +192,7 @@ class RemoteView(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func in NEED_NO_DATA:
-            with plainly():
+            with as_plain_tensors():
                 return func(*args, **kwargs or {})
         return _call_on_copies(func, args, kwargs or {})
 
@@ -231,17 +230,19 @@ def make_real(weight: Any, data: Tensor, gradient: Tensor | None) -> None:
 
 def _send_gradient_to_worker(weight: Any) -> None:
     """A custom autograd function took the remote tensor itself, and gave a part of its gradient."""
-    with plainly():
+    with as_plain_tensors():
         gradient = Tensor.grad.__get__(weight)  # type: ignore[union-attr]
         Tensor.grad.__set__(weight, None)  # type: ignore[union-attr]
     if gradient is not None:
-        weight.location.weights.call(ModuleHost.set_gradient, weight.location.name, gradient, True)
+        weight.location.weights.call(
+            HostedWeights.set_gradient, weight.location.name, gradient, True
+        )
 
 
 def readable(tensor: Tensor) -> Tensor:
     """A plain tensor with these values, through which gradients reach this one."""
     if isinstance(tensor, RemoteView):
-        with plainly():
+        with as_plain_tensors():
             tensor.cache.refresh()
             return tensor.as_subclass(Tensor)
     return _joined_to_graph(tensor, tensor.cache()) if isinstance(tensor, RemoteTensor) else tensor
@@ -255,9 +256,21 @@ def _joined_to_graph(tensor: RemoteTensor, cache: Cache) -> Tensor:
         tensor.location.weights.workers.note_use([tensor])
         return attach([tensor], [value.requires_grad_()], partial(_pass_gradient_on, tensor))[0]
     if has_grad and tensor.location.has_graph:
-        refusal = partial(refuse_buffer_gradient, tensor.location.name)
+        refusal = partial(_refuse_buffer_gradient, tensor.location.name)
         return attach([], [value.requires_grad_()], refusal)[0]
     return value
+
+
+def _refuse_buffer_gradient(
+    name: str, gradients: Sequence[Tensor | None], *_: bool
+) -> list[Tensor]:
+    if gradients[0] is not None:
+        raise ModuleError(
+            f"the buffer '{name}' is part of a graph that does not cross from its worker; detach "
+            "what is stored in it, or keep that in a plain attribute",
+            name,
+        )
+    return []
 
 
 def _pass_gradient_on(
@@ -267,9 +280,9 @@ def _pass_gradient_on(
     if gradients[0] is None or not (reaches_weights and isinstance(weight, RemoteTensor)):
         return gradients
     if weight.requires_grad:
-        weight.location.weights.workers.await_turn([weight])
+        weight.location.weights.workers.await_earlier_gradients([weight])
         weight.location.weights.call(
-            ModuleHost.set_gradient, weight.location.name, readable(gradients[0]), True
+            HostedWeights.set_gradient, weight.location.name, readable(gradients[0]), True
         )
     return [None]
 
@@ -294,7 +307,7 @@ def _call_on_copies(func: Callable[..., Any], args: Any, kwargs: dict[str, Any])
 
     def fetch(tensor: Tensor) -> Tensor:
         if id(tensor) not in fetched and isinstance(tensor, RemoteView):
-            with plainly():
+            with as_plain_tensors():
                 tensor.cache.refresh()
             fetched[id(tensor)] = _Fetched(tensor, tensor, tensor.cache)
         elif id(tensor) not in fetched and isinstance(tensor, RemoteTensor):
@@ -311,7 +324,7 @@ def _call_on_copies(func: Callable[..., Any], args: Any, kwargs: dict[str, Any])
     args, kwargs = map_tensors(fetch, (args, kwargs), strict=False)
     before = [(each, version_of(each.argument)) for each in fetched.values()]
     targets = _unversioned_targets(func, args, kwargs)
-    with plainly():
+    with as_plain_tensors():
         if func in _GIVE_ARRAYS and args[0].layout is torch.strided:
             return func(_exported(*fetched.values()), *args[1:], **kwargs)
         try:

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from hetero.runtime.remote_state import RemoteStateDict
-from hetero.split.calling.host import ModuleHost
-from hetero.split.calling.messages import Held
 from hetero.split.part_workers import PartWorkers
+from hetero.split.results.held import Held
 from hetero.split.weights.exports import Exports
+from hetero.split.weights.hosted import HostedWeights
 from hetero.split.weights.references import Reference
 from hetero.storage.state_dicts import ChunkedStateDict, copy
-from hetero.worker.calls import Pending
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
@@ -35,7 +34,9 @@ class RemoteWeights:
     def hold(self, name: str, of_gradient: bool) -> Reference | None:
         """A reference to a weight, or to its gradient if it has one. Nothing is outdated."""
         with self.workers.explaining_absence():
-            held = self.workers.caller.call(self.address, ModuleHost.hold, name, of_gradient).wait()
+            held = self.workers.caller.call(
+                self.address, HostedWeights.hold, name, of_gradient
+            ).wait()
         return None if held is None else self.reference(name, held)
 
     def reference(self, name: str, held: Held) -> Reference:
@@ -55,32 +56,22 @@ class RemoteWeights:
             copy(ChunkedStateDict(weights), self.state)
 
     def cast(self, name: str, dtype: torch.dtype) -> None:
-        self.call(ModuleHost.cast, name, dtype)
+        self.call(HostedWeights.cast, name, dtype)
         self.forget_shapes()
-
-    def send(
-        self,
-        method: Callable[Concatenate[ModuleHost, P], Result],
-        *args: P.args,
-        **kwargs: P.kwargs,
-    ) -> Pending[Result]:
-        """Start a method that may use or change the worker's tensors."""
-        with self.workers.changing():
-            return self.workers.caller.call(self.address, method, *args, **kwargs)
 
     def call(
         self,
-        method: Callable[Concatenate[ModuleHost, P], Result],
+        method: Callable[Concatenate[Any, P], Result],
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> Result:
-        answer = self.send(method, *args, **kwargs)
+        """A method that may use or change the worker's tensors."""
         with self.workers.explaining_absence():
-            return answer.wait()
+            return self.workers.send(self.address, method, *args, **kwargs).wait()
 
     def forget_shapes(self) -> None:
         vars(self).pop("state", None)
 
     @cached_property
     def state(self) -> RemoteStateDict:
-        return RemoteStateDict(self.workers.caller, ModuleHost.state_dict, [[self.address]])
+        return RemoteStateDict(self.workers.caller, HostedWeights.state_dict, [[self.address]])

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from hetero.errors import SpecError
-from hetero.split.sharing.attributes import dotted, plain_attributes
+from hetero.split.sharing.attributes import plain_attributes
 from hetero.split.sharing.changes import parts_of
+from hetero.split.sharing.inventory import dotted
 
 
 def views_in(model: nn.Module, moving: Iterable[Mapping[str, Tensor]]) -> dict[int, list[Tensor]]:

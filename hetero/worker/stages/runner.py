@@ -71,7 +71,7 @@ class StageRunner:
         calls_peers = any(worker.part_of == context.name for worker in plan.workers)
         self._ordered = list(context.weights.trainable().values()) if calls_peers else []
         for weight in self._ordered:
-            weight.register_hook(partial(_await_turn, self._overlap, [weight]))
+            weight.register_hook(partial(_await_earlier_gradients, self._overlap, [weight]))
 
     def accept(self, header: Forward | Backward, payload: FlatValue) -> None:
         if isinstance(header, Forward):
@@ -338,8 +338,10 @@ class StageRunner:
         }
 
 
-def _await_turn(overlap: Overlap, weights: list[torch.Tensor], gradient: torch.Tensor) -> None:
-    overlap.await_turn(weights)
+def _await_earlier_gradients(
+    overlap: Overlap, weights: list[torch.Tensor], gradient: torch.Tensor
+) -> None:
+    overlap.await_earlier_gradients(weights)
 
 
 def _most_held(plan: Plan) -> int:

@@ -82,7 +82,7 @@ class Overlap:
         if task is not None and task.direction == "forward" and task.meta.differentiable:
             task.uses.update(map(id, weights))
 
-    def await_turn(self, weights: Iterable[Tensor]) -> None:
+    def await_earlier_gradients(self, weights: Iterable[Tensor]) -> None:
         """Call it just before adding to these weights' gradients."""
         task, ids = self.current, list(map(id, weights))
         if task is None or task.direction == "forward":
