@@ -1,6 +1,5 @@
 """Counting, joining and splitting the rows of a batch: tensors, and lists of texts or files."""
 
-import re
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import Any
@@ -12,10 +11,6 @@ from hetero.adapters import ragged, tensors_in
 from hetero.errors import InputError
 
 Batch = dict[str, Any]
-
-_PIECE = re.compile(r"[A-Za-z0-9]{1,12}|\S")
-_SAMPLE_CHARACTERS = 2048
-_BYTES_FOR_A_TOKEN = 1024
 
 
 def has_rows(value: Any) -> bool:
@@ -44,16 +39,6 @@ def shape_of(value: Any) -> tuple[int, ...]:
     if not isinstance(value, Tensor):
         return (len(value),)
     return (value.size(0), *value.shape[2:]) if value.is_nested else tuple(value.shape)
-
-
-def length_of_item(item: str | bytes | list[str]) -> int:
-    """A guess at its tokens: a text's words and marks, which tell twice as well as characters."""
-    if isinstance(item, list):
-        return 0  # a ragged row, which nothing pads
-    if isinstance(item, bytes) or not item:
-        return len(item) // _BYTES_FOR_A_TOKEN
-    sample = item[:_SAMPLE_CHARACTERS]
-    return len(_PIECE.findall(sample)) * len(item) // len(sample)
 
 
 def size_in_bytes(value: Any) -> int:

@@ -13,7 +13,7 @@ from hetero.data.dataset import Dataset
 from hetero.data.pieces import Limits, Piece
 from hetero.data.read_ahead import read_ahead
 from hetero.errors import InputError, ModuleError, SpecError, UserError
-from hetero.jobs.lengths import shortest_first
+from hetero.jobs.lengths import cut_by_length
 from hetero.pipeline.pipeline import Pipeline
 from hetero.pipeline.rows import Verdict
 from hetero.worker.threads.choosing import counted_as_load
@@ -47,9 +47,9 @@ class _Rows(NamedTuple):
     place: Callable[[int], str]  # of a row, by its number
     inputs: Batch
 
-    def take(self, rows: slice | np.ndarray) -> "_Rows":
-        chosen = rows if isinstance(rows, slice) else torch.from_numpy(rows)
-        return _Rows(self.numbers[rows], self.place, take_rows(self.inputs, chosen))
+    def take(self, rows: slice | torch.Tensor) -> "_Rows":
+        numbers = self.numbers[rows if isinstance(rows, slice) else rows.numpy()]
+        return _Rows(numbers, self.place, take_rows(self.inputs, rows))
 
     def halves(self) -> list["_Rows"]:
         middle = len(self.numbers) // 2
@@ -103,9 +103,9 @@ class BatchRunner:
                 after_reading(piece, range(start, stop), first)
                 for parts in _by_shape(found):
                     window = _joined(parts)
-                    is_wanted = ~is_done[window.numbers - first]
-                    if is_wanted.any():
-                        yield window if is_wanted.all() else window.take(is_wanted.nonzero()[0])
+                    wanted = torch.from_numpy(np.flatnonzero(~is_done[window.numbers - first]))
+                    if len(wanted):
+                        yield window if len(wanted) == len(window.numbers) else window.take(wanted)
             first += piece.count
 
     def _ranges_of(self, piece: Piece, is_done: np.ndarray) -> Iterator[tuple[int, int]]:
@@ -120,15 +120,8 @@ class BatchRunner:
                 yield start, stop
 
     def _batches_of(self, window: _Rows) -> Iterator[_Rows]:
-        """The shortest first, so that a trial is quick."""
-        count, size = len(window.numbers), self._batch_size
-        if (
-            1 < size < count
-            and (order := shortest_first(self._pipeline, window.inputs)) is not None
-        ):
-            window = window.take(order.numpy())
-        for start in range(0, count, size):
-            rows = window if count <= size else window.take(slice(start, start + size))
+        for chosen in cut_by_length(self._pipeline, window.inputs, self._batch_size):
+            rows = window.take(chosen)
             if len(rows.numbers) == 1 or self._may_join(rows):
                 yield rows
             else:

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from hetero.data.batches import join_rows, split_rows
+from hetero.data.padding import guess_lengths
 from hetero.errors import DeadlineError, UnavailableError
 from hetero.runtime.runs import Deadline, Ending
-from hetero.service.batch_costs import Size, length_of
 from hetero.service.merging import MergeValidator
 from hetero.service.request_queue import Inference, RequestQueue
 from hetero.service.signatures import Values
@@ -84,7 +84,7 @@ class Batcher:
             self._start_alone(request)
             return
         queue = self._queues.get(key) or self._add_queue(key)
-        request.length = length_of(request.inputs)
+        request.length = max(guess_lengths(request.inputs), default=0)
         queue.add(request)
         self._arrivals += 1
         if queue not in self._waiting:
@@ -111,7 +111,7 @@ class Batcher:
             _report(batch, False)
 
     def _add_queue(self, key: Hashable) -> RequestQueue:
-        idle = [old for old, each in self._queues.items() if not (each.requests or each.running)]
+        idle = [old for old, queue in self._queues.items() if not (queue.requests or queue.running)]
         for old in idle[:-_IDLE_QUEUES]:
             del self._queues[old]
         queue = self._queues[key] = self._new_queue()
@@ -144,7 +144,7 @@ class Batcher:
             is_saturated = queue.running >= self._enough_batches
             patience = self._deadline if is_saturated else 0 if is_hurried else self._max_wait
             requests = queue.choose() if queue.is_full or waited > patience else []
-            rows = sum([each.signature.rows for each in requests])
+            rows = sum([request.signature.rows for request in requests])
             if not requests or (is_saturated and rows < self._max_rows and waited <= patience):
                 self._review_at(queue.requests[0].started + patience)
                 return
@@ -194,9 +194,8 @@ class Batcher:
         batch.times.append(time.monotonic())
         is_merged, validator = len(requests) > 1, requests[0].signature.validator
         try:
-            inputs = (
-                join_rows([each.inputs for each in requests]) if is_merged else requests[0].inputs
-            )
+            parts = [request.inputs for request in requests]
+            inputs = join_rows(parts) if is_merged else parts[0]
             if is_merged and validator and not validator.allows(inputs, batch.rows):
                 self._start_for_trial(batch, validator)
                 return
@@ -235,7 +234,7 @@ class Batcher:
             return
         self._running -= 1
         batch.queue.running -= 1
-        if sum([each.rows for each in self._waiting]) >= batch.rows:
+        if sum([queue.rows for queue in self._waiting]) >= batch.rows:
             self._start_all()  # now, so that the workers compute while we answer
         elif self._waiting:
             self._start_from(batch.queue)
@@ -244,8 +243,8 @@ class Batcher:
     def _finish(self, batch: _Batch, outputs: Values | None, error: BaseException | None) -> None:
         batch.times.append(time.monotonic())
         if batch.queue is not None and error is None:
-            size = Size(batch.rows, max([each.length for each in batch.requests]))
-            batch.queue.record_run(size, batch.times[0], batch.times[-1])
+            longest = max([request.length for request in batch.requests])
+            batch.queue.record_run(batch.rows * longest, batch.times[0], batch.times[-1])
         self._release(batch)
         self._distribute(batch.requests, outputs, error)
         _report(batch, error is None)

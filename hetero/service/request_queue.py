@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from hetero.data.padding import MeasuredBudget, count_within
 from hetero.runtime.runs import Ending
-from hetero.service.batch_costs import BatchCosts, Size
 from hetero.service.signatures import RequestSignature
 
 _NOT_VALIDATED = RequestSignature((), 0, 0, None)
@@ -21,7 +21,7 @@ class Inference(Struct, eq=False):
     started: float  # by `time.monotonic()`
     inputs: Any = None
     signature: RequestSignature = _NOT_VALIDATED
-    length: int = 1  # of its longest row
+    length: int = 0  # of its longest row, in tokens
     batch: Any = None  # the batcher's, once it runs
     validation: Any = None  # a task, while inputs of a new shape are checked
 
@@ -36,8 +36,8 @@ class RequestQueue:
         self._result_bytes = 0
         self._max_rows = max_rows
         self._max_bytes = max_bytes
-        self._costs = BatchCosts()
-        self._ends = deque([0.0] * replicas, replicas)
+        self._padding = MeasuredBudget()
+        self._ends = deque([0.0] * replicas, replicas)  # of the latest batches
 
     @property
     def is_full(self) -> bool:
@@ -50,26 +50,29 @@ class RequestQueue:
         self._result_bytes += request.signature.result_bytes
 
     def choose(self) -> list[Inference]:
-        """The oldest request, with as many of those nearest to it in length as it pays to merge."""
-        candidates = self.requests[: self._max_rows + _CANDIDATES]
-        own = candidates[0].length
-        candidates.sort(key=lambda each: max(each.length / own, own / each.length))
-        sizes: list[Size] = []
+        """The oldest request, with as many of those nearest to it in length as fit one batch."""
+        nearest = self.requests[: self._max_rows + _CANDIDATES]
+        length = nearest[0].length
+        nearest.sort(key=lambda request: abs(request.length - length))
+        chosen: list[Inference] = []
         rows = size = 0
-        for request in candidates:
+        for request in nearest:
             rows, size = rows + request.signature.rows, size + request.signature.result_bytes
-            if sizes and (rows > self._max_rows or size > self._max_bytes):
+            if chosen and (rows > self._max_rows or size > self._max_bytes):
                 break
-            sizes.append(Size(request.signature.rows, request.length))
-        return sorted(candidates[: self._costs.how_many(sizes)], key=attrgetter("started"))
+            chosen.append(request)
+        groups = [(request.signature.rows, request.length) for request in chosen]
+        count = count_within(self._padding.tokens, groups)
+        return sorted(chosen[:count], key=attrgetter("started"))
 
     def remove(self, requests: list[Inference]) -> None:
         leaving = set(requests)
-        self.requests = [each for each in self.requests if each not in leaving]
-        self.rows -= sum([each.signature.rows for each in requests])
-        self._result_bytes -= sum([each.signature.result_bytes for each in requests])
+        self.requests = [request for request in self.requests if request not in leaving]
+        self.rows -= sum([request.signature.rows for request in requests])
+        self._result_bytes -= sum([request.signature.result_bytes for request in requests])
 
-    def record_run(self, size: Size, started: float, ended: float) -> None:
+    def record_run(self, padded_tokens: int, started: float, ended: float) -> None:
         """A batch's cost leaves out the time for which earlier ones kept the workers busy."""
-        self._costs.record(size, ended - max(started, self._ends[0]))
+        if padded_tokens:
+            self._padding.record(padded_tokens, ended - max(started, self._ends[0]))
         self._ends.append(ended)

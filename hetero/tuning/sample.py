@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from hetero.data import TableOptions, read_data
-from hetero.data.batches import Batch, has_rows, length_of_item, size_in_bytes, take_rows
+from hetero.data.batches import Batch, has_rows, size_in_bytes, take_rows
 from hetero.data.dataset import Dataset
+from hetero.data.padding import guess_lengths
 from hetero.data.pieces import Limits, Reading
 from hetero.data.reading import joined
 from hetero.data.stores import Location
@@ -52,8 +53,7 @@ class Sample:
             return [self._rows]
         numbers = torch.arange(rows)
         numbers = numbers % self._count if rows > self._count else numbers * self._count // rows
-        if lists := [each for each in self._rows.values() if isinstance(each, list)]:
-            lengths = [sum(length_of_item(each[at]) for each in lists) for at in numbers.tolist()]
+        if lengths := guess_lengths(take_rows(self._rows, numbers)):
             numbers = numbers[torch.tensor(lengths).argsort(descending=True, stable=True)]
         return [take_rows(self._rows, part) for part in numbers.split(size)]
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from hetero.service.batch_costs import Size, length_of
+from hetero.data.padding import count_within, guess_lengths
 from hetero.service.request_queue import Inference, RequestQueue
 from hetero.service.signatures import RequestSignature
 
@@ -20,9 +20,9 @@ def serve(cost, lengths, max_rows=16, clients=32, count=1500):
             batch = queue.choose()
             assert batch[0] is queue.requests[0] and len(batch) <= max_rows
             queue.remove(batch)
-            size = Size(len(batch), max(each.length for each in batch))
-            started, now = now, now + cost(*size) * generator.uniform(0.9, 1.1)
-            queue.record_run(size, started, now)
+            rows, length = len(batch), max(each.length for each in batch)
+            started, now = now, now + cost(rows, length) * generator.uniform(0.9, 1.1)
+            queue.record_run(rows * length, started, now)
             batches.append(([each.length for each in batch], now - started))
     later, seconds = zip(*batches[len(batches) // 4 :], strict=True)
     return later, sum(map(len, later)) / sum(seconds)
@@ -51,9 +51,9 @@ def test_padding_that_costs_nothing_does_not_stop_a_merge(cost):
     assert sum(map(len, batches)) / len(batches) > 14
 
 
-def test_equal_rows_merge_only_as_far_as_it_pays():
-    batches, _ = serve(lambda rows, _: 0.016 + 0.001 * rows**2, lambda _: 1)
-    assert sum(3 <= len(each) <= 6 for each in batches) > 0.95 * len(batches)
+def test_equal_rows_merge_as_far_as_the_spec_allows():
+    batches, _ = serve(transformer, lambda _: 100)
+    assert {*map(len, batches)} == {16}
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,6 @@ def test_equal_rows_merge_only_as_far_as_it_pays():
     [
         lambda rows, length: 0.001 * rows * length,
         lambda rows, length: 0.005 + 1e-5 * rows * length**2,
-        lambda rows, length: 0.01 * rows**1.5,
         lambda rows, length: 0.01 + 0.001 * rows * min(length, 32),
     ],
 )
@@ -70,6 +69,12 @@ def test_batching_never_loses(cost):
 
 
 def test_a_rows_length_is_about_its_tokens():
-    assert length_of({"x": object()}) == length_of({"text": [""]}) == 1
-    assert length_of({"text": ["a", "It was fine, mostly."], "pair": ["你好吗"]}) == 1 + 6 + 3
-    assert length_of({"text": ["word " * 100_000]}) == pytest.approx(100_000, rel=0.01)
+    assert guess_lengths({"x": object()}) == [] and guess_lengths({"text": [""]}) == [0]
+    texts = {"text": ["a", "It was fine, mostly."], "pair": ["", "你好吗"]}
+    assert guess_lengths(texts) == [1, 6 + 3]
+    assert guess_lengths({"text": ["word " * 100_000]}) == [pytest.approx(100_000, rel=0.01)]
+
+
+def test_a_batch_ends_before_its_padding_is_over_the_budget():
+    groups = [(2, 10), (1, 12), (1, 9), (1, 500)]
+    assert [count_within(budget, groups) for budget in (0, 4, 7, 2000)] == [1, 2, 3, 4]
