@@ -103,12 +103,14 @@ def hetero_job(spec: Any, data: Path) -> Result:
     import pyarrow.parquet
 
     from hetero.data import TableOptions
+    from hetero.jobs.job_output import JobOutput
     from hetero.jobs.run_job import JobOptions, RunJob
 
     pyarrow.array([0])  # its first array sets off a second's imports, which are start-up too
     with hetero.Pipeline(spec) as pipeline:
         started, output = time.perf_counter(), Path("out.parquet")
-        job = RunJob(pipeline.spec, JobOptions(data, output, BATCH, (), False, TableOptions()))
+        options = JobOptions(data, JobOutput(output), BATCH, (), False, TableOptions())
+        job = RunJob(pipeline.spec, options)
         with job.opened():
             job.compute(pipeline, lambda: None)
             job.publish()

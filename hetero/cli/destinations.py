@@ -97,7 +97,7 @@ def _files_read(
 
 
 def _data_files(loaded: "PipelineSpec", path: "Location") -> "Iterable[Location]":
-    from hetero.data.dataset import files_in
+    from hetero.data.reading.dataset import files_in
 
     needed = loaded.needed([*loaded.outputs, *loaded.evaluated])
     inputs = {name: each for name, each in loaded.inputs.items() if name in needed}

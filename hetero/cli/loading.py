@@ -20,6 +20,11 @@ _downloads = ExitStack()
 atexit.register(_downloads.close)
 
 
+def tell(sentence: str) -> None:
+    """stdout is for a command's result alone."""
+    echo(sentence, err=True)
+
+
 def open_spec(path: Path, weights: str | None = None, **overrides: Any) -> "PipelineSpec":
     """Load a spec, and let its `package.module:Name` types be found beside it or the user."""
     from hetero.spec import load_spec
@@ -54,10 +59,9 @@ def default_batch_size(spec: "PipelineSpec", wanted: Iterable[str], usual: int) 
     """For a command that was given no --batch-size."""
     if (own := spec.unbatched_class(wanted)) is None:
         return spec.batching.max_size if spec.batching else usual
-    echo(
+    tell(
         f"note: rows run one at a time, since module '{own.name}' ({own.type}) may let them affect "
-        "one another; if it does not, pass --batch-size, which is much faster",
-        err=True,
+        "one another; if it does not, pass --batch-size, which is much faster"
     )
     return 1
 
@@ -72,5 +76,5 @@ def start_pipeline(spec: "PipelineSpec", **keywords: Any) -> "Pipeline":
         torch.set_num_threads(1)  # it only moves rows, and its idle threads would spin
     pipeline = Pipeline(spec, **keywords)
     for note in fallback_notes(pipeline.plan.workers):
-        echo(f"note: {note}", err=True)
+        tell(f"note: {note}")
     return pipeline

@@ -1,85 +1,141 @@
-"""How `hetero train` shows its progress on stderr: a bar on a terminal, and lines in a log."""
+"""How a job and a training run show their progress on stderr."""
 
 import contextlib
+import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
+from typing import Any, NamedTuple
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
-from typer import echo
+from rich.progress import BarColumn, Progress
 
+from hetero.cli.loading import tell
+from hetero.jobs.run_in_memory import RunInMemory
+from hetero.jobs.run_job import RunJob
 from hetero.jobs.train_loop import TrainLoop
+from hetero.pipeline.pipeline import Pipeline
 
-_SECONDS_BETWEEN_LINES = 10.0  # within a long epoch
+_SECONDS_BETWEEN_LINES = 10.0
 _EPOCH_LINES = 100  # more epochs than this, and only every so-many-th has a line
+_BUSY = 0.5  # a worker that computes for less of the time is waiting for the caller
+
+
+class _Status(NamedTuple):
+    done: int
+    text: str
+    is_milestone: bool  # a log gets a line for it, however recent the last one is
 
 
 @contextlib.contextmanager
-def showing_progress(loop: TrainLoop) -> Iterator[Callable[[], None]]:
-    """Gives the function to call after each step."""
-    console = Console(stderr=True)
-    if not console.is_interactive:
-        yield _Lines(loop).after_step
-        return
-    columns = (BarColumn(), TaskProgressColumn(), TimeRemainingColumn(elapsed_when_finished=True))
-    with Progress("{task.description}", *columns, "{task.fields[loss]}", console=console) as bar:
-        task = bar.add_task("starting", total=_total(loop), completed=_done(loop), loss="")
-        yield lambda: bar.update(
-            task,
-            completed=_done(loop),
-            description=_epoch(loop),
-            loss="  ".join([_loss(loop), *_validation(loop)]),
-        )
+def _showing(total: int, done: int, status: Callable[[], _Status]) -> Iterator[Callable[[], None]]:
+    """Gives the function to call after each batch: for a bar on a terminal, and lines in a log."""
+    console, last_line = Console(stderr=True), time.monotonic()
+    bar = Progress(BarColumn(), "{task.description}", console=console)
+    task = bar.add_task("starting", total=total, completed=done)
+
+    def show() -> None:
+        nonlocal last_line
+        done, text, is_milestone = status()
+        if console.is_interactive:
+            bar.update(task, completed=done, description=text)
+        elif is_milestone or done == total or time.monotonic() > last_line + _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            tell(text)
+
+    with bar if console.is_interactive else contextlib.nullcontext():
+        yield show
 
 
-class _Lines:
-    def __init__(self, loop: TrainLoop) -> None:
-        self._loop = loop
-        self._last_line = time.monotonic()
-        self._first_step_ended = 0.0  # the pace is taken from then on: that step pays for set-up
-        self._timed_steps = -1
+def showing_steps(loop: TrainLoop) -> contextlib.AbstractContextManager[Callable[[], None]]:
+    total, before = (
+        loop.epochs * loop.data.batches_per_epoch,
+        loop.data.batches_before(loop.position),
+    )
+    stride = -(-loop.epochs // _EPOCH_LINES)
+    first_step_ended = 0.0  # the pace is taken from then on: that step pays for set-up
 
-    def after_step(self) -> None:
-        loop, now = self._loop, time.monotonic()
-        self._first_step_ended = self._first_step_ended or now
-        self._timed_steps += 1
-        stride = -(-loop.epochs // _EPOCH_LINES)
-        ends_epoch = loop.position.batch == 0 and loop.position.epoch % stride == 0
-        if not (ends_epoch or loop.is_finished or now > self._last_line + _SECONDS_BETWEEN_LINES):
-            return
-        self._last_line = now
-        _, terms = loop.history.epoch_means()
-        parts = [_epoch(loop), f"step {loop.step}", _loss(loop)]
+    def status() -> _Status:
+        nonlocal first_step_ended
+        first_step_ended = first_step_ended or time.monotonic()
+        done, ends_epoch = loop.data.batches_before(loop.position), not loop.position.batch
+        loss, terms = loop.history.epoch_means()
+        parts = [
+            f"epoch {loop.current_epoch}/{loop.epochs}",
+            f"step {loop.step}",
+            f"loss {loss:.4g}",
+        ]
         if len(terms) > 1:
-            parts.append(f"({', '.join(f'{term} {mean:.4g}' for term, mean in terms.items())})")
-        if not loop.position.batch:
-            parts += _validation(loop)
-        if self._timed_steps:
-            pace = (now - self._first_step_ended) / self._timed_steps
-            left = round(pace * (_total(loop) - _done(loop)))
-            parts.append(f"{timedelta(seconds=left)} left")
-        echo("  ".join(parts), err=True)
+            parts.append(f"({_listed(terms)})")
+        if loop.validation and loop.validation.latest:
+            parts.append(f"validation: {_listed(loop.validation.latest)}")
+        if timed := done - before - 1:
+            parts.append(_time_left(total - done, timed / (time.monotonic() - first_step_ended)))
+        return _Status(done, "  ".join(parts), ends_epoch and loop.position.epoch % stride == 0)
+
+    return _showing(total, before, status)
 
 
-def _done(loop: TrainLoop) -> int:
-    return loop.data.batches_before(loop.position)
+@contextlib.contextmanager
+def showing_rows(job: RunJob | RunInMemory, pipeline: Pipeline) -> Iterator[Callable[[], None]]:
+    """Only a job has counted its rows. At the end it says what set the pace."""
+    if not isinstance(job, RunJob):
+        yield lambda: None
+        return
+    started, batches = time.monotonic(), itertools.count()
+
+    def status() -> _Status:
+        done = job.done + job.skipped
+        rate = (done - job.resumed_from) / (time.monotonic() - started)
+        skipped = f"  {job.skipped:,} skipped" if job.skipped else ""
+        text = f"{done:,}/{job.total:,} rows{skipped}  {rate:,.1f} rows/s"
+        return _Status(done, f"{text}  {_time_left(job.total - done, rate)}", not next(batches))
+
+    with _showing(job.total, job.done, status) as show:
+        yield show
+    if job.done > job.resumed_from:
+        tell(_what_set_the_pace(pipeline, time.monotonic() - started))
 
 
-def _total(loop: TrainLoop) -> int:
-    return loop.epochs * loop.data.batches_per_epoch
+@contextlib.contextmanager
+def telling_how_far(job: RunJob | RunInMemory) -> Iterator[None]:
+    """Where a job goes on from, where it was stopped, and what it left out."""
+    if not isinstance(job, RunJob):
+        yield
+        return
+    if job.resumed_from:
+        tell(f"resuming: {job.resumed_from:,} of {job.total:,} rows are done")
+    try:
+        yield
+    except SystemExit:
+        tell(f"stopped after {job.done:,} rows; run the same command to go on")
+        raise
+    if job.skipped:
+        tell(f"{job.skipped:,} row(s) were skipped, and are listed in {job.output.errors_file}")
 
 
-def _epoch(loop: TrainLoop) -> str:
-    return f"epoch {loop.current_epoch}/{loop.epochs}"
+def _time_left(remaining: int, rate: float) -> str:
+    return f"{timedelta(seconds=round(remaining / rate)) if rate else '?'} left"
 
 
-def _validation(loop: TrainLoop) -> list[str]:
-    results = (loop.validation and loop.validation.latest) or {}
-    numbers = [f"{name} {each:.4g}" for name, each in results.items() if isinstance(each, float)]
-    return [f"validation: {', '.join(numbers)}"] if numbers else []
+def _listed(results: Mapping[str, Any]) -> str:
+    numbers = {name: value for name, value in results.items() if isinstance(value, float)}
+    return ", ".join(f"{name} {value:.4g}" for name, value in numbers.items())
 
 
-def _loss(loop: TrainLoop) -> str:
-    loss, _ = loop.history.epoch_means()
-    return f"loss {loss:.4g}"
+def _what_set_the_pace(pipeline: Pipeline, seconds: float) -> str:
+    plan, totals = pipeline.plan, pipeline.statistics().stages
+    spent = {stage: totals[stage.index].seconds for stage in plan.stages if stage.index in totals}
+    replicas = {worker.name: len(worker.replicas) for worker in plan.workers}
+    busy = dict.fromkeys(replicas, 0.0)
+    for stage, own in spent.items():
+        busy[stage.worker] += own / replicas[stage.worker] / seconds
+    worker, share = max(busy.items(), key=lambda item: item[1])
+    stage = max((stage for stage in spent if stage.worker == worker), key=spent.__getitem__)
+    named = f"stage {stage.index} ({', '.join(stage.modules)}) on worker '{worker}'"
+    if share < _BUSY:
+        return (
+            f"reading and storing rows set the pace; the slowest stage was {named}, busy "
+            f"{share:.0%} of the time"
+        )
+    return f"{named} set the pace, busy {share:.0%} of the time"

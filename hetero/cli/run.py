@@ -1,12 +1,9 @@
 """`hetero run`."""
 
-import os
 import sys
-from collections.abc import Callable
 from contextlib import redirect_stdout
 from enum import StrEnum
-from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option, echo
 
@@ -15,14 +12,6 @@ from hetero.cli.destinations import check_destinations
 from hetero.cli.loading import default_batch_size, locate, open_spec, start_pipeline
 from hetero.cli.signals import exit_on_stop_signals
 from hetero.errors import SpecError
-
-if TYPE_CHECKING:
-    from hetero.data import TableOptions
-    from hetero.data.stores import Location
-    from hetero.jobs.run_job import JobOptions
-    from hetero.pipeline.pipeline import Pipeline
-    from hetero.spec import PipelineSpec
-
 
 DEFAULT_BATCH_SIZE = 32
 
@@ -79,111 +68,41 @@ def run(
     source, target = locate(data), locate(output) if output else None
     check_destinations({"--output": target, "--trace": trace}, loaded, spec=spec, data=source)
 
-    from hetero.data import TableOptions, dump_json
-    from hetero.data.row_writing import is_row_format
-    from hetero.data.writing import check_writable, encode_json, write_outputs
+    from hetero.cli.progress import showing_rows, telling_how_far
+    from hetero.data import TableOptions
+    from hetero.data.results.rows import is_row_format
+    from hetero.data.writing import check_writable
+    from hetero.jobs.job_output import JobOutput
+    from hetero.jobs.run_in_memory import RunInMemory
+    from hetero.jobs.run_job import JobOptions, RunJob
 
     if trace is not None:
         check_writable(trace, in_place=True)
-    table = TableOptions(**table_flags)
-    start = partial(
-        start_pipeline,
-        loaded,
-        address=address,
-        timeout=timeout,
-        wait_for_nodes=wait_for_nodes,
-        trace=trace,
-        in_process=in_process,
-    )
+    table, skips = TableOptions(**table_flags), on_error is OnError.SKIP
     in_parts = bool(output and output.endswith("/"))
-    if target is not None and (in_parts or is_row_format(target.suffix)):
-        from hetero.jobs.job_output import JobOutput
-        from hetero.jobs.run_job import JobOptions
-
-        job_output = JobOutput(target, in_parts)
-        job_output.check()
-        # A list of bad rows that lies beside an unfinished job's folder is that job's own.
-        errors = [] if os.path.exists(job_output.work_folder) else [job_output.errors_file]
-        written: dict[str, Any] = {"--output": [*job_output.files(), *errors], "--trace": trace}
-        check_destinations(written, loaded, spec=spec, data=source)
-        columns = list(dict.fromkeys(filter(None, map(str.strip, keep.split(",")))))
-        size = batch_size or default_batch_size(loaded, loaded.outputs, DEFAULT_BATCH_SIZE)
-        skips = on_error is OnError.SKIP
-        with redirect_stdout(sys.stderr):  # nothing that a module prints may get into the JSON
-            summary = _run_job(
-                loaded, JobOptions(source, job_output, size, columns, skips, table, restart), start
+    with redirect_stdout(sys.stderr):  # nothing that a module prints may get into the JSON
+        work: RunJob | RunInMemory
+        if target is not None and (in_parts or is_row_format(target.suffix)):
+            rows = JobOutput(target, in_parts)
+            rows.check()
+            written: dict[str, Any] = {"--output": rows.replaced(), "--trace": trace}
+            check_destinations(written, loaded, spec=spec, data=source)
+            columns = list(dict.fromkeys(filter(None, map(str.strip, keep.split(",")))))
+            size = batch_size or default_batch_size(loaded, loaded.outputs, DEFAULT_BATCH_SIZE)
+            work = RunJob(loaded, JobOptions(source, rows, size, columns, skips, table, restart))
+        elif keep or restart or skips:
+            raise SpecError(
+                "--keep, --on-error and --restart are for a job; give an --output that ends in "
+                ".parquet, .jsonl, .csv or /"
             )
-        echo(dump_json(summary))
-        return
-    if keep or restart or on_error is OnError.SKIP:
-        raise SpecError(
-            "--keep, --on-error and --restart are for a job; give an --output that ends in "
-            ".parquet, .jsonl, .csv or /"
-        )
-    if target is not None:
-        _check_output(target, loaded)
-    with redirect_stdout(sys.stderr):
-        outputs = _run_at_once(loaded, source, table, batch_size, start)
-    if target is None:
-        echo(encode_json(outputs), nl=False)
-    else:
-        write_outputs(target, outputs)
-
-
-def _run_at_once(
-    spec: "PipelineSpec",
-    data: "Location",
-    table: "TableOptions",
-    batch_size: int | None,
-    start: "Callable[[], Pipeline]",
-) -> dict[str, Any]:
-    if batch_size is None:
-        from hetero.data import read_data
-
-        inputs = read_data(data, spec, spec.needed(spec.outputs), table)
-        with start() as pipeline:
-            return pipeline.submit(inputs).result()
-
-    from hetero.jobs.run_source import compute_all, open_dataset
-
-    dataset = open_dataset(spec, data, batch_size, table)
-    next(dataset.pieces(), None)  # which finds a missing file or column before any worker starts
-    with start() as pipeline:
-        return compute_all(pipeline, dataset, batch_size)
-
-
-def _run_job(
-    spec: "PipelineSpec", job_options: "JobOptions", start: "Callable[[], Pipeline]"
-) -> dict[str, int]:
-    from hetero.cli.job_progress import showing_rows
-    from hetero.jobs.run_job import RunJob
-
-    job = RunJob(spec, job_options)
-    with job.opened():
-        if job.resumed_from:
-            echo(f"resuming: {job.resumed_from:,} of {job.total:,} rows are done", err=True)
-        try:
-            with start() as pipeline, showing_rows(job, pipeline) as show:
-                job.compute(pipeline, show)
-            job.publish()
-        except SystemExit:
-            echo(f"stopped after {job.done:,} rows; run the same command to go on", err=True)
-            raise
-    if job.skipped:
-        listed = job_options.output.errors_file
-        echo(f"{job.skipped:,} row(s) were skipped, and are listed in {listed}", err=True)
-    return job.summary()
-
-
-def _check_output(output: "Location", spec: "PipelineSpec") -> None:
-    """Refuse before the work whatever is sure to keep its result from being written."""
-    from hetero.data.writing import check_holds, check_output_path, holds_only_tensors
-    from hetero.modules import Blueprint
-
-    check_output_path(output)
-    if holds_only_tensors(output):
-        with redirect_stdout(sys.stderr):  # The user's modules may print as they are built.
-            blueprint = Blueprint(spec)
-            blueprint.check()
-            outputs = blueprint.outputs()
-        check_holds(output, {name: dtype for name, (dtype, _) in outputs.items() if dtype})
+        else:
+            work = RunInMemory(loaded, source, target, batch_size, table)
+        keywords = {"address": address, "timeout": timeout, "wait_for_nodes": wait_for_nodes}
+        with work.opened(), telling_how_far(work):
+            with (
+                start_pipeline(loaded, trace=trace, in_process=in_process, **keywords) as pipeline,
+                showing_rows(work, pipeline) as show,
+            ):
+                work.compute(pipeline, show)
+            work.publish()
+    echo(work.printed(), nl=False)

@@ -10,7 +10,7 @@ from typer import Exit, Option, echo
 
 from hetero.cli import options
 from hetero.cli.destinations import check_destinations, check_outlives_job, check_outside_data
-from hetero.cli.loading import locate, open_spec, start_pipeline
+from hetero.cli.loading import locate, open_spec, start_pipeline, tell
 from hetero.cli.signals import StopRequest, exit_on_stop_signals
 from hetero.errors import SpecError
 
@@ -66,7 +66,7 @@ def train(
     source, held_out_source = locate(data), locate(validation) if validation else None
     check_outside_data("--checkpoint", folder, source, held_out_source)
 
-    from hetero.cli.progress import showing_progress
+    from hetero.cli.progress import showing_steps
     from hetero.data import TableOptions, dump_json
     from hetero.data.writing import check_writable
     from hetero.jobs.epochs import open_epochs
@@ -96,18 +96,16 @@ def train(
     position = saved.position if saved else {}
     batches = open_epochs(read, most_bytes, position, batch_size, drop_last, loaded.seed, folder)
     if window := batches.order.window:
-        _tell(
-            f"note: the data is streamed {window:,} rows at a time (--data-memory), from {folder}"
-        )
+        tell(f"note: the data is streamed {window:,} rows at a time (--data-memory), from {folder}")
     # Whatever a module or Ray prints must not end up inside the JSON.
     with locked_folder(folder, "training run"), redirect_stdout(sys.stderr):
         loop = TrainLoop(loaded, batches, epochs, folder, held_out)
         if loop.is_finished and not loop.owes_validation:
             done = loop.position.epoch
-            _tell(f"nothing to do: {folder} has reached epoch {done}; raise --epochs to go on")
+            tell(f"nothing to do: {folder} has reached epoch {done}; raise --epochs to go on")
         else:
             if loop.is_resumed:
-                _tell(f"resuming from step {loop.step}, saved in {folder}")
+                tell(f"resuming from step {loop.step}, saved in {folder}")
             with start_pipeline(
                 loop.spec,
                 for_training=True,
@@ -118,16 +116,12 @@ def train(
                 in_process=in_process,
             ) as pipeline:
                 if changed := loop.changes_in(pipeline):
-                    _tell(f"note: {changed} changed since step {loop.step}; training goes on so")
+                    tell(f"note: {changed} changed since step {loop.step}; training goes on so")
                 stop = StopRequest()
-                with showing_progress(loop) as show:
+                with showing_steps(loop) as show:
                     loop.train(pipeline, micro_batches, checkpoint_every, show, stop.is_set)
             advice = "" if loop.is_finished else "; run the same command to resume"
-            _tell(f"saved step {loop.step} in {folder}{advice}")
+            tell(f"saved step {loop.step} in {folder}{advice}")
     echo(dump_json(loop.summary()))
     if not loop.is_finished:
         raise Exit(stop.exit_status)
-
-
-def _tell(sentence: str) -> None:
-    echo(sentence, err=True)

@@ -11,7 +11,7 @@ from typer import Option, echo
 
 from hetero.cli import options
 from hetero.cli.destinations import check_destinations
-from hetero.cli.loading import locate, open_spec
+from hetero.cli.loading import locate, open_spec, tell
 from hetero.cli.signals import exit_on_stop_signals
 from hetero.errors import SpecError
 
@@ -56,7 +56,6 @@ def tune(
 
     check_writable(output, in_place=False)
     measured = None if profile is None else load_profile(profile, loaded)
-    tell = partial(echo, err=True)
     with redirect_stdout(sys.stderr):  # nothing that a module prints may get into the JSON
         for note in fallback_notes(plan(loaded, address=address).workers):
             tell(f"note: {note}")

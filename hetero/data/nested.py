@@ -53,6 +53,8 @@ def from_nested(name: str, value: Any, dtype: torch.dtype, missing: Any = None) 
     shape, elements, types = flatten(name, value)
     if not types <= _NUMBERS:
         elements = [missing if item is None else item for item in elements]
+        types = set(map(type, elements))
+    if not types <= _NUMBERS:
         elements = [_number(name, shape, index, item, dtype) for index, item in enumerate(elements)]
         types = set(map(type, elements))
     if missing is not None and float in types:

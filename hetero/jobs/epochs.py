@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hetero.adapters import ragged
 from hetero.data.batches import count_rows, take_rows
-from hetero.data.read_ahead import read_ahead
+from hetero.data.reading.read_ahead import read_ahead
 from hetero.errors import CheckpointError, InputError
 from hetero.jobs.shuffled_file import ShuffledFile
 from hetero.jobs.training_data import TrainingData

@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO
 
-from hetero.data.parquet_writing import PART, Chunks, write_parts
-from hetero.data.row_writing import write_rows
+from hetero.data.results.parquet import PART, Chunks, write_parts
+from hetero.data.results.rows import write_rows
 from hetero.data.stores import Location, Url
 from hetero.data.writing import check_writable, replacing
 from hetero.errors import SpecError, explaining_os_errors
@@ -46,6 +46,10 @@ class JobOutput:
             return [location / name for name in location.files()]
         return list(location.iterdir()) if os.path.isdir(location) else []
 
+    def replaced(self) -> list[Location]:
+        """With the list of bad rows, unless that lies beside an unfinished job and is its own."""
+        return self.files() + ([] if os.path.exists(self.work_folder) else [self.errors_file])
+
     def check(self) -> None:
         """Refuse before the work whatever is sure to keep its result from being written."""
         location = self.location
@@ -58,11 +62,12 @@ class JobOutput:
             if location.exists() and (self.in_parts or not location.is_file()):
                 kind = "a folder" if self.in_parts else "a regular file"
                 raise SpecError(f"{self}: a job writes its output whole, so it needs {kind}")
-        for other in (e for e in self.files() if self.in_parts and not _OWN_PART.fullmatch(e.name)):
-            raise SpecError(
-                f"{self}: a job replaces the whole folder, which holds {other.name!r:.60}; name a "
-                "new or an empty one"
-            )
+        for file in self.files() if self.in_parts else ():
+            if not _OWN_PART.fullmatch(file.name):
+                raise SpecError(
+                    f"{self}: a job replaces the whole folder, which holds {file.name!r:.60}; "
+                    "name a new or an empty one"
+                )
 
     def publish(self, chunks: Chunks, errors: Iterable[bytes] | None) -> None:
         """The output comes last, so that its presence means that all is there."""
@@ -88,8 +93,8 @@ class JobOutput:
 
     def _publish_parts(self, folder: Path, chunks: Chunks) -> None:
         draft, older = self.work_folder / "parts", self.work_folder / "older parts"
-        for each in (draft, older):
-            shutil.rmtree(each, ignore_errors=True)
+        for leftover in (draft, older):
+            shutil.rmtree(leftover, ignore_errors=True)
         draft.mkdir()
         write_parts(draft, chunks)
         self.check()  # since a file may have been put there meanwhile

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from hetero.data.batches import Batch
-from hetero.data.columns import Cells
-from hetero.data.result_columns import column_of, joined, packed, unpacked
+from hetero.data.reading.arrow_columns import Cells
+from hetero.data.results.columns import column_of, joined, packed, unpacked
 from hetero.errors import CheckpointError, ConversionError, StorageError
 
 FORMAT_VERSION = 2

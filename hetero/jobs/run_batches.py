@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from hetero.data.batches import Batch, join_rows, shape_of, split_rows, take_rows
-from hetero.data.dataset import Dataset
-from hetero.data.pieces import Limits, Piece
-from hetero.data.read_ahead import read_ahead
+from hetero.data.reading.dataset import Dataset
+from hetero.data.reading.pieces import Limits, Piece
+from hetero.data.reading.read_ahead import read_ahead
 from hetero.errors import InputError, ModuleError, SpecError, UserError
 from hetero.jobs.lengths import cut_by_length
 from hetero.pipeline.pipeline import Pipeline
@@ -70,7 +70,10 @@ class BatchRunner:
         self._verdicts: dict[Hashable, Verdict] = {}
 
     def run(
-        self, dataset: Dataset, done: AlreadyDone, after_reading: AfterReading = lambda *_: None
+        self,
+        dataset: Dataset,
+        done: AlreadyDone = lambda rows: np.zeros(len(rows), bool),
+        after_reading: AfterReading = lambda *_: None,
     ) -> Iterator[Computed | BadRow]:
         """Each row once, in no particular order. A row's outputs are those it would get alone."""
         sent: deque[_Rows] = deque()
@@ -134,11 +137,12 @@ class BatchRunner:
         verdict = self._verdicts[key]
         if not verdict.mixing and verdict.needs_trial(rows.inputs, count):
             good = self._good_parts(rows)  # a bad row would spoil the trial
-            if sum(len(each.numbers) for each in good) < 2:
+            if sum(len(part.numbers) for part in good) < 2:
                 return False
             size = max(-(-self._batch_size // 4), _TRIAL_ROWS)
-            safety.try_joining(verdict, [each.inputs for each in good], min(size, count))
-            return not (verdict.mixing or verdict.needs_trial(join_rows([e.inputs for e in good])))
+            inputs = [part.inputs for part in good]
+            safety.try_joining(verdict, inputs, min(size, count))
+            return not (verdict.mixing or verdict.needs_trial(join_rows(inputs)))
         return not verdict.mixing
 
     def _good_parts(self, rows: _Rows) -> list[_Rows]:
@@ -199,7 +203,7 @@ def _readable(
 
 
 def _shape_of(rows: _Rows) -> Hashable:
-    return tuple(shape_of(each)[1:] for each in rows.inputs.values())
+    return tuple(shape_of(value)[1:] for value in rows.inputs.values())
 
 
 def _by_shape(parts: list[_Rows]) -> Iterator[list[_Rows]]:

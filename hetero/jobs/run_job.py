@@ -16,18 +16,18 @@ from typing import Any
 import numpy as np
 
 from hetero.data import TableOptions, dump_json
-from hetero.data.columns import listed
-from hetero.data.dataset import PATH_COLUMN
-from hetero.data.parquet_writing import Chunk, KeptCheck
-from hetero.data.pieces import Piece
-from hetero.data.read_ahead import read_ahead
+from hetero.data.reading.arrow_columns import listed
+from hetero.data.reading.dataset import PATH_COLUMN
+from hetero.data.reading.files import changed_in_use
+from hetero.data.reading.pieces import Piece
+from hetero.data.reading.read_ahead import read_ahead
+from hetero.data.results.parquet import Chunk, KeptCheck
 from hetero.data.stores import Location
-from hetero.data.streams import changed_in_use
 from hetero.errors import CheckpointError, InputError, SpecError
 from hetero.jobs.job_output import JobOutput
 from hetero.jobs.row_store import RowStore, open_row_store
 from hetero.jobs.run_batches import BadRow, BatchRunner
-from hetero.jobs.run_source import open_dataset
+from hetero.jobs.run_data import open_dataset
 from hetero.pipeline.identity import (
     CODE,
     Identity,
@@ -65,7 +65,7 @@ class RunJob:
     def __init__(self, spec: PipelineSpec, options: JobOptions) -> None:
         self._spec = spec
         self._options = options
-        output = self._output = options.output
+        output = self.output = options.output
         self._folder = output.work_folder
         self._dataset = open_dataset(
             spec,
@@ -89,7 +89,7 @@ class RunJob:
             is_spent = False
             try:
                 with open_row_store(self._folder / "rows.sqlite") as self._store:
-                    self._take_up(self._store)
+                    self._resume(self._store)
                     try:
                         yield
                         is_spent = True
@@ -125,10 +125,13 @@ class RunJob:
             raise changed_in_use(self._options.data)
         errors = self._store.errors()
         lines = (dump_json({"row": number, "error": text}) + b"\n" for number, text in errors)
-        self._output.publish(self._chunks, lines if self.skipped else None)
+        self.output.publish(self._chunks, lines if self.skipped else None)
 
     def summary(self) -> dict[str, int]:
         return {"rows": self.done, "skipped": self.skipped, "resumed_from": self.resumed_from}
+
+    def printed(self) -> bytes:
+        return dump_json(self.summary()) + b"\n"
 
     def _survey(self) -> tuple[int, str]:
         """A table counts by its contents, and a file that a row names by its size and its time."""
@@ -137,7 +140,7 @@ class RunJob:
         self._stamps = array("I")  # of the files that each row names
         for piece in self._dataset.pieces(converts=False):
             count += piece.count
-            if self._output.suffix == ".parquet":
+            if self.output.suffix == ".parquet":
                 check.add(piece.kept)
             paths = listed(piece.kept[PATH_COLUMN]) if self._dataset.has_row_files else None
             for row in range(piece.count) if piece.files else ():
@@ -158,7 +161,7 @@ class RunJob:
             if zlib.crc32(repr(piece.file_stamps(row)).encode()) != self._stamps[first + row]:
                 raise changed_in_use(piece.place(row))
 
-    def _take_up(self, store: RowStore) -> None:
+    def _resume(self, store: RowStore) -> None:
         """Rows that were skipped are tried again. Data that was mended starts a new job."""
         facts = store.facts
         was_mended = facts.get(_FAILED) == "yes" and facts.get("data") != self._data_digest
@@ -168,7 +171,7 @@ class RunJob:
         if "spec" in store.facts and store.facts["spec"] != _digest_in_version_1(spec):
             raise self._outdated("the spec")
         own = identity_of_spec(spec) | {"data": self._data_digest}
-        own["partitions"] = digest([dict(each.partitions) for each in self._dataset.tables])
+        own["partitions"] = digest([dict(table.partitions) for table in self._dataset.tables])
         self._check(own | identity_of_code(spec))  # a pipeline then tells the rest
         store.note({_FAILED: "no"})
 
@@ -180,7 +183,7 @@ class RunJob:
 
     def _outdated(self, difference: str) -> CheckpointError:
         return CheckpointError(
-            f"{self._options.output}: {difference} changed, and {self.resumed_from:,} rows in "
+            f"{self.output}: {difference} changed, and {self.resumed_from:,} rows in "
             f"{self._folder} were computed before that; undo the change to go on, or pass "
             "--restart to start again"
         )
@@ -189,14 +192,14 @@ class RunJob:
         """The data is read again only for its kept columns."""
         step = max(1, int(_CHUNK_BYTES * self.done / max(self._store.size(), 1)))
         has_kept = self._options.keep or self._dataset.has_row_files
-        pieces = ((each.count, each.kept) for each in self._dataset.pieces(converts=False))
+        pieces = ((piece.count, piece.kept) for piece in self._dataset.pieces(converts=False))
         first = 0
         for count, kept in read_ahead(pieces) if has_kept else [(self.total, {})]:
             for start in range(0, count, step):
                 rows = range(first + start, first + min(start + step, count))
                 places, outputs = self._store.read(rows)
                 if len(places) or not (self.done or rows.start):
-                    own = {name: _taken(each, places + start) for name, each in kept.items()}
+                    own = {name: _taken(cells, places + start) for name, cells in kept.items()}
                     yield Chunk(own, {name: outputs.get(name, []) for name in self._spec.outputs})
             first += count
 

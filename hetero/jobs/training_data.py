@@ -12,10 +12,10 @@ from torch import Tensor
 from hetero.adapters import ragged
 from hetero.data import TableOptions, read_data
 from hetero.data.batches import Batch, count_rows, has_rows, size_in_bytes, take_rows
-from hetero.data.dataset import Dataset
-from hetero.data.pieces import Limits, Piece, Reading
-from hetero.data.read_ahead import read_ahead
-from hetero.data.reading import joined
+from hetero.data.reading.dataset import Dataset
+from hetero.data.reading.pieces import Limits, Piece, Reading
+from hetero.data.reading.read_ahead import read_ahead
+from hetero.data.reading.whole import joined
 from hetero.data.stores import Location
 from hetero.errors import InputError
 from hetero.modules.ids import IdOutOfRange, check_ids, limits_on_ids
@@ -23,7 +23,6 @@ from hetero.spec import PipelineSpec
 from hetero.storage.tensor_file import bytes_of
 
 _PIECE = Limits(1 << 15, 4 << 20)
-_FILES_AT_ONCE = 64
 _BYTES_FOR_AN_OBJECT = 64  # what Python takes for a text or a list, besides its contents
 
 
@@ -40,12 +39,12 @@ class TrainingData:
     ) -> None:
         needed = spec.needed(references)
         self._path = path
-        self._inputs = {name: each for name, each in spec.inputs.items() if name in needed}
+        self._inputs = {name: spec.inputs[name] for name in spec.inputs if name in needed}
         self._limits = limits_on_ids(spec, needed)
         self._dataset = Dataset(path, Reading(self._inputs, (), table, _PIECE))
         self.rows = self.bytes = 0
         self.whole: Batch | None = None
-        if self._inputs and all((e.shape or [-1])[0] == -1 for e in self._inputs.values()):
+        if {(declared.shape or [-1])[0] for declared in self._inputs.values()} == {-1}:
             self.digest = self._survey(most_bytes)
         else:  # its number of rows is declared, so no part of it would fit
             self.whole = read_data(path, spec, needed, table)
@@ -71,9 +70,7 @@ class TrainingData:
 
     def _parts(self) -> Iterator[Batch]:
         for piece in read_ahead(self._dataset.pieces()):
-            step = _FILES_AT_ONCE if piece.files else max(piece.count, 1)
-            for start in range(0, piece.count, step):
-                part = piece.inputs(start, min(start + step, piece.count))
+            for start, part in piece.in_parts():
                 self._check_ids(part, piece, start)
                 yield part
 

@@ -6,16 +6,15 @@ import torch
 
 from hetero.data import TableOptions, read_data
 from hetero.data.batches import Batch, has_rows, size_in_bytes, take_rows
-from hetero.data.dataset import Dataset
 from hetero.data.padding import guess_lengths
-from hetero.data.pieces import Limits, Reading
-from hetero.data.reading import joined
+from hetero.data.reading.dataset import Dataset
+from hetero.data.reading.pieces import Limits, Reading, with_any_rows
+from hetero.data.reading.whole import joined
 from hetero.data.stores import Location
 from hetero.errors import InputError
 from hetero.spec import PipelineSpec
 
 _READ = Limits(4096, 16 << 20)
-_FILES_AT_ONCE = 16
 _MOST_ROWS, _MOST_BYTES = 8192, 128 << 20  # once rows are repeated
 
 
@@ -26,19 +25,14 @@ class Sample:
         self, spec: PipelineSpec, references: Iterable[str], path: Location, table: TableOptions
     ) -> None:
         needed = spec.needed(references)
-        inputs = {name: each for name, each in spec.inputs.items() if name in needed}
-        firsts = {
-            each.shape[0] if each.shape else -1 for each in inputs.values() if each.shape != []
-        }
+        inputs = {name: declared for name, declared in spec.inputs.items() if name in needed}
+        shapes = [declared.shape for declared in inputs.values() if declared.shape != []]
+        firsts = {shape[0] if shape else -1 for shape in shapes}
         self._is_whole = firsts not in ({-1}, {1})
         if self._is_whole:
             self._rows = read_data(path, spec, needed, table)
         else:
-            of_any_rows = {
-                name: each.model_copy(update={"shape": each.shape and [-1, *each.shape[1:]]})
-                for name, each in inputs.items()
-            }
-            dataset = Dataset(path, Reading(of_any_rows, (), table, _READ))
+            dataset = Dataset(path, Reading(with_any_rows(inputs), (), table, _READ))
             if not (parts := list(_first_parts(dataset))):
                 raise InputError(f"{path}: there are no rows; add the data")
             self._rows = joined(parts, path)
@@ -61,9 +55,7 @@ class Sample:
 def _first_parts(dataset: Dataset) -> Iterator[Batch]:
     rows = size = 0
     for piece in dataset.pieces():
-        step = _FILES_AT_ONCE if piece.files else max(piece.count, 1)
-        for start in range(0, piece.count, step):
-            part = piece.inputs(start, min(start + step, piece.count))
+        for _, part in piece.in_parts():
             yield part
             rows, size = rows + _count_rows(part), size + size_in_bytes(part)
             if rows >= _READ.rows or size >= _READ.bytes:
@@ -71,4 +63,4 @@ def _first_parts(dataset: Dataset) -> Iterator[Batch]:
 
 
 def _count_rows(batch: Batch) -> int:
-    return next((len(each) for each in batch.values() if has_rows(each)), 1) or 1
+    return next((len(value) for value in batch.values() if has_rows(value)), 1) or 1

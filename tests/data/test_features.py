@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from hetero.adapters import ragged
 from hetero.data import TableOptions, conform, read_data, to_jsonable
 from hetero.data.batches import join_rows, split_rows, take_rows
-from hetero.data.dataset import Dataset
-from hetero.data.pieces import Limits, Reading
+from hetero.data.reading.dataset import Dataset
+from hetero.data.reading.pieces import Limits, Reading
 from hetero.errors import InputError, SpecError
 from hetero.spec import load_spec
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hetero.data.reading import read_data
+from hetero.data import read_data
 from hetero.errors import InputError
 from hetero.spec import PipelineSpec
 

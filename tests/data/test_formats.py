@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from hetero.data.writing import write_outputs
+from hetero.data.results.whole import write_outputs
 from hetero.errors import StorageError, UserError
 from tests.data.test_csv import NAMED, VALUES, read
 

@@ -8,7 +8,7 @@ import pyarrow.dataset
 import pyarrow.parquet as pq
 import pytest
 
-from hetero.data import parquet_writing
+from hetero.data.results import parquet
 from hetero.jobs import run_job
 
 ECHO = "inputs: {x: %s}\nmodules: [{name: y, type: Identity}]"
@@ -72,8 +72,8 @@ def test_each_file_has_its_folders_name_as_a_column(command):
 
 def test_parts_sort_in_the_order_of_the_data_and_replace_only_parts(command, monkeypatch):
     monkeypatch.setattr(run_job, "_CHUNK_BYTES", 200)
-    monkeypatch.setattr(parquet_writing, "_ROW_GROUP_BYTES", 1)
-    monkeypatch.setattr(parquet_writing, "_PART_BYTES", 1)
+    monkeypatch.setattr(parquet, "_ROW_GROUP_BYTES", 1)
+    monkeypatch.setattr(parquet, "_PART_BYTES", 1)
     write({"s.yaml": ECHO % "{}", "d.parquet": {"x": list(range(300))}})
     assert command("run s.yaml --data d.parquet --output o/").status == 0
     parts = sorted(Path("o").iterdir())

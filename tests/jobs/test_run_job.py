@@ -16,7 +16,7 @@ import torch
 
 import hetero
 from hetero.data import TableOptions
-from hetero.data.pieces import Limits
+from hetero.data.reading.pieces import Limits
 from hetero.errors import (
     CheckpointError,
     ConflictError,
@@ -27,8 +27,9 @@ from hetero.errors import (
     TooLargeError,
     UnreadableError,
 )
-from hetero.jobs import run_source
+from hetero.jobs import run_data
 from hetero.jobs.job_output import JobOutput
+from hetero.jobs.run_in_memory import RunInMemory
 from hetero.jobs.run_job import JobOptions, RunJob
 from hetero.spec import load_spec
 from tests.jobs.rows import run_job, spec_of
@@ -50,7 +51,7 @@ def giving(shared, monkeypatch):
         monkeypatch.setattr(shared, "spec", load_spec(spec_of(outputs)))
         return shared
 
-    monkeypatch.setattr(run_source, "window_for", lambda size: Limits(16, 1 << 20))
+    monkeypatch.setattr(run_data, "window_for", lambda size: Limits(16, 1 << 20))
     return giving
 
 
@@ -276,12 +277,11 @@ def test_what_cannot_work_is_refused_before_any_is_done(pipeline, tmp_path):
 
 def test_batches_without_a_job_give_what_one_batch_does(pipeline, tmp_path):
     rows = records()
-    dataset = run_source.open_dataset(
-        pipeline.spec, save(tmp_path / "in.csv", rows), 4, TableOptions()
-    )
+    run = RunInMemory(pipeline.spec, save(tmp_path / "in.csv", rows), None, 4, TableOptions())
     inputs = {"text": [row["text"] for row in rows], "x": [[row["a"], row["b"]] for row in rows]}
     whole = pipeline.submit(inputs, outputs=["m.score", "m.loud"]).result()
-    found = run_source.compute_all(pipeline, dataset, 4)
+    run.compute(pipeline, lambda: None)
+    found = run.outputs
     assert found["m.loud"] == whole["m.loud"]
     torch.testing.assert_close(found["m.score"], whole["m.score"])
 

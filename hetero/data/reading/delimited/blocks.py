@@ -7,7 +7,7 @@ that `data_rows.py` settles. So at the first of those, the rest of the file is l
 import json
 import re
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import IO, Any
@@ -16,10 +16,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from hetero.data.streams import DataFile
-from hetero.data.tables.layout import Layout
-from hetero.data.tables.options import NO_DELIMITER
-from hetero.data.tables.rows import TableText
+from hetero.data.reading.delimited.layout import Layout
+from hetero.data.reading.delimited.rows import TableText
+from hetero.data.reading.files import DataFile
+from hetero.data.reading.options import NO_DELIMITER
 
 BYTE_ORDER_MARK = "\N{ZERO WIDTH NO-BREAK SPACE}"
 
@@ -31,25 +31,25 @@ _IN_NO_TEXT = "\x1f"  # stands in where there is no delimiter
 
 def plain_blocks(
     file: DataFile, table: TableText, layout: Layout, positions: Sequence[int]
-) -> Generator[Any, None, bool]:
-    """Record batches of the texts at these positions. Returns whether it got to the file's end."""
+) -> Iterator[Any]:
+    """Record batches of the texts at these positions. If they are all, `file.is_plain_table`."""
     parser = _Parser(table, layout, positions)
     with file.open() as stream:
         encoding = json.detect_encoding(stream.peek(4)[:4])
         if not (encoding.startswith("utf-8") and parser.delimiter.isascii()):
-            return False
+            return
         stream.read(len(BYTE_ORDER_MARK.encode()) if encoding == "utf-8-sig" else 0)
         for _ in range(layout.after.stop if layout.after else table.first_line):
             if _has_bare_return(stream.readline(_MOST_BLOCK_BYTES)):
-                return False
+                return
         # In a table of one column, empty lines at the end are data if the user says so.
         blocks = _blocks(stream, layout.width > 1 or not table.options.keep_blank_rows)
         for batch in _in_threads(partial(parser.parse, is_plain=file.is_plain_table), blocks):
             if batch is None:
-                return False
+                file.is_plain_table = False
+                return
             yield batch
     file.is_plain_table = True
-    return True
 
 
 def _in_threads(function: Callable[[bytes], Any], blocks: Iterator[bytes]) -> Iterator[Any]:
@@ -110,15 +110,15 @@ class _Parser:
         if self._dialect.skips_spaces and b" " in block and self._padding.search(block):
             if has_quotes or self.delimiter == " ":
                 return None
-            batch = pa.record_batch([pc.utf8_ltrim(e, " ") for e in batch.columns], self._wanted)
+            batch = pa.record_batch(
+                [pc.utf8_ltrim(cells, " ") for cells in batch.columns], self._wanted
+            )
         if is_plain:
             return batch
         firsts = pc.utf8_trim_whitespace(pc.utf8_ltrim(batch["0"], BYTE_ORDER_MARK))
-        if self._first_name and pc.equal(firsts, self._first_name).true_count:
-            return None
+        if self._first_name is not None and pc.equal(firsts, self._first_name).true_count:
+            return None  # perhaps the header again
         if pc.equal(firsts, "").true_count and _matches(text, self._blank_line):
-            return None
-        if self._first_name == "" and pc.equal(firsts, "").true_count:  # perhaps the header again
             return None
         return batch if len(batch) == block.count(b"\n") else None
 

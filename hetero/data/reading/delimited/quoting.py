@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from hetero.data.tables.heuristics import is_missing, number_columns
-from hetero.data.tables.layout import Layout
-from hetero.data.tables.numbers import is_number
-from hetero.data.tables.rows import Row, TableText, has_width
+from hetero.data.reading.delimited.heuristics import is_missing, number_columns
+from hetero.data.reading.delimited.layout import Layout
+from hetero.data.reading.delimited.numbers import is_number
+from hetero.data.reading.delimited.rows import Row, TableText, has_width
 from hetero.errors import InputError
 
 

@@ -13,10 +13,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyarrow import types
 
-from hetero.data.pieces import Limits, Piece, Reading
-from hetero.data.records import Keys, choose_columns, lacking
-from hetero.data.streams import DataFile
-from hetero.data.whole_columns import is_list
+from hetero.data.reading.arrow_columns import is_list
+from hetero.data.reading.files import DataFile
+from hetero.data.reading.pieces import Limits, Piece, Reading, numbered
+from hetero.data.reading.records import Keys, lacking, required_keys, select_in_file
 from hetero.errors import UnreadableError, summarize
 
 _MAGIC = b"PAR1"
@@ -30,7 +30,9 @@ def parquet_keys(file: DataFile) -> Keys:
         return _keys_of(pq.ParquetFile(source).schema_arrow)
 
 
-def parquet_pieces(file: DataFile, reading: Reading, of_all: Callable[[], Keys]) -> Iterator[Piece]:
+def parquet_pieces(
+    file: DataFile, reading: Reading, all_keys: Callable[[], Keys]
+) -> Iterator[Piece]:
     """Texts are read as dictionaries, so that their size is known before they take up memory."""
     limits, done = Limits(*map(min, reading.limits, _READ)), 0
     with _opened(file) as source:
@@ -38,16 +40,14 @@ def parquet_pieces(file: DataFile, reading: Reading, of_all: Callable[[], Keys])
         opening = partial(pq.ParquetFile, source, coerce_int96_timestamp_unit="us")
         plain = opening()
         schema, metadata = plain.schema_arrow, plain.metadata
-        own = _keys_of(schema) | dict.fromkeys(file.partitions.keys() - schema.names, False)
-        chosen = choose_columns(own, of_all, str(file.path), reading)
-        for key in (key for key in chosen.needed if key not in own):
-            raise lacking(key, str(file.path))
-        columns = [key for key in chosen.wanted if key in schema.names]
-        columns = [key for key in columns if reading.converts or key in chosen.unconverted]
+        selection = select_in_file(file, _keys_of(schema), all_keys, reading)
+        if absent := [key for key in required_keys(selection) if key not in schema.names]:
+            raise lacking(absent[0], str(file.path))
+        columns = [key for key in selection.wanted if key in schema.names]
         chunks = _chunks_of(metadata, columns)
         reader = opening(
             metadata=metadata,
-            read_dictionary=list({each.path_in_schema for each in chunks if _may_expand(each)}),
+            read_dictionary=list({chunk.path_in_schema for chunk in chunks if _may_expand(chunk)}),
             buffer_size=_BUFFER_BYTES,
             pre_buffer=False,
         )
@@ -55,8 +55,8 @@ def parquet_pieces(file: DataFile, reading: Reading, of_all: Callable[[], Keys])
         for batch in reader.iter_batches(size, columns=columns, use_threads=False):
             for part in _cut(batch, limits):
                 cells = {key: _decoded(part[key], schema.field(key).type) for key in columns}
-                place = partial(_place, file, done)
-                yield chosen.piece(cells, len(part), place, file.path.parent, file.partitions)
+                place = numbered(file.path, "row", range(done + 1, done + 1 + len(part)))
+                yield selection.piece(cells, len(part), place)
                 done += len(part)
 
 
@@ -79,27 +79,25 @@ def _opened(file: DataFile) -> Iterator[Any]:
 
 
 def _keys_of(schema: Any) -> Keys:
-    return {each.name: types.is_nested(each.type) for each in schema}
-
-
-def _place(file: DataFile, first: int, row: int) -> str:
-    return f"{file.path}, row {first + row + 1}"
+    return {field.name: types.is_nested(field.type) for field in schema}
 
 
 def _chunks_of(metadata: Any, columns: list[str]) -> list[Any]:
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     chunks = (group.column(at) for group in groups for at in range(group.num_columns))
     prefixes = tuple(f"{name}." for name in columns)
-    return [each for each in chunks if f"{each.path_in_schema}.".startswith(prefixes)]
+    return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)]
 
 
 def _may_expand(chunk: Any) -> bool:
-    is_encoded = chunk.has_dictionary_page and not any("DELTA" in e for e in chunk.encodings)
+    is_encoded = chunk.has_dictionary_page and "DELTA" not in str(chunk.encodings)
     return is_encoded and chunk.physical_type == "BYTE_ARRAY"
 
 
 def _rows_at_a_time(chunks: list[Any], rows: int, limits: Limits) -> int:
-    size = sum(max(e.total_uncompressed_size, e.num_values * _BYTES_A_VALUE) for e in chunks)
+    size = sum(
+        max(chunk.total_uncompressed_size, chunk.num_values * _BYTES_A_VALUE) for chunk in chunks
+    )
     fitting = max(1, min(_READ.rows, limits.bytes * rows // max(size, 1)))
     return fitting - fitting % limits.rows if fitting > limits.rows else fitting
 

@@ -10,12 +10,12 @@ import msgspec
 import numpy as np
 import orjson
 import pyarrow as pa
+from pyarrow.types import is_integer
 
-from hetero.data.columns import Cells, listed
 from hetero.data.jsonable import dump_json, to_jsonable
-from hetero.data.parquet_writing import Chunks, write_parquet
-from hetero.data.result_columns import array_of, cells_of
-from hetero.data.whole_columns import is_text
+from hetero.data.reading.arrow_columns import Cells, is_text, listed
+from hetero.data.results.columns import array_of, cells_of
+from hetero.data.results.parquet import Chunks, write_parquet
 
 _FORMULA_STARTS = tuple("=+-@\t\r\n\N{FULLWIDTH EQUALS SIGN}\N{FULLWIDTH PLUS SIGN}")
 _FORMULA_STARTS += tuple("\N{FULLWIDTH HYPHEN-MINUS}\N{FULLWIDTH COMMERCIAL AT}")
@@ -49,30 +49,26 @@ def _as_json(column: Cells) -> Iterable[bytes]:
 
 
 def _kept_as_json(column: Cells) -> Iterable[bytes]:
-    return map(orjson.dumps if _is_plain(column) else _json_of_kept, _kept_cells(column))
+    return map(orjson.dumps if _is_simple(column) else _json_of_kept, _kept_cells(column))
 
 
-def _is_plain(column: Cells) -> bool:
-    return not isinstance(column, list) and (
-        is_text(column.type) or pa.types.is_integer(column.type)
-    )
+def _is_simple(column: Cells) -> bool:
+    return isinstance(column, pa.Array) and (is_text(column.type) or is_integer(column.type))
 
 
 def _kept_cells(column: Cells) -> list[Any]:
+    """A date becomes ISO 8601, and bytes become base64."""
     try:
-        return listed(column)
+        cells = listed(column)
     except (OverflowError, ValueError):  # a time that Python's own types cannot hold
         return listed(column.cast(pa.string()))
+    return cells if _is_simple(column) else msgspec.to_builtins(cells, enc_hook=str)
 
 
 def _json_of_kept(cell: Any) -> bytes:
-    """The standard library's, which keeps an integer of any size. A date becomes ISO 8601."""
-    text = json.dumps(to_jsonable(_plain(cell)), ensure_ascii=False, separators=(",", ":"))
+    """The standard library's, which keeps an integer of any size."""
+    text = json.dumps(to_jsonable(cell), ensure_ascii=False, separators=(",", ":"))
     return text.encode(errors="backslashreplace")
-
-
-def _plain(cell: Any) -> Any:
-    return msgspec.to_builtins(cell, enc_hook=str)
 
 
 def _write_csv(file: BinaryIO, chunks: Chunks) -> None:
@@ -90,18 +86,16 @@ def _write_csv(file: BinaryIO, chunks: Chunks) -> None:
 
 
 def _kept_as_csv(column: Cells) -> Iterable[Any]:
-    return listed(column) if _is_plain(column) else map(_kept_cell, _kept_cells(column))
+    return [
+        _json_of_kept(cell).decode() if isinstance(cell, (dict, list, tuple)) else cell
+        for cell in _kept_cells(column)
+    ]
 
 
 def _as_csv(column: Cells) -> Iterable[Any]:
     if (array := array_of(column)) is None:
         return map(_output_cell, cells_of(column))
     return array.tolist() if array.ndim == 1 else map(bytes.decode, _as_json(column))
-
-
-def _kept_cell(cell: Any) -> Any:
-    plain = cell if isinstance(cell, str) else _plain(cell)
-    return _json_of_kept(cell).decode() if isinstance(plain, dict | list | tuple) else plain
 
 
 def _output_cell(cell: Any) -> Any:

@@ -15,9 +15,8 @@ from torch import Tensor
 
 from hetero.adapters import ragged
 from hetero.data.batches import is_list_of_rows
-from hetero.data.columns import Cells
 from hetero.data.jsonable import to_array
-from hetero.data.whole_columns import texts_in
+from hetero.data.reading.arrow_columns import Cells, listed
 
 PACKED = pa.large_binary()
 _ARRAY = 1  # the code of its MessagePack extension
@@ -68,7 +67,7 @@ def cells_of(column: Cells) -> list[Any]:
     if types.is_large_list(column.type):
         items: Any = array_of(column.flatten())
         return np.split(items, column.value_lengths().to_numpy().cumsum())[:-1]
-    return list(map(unpacked, texts_in(column))) if column.type == PACKED else texts_in(column)
+    return list(map(unpacked, listed(column))) if column.type == PACKED else listed(column)
 
 
 def array_of(column: Cells) -> np.ndarray | None:

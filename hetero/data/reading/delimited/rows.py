@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from hetero.data.tables.options import NO_DELIMITER, TableOptions
+from hetero.data.reading.options import NO_DELIMITER, TableOptions
 from hetero.errors import InputError, UnreadableError
 
 # In order of preference: a file with one column then keeps the commas of its numbers and texts.

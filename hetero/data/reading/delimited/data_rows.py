@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
 
-from hetero.data.tables import heuristics
-from hetero.data.tables.blocks import BYTE_ORDER_MARK
-from hetero.data.tables.layout import Layout
-from hetero.data.tables.quoting import with_quotes_checked
-from hetero.data.tables.rows import Row, TableText, has_width
+from hetero.data.reading.delimited import heuristics
+from hetero.data.reading.delimited.blocks import BYTE_ORDER_MARK
+from hetero.data.reading.delimited.layout import Layout
+from hetero.data.reading.delimited.quoting import with_quotes_checked
+from hetero.data.reading.delimited.rows import Row, TableText, has_width
 from hetero.errors import InputError
 
 

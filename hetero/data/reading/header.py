@@ -1,12 +1,9 @@
-"""Which named columns feed an input, and the shape that they give it."""
+"""Finds the columns that an input's declaration names."""
 
-import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 
-from hetero.data.conforming import fits_shape
 from hetero.errors import InputError, did_you_mean
 from hetero.spec import InputSpec
 
@@ -91,53 +88,3 @@ class Header:
             )
             fault = f"there is no column '{column}' for input '{input_name}'{hint}"
         raise InputError(f"{self.place}: {fault}", f"inputs.{input_name}.columns")
-
-
-class FirstColumns:
-    """An input that takes its columns by their place takes, in all files, those of the first."""
-
-    def __init__(self) -> None:
-        self._first: dict[str, tuple[Header, list[int]]] = {}
-
-    def match(self, name: str, header: Header, own: Callable[[], list[int]]) -> list[int]:
-        """`own` gives the positions that the input would have in this file alone."""
-        if name not in self._first:
-            self._first[name] = header, own()
-        first, positions = self._first[name]
-        if first.names == header.names:
-            return positions
-        found = [header.position(first.names[at], name) for at in positions]
-        unknown = []
-        with suppress(InputError):  # as for a range whose ends have changed places
-            unknown = [header.names[at] for at in own() if not first.has(header.names[at])]
-        for column in unknown:
-            raise InputError(
-                f"{header.place}: input '{name}' would take the column '{column:.60}', which "
-                f"{first.place} lacks; list the input's `columns`",
-                f"inputs.{name}.columns",
-            )
-        return found
-
-
-def shape_of_table(name: str, declared: InputSpec, rows: int, width: int, place: str) -> list[int]:
-    """A row's cells fill the declared dimensions after the first, so 64 can become 8 × 8."""
-    if declared.shape is None:
-        is_flat = width == 1 and (declared.is_list or not isinstance(declared.columns, list))
-        return [rows] if is_flat else [rows, width]
-    shape = [rows, *_filled(declared.shape[1:], width)]
-    if math.prod(shape) == rows * width and fits_shape(shape, declared.shape):
-        return shape
-    if rows == 1 and -1 not in declared.shape and math.prod(declared.shape) == width:
-        return declared.shape
-    raise InputError(
-        f"{place}: input '{name}' gets {rows} row(s) of {width} column(s), but the spec declares "
-        f"the shape {declared.shape}; correct its `columns` or its `shape`",
-        f"inputs.{name}",
-    )
-
-
-def _filled(sizes: Sequence[int], total: int) -> list[int]:
-    if sizes.count(-1) > 1:
-        return [0]
-    known = math.prod(size for size in sizes if size != -1)
-    return [total // max(known, 1) if size == -1 else size for size in sizes]

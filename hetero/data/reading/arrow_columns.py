@@ -1,7 +1,7 @@
 """Arrow columns as an input, with no Python object for a number.
 
-These functions give None wherever a cell needs a closer look. `columns.py` then goes through the
-cells, and so finds the value after all, or else names the cell that is at fault.
+These functions give None wherever a cell needs a closer look. `conversion.py` then goes through
+the cells, and so finds the value after all, or else names the cell that is at fault.
 """
 
 import contextlib
@@ -21,13 +21,17 @@ from hetero.data.conforming import Value, conform
 from hetero.data.input_errors import ElementError
 from hetero.spec import InputSpec
 
+Cells = Any
+"""A column: an Arrow array, or a list for values that need not have one type."""
 
-def from_arrays(name: str, declared: InputSpec, arrays: Sequence[Any]) -> Value | None:
+
+def from_arrays(name: str, declared: InputSpec, columns: Sequence[Cells]) -> Value | None:
     """A ragged input whole. Of any other, the cells row after row, along the first axis."""
-    with contextlib.suppress(pa.ArrowException, ElementError, OverflowError):
-        if declared.ragged:
-            return _ragged(name, declared, arrays[0])
-        return _flat(name, declared, arrays)
+    if columns and all(isinstance(column, pa.Array) for column in columns):
+        with contextlib.suppress(pa.ArrowException, ElementError, OverflowError):
+            if declared.ragged:
+                return _ragged(name, declared, columns[0])
+            return _flat(name, declared, columns)
     return None
 
 
@@ -39,26 +43,28 @@ def is_list(kind: Any) -> bool:
     return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
 
 
-def texts_in(array: Any) -> list[Any]:
-    """Several times as fast as `to_pylist`."""
-    return array.to_numpy(zero_copy_only=False).tolist()
+def listed(cells: Cells) -> list[Any]:
+    if isinstance(cells, list):
+        return cells
+    if is_text(cells.type):  # several times as fast as `to_pylist`
+        return cells.to_numpy(zero_copy_only=False).tolist()
+    return cells.to_pylist()
 
 
 def _flat(name: str, declared: InputSpec, arrays: Sequence[Any]) -> Value | None:
     if declared.dtype == "string":
         return _texts(declared, arrays[0])
-    take = _positions if declared.classes is not None else _numbers
-    columns = [take(name, declared, each) for each in arrays]
-    if (
-        any(each is None for each in columns)
-        or len({e.shape for e in columns if e is not None}) > 1
-    ):
+    has_labels = declared.classes is not None
+    columns: list[Any] = [
+        _positions(name, declared, array) if has_labels else _numbers(declared, array)
+        for array in arrays
+    ]
+    if any(column is None or column.shape != columns[0].shape for column in columns):
         return None
-    first: Any = columns[0]
-    values = np.stack(columns, 1).reshape(-1, *first.shape[1:]) if columns[1:] else first  # type: ignore[arg-type]
-    if (
-        declared.dtype == "float32" and values.dtype == np.float64
-    ):  # which wakes no thread of torch's
+    rows, *cell_shape = columns[0].shape
+    values = np.stack(columns, 1).reshape(rows * len(columns), *cell_shape)
+    if declared.dtype == "float32" and values.dtype == np.float64:
+        # By NumPy, which wakes no thread of torch's.
         with np.errstate(over="raise"), contextlib.suppress(FloatingPointError):
             values = values.astype(np.float32)
     return conform(name, declared.model_copy(update={"shape": None, "classes": None}), values)
@@ -70,7 +76,7 @@ def _texts(declared: InputSpec, array: Any) -> list[str] | None:
     array = array.fill_null("") if array.null_count else array
     if declared.missing:
         array = pc.if_else(pc.equal(array, ""), declared.missing, array)
-    return texts_in(array)
+    return listed(array)
 
 
 def _positions(name: str, declared: InputSpec, array: Any) -> np.ndarray | None:
@@ -83,7 +89,7 @@ def _positions(name: str, declared: InputSpec, array: Any) -> np.ndarray | None:
     return positions.numpy()[encoded.indices.to_numpy()]
 
 
-def _numbers(name: str, declared: InputSpec, array: Any) -> np.ndarray | None:
+def _numbers(declared: InputSpec, array: Any) -> np.ndarray | None:
     shape = [len(array)]
     while is_list(array.type):
         if array.null_count or not len(array):

@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from hetero.data.tables import heuristics
-from hetero.data.tables.columns import Header
-from hetero.data.tables.delimiters import check_commas, choose_delimiter
-from hetero.data.tables.numbers import is_number
-from hetero.data.tables.rows import Dialect, Row, Sample, TableText, has_width
+from hetero.data.reading.delimited import heuristics
+from hetero.data.reading.delimited.delimiters import check_commas, choose_delimiter
+from hetero.data.reading.delimited.numbers import is_number
+from hetero.data.reading.delimited.rows import Dialect, Row, Sample, TableText, has_width
+from hetero.data.reading.header import Header
 from hetero.errors import InputError
 from hetero.spec import InputSpec
 

@@ -1,18 +1,19 @@
 """What every format's reader gives: consecutive rows of one file, yet to be converted."""
 
 import stat
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hetero.data.batches import Batch
+from hetero.data.reading.options import TableOptions
 from hetero.data.stores import Location, Url
-from hetero.data.tables.options import TableOptions
 from hetero.errors import InputError, UserError
 from hetero.spec import InputSpec
 
 MOST_FILE_BYTES = 1 << 30
+_FILES_AT_ONCE = 16
 
 
 class Limits(NamedTuple):
@@ -22,7 +23,14 @@ class Limits(NamedTuple):
     bytes: int
 
 
-WHOLE = Limits(2**63, 2**63)
+WHOLE = Limits(1 << 20, 256 << 20)
+"""The largest piece, which still fits Arrow's arrays."""
+Place = Callable[[int], str]
+"""How an error names a row of a piece."""
+
+
+def numbered(path: Location, unit: str, numbers: Sequence[int]) -> Place:
+    return lambda row: f"{path}, {unit} {numbers[row]}"
 
 
 class Reading(NamedTuple):
@@ -35,13 +43,25 @@ class Reading(NamedTuple):
     keeps_unicode: bool = False  # a kept text with half a character is a bad cell too
     converts: bool = True  # if not, a piece has only its count, its kept columns and its files
 
+    @property
+    def file_inputs(self) -> list[str]:
+        return [name for name, declared in self.inputs.items() if declared.dtype == "bytes"]
+
+
+def with_any_rows(inputs: Mapping[str, InputSpec]) -> dict[str, InputSpec]:
+    """An input that takes exactly one row is still read many rows at a time."""
+    return {
+        name: declared.model_copy(update={"shape": declared.shape and [-1, *declared.shape[1:]]})
+        for name, declared in inputs.items()
+    }
+
 
 @dataclass
 class Piece:
     """Rows are counted from 0 here, and any range of them can be converted by itself."""
 
     count: int
-    place: Callable[[int], str]  # of a row, as an error names it
+    place: Place
     convert: Callable[[int, int], Batch]  # from one row up to another, but for `bytes` inputs
     kept: Mapping[str, Any] = field(default_factory=dict)  # a list or an Arrow array a column
     files: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # contents or paths, by input
@@ -57,6 +77,12 @@ class Piece:
         for name in self.files:
             values[name] = [self._file(name, row) for row in range(start, stop)]
         return values
+
+    def in_parts(self) -> Iterator[tuple[int, Batch]]:
+        """All its inputs, each part after its first row. Of the files, few are read at once."""
+        step = _FILES_AT_ONCE if self.files else max(self.count, 1)
+        for start in range(0, self.count, step):
+            yield start, self.inputs(start, min(start + step, self.count))
 
     def file_stamps(self, row: int) -> list[tuple[int, int]]:
         """The size and the time of change of each file that the row names."""

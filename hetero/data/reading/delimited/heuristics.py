@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Sequence
 from itertools import pairwise
 
-from hetero.data.tables.numbers import is_number
-from hetero.data.tables.rows import Row, has_width
+from hetero.data.reading.delimited.numbers import is_number
+from hetero.data.reading.delimited.rows import Row, has_width
 
 _ROWS_COMPARED = 20
 _MISSING = re.compile(r"n[./]?a\.?|<na>|null|none|nil|nat|missing|\\n|#[a-z/0]+[!?]|#n/a|[-–?.]*")

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from hetero.data.tables.numbers import GROUPED, is_number
-from hetero.data.tables.options import delimiter_flag
-from hetero.data.tables.rows import Row, Sample, TableText, has_width
+from hetero.data.reading.delimited.numbers import GROUPED, is_number
+from hetero.data.reading.delimited.rows import Row, Sample, TableText, has_width
+from hetero.data.reading.options import delimiter_flag
 from hetero.errors import InputError
 from hetero.spec import InputSpec
 

@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 
 from hetero.data.batches import Batch, join_rows
 from hetero.data.conforming import Value, conform
-from hetero.data.pieces import WHOLE, Reading
+from hetero.data.reading.options import TableOptions
+from hetero.data.reading.pieces import WHOLE, Reading
 from hetero.data.stores import Url, locate
-from hetero.data.tables.options import TableOptions
 from hetero.errors import InputError, summarize
 from hetero.spec import PipelineSpec
 
@@ -19,7 +19,9 @@ def read_data(
     options: TableOptions | None = None,
 ) -> dict[str, Value]:
     """The needed inputs, in their declared types and shapes. Whatever else it holds is ignored."""
-    from hetero.data.dataset import Dataset  # which imports pyarrow, as no worker or server need
+    from hetero.data.reading.dataset import (
+        Dataset,  # which imports pyarrow, as no worker or server need
+    )
 
     inputs = {name: declared for name, declared in spec.inputs.items() if name in needed}
     dataset = Dataset(locate(path), Reading(inputs, (), options or TableOptions(), WHOLE))

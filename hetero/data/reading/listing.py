@@ -9,8 +9,8 @@ from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
+from hetero.data.reading.files import Partition
 from hetero.data.stores import Location, Url
-from hetero.data.streams import Partition
 from hetero.errors import UnreadableError
 
 _LITTER = ("thumbs.db", "desktop.ini", "_success", "_metadata", "_common_metadata", "__macosx")

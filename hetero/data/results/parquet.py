@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hetero.data.columns import Cells
-from hetero.data.result_columns import with_plain_lists
+from hetero.data.reading.arrow_columns import Cells
+from hetero.data.results.columns import with_plain_lists
 from hetero.errors import ConversionError, summarize
 
 PART = "part-{:06}.parquet"
