@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from hetero.errors import InputError, SpecError, summarize
 from hetero.modules.training.optimizers import check_takes_shards
-from hetero.pipeline.custom_loop import CustomLoop
 from hetero.pipeline.pipeline import Pipeline
+from hetero.pipeline.training.custom_loop import CustomLoop
 from hetero.scheduler.shards import whole_name
 from hetero.spec import ModuleSpec, source_of
 from hetero.split.split_workers import SplitWorkers

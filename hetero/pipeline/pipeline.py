@@ -17,23 +17,21 @@ from hetero.data.batches import Batch
 from hetero.data.writing import check_writable
 from hetero.errors import SpecError
 from hetero.modules import resolve
-from hetero.pipeline.custom_loop import CustomLoop
 from hetero.pipeline.identity import pinned
 from hetero.pipeline.planning import Planner, SpecSource
+from hetero.pipeline.requests import Requests
 from hetero.pipeline.rows import RowSafety, Trials
+from hetero.pipeline.rows.micro_batches import BatchSplitter, own_losses
 from hetero.pipeline.running.autograd import RecordedRun, run_with_autograd
 from hetero.pipeline.running.evaluation import BatchingCheck, Evaluation
-from hetero.pipeline.running.out_of_memory import SmallerBatches
-from hetero.pipeline.running.requests import Requests
-from hetero.pipeline.running.streaming import Stream, copied, inputs_in
+from hetero.pipeline.running.inference import Inference
 from hetero.pipeline.setup import PipelineSetup
 from hetero.pipeline.state.load_warnings import warn_of_untrained_weights
 from hetero.pipeline.state.manager import StateManager
-from hetero.pipeline.state.state_dicts import fetch_state_dict, load_state_dict
+from hetero.pipeline.training.custom_loop import CustomLoop
 from hetero.pipeline.training.step import Trainer, randomness
 from hetero.runtime.autograd import OnWorkers
 from hetero.runtime.closing import Closer
-from hetero.runtime.dispatcher import being_replaced
 from hetero.runtime.driver import Driver
 from hetero.runtime.resources import find_resources
 from hetero.runtime.runs import Deadline, Ending, ForwardRun
@@ -45,7 +43,7 @@ from hetero.scheduler.profile import ProfileSource
 from hetero.spec.paths import local_path
 from hetero.storage.checkpoint import saved_manifest
 from hetero.storage.history import History
-from hetero.storage.tensor_file import TensorFile, write_tensor_file, writing
+from hetero.storage.tensor_file import TensorFile
 from hetero.transport.messages import RunMeta
 
 logger = logging.getLogger(__name__)
@@ -54,7 +52,8 @@ logger = logging.getLogger(__name__)
 class Pipeline(OnWorkers):
     """Its weights live in the actors, so `parameters()` is empty; `state_dict()` fetches them.
 
-    Any thread may call it. Close it, or use it as a context manager.
+    Any thread may call it. Close it, or use it as a context manager. `driver`, `state_manager`,
+    `requests`, `rows` and `custom_loop` are for hetero's own tools.
 
     Args:
         spec: a dict, the path of a YAML or JSON file, or a `PipelineSpec`.
@@ -120,21 +119,21 @@ class Pipeline(OnWorkers):
         )
         with contextlib.ExitStack() as stack:
             history = history or stack.enter_context(contextlib.closing(History()))
-            driver = self._driver = Driver(deployment, address, options)
+            driver = self.driver = Driver(deployment, address, options)
             stack.callback(driver.close)
             for note in driver.plan.notes:
                 logger.warning("%s: %s", deployment.label, note)
             self.requests = Requests(self.spec, driver.plan)
-            trainer = Trainer(driver, self.blueprint, self.requests.caller)
-            self._splitter = trainer.splitter
-            state = StateManager(driver, setup, trainer, history, self.blueprint)
-            self._state_manager = state
-            stack.callback(state.close)
-            state.open()
-            warn_of_untrained_weights(self.spec, driver, state)
-            self.rows = RowSafety(self.blueprint, driver, state, Trials(driver, trainer))
-            self._smaller = SmallerBatches(self.spec, driver, self.requests, self.rows)
-            self.custom_loop = CustomLoop(driver, trainer, state)
+            self._splitter = BatchSplitter(self.spec, self.blueprint, own_losses(self.spec, driver))
+            state = self.state_manager = StateManager(driver, setup, history, self.blueprint)
+            stack.callback(state.snapshots.cancel)
+            trials = Trials(driver, self.requests, self._splitter)
+            self.rows = RowSafety(self.blueprint, driver, state.workers, trials)
+            self._inference = Inference(driver, self.requests, self.rows)
+            self._trainer = Trainer(driver, self.requests, self._splitter, state, self.rows)
+            self.custom_loop = CustomLoop(driver, state)
+            state.open(self._trainer.replay)
+            warn_of_untrained_weights(self.spec, driver, state.step)
             self._meters = MeterReader(driver.workers)
             if trace is not None:
                 stack.callback(self._meters.write_trace, Path(trace))
@@ -153,39 +152,29 @@ class Pipeline(OnWorkers):
     @property
     def plan(self) -> Plan:
         """Its notes include what trials have found since the start."""
-        plan = self._driver.plan
+        plan = self.driver.plan
         return dataclasses.replace(plan, notes=plan.notes + self.rows.notes)
-
-    @property
-    def driver(self) -> Driver:
-        """For hetero's own tools, which call functions on the workers."""
-        return self._driver
-
-    @property
-    def state_manager(self) -> StateManager:
-        """For hetero's own tools, which compare and hand over what a pipeline has learned."""
-        return self._state_manager
 
     @property
     def step(self) -> int:
         """How many training steps the weights have had."""
-        return self._state_manager.step
+        return self.state_manager.step
 
     @property
     def state(self) -> State:
-        return self._driver.supervisor.state
+        return self.driver.supervisor.state
 
     @property
     def failure(self) -> str | None:
         """Why the state is "failed"."""
-        return self._driver.supervisor.failure
+        return self.driver.supervisor.failure
 
     def workers(self) -> list[dict[str, Any]]:
         """One entry for each actor. `device` is where it really computes."""
-        return self._driver.workers.describe()
+        return self.driver.workers.describe()
 
     def statistics(self) -> Statistics:
-        return self._meters.statistics(self._driver.supervisor.restarts)
+        return self._meters.statistics(self.driver.supervisor.restarts)
 
     def forward(self, /, *positional: Any, **inputs: Any) -> dict[str, Any]:
         """The spec's outputs, on this process's CPU and attached to autograd."""
@@ -199,26 +188,29 @@ class Pipeline(OnWorkers):
         values = self.requests.inputs_for(wanted, inputs)
         is_recorded = torch.is_grad_enabled() and (
             self.custom_loop.has_trainable_weights
-            or any(isinstance(each, Tensor) and each.requires_grad for each in values.values())
+            or any(isinstance(value, Tensor) and value.requires_grad for value in values.values())
         )
+        if self.driver.supervisor.untold_loss is not None and not self._retry:
+            self.driver.supervisor.tell_of_loss()
+        if not (is_recorded or self.training):
+            run = self._inference.run_for(values, wanted, Deadline(self._timeout))
+            run.is_retried = self._retry
+            return self.driver.start(run).wait()
         meta = RunMeta(-1, wanted, differentiable=is_recorded)
         if self.training:
             self.custom_loop.expect_forward()
-            call = next(self._forwards_in_training)
-            meta.randomness = randomness(self.spec.seed, self.step, 0, call)
-        self._tell_of_loss()
+            number = next(self._forwards_in_training)
+            meta.randomness = randomness(self.spec.seed, self.step, 0, number)
         kind = RecordedRun if is_recorded else ForwardRun
-        run = kind(self.requests.caller(wanted), self._deadline(), meta, values)
+        run = kind(self.requests.caller(wanted), Deadline(self._timeout), meta, values)
         run.is_retried = self._retry
         if isinstance(run, RecordedRun):
             expect = self.custom_loop.expect_gradients
-            results = run_with_autograd(self._driver, self.spec, run, self, expect)
+            results = run_with_autograd(self.driver, self.spec, run, self, expect)
         else:
-            if not self.training:
-                self._smaller.allow_for(run, values)
-            results = self._driver.start(run).wait()
+            results = self.driver.start(run).wait()
         if meta.randomness is not None:
-            self.custom_loop.note_forward(call)
+            self.custom_loop.note_forward(number)
         return results
 
     def submit(
@@ -233,7 +225,7 @@ class Pipeline(OnWorkers):
         Leave the inputs unchanged until the future is done. Cancelling it frees the work.
         """
         wanted = self.requests.wanted(outputs)
-        return self._submit(self.requests.inputs_for(wanted, inputs), wanted, timeout)
+        return self._inference.submit(self.requests.inputs_for(wanted, inputs), wanted, timeout)
 
     def map(
         self,
@@ -255,15 +247,7 @@ class Pipeline(OnWorkers):
         self, batches: Iterable[Any], wanted: tuple[str, ...]
     ) -> Generator[tuple[Batch, Future[Batch]], None, None]:
         """`map` for any references, with no check of them. Gives each batch with its future."""
-        needed = [name for name in self.spec.inputs if name in self.spec.needed(wanted)]
-        most_running = 2 * sum(map(len, self._driver.replicas)) + 2
-        timeout = most_running * self._timeout  # a batch may have to wait for all the others
-
-        def prepare(item: Any) -> Batch:
-            return copied(self.requests.inputs_for(wanted, inputs_in(item, self.spec, needed)))
-
-        submit = partial(self._submit, wanted=wanted, timeout=timeout)
-        return Stream(prepare, submit, most_running).results(batches)
+        return self._inference.stream(batches, wanted)
 
     def submit_on_loop(
         self, inputs: dict[str, Any], outputs: tuple[str, ...], since: float, on_end: Ending
@@ -272,10 +256,9 @@ class Pipeline(OnWorkers):
 
         The server has checked the inputs. The deadline counts from `since`, by `time.monotonic()`.
         """
-        run = self.requests.inference(inputs, outputs, Deadline(self._timeout, since))
-        self._smaller.allow_for(run, inputs)
-        self._driver.on_loop.submit(run, on_end)
-        return partial(self._driver.on_loop.withdraw, run)
+        run = self._inference.run_for(inputs, outputs, Deadline(self._timeout, since))
+        self.driver.on_loop.submit(run, on_end)
+        return partial(self.driver.on_loop.withdraw, run)
 
     def submit_gradients(
         self,
@@ -287,7 +270,7 @@ class Pipeline(OnWorkers):
     ) -> Future[tuple[dict[str, Any], dict[str, Tensor | None]]]:
         """Like `submit`, and also the gradients of one scalar with respect to some inputs."""
         run = self.requests.differentiation(inputs, of, wrt, self._deadline(timeout))
-        return self._driver.submit(run)
+        return self.driver.submit(run)
 
     def train_step(
         self,
@@ -304,14 +287,12 @@ class Pipeline(OnWorkers):
         Where micro-batches would change the gradient, the batch stays whole, and a `note` says why.
         """
         batch = self.requests.training_batch(inputs, micro_batches)
-        deadline = self._deadline(timeout)
-        step = partial(self._state_manager.train_step, batch, micro_batches, key, deadline)
-        return self._smaller.train(batch, micro_batches, step, deadline)
+        return self._trainer.train_step(batch, micro_batches, key, self._deadline(timeout))
 
     def evaluate(self, batches: Iterable[Any]) -> dict[str, Any]:
         """The spec's `loss` and `metrics` over all these batches, as `map` takes them."""
         evaluation = Evaluation(self.spec, self._splitter)
-        check = BatchingCheck(evaluation, self.plan, partial(self._submit, timeout=None))
+        check = BatchingCheck(evaluation, self.plan, self._inference.submit)
         with contextlib.closing(self.stream(batches, evaluation.wanted)) as results:
             for batch, outputs in results:
                 evaluation.add(batch, outputs.result())
@@ -334,7 +315,7 @@ class Pipeline(OnWorkers):
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         """All or nothing, and between runs. The optimizer's state stays."""
-        held = load_state_dict(self._state_manager, state_dict, strict)
+        held = self.state_manager.load_state_dict(state_dict, strict)
         return nn.modules.module._IncompatibleKeys(
             [name for name in held if name not in state_dict],
             [name for name in state_dict if name not in held],
@@ -342,30 +323,22 @@ class Pipeline(OnWorkers):
 
     def save_weights(self, path: Path | str) -> None:
         """Write a safetensors file, piece by piece, which plain PyTorch loads."""
-        draft = Path(f"{local_path(path, 'path')}.draft")
-
-        def save() -> None:
-            write_tensor_file(draft, self._state_manager.workers.saved_weights())
-            with writing(draft):  # within the turn, or another thread's draft could be taken
-                draft.replace(path)
-
-        self._state_manager.in_turn(save)
+        self.state_manager.save_weights(local_path(path, "path"))
 
     def digest_of_weights(self) -> str:
         """It changes if any weight does. No weight leaves its worker for it."""
-        return self._state_manager.digest()
+        return self.state_manager.digest()
 
     def load_weights(self, path: Path | str) -> None:
-        self._state_manager.load_weights(TensorFile(local_path(path, "path")), str(path))
+        self.state_manager.load_weights(TensorFile(local_path(path, "path")), str(path))
 
     def save_checkpoint(self, folder: Path | str, position: dict[str, Any] | None = None) -> None:
         """Weights, optimizer state, the step and a `position` in the data, atomically."""
-        write = self._state_manager.write_checkpoint
-        self._state_manager.in_turn(partial(write, local_path(folder, "folder"), position or {}))
+        self.state_manager.save_checkpoint(local_path(folder, "folder"), position)
 
     def load_checkpoint(self, folder: Path | str) -> dict[str, Any] | None:
         """The saved position, or None if nothing was ever saved in the folder."""
-        return self._state_manager.load_checkpoint(local_path(folder, "folder"))
+        return self.state_manager.load_checkpoint(local_path(folder, "folder"))
 
     def extra_repr(self) -> str:
         workers = ", ".join(f"{worker.name} ({worker.device})" for worker in self.plan.workers)
@@ -377,7 +350,7 @@ class Pipeline(OnWorkers):
     # A parent's state_dict() and load_state_dict() reach a child through these two.
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        for name, value in fetch_state_dict(self._state_manager, self.spec).items():
+        for name, value in self.state_manager.state_dict().items():
             destination[prefix + name] = value
 
     def _load_from_state_dict(
@@ -395,19 +368,5 @@ class Pipeline(OnWorkers):
         missing += [prefix + name for name in result.missing_keys]
         unexpected += [prefix + name for name in result.unexpected_keys]
 
-    def _submit(
-        self, values: Batch, wanted: tuple[str, ...], timeout: float | None
-    ) -> Future[dict[str, Any]]:
-        run = self.requests.inference(values, wanted, self._deadline(timeout))
-        self._smaller.allow_for(run, values)
-        return self._driver.submit(run)
-
-    def _deadline(self, timeout: float | None = None) -> Deadline:
+    def _deadline(self, timeout: float | None) -> Deadline:
         return Deadline(self._timeout if timeout is None else timeout)
-
-    def _tell_of_loss(self) -> None:
-        """The first forward after a loss raises at once, rather than stall for seconds unasked."""
-        supervisor = self._driver.supervisor
-        if supervisor.untold_loss is not None and not self._retry:
-            loss, supervisor.untold_loss = supervisor.untold_loss, None
-            raise being_replaced(loss)

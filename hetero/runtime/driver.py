@@ -1,7 +1,7 @@
 """The driver: all that a pipeline or a split model uses to reach its workers."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -49,6 +49,10 @@ class Driver(Caller):
         """The addresses of each worker's actors."""
         return [[each.address for each in worker.replicas] for worker in self.plan.workers]
 
+    @property
+    def first_replicas(self) -> list[str]:
+        return [worker.replicas[0].address for worker in self.plan.workers]
+
     def close(self) -> None:
         self.supervisor.close()
         self._closing.close()
@@ -89,6 +93,18 @@ class Driver(Caller):
         workers.call(id, address, function, (args, kwargs), waiter.end)
         workers.work()
         return waiter
+
+    def collect(
+        self,
+        addresses: Iterable[str],
+        function: Callable[Concatenate[Any, P], dict[str, Result]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> dict[str, Result]:
+        """`call_each` for a function that gives a dict, with the dicts merged."""
+        shares = self.call_each(addresses, function, *args, **kwargs)
+        return {name: value for share in shares for name, value in share.items()}
 
     def release_later(self, handle: int, address: str) -> None:
         self.workers.release_later(handle, address)

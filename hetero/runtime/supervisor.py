@@ -1,4 +1,4 @@
-"""Keeps a driver's workers alive, and gives one caller at a time a turn at their weights."""
+"""Keeps a driver's workers alive, and lets one caller at a time use their weights."""
 
 import contextlib
 import logging
@@ -9,7 +9,7 @@ from threading import Condition, Thread
 from typing import Literal, TypeVar
 
 from hetero.errors import UnavailableError, WorkerLostError, summarize
-from hetero.runtime.dispatcher import Dispatcher, killed_twice
+from hetero.runtime.dispatcher import Dispatcher, being_replaced, killed_twice
 from hetero.runtime.runs import Deadline
 from hetero.runtime.worker_group import Listener, NodeLostError, WorkerGroup
 from hetero.scheduler import fallback_notes
@@ -48,8 +48,8 @@ class Supervisor(Listener):
         self._must_undo = False
         self._restarts_in_a_row = 0
         self._last_recovery = 0.0, 0  # when, and how many runs had been answered or blamed
-        self._turns: deque[object] = deque()
-        self._turn_is_taken = False
+        self._queue: deque[object] = deque()  # of those who want the weights
+        self._is_in_use = False
         self._changed = Condition()
         self._recovery: Thread | None = None
 
@@ -65,18 +65,25 @@ class Supervisor(Listener):
     def close(self) -> None:
         self._end("closed", f"{self._label} is closed")
 
-    def in_turn(
-        self, action: Callable[[], Result], deadline: Deadline, may_repeat: bool = True
+    def long_deadline(self) -> Deadline:
+        """For housekeeping, which must be able to outwait a recovery."""
+        return Deadline(max(60.0, self._workers.options.timeout))
+
+    def exclusively(
+        self,
+        action: Callable[[], Result],
+        deadline: Deadline | None = None,
+        may_repeat: bool = True,
     ) -> Result:
         """Act alone on the weights, first come first served; and again if a worker is lost.
 
         A repeat has the workers to itself. The action is blamed for the second loss that happens
         while they have no other work.
         """
-        has_been_alone_at_a_loss = False
+        deadline, has_been_alone_at_a_loss = deadline or self.long_deadline(), False
         pause: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         while True:
-            with self._turn(deadline):
+            with self._holding_weights(deadline):
                 losses_before = self._dispatcher.losses
                 try:
                     with pause:
@@ -91,6 +98,12 @@ class Supervisor(Listener):
                         raise killed_twice(loss)
                     has_been_alone_at_a_loss = True
             pause = self._dispatcher.paused(deadline)
+
+    def tell_of_loss(self) -> None:
+        """The first forward after a loss raises at once, rather than stall for seconds unasked."""
+        loss, self.untold_loss = self.untold_loss, None
+        if loss is not None:
+            raise being_replaced(loss)
 
     def undo(self) -> None:
         """Call it under a pause, when a change failed halfway: the last good state comes back."""
@@ -139,27 +152,27 @@ class Supervisor(Listener):
             return self._last_loss if self._dispatcher.losses > losses_before else None
 
     @contextlib.contextmanager
-    def _turn(self, deadline: Deadline) -> Iterator[None]:
+    def _holding_weights(self, deadline: Deadline) -> Iterator[None]:
         place = object()
         try:
             with self._changed:
-                self._turns.append(place)
+                self._queue.append(place)
                 self._changed.wait_for(lambda: self._may_act(place), deadline.left)
                 if deadline.has_passed or not self._may_act(place):
                     raise deadline.missed(f"{self._label} was busy or recovering")
-                self._turn_is_taken = True
+                self._is_in_use = True
             try:
                 yield
             finally:
-                self._turn_is_taken = False
+                self._is_in_use = False
         finally:
             with self._changed:
-                self._turns.remove(place)
+                self._queue.remove(place)
                 self._changed.notify_all()
 
     def _may_act(self, place: object) -> bool:
         self._check_open()
-        return self.state == "ready" and not self._workers.lost and self._turns[0] is place
+        return self.state == "ready" and not self._workers.lost and self._queue[0] is place
 
     def _check_open(self) -> None:
         if self.state in ("failed", "closed"):
@@ -188,7 +201,7 @@ class Supervisor(Listener):
 
     def _recover(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not self._turn_is_taken or self.state == "closed")
+            self._changed.wait_for(lambda: not self._is_in_use or self.state == "closed")
         when, settled = self._last_recovery
         if self._count_settled() > settled or time.monotonic() > when + _CALM_SECONDS:
             self._restarts_in_a_row = 0

@@ -147,7 +147,7 @@ class Launcher:
         """A journal's steps must be repeated with the settings that they were taken with."""
         history = self._store.history(stored)
         settings = [each.model_dump(include=_OF_A_STEP) for each in (stored.spec, edited)]
-        if history and settings[0] != settings[1] and any(True for _ in history.entries()):
+        if history and settings[0] != settings[1] and history.steps():
             with closing(self.start(stored)) as served:
                 served.require_pipeline().state_manager.settle()
 

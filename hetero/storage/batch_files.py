@@ -1,76 +1,43 @@
-"""Batches as bytes, and a temporary file of them."""
+"""A temporary file of batches, for a journal or for data that is too large for memory."""
 
-import json
 import os
+import pickle
 import tempfile
 import weakref
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import torch
+from torch import Tensor
 
 from hetero.adapters import ragged
-from hetero.data.safetensors_bytes import (
-    bytes_as_json,
-    bytes_from_json,
-    pack_tensors,
-    unpack_tensors,
-)
 from hetero.errors import explaining_os_errors
 from hetero.storage.tensor_file import bytes_of
 
-_OFFSETS = ".offsets"
-_DECODER = msgspec.msgpack.Decoder(tuple[dict[str, Any], dict[str, tuple[str, Any, bytearray]]])
-
-
-def encode_batch(batch: dict[str, Any]) -> tuple[str, bytes]:
-    """As a state folder stores it: its lists as JSON, and its tensors as safetensors."""
-    lists, tensors = _taken_apart(batch)
-    return json.dumps(lists, default=bytes_as_json), pack_tensors(tensors)
-
-
-def decode_batch(texts: str | bytes, tensors: bytes) -> dict[str, Any]:
-    return _put_together(json.loads(texts, object_hook=bytes_from_json) | unpack_tensors(tensors))
-
-
-def _taken_apart(batch: dict[str, Any]) -> tuple[dict[str, list[Any]], dict[str, torch.Tensor]]:
-    lists = {name: value for name, value in batch.items() if isinstance(value, list)}
-    tensors = {name: value for name, value in batch.items() if name not in lists}
-    for name in [name for name, value in tensors.items() if value.is_nested]:
-        tensors[name], tensors[name + _OFFSETS] = ragged.parts_of(tensors[name])
-    return lists, tensors
-
-
-def _put_together(parts: dict[str, Any]) -> dict[str, Any]:
-    for key in [each for each in parts if each.endswith(_OFFSETS)]:
-        name = key.removesuffix(_OFFSETS)
-        parts[name] = ragged.jagged(parts[name], parts.pop(key))
-    return parts
-
 
 class BatchFile:
-    """It has no name, and is gone once none of its batches is referred to."""
+    """It has no name, so only this process reads it, and it goes with the last of its batches."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self.place = folder or "TMPDIR"
         with explaining_os_errors(f"make a temporary file in {self.place}"):
             self.file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
+        self.size = 0
         weakref.finalize(self, self.file.close)
 
+    def write(self, data: Any) -> None:
+        rest = memoryview(data)
+        while rest:
+            written = os.pwrite(self.file.fileno(), rest, self.size)
+            self.size += written
+            rest = rest[written:]
 
-class BatchOnDisk(dict[str, Any]):
-    """Holds a batch's place. Only this process reads the file, so its format may change."""
 
+class BatchOnDisk:
     def __init__(self, home: BatchFile, batch: dict[str, Any]) -> None:
-        lists, tensors = _taken_apart(batch)
-        plain = {k: (str(v.dtype), [*v.shape], bytes_of(v)) for k, v in tensors.items()}
-        data = memoryview(msgspec.msgpack.encode((lists, plain)))
-        self._home, self._size = home, len(data)
+        self._home, self._start = home, home.size
         with explaining_os_errors(f"write batches to a file in {home.place}"):
-            self._start = home.file.seek(0, os.SEEK_END)
-            while data:
-                data = data[home.file.write(data) :]
+            _Pickler(home, protocol=5).dump(batch)
 
     def read(self) -> dict[str, Any]:
         with (
@@ -78,12 +45,21 @@ class BatchOnDisk(dict[str, Any]):
             open(self._home.file.fileno(), "rb", closefd=False) as file,
         ):
             file.seek(self._start)
-            lists, tensors = _DECODER.decode(file.read(self._size))
-        return _put_together(lists | {name: _tensor_of(*each) for name, each in tensors.items()})
+            return pickle.load(file)
 
 
-def _tensor_of(dtype: str, shape: list[int], data: bytearray) -> torch.Tensor:
-    kind = getattr(torch, dtype.removeprefix("torch."))
-    return (
-        torch.frombuffer(data, dtype=kind).view(shape) if data else torch.empty(shape, dtype=kind)
-    )
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """torch's own way would write all the storage of which a tensor is a view, and slowly."""
+        if ragged.is_jagged(value):
+            return ragged.jagged, ragged.parts_of(value)
+        if isinstance(value, Tensor) and value.layout is torch.strided:
+            elements = bytes_of(value.resolve_conj().resolve_neg())
+            return _tensor_of, (value.dtype, tuple(value.shape), pickle.PickleBuffer(elements))
+        return NotImplemented
+
+
+def _tensor_of(dtype: torch.dtype, shape: tuple[int, ...], data: bytearray) -> Tensor:
+    if not data:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.frombuffer(data, dtype=dtype).view(shape)

@@ -105,7 +105,7 @@ def test_repeated_asserts_neither_end_the_pipeline_nor_fail_another_request(
     monkeypatch.setattr(supervisor, "MOST_RESTARTS", 1)
     with pytest.raises(ModuleError, match="device-side assert"):
         infer(pipeline, batch(2, Unruly.TRIP_ASSERT))
-    dispatcher = pipeline._driver.dispatcher
+    dispatcher = pipeline.driver.dispatcher
     with ThreadPoolExecutor(2) as pool:  # both wait for the replacement, and then start together
         guilty = pool.submit(infer, pipeline, batch(2, Unruly.TRIP_ASSERT))
         wait_until(lambda: dispatcher.count == 1)

@@ -54,7 +54,7 @@ def score(pipeline, data):
 
 
 def holds_nothing(pipeline):
-    driver = pipeline._driver
+    driver = pipeline.driver
     return not any(driver.call_each(driver.workers.addresses, Worker.count_runs))
 
 

@@ -83,7 +83,7 @@ def one(pipeline, output, **inputs):
 def runs_held(pipeline):
     gc.collect()
     one(pipeline, "far", any=torch.zeros(1))
-    driver = pipeline._driver
+    driver = pipeline.driver
     for _ in range(100):
         if not (held := sum(driver.call_each(driver.workers.handles, Worker.count_runs))):
             break

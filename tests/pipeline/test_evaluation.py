@@ -5,9 +5,9 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from hetero.modules import Blueprint
+from hetero.pipeline.rows.micro_batches import BatchSplitter
 from hetero.pipeline.rows.samples import possible_traits, traits_shown
 from hetero.pipeline.running.evaluation import Evaluation
-from hetero.pipeline.training.micro_batches import BatchSplitter
 from hetero.spec import load_spec
 
 

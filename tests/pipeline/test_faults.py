@@ -206,7 +206,7 @@ def test_a_background_thread_that_dies_fails_the_pipeline_aloud(ray_cluster, gat
         gate.touch()
         try:
             waiting = pipeline.submit({"x": [1.0]})
-            doomed = pipeline._driver.dispatcher
+            doomed = pipeline.driver.dispatcher
             monkeypatch.setattr(
                 Dispatcher, "on_tick", lambda self: 1 / 0 if self is doomed else tick(self)
             )

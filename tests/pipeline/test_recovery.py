@@ -122,7 +122,7 @@ def test_training_through_a_kill_and_a_full_disk_ends_with_the_same_bits(
                 pipeline.train_step(batch(99), 2)
             history.is_full = False
         if seed == 6:
-            assert len(history.entries()) == 2
+            assert len(history.steps()) == 2
             signal_worker(pipeline, 0)
         results.append(pipeline.train_step(batch(seed), 2))
     assert_close((results, pipeline.state_dict()), expected, rtol=0, atol=0)

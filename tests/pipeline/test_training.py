@@ -124,7 +124,7 @@ def classifier(ray_cluster):
 
 
 def test_replicas_stay_identical(classifier):
-    first, second = classifier._driver.call_each(["cuda", "cuda#1"], Weights.parameters)
+    first, second = classifier.driver.call_each(["cuda", "cuda#1"], Weights.parameters)
     assert_close(first, second, rtol=0, atol=0)
 
 
@@ -142,7 +142,7 @@ def test_replicas_share_requests_and_each_backward_finds_its_forward(classifier)
 
 
 def test_a_busy_replica_is_passed_over(classifier, monkeypatch):
-    dispatcher, routes, batch = classifier._driver.dispatcher, [], labelled(0)
+    dispatcher, routes, batch = classifier.driver.dispatcher, [], labelled(0)
     choose = dispatcher._least_loaded
     # With the same turn each time, only the load can tell the replicas apart.
     monkeypatch.setattr(

@@ -13,7 +13,7 @@ from hetero.modules.rows.independence import Finding, RowAnalysis
 from hetero.modules.rows.notes import note_on_cutting, note_on_joining, notes_from_spec
 from hetero.pipeline.rows.samples import Trait, possible_traits, traits_shown, two_parts
 from hetero.pipeline.rows.trials import Trials
-from hetero.pipeline.state.manager import StateManager
+from hetero.pipeline.state.worker_state import WorkerState
 from hetero.runtime.driver import Driver
 from hetero.runtime.runs import Deadline
 
@@ -68,12 +68,12 @@ class RowSafety:
     """Any thread may ask. A first question about a shape, and a trial, take their time."""
 
     def __init__(
-        self, blueprint: Blueprint, driver: Driver, state_manager: StateManager, trials: Trials
+        self, blueprint: Blueprint, driver: Driver, workers: WorkerState, trials: Trials
     ) -> None:
         self._blueprint = blueprint
         self._spec = blueprint.spec
         self._driver = driver
-        self._state_manager = state_manager
+        self._workers = workers
         self._trials = trials
         self._notes = dict.fromkeys(notes_from_spec(blueprint), False)  # whether each was logged
         self._analysis = lru_cache(64)(partial(_analyse, blueprint, False))
@@ -91,7 +91,7 @@ class RowSafety:
         analysis = self._analysis(_shapes_of(inputs))
         for reference in wanted:
             if mixing := analysis.of([reference]).mixing:
-                self._tell(note_on_joining([reference], mixing))
+                self.add_note(note_on_joining([reference], mixing))
         return Verdict(wanted, False, analysis.of(wanted), self._version_for_joining)
 
     def try_joining(self, verdict: Verdict, requests: Sequence[Batch], rows: int = 0) -> None:
@@ -100,7 +100,7 @@ class RowSafety:
         The trial takes about this many `rows`; by default, all. One that runs out of GPU memory
         settles nothing, and raises.
         """
-        batch, deadline = join_rows(requests), self._state_manager.deadline()
+        batch, deadline = join_rows(requests), self._driver.supervisor.long_deadline()
 
         def compare(first: Batch, second: Batch) -> str | None:
             parts = [first, take_rows(second, slice(1)), second]
@@ -108,38 +108,47 @@ class RowSafety:
 
         trial = partial(self._try, verdict, batch, 1, rows or count_rows(batch), compare, deadline)
         try:
-            self._driver.supervisor.in_turn(trial, deadline)
+            self._driver.supervisor.exclusively(trial, deadline)
         except GpuMemoryError:
             raise
         except ModuleError as error:
             verdict.mixing = f"on other sets of the same rows, {error}"
         if verdict.mixing:
-            self._tell(note_on_joining(verdict.wanted, verdict.mixing))
+            self.add_note(note_on_joining(verdict.wanted, verdict.mixing))
 
-    @contextlib.contextmanager
-    def cutting(self, batch: Batch, micro_batches: int, deadline: Deadline) -> Iterator[str | None]:
-        """Around a training step. Gives a note if it must take its batch whole, though asked."""
+    def why_not_cut(self, batch: Batch, micro_batches: int, deadline: Deadline) -> str | None:
+        """A note, if a training step must take its batch whole, though asked for micro-batches."""
         assert self._spec.optimizer is not None
         try:
-            rows, uneven = count_rows(batch), None
-        except InputError as error:
-            rows, uneven = max(len(each) for each in batch.values() if has_rows(each)), error
-        note: str | None = None
-        if uneven is not None:
-            note = self._why_not_cut_uneven(batch, rows, uneven)
-        elif min(micro_batches, rows) > 1 and not self._spec.optimizer.allow_inexact_micro_batches:
-            note = self._why_not_cut(batch, -(-rows // micro_batches), deadline)
-        note = note if micro_batches > 1 else None
+            rows = count_rows(batch)
+        except InputError as uneven:
+            note = self._why_not_cut_uneven(batch, uneven)
+            return note if micro_batches > 1 else None
+        if min(micro_batches, rows) <= 1 or self._spec.optimizer.allow_inexact_micro_batches:
+            return None
+        return self._why_inexact(batch, -(-rows // micro_batches), deadline)
+
+    @contextlib.contextmanager
+    def explaining(self, batch: Batch, why_whole: str | None) -> Iterator[None]:
+        """Around a training step: tells what `why_not_cut` found, in its error or in the notes."""
         try:
-            yield note
+            yield
         except ModuleError as error:
-            if uneven is not None and not self._of_cutting(batch).mixing:
-                raise InputError(f"{uneven} ({error})", uneven.field) from error
-            if note is not None:  # it may have needed more memory so
-                raise error.reworded(f"{error} ({note})") from None
+            try:
+                count_rows(batch)
+            except InputError as uneven:
+                if not self._of_cutting(batch).mixing:
+                    raise InputError(f"{uneven} ({error})", uneven.field) from error
+            if why_whole is not None:  # it may have needed more memory so
+                raise error.reworded(f"{error} ({why_whole})") from None
             raise
-        if note is not None:
-            self._tell(note)
+        if why_whole is not None:
+            self.add_note(why_whole)
+
+    def add_note(self, note: str) -> None:
+        if not self._notes.get(note) and (note in self._notes or len(self._notes) < _MOST_NOTES):
+            self._notes = self._notes | {note: True}
+            logger.warning("pipeline '%s': %s", self._spec.name, note)
 
     def _of_cutting(self, batch: Batch) -> Verdict:
         """By the inputs' ranks, since their other sizes may change with every step."""
@@ -147,17 +156,18 @@ class RowSafety:
         if key not in self._cutting:
             terms = tuple(self._spec.loss)
             finding = _analyse(self._blueprint, True, _shapes_of(batch)).of(terms)
-            self._cutting[key] = Verdict(terms, True, finding, lambda: self._state_manager.loads)
+            self._cutting[key] = Verdict(terms, True, finding, lambda: self._workers.loads)
         return self._cutting[key]
 
-    def _why_not_cut_uneven(self, batch: Batch, longest: int, uneven: InputError) -> str:
+    def _why_not_cut_uneven(self, batch: Batch, uneven: InputError) -> str:
         """Inputs of unequal lengths are wrong only where each first axis is known to hold rows."""
         verdict = self._of_cutting(batch)
+        longest = max(len(value) for value in batch.values() if has_rows(value))
         if not longest or not (verdict.mixing or verdict.is_doubtful):
             raise uneven
         return note_on_cutting(verdict.mixing or "the inputs' first axes have different lengths")
 
-    def _why_not_cut(self, batch: Batch, size: int, deadline: Deadline) -> str | None:
+    def _why_inexact(self, batch: Batch, size: int, deadline: Deadline) -> str | None:
         """A trial takes about one micro-batch's rows, since more may not fit the memory."""
         verdict = self._of_cutting(batch)
 
@@ -172,12 +182,12 @@ class RowSafety:
             return None
 
         needs_trial = not verdict.mixing and verdict.needs_trial(batch)
-        note = self._driver.supervisor.in_turn(trial, deadline) if needs_trial else None
+        note = self._driver.supervisor.exclusively(trial, deadline) if needs_trial else None
         return note_on_cutting(verdict.mixing) if verdict.mixing else note
 
     def _version_for_joining(self) -> Hashable:
         """Training can bring out a mixing that the first weights hide, as a gate at zero does."""
-        return self._state_manager.loads, self._state_manager.step.bit_length()
+        return self._workers.loads, self._workers.step.bit_length()
 
     def _try(
         self,
@@ -188,7 +198,7 @@ class RowSafety:
         compare: Callable[[Batch, Batch], str | None],
         deadline: Deadline,
     ) -> None:
-        """For the holder of a turn. `least` and `total` are numbers of rows, as for `two_parts`."""
+        """Within `exclusively`. `least` and `total` are numbers of rows, as for `two_parts`."""
         untried = verdict.untried(possible_traits(batch, self._read_by_losses))
         shown = traits_shown(batch, untried)
         first, second = two_parts(batch, shown, least, total)
@@ -198,11 +208,6 @@ class RowSafety:
         if verdict.mixing is None:
             tried = traits_shown(join_rows([first, second]), untried)
             verdict.record_pass(total, untried - shown.keys() - tried.keys())
-
-    def _tell(self, note: str) -> None:
-        if not self._notes.get(note) and (note in self._notes or len(self._notes) < _MOST_NOTES):
-            self._notes = self._notes | {note: True}
-            logger.warning("pipeline '%s': %s", self._spec.name, note)
 
 
 def _analyse(blueprint: Blueprint, is_training: bool, shapes: Shapes) -> RowAnalysis:

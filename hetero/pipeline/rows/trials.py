@@ -1,9 +1,8 @@
 """Trials: a few dry runs of the same rows, joined and apart, whose results must agree."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +11,9 @@ from hetero.adapters import ragged, tensors_in
 from hetero.data.batches import Batch, count_rows, join_rows, split_rows
 from hetero.errors import ModuleError, UserError
 from hetero.pipeline.agreement import agree, tolerance_for
+from hetero.pipeline.requests import Requests
+from hetero.pipeline.rows.micro_batches import BatchSplitter, MicroBatch
 from hetero.pipeline.rows.samples import altered
-from hetero.pipeline.training.micro_batches import MicroBatch
-from hetero.pipeline.training.step import Trainer
 from hetero.runtime.driver import Driver
 from hetero.runtime.runs import Deadline, ForwardRun
 from hetero.scheduler.shards import whole_name
@@ -22,17 +21,15 @@ from hetero.spec import source_of
 from hetero.transport.messages import RunMeta
 from hetero.worker.state.weights import Weights, Write
 
-Value = TypeVar("Value")
-
 
 class Trials:
-    """Its methods are for the holder of a turn and a pause. Each says what differs, or None."""
+    """Call its methods while other runs are paused. Each says what differs, or None."""
 
-    def __init__(self, driver: Driver, trainer: Trainer) -> None:
-        self._spec = trainer.spec
+    def __init__(self, driver: Driver, requests: Requests, splitter: BatchSplitter) -> None:
+        self._spec = requests.spec
         self._driver = driver
-        self._splitter = trainer.splitter
-        self._caller_for = trainer.caller_for
+        self._splitter = splitter
+        self._caller_for = requests.caller
         self._modules = {module.name: module for module in self._spec.modules}
         self._may_have_cached = False
 
@@ -69,15 +66,15 @@ class Trials:
         if cause := self._splitter.why_uncountable():
             return cause
         (whole,), cut = self._splitter.weigh([join_rows(parts)]), self._splitter.weigh(parts)
-        workers = [replicas[0] for replicas in self._driver.replicas]
+        workers = self._driver.first_replicas
         self._driver.call_each(workers, Weights.set_gradients, {})
-        self._by_weight(workers, Weights.take_writes)
+        self._driver.collect(workers, Weights.take_writes)
         try:
             expected = self._train_on(whole, +1, deadline)
-            norms = self._by_weight(workers, Weights.gradient_norms)
+            norms = self._driver.collect(workers, Weights.gradient_norms)
             found = [self._train_on(each, -1, deadline) for each in cut]
-            rest = self._by_weight(workers, Weights.gradient_norms)
-            written = self._by_weight(workers, Weights.take_writes)
+            rest = self._driver.collect(workers, Weights.gradient_norms)
+            written = self._driver.collect(workers, Weights.take_writes)
         finally:
             self._driver.call_each(workers, Weights.set_gradients, {})
         total = math.hypot(*norms.values())
@@ -109,12 +106,6 @@ class Trials:
         return part.terms_from(
             self._run(part.inputs, tuple(seeds), True, deadline, seeds, part.share)
         )
-
-    def _by_weight(
-        self, workers: list[str], method: Callable[[Weights], dict[str, Value]]
-    ) -> dict[str, Value]:
-        found = self._driver.call_each(workers, method)
-        return dict(chain.from_iterable(each.items() for each in found))
 
     def _run(
         self,

@@ -15,7 +15,7 @@ from hetero.modules.hf.losses import DIVISOR
 from hetero.modules.rows.independence import AVERAGE_OVER_TARGETS, targets_of
 from hetero.modules.training.metrics import Metric
 from hetero.pipeline.agreement import tolerance_for
-from hetero.pipeline.training.micro_batches import BatchSplitter, weight_of_targets
+from hetero.pipeline.rows.micro_batches import BatchSplitter, weight_of_targets
 from hetero.scheduler import Plan
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
 

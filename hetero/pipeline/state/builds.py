@@ -38,38 +38,38 @@ class _Build(NamedTuple):
 
 
 class Builds:
-    """For the holder of a turn. The seed and the spec decide all that a built-in type is."""
+    """Only the user's classes and pretrained models are asked: the spec decides all others."""
 
     def __init__(self, driver: Driver, blueprint: Blueprint, setup: PipelineSetup) -> None:
         self._driver = driver
         self._blueprint = blueprint
         self._setup = setup
         self._spec = blueprint.spec
-        self._open = {
+        self._unknown = {
             each.name
             for each in self._spec.modules
             if is_foreign(each.type) or is_pretrained(each.type)
         }
         self._first: dict[str, _Build] = {}  # by the address of each worker's first replica
-        self._steady: set[str] = set()
+        self._reproducible: set[str] = set()
 
     def survey(self, with_weights: bool) -> Identity:
         """Once, before anything has run. `with_weights` if nothing is going to replace those."""
         identity = identity_of_spec(self._spec)
-        if not self._open:
+        if not self._unknown:
             return identity
         builds = self._ask(self._driver.workers.addresses, with_weights)
         self._first = {group[0]: builds[group[0]] for group in self._driver.replicas}
         files = {key: each for build in builds.values() for key, each in build.files.items()}
         values = {key: each for e in self._first.values() for key, each in e.values.items()}
-        self._steady = self._steady_among(values)
+        self._reproducible = self._reproducible_among(values)
         if found := self._difference_in(builds):
             raise SpecError(
                 f"the replicas of worker '{found[0]}' differ in {found[1]}; give every node the "
                 "same files, and draw random numbers only from the global generators",
                 "workers",
             )
-        unseen = {name for name in self._open if f"code:{name}" not in files}
+        unseen = {name for name in self._unknown if f"code:{name}" not in files}
         identity |= identity_of_code(self._spec, unseen) | files | self._of_values(values)
         self._setup.spec = pinned(self._setup.spec, identity, always=True)
         return identity
@@ -81,13 +81,13 @@ class Builds:
                 "give other answers; undo that change, or start the pipeline again"
             )
 
-    def initial_checksums(self, address: str) -> Checksums | None:
-        """If `survey` took them."""
-        return self._first[address].weights if self._first else None
+    def initial_checksums(self) -> dict[str, Checksums]:
+        """Those that `survey` took, by address."""
+        return {address: build.weights for address, build in self._first.items() if build.weights}
 
     def _ask(self, addresses: Iterable[str], with_weights: bool) -> dict[str, _Build]:
         asked = list(addresses)
-        spec, names = self._setup.spec, self._open
+        spec, names = self._setup.spec, self._unknown
         states = self._driver.call_each(asked, ModuleState.as_built)
         found = self._driver.call_each(asked, _files_and_weights, spec, names, with_weights)
         return {
@@ -101,7 +101,7 @@ class Builds:
             first = self._identity_of(self._first[group[0]])
             for address in builds.keys() & group:
                 own = self._identity_of(builds[address])
-                if found := differences(first, own, kinds, self._open):
+                if found := differences(first, own, kinds, self._unknown):
                     return address, found
         return None
 
@@ -110,9 +110,9 @@ class Builds:
         return build.files | self._of_values(build.values) | weights
 
     def _of_values(self, values: Mapping[str, tuple[int, bool]]) -> Identity:
-        return _by_module("built", {k: v[0] for k, v in values.items() if k in self._steady})
+        return _by_module("built", {k: v[0] for k, v in values.items() if k in self._reproducible})
 
-    def _steady_among(self, values: Mapping[str, tuple[int, bool]]) -> set[str]:
+    def _reproducible_among(self, values: Mapping[str, tuple[int, bool]]) -> set[str]:
         """A plain value counts if this process built it alike, unlike a time or a process's id."""
         here = ModuleState(self._blueprint.modules, torch.device("meta")).as_built()
         return {name for name, each in values.items() if each[1] or each == here.get(name)}

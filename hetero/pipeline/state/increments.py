@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Sequence
+from itertools import chain, compress
 from pathlib import Path
 from threading import Thread, current_thread
 
@@ -21,7 +22,7 @@ _MOST_INCREMENTS = 256
 
 
 class Increment:
-    """Made by the holder of a turn, between two steps. It holds the state as it is then."""
+    """Made between two steps, within `Supervisor.exclusively`. It holds the state as it is then."""
 
     def __init__(
         self,
@@ -29,11 +30,10 @@ class Increment:
         state: WorkerState,
         holders: Sequence[str],
         folder: Path,
-        step: int,
         follows_earlier: bool,
     ) -> None:
         """`holders` have tables. Unless it `follows_earlier` ones, it starts from the base."""
-        self.step = step
+        self.step = state.step
         self.seconds = 0.0
         self.is_written = False
         self._driver = driver
@@ -44,8 +44,8 @@ class Increment:
         self.error: HeteroError | None = None  # none, if the next can be expected to succeed
         earlier = read_changes(folder) if follows_earlier else None
         self._earlier = None if earlier is None or _is_overgrown(earlier) else earlier
-        frozen = driver.call_each(holders, Optimizers.freeze_changes, self._earlier is None)
-        self._by_rows = self._layout.whole_infos({k: v for e in frozen for k, v in e.items()})
+        frozen = driver.collect(holders, Optimizers.freeze_changes, self._earlier is None)
+        self._by_rows = self._layout.whole_infos(frozen)
         with contextlib.ExitStack() as stack:
             self._writer = stack.enter_context(IncrementWriter(folder))
             rest = state.saved_weights(), state.optimizer_state()
@@ -86,8 +86,8 @@ class Increment:
         holders = list(self._holders)
         while holders and not self._is_cancelled:
             shares = self._driver.call_each(holders, ChangedRows.next_blocks)
-            holders = [each for each, blocks in zip(holders, shares, strict=True) if blocks]
-            for block in (block for blocks in shares for block in blocks):
+            holders = list(compress(holders, shares))
+            for block in chain(*shares):
                 self._writer.write_block(self._layout.whole_block(block))
         return not holders
 

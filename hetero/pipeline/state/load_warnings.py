@@ -1,25 +1,23 @@
 """Tells the caller of pretrained modules that did not load as they were saved."""
 
 import warnings
+from itertools import chain
 
 from hetero.modules import is_foreign, is_pretrained
 from hetero.modules.hf import Model
-from hetero.pipeline.state.manager import StateManager
 from hetero.runtime.driver import Driver
 from hetero.spec import PipelineSpec
 from hetero.worker.worker import Worker
 
 
-def warn_of_untrained_weights(
-    spec: PipelineSpec, driver: Driver, state_manager: StateManager
-) -> None:
+def warn_of_untrained_weights(spec: PipelineSpec, driver: Driver, step: int) -> None:
     if not any(is_pretrained(each.type) or is_foreign(each.type) for each in spec.modules):
         return
-    is_replaced = spec.weights is not None or state_manager.step > 0
-    reports = state_manager.in_turn(
+    is_replaced = spec.weights is not None or step > 0
+    reports = driver.supervisor.exclusively(
         lambda: driver.call_each(driver.workers.addresses, _reports, is_replaced)
     )
-    for report in dict.fromkeys(each for of_worker in reports for each in of_worker):
+    for report in dict.fromkeys(chain(*reports)):
         warnings.warn(f"pipeline '{spec.name}': {report}", stacklevel=3)
 
 

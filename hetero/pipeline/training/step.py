@@ -1,32 +1,30 @@
-"""One training step across the workers: gather the gradients, check them, then commit."""
+"""One training step, from its batch to its entry in the journal; and the same step, repeated."""
 
 import math
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 from functools import partial
-from itertools import chain
+from typing import Any, NamedTuple
 
-from hetero.errors import ModuleError
-from hetero.modules import Blueprint
-from hetero.pipeline.training.micro_batches import BatchSplitter, MicroBatch, own_losses
-from hetero.pipeline.training.replicas import Replicas
+from hetero.data.batches import Batch
+from hetero.errors import CheckpointError, GpuMemoryError, HeteroError, ModuleError, UserError
+from hetero.pipeline.agreement import tolerance_for
+from hetero.pipeline.requests import Requests
+from hetero.pipeline.rows import RowSafety
+from hetero.pipeline.rows.micro_batches import BatchSplitter, MicroBatch
+from hetero.pipeline.running.inference import divisible_rows, out_of_memory
+from hetero.pipeline.setup import frozen_in
+from hetero.pipeline.state.manager import StateManager
+from hetero.pipeline.training.step_run import StepRun
 from hetero.runtime.driver import Driver
-from hetero.runtime.runs import (
-    Deadline,
-    Outgoing,
-    Route,
-    Run,
-    forward_messages,
-    outputs_of,
-    payloads_for,
-)
+from hetero.runtime.runs import Deadline
 from hetero.runtime.waiting import Waiter
-from hetero.transport.messages import RunMeta
-from hetero.worker.stages.wiring import StageWiring
+from hetero.storage.history import Entry, Receipt, digest_of_request
 from hetero.worker.state.module_state import ModuleState
+from hetero.worker.state.weights import Weights
 from hetero.worker.threads.choosing import stop_idle_threads
+from hetero.worker.torch_settings import current_settings
 from hetero.worker.training.step import TrainingStep
 
 
@@ -35,91 +33,100 @@ def randomness(*numbers: int) -> int:
     return zlib.crc32(repr(numbers).encode())
 
 
-class StepRun(Run):
-    """Every micro-batch, forward and backward. The stages pace them; replicas take them in turn."""
-
-    def __init__(
-        self,
-        caller: StageWiring,
-        deadline: Deadline,
-        wanted: tuple[str, ...],
-        cut: list[MicroBatch],
-        meta_for: Callable[[int, int], RunMeta],
-        replicas_by_stage: Sequence[int],
-    ) -> None:
-        super().__init__(caller, deadline)
-        # Every micro-batch's losses, and from each replica that was sent any, its last backward.
-        self.awaited = len(cut) * len(caller.incoming)
-        self.awaited += sum(min(replicas_by_stage[e.target], len(cut)) for e in caller.outgoing)
-        self._wanted, self._cut, self._meta_for = wanted, cut, meta_for
-
-    def begin(self, new_id: int, route: Route) -> Iterator[Outgoing]:
-        self.id = new_id
-        return (
-            message
-            for number, each in enumerate(self._cut)
-            for message in forward_messages(
-                self._meta_for(new_id, number), payloads_for(self.caller, each.inputs)
-            )
-        )
-
-    def finish(self) -> dict[str, float]:
-        """Each term of the loss, for the whole batch."""
-        terms = dict.fromkeys(self._cut[0].terms, 0.0)
-        for number, each in enumerate(self._cut):
-            scalars = outputs_of(self.caller, self._wanted, self.values, number)
-            for term, share in each.terms_from(scalars).items():
-                terms[term] += share
-        return terms
-
-
-@dataclass(frozen=True)
-class StepGradients:
-    """A step whose gradients lie ready in the workers."""
-
-    loss: float
-    terms: dict[str, float]
-    gradient_norm: float
-
-
-Gather = Callable[[], StepGradients]
-"""Waits for a step. It raises if the step cannot be used; `abandon` then takes its traces away."""
+class _Request(NamedTuple):
+    batch: Batch
+    key: str | None  # for idempotency
+    digest: str  # of all that a second request with that key must repeat
+    settings: bytes  # torch's, as the caller has them
+    deadline: Deadline
 
 
 class Trainer:
-    """Its methods are for the holder of a turn and a pause."""
-
     def __init__(
         self,
         driver: Driver,
-        blueprint: Blueprint,
-        caller_for: Callable[[tuple[str, ...]], StageWiring],
+        requests: Requests,
+        splitter: BatchSplitter,
+        state: StateManager,
+        rows: RowSafety,
     ) -> None:
-        self.spec = blueprint.spec
-        self.splitter = BatchSplitter(self.spec, blueprint, own_losses(self.spec, driver))
-        self.caller_for = caller_for
         self._driver = driver
-        self.replicas = Replicas(driver)
-        self._replica_counts = [len(group) for group in driver.replicas]
-        replicas = {worker.name: len(worker.replicas) for worker in driver.plan.workers}
-        self._replicas_by_stage = [replicas[stage.worker] for stage in driver.plan.stages]
-        self._with_own_code = list(chain(*self.replicas.with_own_code))
-        self._stateful = list(
-            dict.fromkeys(chain(*self.replicas.trainable, *self.replicas.buffered))
-        )
+        self._requests = requests
+        self._splitter = splitter
+        self._rows = rows
+        self._workers, self._snapshots = state.workers, state.snapshots
+        self._spec, self._replicas = state.workers.spec, state.workers.replicas
 
-    def start(
-        self, cut: list[MicroBatch], step: int, settings: bytes, deadline: Deadline
-    ) -> Gather:
-        run = self._run_for(cut, step, settings, deadline)
-        return partial(self._gather, run, step, self._driver.start(run, is_exclusive=True))
+    def train_step(
+        self, batch: Batch, micro_batches: int, key: str | None, deadline: Deadline
+    ) -> dict[str, Any]:
+        """Decide how to cut the batch, wait for the weights, and take the step."""
+        digest = "" if key is None else digest_of_request(batch, micro_batches)
+        request = _Request(batch, key, digest, current_settings(), deadline)
+        why_whole = self._rows.why_not_cut(batch, micro_batches, deadline)
+        step = partial(self._step, request, 1 if why_whole else micro_batches, why_whole)
+        try:
+            with self._rows.explaining(batch, why_whole):
+                return self._driver.supervisor.exclusively(step, deadline)
+        except GpuMemoryError as error:
+            if error.field == "optimizer":  # its state is as large for any batch
+                raise
+            shortage = error.again()  # without the traceback, which holds tensors
+        return self._step_in_smaller_parts(request, micro_batches, shortage)
 
-    def _gather(self, run: StepRun, step: int, waiter: Waiter[dict[str, float]]) -> StepGradients:
-        started = time.perf_counter()
+    def _step(self, request: _Request, micro_batches: int, note: str | None) -> dict[str, Any]:
+        """Whole or not at all. If a worker is lost, the supervisor calls it again."""
+        batch, key, digest, settings, deadline = request
+        history = self._snapshots.history
+        if key is not None and (earlier := history.receipt(key)) is not None:
+            return earlier.result_for(digest)
+        cut = self._splitter.cut(batch, micro_batches)
+        self._snapshots.before_step(settings)
+        started, is_consistent = time.monotonic(), False
+        with self._driver.dispatcher.paused(deadline):
+            try:
+                run, running = self._start_forward_and_backward(cut, settings, deadline)
+                try:
+                    try:
+                        stored = history.store(batch)  # while the workers compute
+                    finally:
+                        terms = running.wait()
+                    loss, norm = self._sum_and_check_gradients(run, terms)
+                except UserError:
+                    is_consistent = self._abandon()
+                    raise
+                self._update(norm)
+                step = self._workers.step + 1
+                result = {"loss": loss, "step": step, "terms": terms, "grad_norm": norm}
+                result |= {"note": note} if note else {}
+                receipt = None if key is None else Receipt(key, digest, dict(result))
+                history.append(Entry(step, stored, micro_batches, receipt, (loss, norm)))
+                self._snapshots.count_step(batch, started)
+                is_consistent = True
+            finally:
+                if not is_consistent:
+                    self._driver.supervisor.undo()  # by the snapshot and the journal
+        return result
+
+    def _start_forward_and_backward(
+        self, cut: list[MicroBatch], settings: bytes, deadline: Deadline
+    ) -> tuple[StepRun, Waiter[dict[str, float]]]:
+        """All micro-batches go at once, and the stages pace them."""
+        spec, step = self._spec, self._workers.step
+        seeds = [randomness(spec.seed, step, number) for number in range(len(cut))]
+        caller, plan = self._requests.caller(cut[0].scalars), self._driver.plan
+        run = StepRun(caller, deadline, plan, spec.loss, cut, step, seeds, settings)
+        running = self._driver.start(run, is_exclusive=True)
         if self._driver.workers.is_near:
             stop_idle_threads()  # after this process's own operators they would spin for 20 ms
-        terms = waiter.wait()
-        loss = sum(weight * terms[term] for term, weight in self.spec.loss.items())
+        return run, running
+
+    def _sum_and_check_gradients(
+        self, run: StepRun, terms: dict[str, float]
+    ) -> tuple[float, float]:
+        """Gives the loss and the gradients' norm, and raises unless both are finite."""
+        driver, trainable, step = self._driver, self._replicas.trainable, self._workers.step
+        loss = sum(weight * terms[term] for term, weight in self._spec.loss.items())
         if not math.isfinite(loss):
             culprit = next((term for term in terms if not math.isfinite(terms[term])), "loss")
             raise ModuleError(
@@ -127,57 +134,89 @@ class Trainer:
                 "was changed; check the batch and the learning rate",
                 field=f"loss.{culprit}",
             )
-        for group in self.replicas.trainable:
-            if len(group) > 1:  # some replicas may have had no rows
-                self._driver.call_each(group, TrainingStep.begin, run.id, step)
-        self.replicas.sum_gradients()
-        firsts = [group[0] for group in self.replicas.trainable]
-        squares = self._driver.call_each(firsts, TrainingStep.measure, run.id, step)
-        for address, square in zip(firsts, squares, strict=True):
+        for group in trainable.replicated:  # some replicas may have had no rows
+            driver.call_each(group, TrainingStep.begin, run.id, step)
+        self._replicas.sum_gradients()
+        squares = driver.call_each(trainable.firsts, TrainingStep.measure, run.id, step)
+        for address, square in zip(trainable.firsts, squares, strict=True):
             if not math.isfinite(square):
                 raise ModuleError(
                     f"a gradient on worker '{address}' is not finite, so no weight was changed; "
                     "check the batch and the learning rate"
                 )
-        self._driver.workers.transport.meter.note("gradients", started, run=run.id)
-        return StepGradients(loss, terms, math.sqrt(sum(squares)))
+        driver.workers.transport.meter.note("gradients", run.started, run=run.id)
+        return loss, math.sqrt(sum(squares))
 
-    def commit(self, gathered: StepGradients) -> None:
+    def _update(self, gradient_norm: float) -> None:
         started = time.perf_counter()
-        limit = self.spec.optimizer and self.spec.optimizer.clip_norm
-        scale = min(1.0, limit / (gathered.gradient_norm + 1e-6)) if limit else 1.0  # as torch does
-        self.replicas.share_written_weights()
-        self._driver.call_each(self._stateful, TrainingStep.commit, scale)
-        self.replicas.share_buffers()
+        limit = self._spec.optimizer and self._spec.optimizer.clip_norm
+        scale = min(1.0, limit / (gradient_norm + 1e-6)) if limit else 1.0  # as torch does
+        self._replicas.share_written_weights()
+        self._driver.call_each(self._replicas.stateful.all, TrainingStep.commit, scale)
+        self._replicas.share_buffers()
         self._driver.workers.transport.meter.note("update", started)
 
-    def abandon(self) -> bool:
-        """False if the forward may have left traces that only the history can take away."""
-        is_clean = all(self._driver.call_each(self._stateful, TrainingStep.abandon))
-        changes = self._driver.call_each(self._with_own_code, ModuleState.has_changed)
-        return is_clean and not any(changes)
+    def _abandon(self) -> bool:
+        """Take a refused step back cheaply. False if it may have left traces all the same."""
+        assert self._spec.optimizer is not None
+        if self._spec.optimizer.update_during_backward or self._driver.workers.lost:
+            return False
+        is_clean = self._driver.call_each(self._replicas.stateful.all, TrainingStep.abandon)
+        changes = self._driver.call_each(self._replicas.with_own_code.all, ModuleState.has_changed)
+        return all(is_clean) and not any(changes)
 
-    def _run_for(
-        self, cut: list[MicroBatch], step: int, settings: bytes, deadline: Deadline
-    ) -> StepRun:
-        wanted = tuple(dict.fromkeys(name for parts in cut[0].terms.values() for name in parts))
+    def _step_in_smaller_parts(
+        self, request: _Request, count: int, shortage: HeteroError
+    ) -> dict[str, Any]:
+        """A GPU had no room for `count` micro-batches, so try twice as many, and so on."""
+        batch, deadline, rows = request.batch, request.deadline, divisible_rows(request.batch)
+        if count == 1 and rows > 1 and (own := self._spec.unbatched_class(self._spec.loss)):
+            raise out_of_memory(shortage, rows, own, "ask for micro-batches")
+        while count < rows:
+            count = min(2 * count, rows)
+            note = f"the GPU ran out of memory, so the step took {count} micro-batches"
+            if why_whole := self._rows.why_not_cut(batch, count, deadline):
+                self._rows.add_note(why_whole)
+                continue
+            step = partial(self._step, request, count, note)
+            try:
+                return self._driver.supervisor.exclusively(step, deadline)
+            except GpuMemoryError as error:
+                shortage = error.again()
+        raise out_of_memory(shortage, rows)
 
-        def meta_for(run: int, number: int) -> RunMeta:
-            return RunMeta(
-                run,
-                wanted,
-                route=tuple(number % count for count in self._replica_counts),
-                differentiable=True,
-                randomness=randomness(self.spec.seed, step, number),
-                seeds=cut[number].seeds(self.spec.loss),
-                trains=True,
-                micro_batch=number,
-                micro_batches=len(cut),
-                share=cut[number].share,
-                settings=settings,
-                steps_before=step,
-                first_row=cut[number].first_row,
-            )
+    def replay(self, entries: Iterable[Entry]) -> None:
+        """Repeat a journal's steps, and check that they come out as they did.
 
-        caller = self.caller_for(wanted)
-        return StepRun(caller, deadline, wanted, cut, meta_for, self._replicas_by_stage)
+        Rounding that differs, as on other hardware, grows from step to step. So only the first step
+        that is not exact is judged: it must differ by no more than rounding.
+        """
+        driver, settings, frozen = self._driver, self._snapshots.settings, frozen_in(self._spec)
+        tolerance = 10 * tolerance_for(self._spec, self._spec.loss, [driver.plan])
+        is_exact = True
+        for entry in entries:
+            started, deadline = time.monotonic(), driver.supervisor.long_deadline()
+            # The steps of a state folder of version 1 or 2 ran frozen modules in train mode.
+            thawed = driver.workers.addresses if frozen and entry.outcome is None else ()
+            driver.call_each(thawed, Weights.freeze, set())
+            cut = self._splitter.cut(entry.batch, entry.micro_batches)
+            run, running = self._start_forward_and_backward(cut, settings, deadline)
+            loss, norm = self._sum_and_check_gradients(run, running.wait())
+            driver.call_each(thawed, Weights.freeze, frozen)
+            if is_exact and entry.outcome is not None:
+                _check_repeated(entry.step, entry.outcome, (loss, norm), tolerance)
+                is_exact = entry.outcome == (loss, norm)
+            self._update(norm)
+            self._snapshots.count_step(entry.batch, started)
+
+
+def _check_repeated(
+    step: int, then: tuple[float, float], now: tuple[float, float], tolerance: float
+) -> None:
+    if not all(map(partial(math.isclose, rel_tol=tolerance, abs_tol=1e-6), then, now)):
+        raise CheckpointError(
+            f"step {step} had a loss of {then[0]:.6g} and a grad_norm of {then[1]:.6g}, but "
+            f"{now[0]:.6g} and {now[1]:.6g} when repeated, so its weights cannot be rebuilt; a "
+            "module depends on something besides its inputs, its weights and the global "
+            "generators, or draws random numbers on another kind of device"
+        )

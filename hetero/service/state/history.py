@@ -8,11 +8,19 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from hetero.adapters import ragged
+from hetero.data.safetensors_bytes import (
+    bytes_as_json,
+    bytes_from_json,
+    pack_tensors,
+    unpack_tensors,
+)
 from hetero.errors import CheckpointError, explaining_os_errors
 from hetero.service.state.database import Database
-from hetero.storage.batch_files import decode_batch, encode_batch
 from hetero.storage.checkpoint import flush_folder
 from hetero.storage.history import REMEMBERED_KEYS, Entry, History, Receipt
+
+_OFFSETS = ".offsets"
 
 
 class StoredHistory(History):
@@ -27,9 +35,6 @@ class StoredHistory(History):
         ((name,),) = self._database.execute("SELECT snapshot FROM pipelines WHERE id = ?", self._id)
         return None if name is None else self._snapshots / name
 
-    def expect_increments(self) -> None:
-        """Its journal is on the disk already."""
-
     def begin_increment(self) -> Path:
         folder = self.snapshot()
         assert folder is not None  # a durable history takes one at its first start
@@ -40,10 +45,12 @@ class StoredHistory(History):
             "DELETE FROM journal WHERE pipeline = ? AND step <= ?", self._id, last
         )
 
-    def entries(self) -> Iterator[Entry]:
-        """Read one by one, so that a replay holds a single batch."""
-        steps = "SELECT step FROM journal WHERE pipeline = ? ORDER BY step"
-        for (step,) in self._database.execute(steps, self._id):
+    def steps(self) -> list[int]:
+        query = "SELECT step FROM journal WHERE pipeline = ? ORDER BY step"
+        return [step for (step,) in self._database.execute(query, self._id)]
+
+    def entries(self, after: int = 0) -> Iterator[Entry]:
+        for step in (step for step in self.steps() if step > after):
             ((micro_batches, texts, checksum, tensors, outcome),) = self._database.execute(
                 "SELECT micro_batches, texts, crc32, tensors, outcome FROM journal "
                 "WHERE pipeline = ? AND step = ?",
@@ -55,7 +62,7 @@ class StoredHistory(History):
                     f"step {step} of the journal in {self._snapshots.parent} is damaged; "
                     "restore the folder from a copy"
                 )
-            batch = decode_batch(texts, tensors)
+            batch = _decode_batch(texts, tensors)
             yield Entry(step, batch, micro_batches, None, outcome and tuple(json.loads(outcome)))
 
     def receipt(self, key: str) -> Receipt | None:
@@ -76,18 +83,15 @@ class StoredHistory(History):
         with self._database.transaction() as database:
             database.executemany("INSERT INTO receipts VALUES (?, ?, ?, ?, ?)", rows)
 
-    def keep(self, batch: dict[str, Any]) -> dict[str, Any]:
+    def store(self, batch: dict[str, Any]) -> dict[str, Any]:
         return batch  # `append` writes it out
 
     def append(self, entry: Entry) -> None:
-        texts, tensors = encode_batch(entry.batch)
+        texts, tensors = _encode_batch(entry.batch)
         outcome = entry.outcome and json.dumps(entry.outcome)
         row = self._id, entry.step, entry.micro_batches, texts, _checksum(texts, tensors), tensors
         with self._database.transaction() as database:
-            database.execute(
-                "INSERT INTO journal VALUES (?, ?, ?, ?, ?, ?, ?)",
-                (*row, outcome),
-            )
+            database.execute("INSERT INTO journal VALUES (?, ?, ?, ?, ?, ?, ?)", (*row, outcome))
             database.execute(
                 "UPDATE pipelines SET has_learned = 1 WHERE id = ? AND NOT has_learned", [self._id]
             )
@@ -121,6 +125,23 @@ class StoredHistory(History):
 
     def close(self) -> None:
         """Deletes nothing, unlike a temporary history: the next server starts from these files."""
+
+
+def _encode_batch(batch: dict[str, Any]) -> tuple[str, bytes]:
+    """Its lists as JSON, and its tensors as safetensors."""
+    lists = {name: value for name, value in batch.items() if isinstance(value, list)}
+    tensors = {name: value for name, value in batch.items() if name not in lists}
+    for name in [name for name, value in tensors.items() if value.is_nested]:
+        tensors[name], tensors[name + _OFFSETS] = ragged.parts_of(tensors[name])
+    return json.dumps(lists, default=bytes_as_json), pack_tensors(tensors)
+
+
+def _decode_batch(texts: str, tensors: bytes) -> dict[str, Any]:
+    batch = json.loads(texts, object_hook=bytes_from_json) | unpack_tensors(tensors)
+    for key in [key for key in batch if key.endswith(_OFFSETS)]:
+        name = key.removesuffix(_OFFSETS)
+        batch[name] = ragged.jagged(batch[name], batch.pop(key))
+    return batch
 
 
 def _checksum(texts: str, tensors: bytes) -> int:

@@ -1,7 +1,5 @@
 """The weights that a worker holds, under the names that they have in the whole model."""
 
-import zlib
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 from typing import Any, Literal
@@ -10,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from hetero.storage.state_dicts import ChunkedStateDict, TensorInfo, chunks
-from hetero.storage.tensor_file import bytes_of
+from hetero.storage.state_dicts import ChunkedStateDict, TensorInfo
+from hetero.storage.weight_checks import checksums_of
 
 ELSEWHERE = "is_elsewhere"
 """The attribute that marks a weight whose data lies on another worker."""
@@ -47,13 +45,8 @@ class Weights:
     def digest(self) -> dict[str, int]:
         """A checksum of each weight, taken in pieces."""
         tensors = self._saved_tensors().items()
-        state = ChunkedStateDict({k: _elements(v) for k, v in tensors if not is_lazy(v)})
-        sums = defaultdict[str, int](int)
-        for chunk in chunks(state.describe()):
-            for piece, tensor in zip(chunk, state.read(chunk), strict=True):
-                if not tensor.is_meta:
-                    sums[piece[0]] = zlib.crc32(bytes_of(tensor.cpu()), sums[piece[0]])
-        return dict(sums)
+        filled = {k: _elements(v) for k, v in tensors if not (is_lazy(v) or v.is_meta)}
+        return checksums_of(ChunkedStateDict(filled))
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """Each once, under the first of its names."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from hetero.adapters import adapt
 from hetero.data import conform_inputs
 from hetero.errors import InputError, SpecError, did_you_mean
-from hetero.runtime.runs import Deadline, ForwardRun, GradientRun
+from hetero.runtime.runs import Deadline, GradientRun
 from hetero.scheduler.plan import CALLER, Plan
 from hetero.spec import PipelineSpec
 from hetero.transport.messages import RunMeta
@@ -21,7 +21,7 @@ _CPU = torch.device("cpu")
 
 class Requests:
     def __init__(self, spec: PipelineSpec, plan: Plan) -> None:
-        self._spec = spec
+        self.spec = spec
         self._outputs = tuple(spec.outputs)
 
         @lru_cache(maxsize=64)
@@ -35,9 +35,9 @@ class Requests:
         """Positional inputs go by the spec's order."""
         if not positional:
             return named
-        names = list(self._spec.inputs)
+        names = list(self.spec.inputs)
         if len(positional) > len(names) or named.keys() & set(names[: len(positional)]):
-            raise InputError(f"pipeline '{self._spec.name}' takes each of {names} once")
+            raise InputError(f"pipeline '{self.spec.name}' takes each of {names} once")
         return dict(zip(names, positional, strict=False)) | named
 
     def wanted(self, outputs: Sequence[str] | None) -> tuple[str, ...]:
@@ -49,19 +49,11 @@ class Requests:
 
     def inputs_for(self, wanted: tuple[str, ...], inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs that these results need, in their declared types and on the CPU."""
-        values = conform_inputs(self._spec, inputs, self._needed(wanted))
+        values = conform_inputs(self.spec, inputs, self._needed(wanted))
         for name, value in values.items():
             if isinstance(value, Tensor) and not value.is_cpu:
                 values[name] = adapt(value, _CPU)
         return values
-
-    def inference(
-        self, values: Mapping[str, Any], wanted: tuple[str, ...], deadline: Deadline
-    ) -> ForwardRun:
-        """`values` have been checked, as by `inputs_for`."""
-        run = ForwardRun(self.caller(wanted), deadline, RunMeta(-1, wanted), values)
-        run.is_retried = True
-        return run
 
     def differentiation(
         self, inputs: Mapping[str, Any], of: str, wrt: Sequence[str], deadline: Deadline
@@ -69,9 +61,9 @@ class Requests:
         self._check_among(of, self._outputs, "an output", "gradients.of")
         values = _detached(self.inputs_for(self._outputs, inputs))
         for name in wrt:
-            self._check_among(name, list(self._spec.inputs), "an input", "gradients.wrt")
+            self._check_among(name, list(self.spec.inputs), "an input", "gradients.wrt")
             value = values.get(name)
-            if self._spec.inputs[name].ragged:
+            if self.spec.inputs[name].ragged:
                 raise InputError(
                     f"input '{name}' is ragged; take its gradient with backward() in Python",
                     field="gradients.wrt",
@@ -80,7 +72,7 @@ class Requests:
                 value.requires_grad_()
             elif value is not None:
                 raise InputError(
-                    f"input '{name}' is {self._spec.inputs[name].dtype}, and only floating "
+                    f"input '{name}' is {self.spec.inputs[name].dtype}, and only floating "
                     "inputs have a gradient",
                     field="gradients.wrt",
                 )
@@ -91,9 +83,9 @@ class Requests:
 
     def training_batch(self, inputs: Mapping[str, Any], micro_batches: int) -> dict[str, Any]:
         for field in ("loss", "optimizer"):
-            if not getattr(self._spec, field):
+            if not getattr(self.spec, field):
                 raise SpecError(
-                    f"pipeline '{self._spec.name}' cannot train without `{field}` in its spec",
+                    f"pipeline '{self.spec.name}' cannot train without `{field}` in its spec",
                     field,
                 )
         if type(micro_batches) is not int or micro_batches < 1:
@@ -101,12 +93,12 @@ class Requests:
                 f"micro_batches must be a whole number from 1 up, not {micro_batches!r}",
                 field="micro_batches",
             )
-        return _detached(self.inputs_for(tuple(self._spec.loss), inputs))
+        return _detached(self.inputs_for(tuple(self.spec.loss), inputs))
 
     def _check_among(self, name: str, names: Sequence[str], kind: str, field: str) -> None:
         if name not in names:
             hint = did_you_mean(name, names) or f"; it has {', '.join(names)}"
-            raise InputError(f"'{name}' is not {kind} of pipeline '{self._spec.name}'{hint}", field)
+            raise InputError(f"'{name}' is not {kind} of pipeline '{self.spec.name}'{hint}", field)
 
 
 def _detached(values: Mapping[str, Any]) -> dict[str, Any]:

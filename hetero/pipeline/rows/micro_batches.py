@@ -1,6 +1,6 @@
 """Cutting a batch into micro-batches whose scaled gradients add up to the whole batch's.
 
-Whether a batch may be cut at all is for `rows` to say. A journal's steps are cut as they were.
+Whether a batch may be cut at all is for `safety.py` to say. A journal's steps are cut as they were.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,6 +34,11 @@ class MicroBatch:
     # For each term of the spec's loss, the scalars that it is made of, with their factors.
     terms: dict[str, dict[str, float]]
     first_row: int = 0
+
+    @property
+    def scalars(self) -> tuple[str, ...]:
+        """The references that the loss is made of."""
+        return tuple(dict.fromkeys(chain(*self.terms.values())))
 
     def seeds(self, loss: Mapping[str, float]) -> dict[str, float]:
         """The gradient of the whole batch's loss with respect to each of the scalars."""
@@ -171,13 +176,12 @@ def own_losses(spec: PipelineSpec, driver: Driver) -> dict[str, OwnLoss]:
     """Of the hf.Models, by name. Only their workers may have the files, so those are asked."""
     if not (spec.loss and any(module.type == "hf.Model" for module in spec.modules)):
         return {}
-    answers = driver.call_each([replicas[0] for replicas in driver.replicas], _own_losses_on)
-    return dict(chain.from_iterable(answers))
+    return driver.collect(driver.first_replicas, _own_losses_on)
 
 
-def _own_losses_on(worker: Worker) -> list[tuple[str, OwnLoss]]:
+def _own_losses_on(worker: Worker) -> dict[str, OwnLoss]:
     modules = worker.context.weights.modules.items()
-    return [(name, m.own_loss) for name, m in modules if type(m) is Model and m.own_loss]
+    return {name: m.own_loss for name, m in modules if type(m) is Model and m.own_loss}
 
 
 def weight_of_targets(loss: ModuleSpec, targets: Tensor) -> float:

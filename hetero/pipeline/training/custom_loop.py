@@ -16,7 +16,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hetero.errors import WorkerLostError
 from hetero.pipeline.state.manager import StateManager
-from hetero.pipeline.training.step import Trainer
 from hetero.runtime.driver import Driver
 from hetero.storage.state_dicts import TensorInfo
 from hetero.worker.state.module_state import ModuleState
@@ -28,107 +27,105 @@ Result = TypeVar("Result")
 
 
 class CustomLoop:
-    def __init__(self, driver: Driver, trainer: Trainer, state_manager: StateManager) -> None:
-        self._replicas = replicas = trainer.replicas
-        self.has_trainable_weights = bool(replicas.trainable)
+    def __init__(self, driver: Driver, state: StateManager) -> None:
+        self._workers, self._snapshots = state.workers, state.snapshots
+        self._replicas = state.workers.replicas
+        self._trainable = self._replicas.trainable
+        self.has_trainable_weights = bool(self._trainable.all)
         self.has_optimizer = False  # hetero.Optimizer sets it
         self._is_watching = False
         self._driver = driver
-        self._trainer = trainer
-        self._state_manager = state_manager
-        self._trainable = [address for group in replicas.trainable for address in group]
-        self._firsts = [group[0] for group in replicas.trainable]
-        self._buffered = [address for group in replicas.buffered for address in group]
+        self._exclusively = driver.supervisor.exclusively
         self._losses_before_gradients: int | None = None
 
     def expect_forward(self) -> None:
         """A forward in train mode moves buffers, such as a running mean."""
-        if not self._state_manager.is_unrecorded(self._buffered):
-            self._state_manager.in_turn(
-                lambda: self._state_manager.expect_unrecorded_change(self._buffered)
-            )
+        buffered = self._replicas.buffered.all
+        if not self._snapshots.unrecorded.issuperset(buffered):
+            self._exclusively(lambda: self._snapshots.expect_unrecorded_change(buffered))
 
     def note_forward(self, number: int) -> None:
         """After a forward in train mode, which may have counted something in an attribute.
 
         Asking costs a round trip, so it asks after the first, the second, the fourth and so on.
         """
-        groups = self._replicas.with_own_code
-        if not groups or number & (number + 1):
-            return
+        with_own_code = self._replicas.with_own_code
 
         def ask() -> None:
-            changes = self._driver.call_each([e[0] for e in groups], ModuleState.has_changed)
-            if changed := list(chain(*compress(groups, changes))):
-                self._state_manager.expect_unrecorded_change(changed)
+            changes = self._driver.call_each(with_own_code.firsts, ModuleState.has_changed)
+            if changed := list(chain(*compress(with_own_code.groups, changes))):
+                self._snapshots.expect_unrecorded_change(changed)
 
-        self._state_manager.in_turn(ask)
+        if with_own_code.all and not number & (number + 1):
+            self._exclusively(ask)
 
     def share_buffers(self) -> None:
-        if self._replicas.share_anything:
-            self._state_manager.in_turn(self._replicas.share_buffers)
+        if self._replicas.buffered.replicated or self._replicas.with_own_code.replicated:
+            self._exclusively(self._replicas.share_buffers)
 
     def expect_gradients(self) -> None:
         if self._losses_before_gradients is None:
-            self._losses_before_gradients = self._driver.dispatcher.losses
+            self._losses_before_gradients = self.losses
         if not (self.has_optimizer or self._is_watching):
             self._is_watching = True
             _watched.add(self)
             _watch_optimizers()
 
     def warn_if_untrained(self) -> None:
-        if not self.has_optimizer and self._trainable and self._driver.supervisor.state == "ready":
+        is_ready = self._driver.supervisor.state == "ready"
+        if self.has_trainable_weights and is_ready and not self.has_optimizer:
             warnings.warn(
-                f"pipeline '{self._trainer.spec.name}' has gradients in its actors that a plain "
+                f"pipeline '{self._workers.spec.name}' has gradients in its actors that a plain "
                 "optimizer cannot reach; use hetero.Optimizer(model, ...), or freeze its modules",
                 stacklevel=4,
             )
 
     def gradients(self) -> dict[str, Tensor | None]:
         def collect() -> dict[str, Tensor | None]:
-            groups = map(self._replicas.gradients_of, self._replicas.trainable)
+            groups = map(self._replicas.gradients_of, self._trainable.groups)
             return {name: gradient for group in groups for name, gradient in group.items()}
 
-        gradients = self._state_manager.in_turn(collect)
+        gradients = self._exclusively(collect)
         self._check_gradients_are_whole()
-        return self._state_manager.layout.whole_gradients(gradients)
+        return self._workers.layout.whole_gradients(gradients)
 
     def zero_grad(self) -> None:
-        self._call_in_turn(self._trainable, Weights.set_gradients, {})
+        self._call_exclusively(self._trainable.all, Weights.set_gradients, {})
         self._losses_before_gradients = None
         if self in _watched:  # until the next backward there is nothing to warn of
             _watched.discard(self)
             self._is_watching = False
 
     def trainable_weights(self) -> dict[str, TensorInfo]:
-        shares = self._call_in_turn(self._firsts, Weights.describe_trainable)
+        shares = self._call_exclusively(self._trainable.firsts, Weights.describe_trainable)
         return {name: info for share in shares for name, info in share.items()}
 
     def ask(self, call: ShardCall) -> list[Any]:
         """On the first replica of each worker that can learn."""
-        return self._call_in_turn(self._firsts, OptimizerShards.perform, call)
+        return self._call_exclusively(self._trainable.firsts, OptimizerShards.perform, call)
 
     def update(self, call: ShardCall | None) -> list[Any]:
         """On every replica that can learn, between runs. It is never repeated.
 
         Each replica sees the summed gradients, and the first then keeps them. None only sums.
         """
+        everyone = self._trainable.all
 
         def change() -> list[Any]:
-            with self._driver.dispatcher.paused(self._state_manager.deadline()):
+            with self._driver.dispatcher.paused(self._driver.supervisor.long_deadline()):
                 self._check_gradients_are_whole()
-                self._state_manager.expect_unrecorded_change(self._trainable)
+                self._snapshots.expect_unrecorded_change(everyone)
                 self._replicas.sum_gradients()
                 results = []
                 if call is not None:
                     self._replicas.share_written_weights()
-                    results = self._driver.call_each(self._trainable, OptimizerShards.perform, call)
-                others = [each for each in self._trainable if each not in self._firsts]
+                    results = self._driver.call_each(everyone, OptimizerShards.perform, call)
+                others = set(everyone) - set(self._trainable.firsts)
                 self._driver.call_each(others, Weights.set_gradients, {})
                 return results
 
         self._check_gradients_are_whole()
-        return self._state_manager.in_turn(change, may_repeat=False)
+        return self._exclusively(change, may_repeat=False)
 
     @property
     def losses(self) -> int:
@@ -137,22 +134,22 @@ class CustomLoop:
 
     def check(self, call: ShardCall) -> None:
         """Raise what an `update` would for lost gradients, or what the call does on a replica."""
-        self._call_in_turn(self._trainable, OptimizerShards.perform, call)
+        self._call_exclusively(self._trainable.all, OptimizerShards.perform, call)
         self._check_gradients_are_whole()
 
-    def _call_in_turn(
+    def _call_exclusively(
         self,
         addresses: list[str],
         function: Callable[Concatenate[Any, P], Result],
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> list[Result]:
-        return self._state_manager.in_turn(
+        return self._exclusively(
             lambda: self._driver.call_each(addresses, function, *args, **kwargs)
         )
 
     def _check_gradients_are_whole(self) -> None:
-        if self._losses_before_gradients not in (None, self._driver.dispatcher.losses):
+        if self._losses_before_gradients not in (None, self.losses):
             raise WorkerLostError(
                 "a worker was lost with its gradients; call zero_grad() and run the batch again"
             )

@@ -1,0 +1,78 @@
+"""The messages of a training step's forward and backward."""
+
+import time
+from collections.abc import Iterator, Mapping
+
+from hetero.pipeline.rows.micro_batches import MicroBatch
+from hetero.runtime.runs import (
+    Deadline,
+    Outgoing,
+    Route,
+    Run,
+    forward_messages,
+    outputs_of,
+    payloads_for,
+)
+from hetero.scheduler import Plan
+from hetero.transport.messages import RunMeta
+from hetero.worker.stages.wiring import StageWiring
+
+
+class StepRun(Run):
+    """Every micro-batch, forward and backward. They are dealt out to the replicas in rotation."""
+
+    def __init__(
+        self,
+        caller: StageWiring,
+        deadline: Deadline,
+        plan: Plan,
+        loss: Mapping[str, float],
+        cut: list[MicroBatch],
+        steps_before: int,
+        random_seeds: list[int],
+        settings: bytes,
+    ) -> None:
+        super().__init__(caller, deadline)
+        self.started = time.perf_counter()
+        replicas = {worker.name: len(worker.replicas) for worker in plan.workers}
+        # Every micro-batch's losses, and from each replica that was sent any, its last backward.
+        self.awaited = len(cut) * len(caller.incoming)
+        for edge in caller.outgoing:
+            self.awaited += min(replicas[plan.stages[edge.target].worker], len(cut))
+        self._cut = cut
+        self._metas = [
+            RunMeta(
+                run=-1,
+                wanted=part.scalars,
+                route=tuple([number % count for count in replicas.values()]),
+                differentiable=True,
+                randomness=random_seeds[number],
+                seeds=part.seeds(loss),
+                trains=True,
+                micro_batch=number,
+                micro_batches=len(cut),
+                share=part.share,
+                settings=settings,
+                steps_before=steps_before,
+                first_row=part.first_row,
+            )
+            for number, part in enumerate(cut)
+        ]
+
+    def begin(self, new_id: int, route: Route) -> Iterator[Outgoing]:
+        self.id = new_id
+        return self._messages()
+
+    def finish(self) -> dict[str, float]:
+        """Each term of the loss, for the whole batch."""
+        terms = dict.fromkeys(self._cut[0].terms, 0.0)
+        for number, part in enumerate(self._cut):
+            scalars = outputs_of(self.caller, self._metas[number].wanted, self.values, number)
+            for term, share in part.terms_from(scalars).items():
+                terms[term] += share
+        return terms
+
+    def _messages(self) -> Iterator[Outgoing]:
+        for meta, part in zip(self._metas, self._cut, strict=True):
+            meta.run = self.id
+            yield from forward_messages(meta, payloads_for(self.caller, part.inputs))
