@@ -21,6 +21,11 @@ class HeteroError(Exception):
     def __init_subclass__(cls) -> None:
         HeteroError._by_code.setdefault(cls.code, cls)
 
+    @classmethod
+    def at(cls, field: str, cause: str) -> Self:
+        """An error whose message starts with the field at fault."""
+        return cls(f"{field}: {cause}", field)
+
     def again(self) -> "HeteroError":
         """The same error for another caller, who must not share this one's traceback."""
         return HeteroError.from_code(self.code, str(self), self.field).with_notes(self.notes)

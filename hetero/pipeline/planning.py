@@ -1,6 +1,5 @@
 """From a spec to a plan for the cluster as it is now."""
 
-import copy
 import math
 from dataclasses import replace
 from functools import cached_property
@@ -60,8 +59,7 @@ class Planner:
 
     @property
     def may_use_gpu(self) -> bool:
-        used = {e for module in self.spec.modules for e in (module.device, *module.part_workers)}
-        return used != {"cpu"}
+        return any({module.device, *module.part_workers} != {"cpu"} for module in self.spec.modules)
 
     def choose_devices(self, resources: Resources) -> Placed | None:
         """None if the spec has no `auto`. The resources' memory must have been measured."""
@@ -81,7 +79,7 @@ class Planner:
         return replace(self._within_gpu_memory(resources), choices=choices)
 
     def checked_blueprint(self) -> Blueprint:
-        blueprint = self._blueprint_of(self.spec)
+        blueprint = Blueprint(self.spec, self._blueprint.modules)
         blueprint.check()
         check_device_maps(blueprint)
         return blueprint
@@ -104,13 +102,8 @@ class Planner:
                 raise
             note = f"there is room for inference only: to train, {refusal}"
         served = self.spec.model_copy(update={"optimizer": None})
-        held = estimate_footprints(self._blueprint_of(served)).by_worker(served)
+        held = estimate_footprints(Blueprint(served, self._blueprint.modules)).by_worker(served)
         return replace(schedule(self.spec, resources, held), notes=(note,))
-
-    def _blueprint_of(self, spec: PipelineSpec) -> Blueprint:
-        blueprint = copy.copy(self._blueprint)
-        blueprint.spec = spec
-        return blueprint
 
     @cached_property
     def _blueprint(self) -> Blueprint:

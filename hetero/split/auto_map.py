@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from hetero.modules.analysis import sizes
+from hetero.modules.analysis.families import TABLES
 from hetero.runtime.resources import find_resources
 from hetero.scheduler import WorkerRequest, place
 from hetero.scheduler.auto import check_fit_on_cpu
@@ -35,47 +35,31 @@ def choose_device_map(
     model: nn.Module, capacities: Mapping[str, float], copies: sizes.Copies | None
 ) -> DeviceMap:
     """`copies` are the optimizer's, or None for inference."""
-
-    def size_of(module: nn.Module, weights: list[Tensor]) -> int:
-        training = 0 if copies is None else sizes.training_bytes(module, weights, copies)
-        return sizes.bytes_of(weights) + training
-
     on_gpus = [size for device, size in capacities.items() if device != CPU]
-    largest = max(on_gpus, default=capacities[CPU])
-    unsplit = {name for each in model.modules() for name in _unsplit_classes(each)}
-
-    def blocks_in(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
-        fits = size_of(module, sizes.weights_of(module)) <= largest
-        if _is_block(module, unsplit, fits, is_root=not path):
-            yield path, module
-            return
-        for name, child in module._modules.items():
-            if child is not None:
-                yield from blocks_in(child, dotted(path, name))
-
-    blocks = dict(blocks_in(model, ""))
-    units, ties, holders = [], [], dict[int, str]()
-    for path, block in blocks.items():
-        weights = sizes.weights_of(block)
-        own = [each for each in weights if holders.setdefault(id(each), path) == path]
-        ties += [
-            (holders.setdefault(id(each), path), path) for each in (*weights, *block.modules())
-        ]
-        seconds = sizes.estimate_seconds(block, _POSITIONS, result_bytes=0)
-        units.append(Unit(path, size_of(block, own), *seconds))
-    # The order in which a model lists its blocks is taken for the order in which it calls them.
-    edges, width = [], 1
-    for (path, block), (following, _) in pairwise(blocks.items()):
-        width = _width_of(block) or width
-        edges.append(Edge(path, following, crossing_seconds(4 * _POSITIONS * width)))
+    blocks = _blocks(model, max(on_gpus, default=capacities[CPU]), copies)
+    weights = sizes.own_weights(blocks)
+    units = [
+        Unit(
+            path,
+            sizes.held_bytes(block, weights[path], copies),
+            *sizes.estimate_seconds(block, _POSITIONS, result_bytes=0),
+        )
+        for path, block in blocks.items()
+    ]
+    # The weights of the modules that are cut into blocks stay with those modules.
+    in_blocks = {id(weight) for own in weights.values() for weight in own}
     loose = {
-        name: size_of(model, [each])
-        for name, each in (*model.named_parameters(), *model.named_buffers())
-        if id(each) not in holders
+        name: sizes.held_bytes(model, [weight], copies)
+        for name, weight in (*model.named_parameters(), *model.named_buffers())
+        if id(weight) not in in_blocks
     }
     units += [Unit(name, size, 0.0, 0.0, CPU) for name, size in loose.items()]
-    choices = choose(Problem(units, edges, capacities, ties))
-    devices = {each.module: each.device for each in choices}
+    ties = sizes.sharing_pairs(
+        {path: [*sizes.weights_of(block), *block.modules()] for path, block in blocks.items()}
+    )
+    choices = choose(Problem(units, list(_edges(blocks)), capacities, ties))
+
+    devices = {choice.module: choice.device for choice in choices}
     device, *others = set(devices.values()) or [CPU]
     if not others and sum(unit.bytes for unit in units) <= capacities[device]:
         device_map, reason = DeviceMap({"": device}), "the whole model fits there"
@@ -83,7 +67,8 @@ def choose_device_map(
         check_fit_on_cpu(loose, capacities[CPU])
         device_map = DeviceMap(_merged(model, "", devices))
         device, reason = CPU, "its module is cut, so it stays in your process"
-    device_map.choices = (*choices, *(Choice(name, device, e, reason) for name, e in loose.items()))
+    of_loose = [Choice(name, device, size, reason) for name, size in loose.items()]
+    device_map.choices = (*choices, *of_loose)
     return device_map
 
 
@@ -99,25 +84,44 @@ def check_gpu_memory(assigned: Mapping[str, Roots], options: SplitOptions) -> No
         ]
         # Whether Ray has a GPU free is for the start to find, which waits for one to be released.
         idle = (
-            replace(each, free_cpus=each.cpus, free_gpus=each.gpus, gpu_usage=())
-            for each in resources.nodes
+            replace(node, free_cpus=node.cpus, free_gpus=node.gpus, gpu_usage=())
+            for node in resources.nodes
         )
         place(requests, replace(resources, nodes=tuple(idle)), fallback=options.fallback)
 
 
 def _weight_bytes(roots: Roots) -> dict[str, int]:
-    holders: dict[int, str] = {}
     return {
-        path or type(root).__name__: sizes.bytes_of(
-            each for each in sizes.weights_of(root) if holders.setdefault(id(each), path) == path
-        )
-        for path, root in roots.items()
+        path or type(roots[path]).__name__: sizes.bytes_of(weights)
+        for path, weights in sizes.own_weights(roots).items()
     }
 
 
-def _unsplit_classes(module: Any) -> list[str]:
-    """A transformers model names the classes of its blocks."""
-    return list(getattr(module, "_no_split_modules", None) or ())
+def _blocks(model: nn.Module, most_bytes: float, copies: sizes.Copies | None) -> Roots:
+    """The submodules that move as a whole, by their paths."""
+    # A transformers model names the classes of its blocks.
+    unsplit = {
+        name for part in model.modules() for name in getattr(part, "_no_split_modules", None) or ()
+    }
+
+    def blocks_in(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+        fits = sizes.held_bytes(module, sizes.weights_of(module), copies) <= most_bytes
+        if _is_block(module, unsplit, fits, is_root=not path):
+            yield path, module
+            return
+        for name, child in module._modules.items():
+            if child is not None:
+                yield from blocks_in(child, dotted(path, name))
+
+    return dict(blocks_in(model, ""))
+
+
+def _edges(blocks: Roots) -> Iterator[Edge]:
+    """The order in which a model lists its blocks is taken for the order in which it calls them."""
+    width = 1
+    for path, following in pairwise(blocks):
+        width = _width_of(blocks[path]) or width
+        yield Edge(path, following, crossing_seconds(4 * _POSITIONS * width))
 
 
 def _is_block(module: nn.Module, unsplit: set[str], fits: bool, is_root: bool) -> bool:
@@ -127,7 +131,7 @@ def _is_block(module: nn.Module, unsplit: set[str], fits: bool, is_root: bool) -
         return True
     if is_root or isinstance(module, _CONTAINERS):
         return False
-    holds_blocks = any(isinstance(part, (*_CONTAINERS, *sizes.TABLES)) for part in parts)
+    holds_blocks = any(isinstance(part, (*_CONTAINERS, *TABLES)) for part in parts)
     has_own_weights = bool(list(module.parameters(recurse=False)))
     is_torchs = type(module).__module__.startswith("torch.nn.")
     if is_torchs:
@@ -140,7 +144,7 @@ def _width_of(block: nn.Module) -> int:
     for part in reversed(list(block.modules())):
         weight = part._parameters.get("weight")
         if weight is not None and not nn.parameter.is_lazy(weight) and weight.dim():
-            return weight.shape[-1 if isinstance(part, sizes.TABLES) else 0]
+            return weight.shape[-1 if isinstance(part, TABLES) else 0]
     return 0
 
 

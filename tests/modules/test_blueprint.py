@@ -1,4 +1,3 @@
-import subprocess
 import sys
 
 import pytest
@@ -6,11 +5,10 @@ import torch
 
 from hetero.errors import SpecError
 from hetero.modules import Blueprint, Invocation, build, resolve
-from hetero.modules.analysis.shortcuts import ELEMENTWISE
+from hetero.modules.analysis.families import ELEMENTWISE
 from hetero.modules.rows.independence import Finding, RowAnalysis
 from hetero.spec import load_spec
 from tests.modules.test_building import CUSTOM
-from tests.spec.test_fields import DIGITS
 
 
 def module(type_name, inputs=None, **args):
@@ -63,6 +61,7 @@ VALID = [
     ([[1, 4]], module("Expand", size=[5, 4])),
     ([[6, 4]], module("Unflatten", dim=0, unflattened_size=[2, 3])),
     ([(2, 4)], TABLE),
+    ([(2, 4)], module("Embedding", num_embeddings=9, embedding_dim=2, max_norm=1.0)),
     ([(2, 4)], module("EmbeddingBag", num_embeddings=9, embedding_dim=2)),
     ([[2, 3, 5, 5]], CONV),
     ([[3, 5, 5]], CONV),
@@ -221,11 +220,3 @@ def test_rows_are_kept_unless_moved_or_summed_over():
     rows = RowAnalysis(checked.spec, checked.modules, {"x": [1, 4]}, is_training=False)
     kept = [name for name in checked.spec.outputs if rows.of([name]) == Finding()]
     assert kept == ["x", "m0", "m4", "m6"]
-
-
-def test_checking_digits_does_not_import_the_compiler():
-    script = (
-        "import sys; from hetero.modules import Blueprint; from hetero.spec import load_spec;"
-        f"Blueprint(load_spec({str(DIGITS)!r})).check(); print('torch._dynamo' in sys.modules)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import hetero
+from hetero.adapters import tensors_in
 from hetero.modules import Blueprint, build, resolve
-from hetero.modules.analysis.tracing import tensors_in
 from hetero.modules.rows.independence import Finding, RowAnalysis
 from hetero.spec import load_spec
 from tests.pipeline.row_graphs import random_chain
@@ -193,7 +193,7 @@ def in_plain_torch(spec):
             torch.manual_seed(0)
             given = [hetero.modules.pick(values[r.partition(".")[0]], r) for r in module.references]
             values[module.name] = modules[module.name](*given)
-        return next(tensors_in(values[spec.outputs[0].partition(".")[0]]))
+        return tensors_in(values[spec.outputs[0].partition(".")[0]])[0]
 
     return run
 

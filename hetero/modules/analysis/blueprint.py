@@ -6,9 +6,10 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from hetero.adapters import tensors_in
 from hetero.adapters.types import dtype_name
 from hetero.errors import SpecError
 from hetero.modules.analysis.checks import (
@@ -18,7 +19,8 @@ from hetero.modules.analysis.checks import (
     list_values,
 )
 from hetero.modules.analysis.probing import Probes, Shape
-from hetero.modules.analysis.tracing import Trace, is_beyond_measure, tensors_in
+from hetero.modules.analysis.sizes import bytes_of, own_weights
+from hetero.modules.analysis.tracing import Trace, is_beyond_measure
 from hetero.modules.construction.building import check_module_arguments, construct
 from hetero.modules.construction.catalogue import is_foreign, is_pretrained, resolve
 from hetero.modules.training.optimizers import check_optimizers
@@ -28,20 +30,18 @@ from hetero.spec import ModuleSpec, PipelineSpec
 class Blueprint:
     """`modules` lacks those that cannot be built on the meta device; their actors judge them."""
 
-    def __init__(self, spec: PipelineSpec) -> None:
+    def __init__(self, spec: PipelineSpec, modules: dict[str, nn.Module] | None = None) -> None:
+        """Give the `modules` of another blueprint if only devices or the optimizer differ."""
         self.spec = spec
-        built = {module.name: _build_on_meta(module, spec.dtype) for module in spec.modules}
-        self.modules = {name: module for name, module in built.items() if module is not None}
+        if modules is None:
+            built = {module.name: _build_on_meta(module, spec.dtype) for module in spec.modules}
+            modules = {name: module for name, module in built.items() if module is not None}
+        self.modules = modules
 
     @cached_property
     def weight_bytes(self) -> int:
         """Parameters and buffers, for one replica of each worker."""
-        sizes = {
-            id(tensor): _bytes(tensor)
-            for module in self.modules.values()
-            for tensor in (*module.parameters(), *module.buffers())
-        }
-        return sum(sizes.values())
+        return sum(map(bytes_of, own_weights(self.modules).values()))
 
     def check(self) -> None:
         """Raise a `SpecError` for whatever is sure to fail once the actors have started."""
@@ -75,9 +75,7 @@ class Blueprint:
         trace = Trace(self.spec, self.modules, input_shapes)
         if any(map(is_beyond_measure, trace.failures.values())):
             return sys.maxsize
-        return max(
-            (sum(map(_bytes, tensors_in(each))) for each in trace.values.values()), default=0
-        )
+        return max((bytes_of(tensors_in(value)) for value in trace.values.values()), default=0)
 
     @cached_property
     def _probes(self) -> Probes:
@@ -111,7 +109,3 @@ def _build_on_meta(module: ModuleSpec, dtype: str) -> nn.Module | None:
         if is_foreign(module.type) and error.__cause__ is not None:
             return None
         raise
-
-
-def _bytes(tensor: Tensor) -> int:
-    return 0 if nn.parameter.is_lazy(tensor) else tensor.numel() * tensor.element_size()

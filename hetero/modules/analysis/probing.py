@@ -12,16 +12,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hetero.adapters import tensors_in
 from hetero.compat import BatchNormBase
 from hetero.kernels import L1Cost
-from hetero.modules.analysis.shortcuts import BROADCASTING_LOSSES, ELEMENTWISE, is_reducing
-from hetero.modules.analysis.tracing import Trace, declared_shapes, tensors_in
+from hetero.modules.analysis.families import BROADCASTING_LOSSES, ELEMENTWISE, is_reducing
+from hetero.modules.analysis.tracing import made_up_shapes, trace_quietly
 from hetero.modules.builtin import operations as builtin
 from hetero.spec import ModuleSpec, PipelineSpec
 
-# Sizes with many divisors, so that most views and strides go through.
-_ROWS = 264, 5040
-_OTHER_SIZES = 96, 2016
+# The rows, and any other free size. They have many divisors, so that most views go through.
+_SMALL = 264, 96
+_LARGE = 5040, 2016
 
 _BROADCASTING = (builtin.Add, builtin.Mul, *BROADCASTING_LOSSES)
 _ROW_BY_ROW_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss, nn.BCELoss, nn.BCEWithLogitsLoss)
@@ -41,11 +42,8 @@ Shape = tuple[int, ...]
 class Probes:
     def __init__(self, spec: PipelineSpec, modules: Mapping[str, nn.Module]) -> None:
         self._modules = modules
-        with warnings.catch_warnings(action="ignore"):  # They would be about made-up sizes.
-            self.small, self.large = (
-                Trace(spec, modules, _input_shapes(spec, rows, other))
-                for rows, other in zip(_ROWS, _OTHER_SIZES, strict=True)
-            )
+        self.small = trace_quietly(spec, modules, made_up_shapes(spec, *_SMALL))
+        self.large = trace_quietly(spec, modules, made_up_shapes(spec, *_LARGE))
 
     def shape(self, reference: str) -> Shape | None:
         """With -1 for each free dimension. None if it is no tensor, or cannot be told."""
@@ -75,7 +73,7 @@ class Probes:
     @staticmethod
     def without_made_up_sizes(message: str) -> str:
         """Torch's message, with N for the number of rows that the user never wrote."""
-        return re.sub(rf"(?<!\d){_ROWS[0]}(?!\d)", "N", message)
+        return re.sub(rf"(?<!\d){_SMALL[0]}(?!\d)", "N", message)
 
     def _no_size_would_do(self, spec: ModuleSpec, module: nn.Module) -> bool:
         if all(map(self.is_fixed, spec.references)):
@@ -109,13 +107,6 @@ class Probes:
         except Exception as error:
             return not _is_limit_of_meta(error)
         return False
-
-
-def _input_shapes(spec: PipelineSpec, rows: int, other: int) -> dict[str, list[int]]:
-    return {
-        name: [(other if dim else rows) if size == -1 else size for dim, size in enumerate(shape)]
-        for name, shape in declared_shapes(spec).items()
-    }
 
 
 def _is_limit_of_meta(error: Exception) -> bool:

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn, optim
 
 from hetero.errors import SpecError
-
-TABLES = (nn.Embedding, nn.EmbeddingBag)
+from hetero.modules.analysis.families import TABLES
 
 # Only the ratios of these speeds matter, to each other and to a crossing's. Until a profile says
 # otherwise, they make a dense layer worth a crossing, and a module with no weights not.
@@ -33,11 +32,30 @@ class Copies(NamedTuple):
 
 
 def bytes_of(tensors: Iterable[Tensor]) -> int:
-    return sum(each.numel() * each.itemsize for each in tensors if not nn.parameter.is_lazy(each))
+    sized = (tensor for tensor in tensors if not nn.parameter.is_lazy(tensor))
+    return sum(tensor.numel() * tensor.itemsize for tensor in sized)
 
 
 def weights_of(module: nn.Module) -> list[Tensor]:
     return [*module.parameters(), *module.buffers()]
+
+
+def own_weights(modules: Mapping[str, nn.Module]) -> dict[str, list[Tensor]]:
+    """By module. A weight that several share counts for the first of them."""
+    holders: dict[int, str] = {}
+    return {
+        name: [
+            weight for weight in weights_of(module) if holders.setdefault(id(weight), name) == name
+        ]
+        for name, module in modules.items()
+    }
+
+
+def sharing_pairs(held: Mapping[str, Iterable[object]]) -> list[tuple[str, str]]:
+    """For each object that is held under several names: the first of them, with each other."""
+    holders: dict[int, str] = {}
+    pairs = [(holders.setdefault(id(item), name), name) for name in held for item in held[name]]
+    return [(first, other) for first, other in dict.fromkeys(pairs) if first != other]
 
 
 def count_states(optimizer: str, args: Mapping[str, Any]) -> int:
@@ -65,17 +83,22 @@ def most_copies(optimizer: type | str) -> Copies:
     return count_copies(name, {"momentum": name in ("SGD", "RMSprop")})
 
 
-def training_bytes(module: nn.Module, weights: Iterable[Tensor], copies: Copies) -> int:
+def training_bytes(module: nn.Module, weights: Iterable[Tensor], copies: Copies | None) -> int:
     """Gradients and state for these of its weights. A sparse gradient has only a batch's rows."""
+    if copies is None:  # the module is not trained
+        return 0
     sparse = {id(table.weight) for table in _tables_in(module) if table.sparse}
-    trained = (each for each in weights if each.requires_grad)
-    dense = copies.states + 1 + copies.temporaries
-    return sum(bytes_of([e]) * (copies.states if id(e) in sparse else dense) for e in trained)
+    trained = [weight for weight in weights if weight.requires_grad]
+    dense = [weight for weight in trained if id(weight) not in sparse]
+    return bytes_of(trained) * copies.states + bytes_of(dense) * (1 + copies.temporaries)
+
+
+def held_bytes(module: nn.Module, weights: list[Tensor], copies: Copies | None) -> int:
+    return bytes_of(weights) + training_bytes(module, weights, copies)
 
 
 def estimate_seconds(module: nn.Module, positions: int, result_bytes: int) -> tuple[float, float]:
     """On the CPU and on a GPU. A position, such as a token, uses each dense weight and one row."""
-    tables = list(_tables_in(module))
     dense = {
         id(weight): weight
         for part in module.modules()
@@ -83,8 +106,9 @@ def estimate_seconds(module: nn.Module, positions: int, result_bytes: int) -> tu
         for weight in part.parameters(recurse=False)
         if not nn.parameter.is_lazy(weight)
     }
-    multiplying = 2 * sum(each.numel() for each in dense.values()) / _FLOPS
-    gathering = sum(e.embedding_dim * e.weight.itemsize for e in tables) / _GATHERED_BYTES_A_SECOND
+    multiplying = 2 * sum(weight.numel() for weight in dense.values()) / _FLOPS
+    row_bytes = sum(table.embedding_dim * table.weight.itemsize for table in _tables_in(module))
+    gathering = row_bytes / _GATHERED_BYTES_A_SECOND
     seconds = positions * (multiplying + gathering) + result_bytes / _BYTES_A_SECOND
     return seconds, seconds / _GPU_SPEEDUP
 

@@ -1,7 +1,8 @@
 """Runs a spec's modules on meta tensors, which have a shape and a type but no values."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,7 +12,9 @@ from torch import Tensor, nn
 
 from hetero.adapters import adapt
 from hetero.errors import ModuleError
-from hetero.modules.analysis.shortcuts import is_reducing, reduced, shortcut
+from hetero.kernels import L1Cost
+from hetero.kernels.types import COST_TYPES
+from hetero.modules.analysis.families import is_reducing
 from hetero.modules.builtin import operations as builtin
 from hetero.modules.builtin.hashing import Hash
 from hetero.modules.calling import Invocation, pick
@@ -84,29 +87,38 @@ class Trace:
             return adapt(result, None, self._dtype, strict=False) if spec.casts_out else result
         if all(value is not None for value in values):
             return self.call(spec, module, values)
-        if is_reducing(module) and spec.cast_in:
-            scalar = reduced(module, getattr(torch, spec.dtype) if spec.dtype else self._dtype)
+        if is_reducing(module) and spec.cast_in:  # a scalar, whatever its inputs are
+            dtype = getattr(torch, spec.dtype) if spec.dtype else self._dtype
+            scalar = _empty((), COST_TYPES[dtype] if isinstance(module, L1Cost) else dtype)
             return scalar.to(self._dtype) if spec.casts_out else scalar
         return None
 
 
-def declared_shapes(spec: PipelineSpec) -> dict[str, list[int]]:
-    """Of the inputs that have one. Any number of rows is all that lists and ragged inputs say."""
-    shapes = {name: [-1] for name, each in spec.inputs.items() if each.is_list or each.ragged}
-    return shapes | {n: each.shape for n, each in spec.inputs.items() if each.shape is not None}
+def made_up_shapes(spec: PipelineSpec, rows: int, other: int) -> dict[str, list[int]]:
+    """The declared shapes, with `rows` for a -1 that comes first, and `other` for any other."""
+    shapes = {}
+    for name, declared in spec.inputs.items():
+        if declared.shape is not None:
+            shapes[name] = [
+                (other if dim else rows) if size == -1 else size
+                for dim, size in enumerate(declared.shape)
+            ]
+        elif declared.is_list or declared.ragged:
+            shapes[name] = [rows]
+    return shapes
+
+
+def trace_quietly(
+    spec: PipelineSpec, modules: Mapping[str, nn.Module], shapes: Mapping[str, Sequence[int]]
+) -> Trace:
+    """Without torch's warnings, which would be about sizes that the user never gave."""
+    with warnings.catch_warnings(action="ignore"):
+        return Trace(spec, modules, shapes)
 
 
 def is_beyond_measure(failure: Exception) -> bool:
     """Whether a module failed because its result is too large even for the meta device."""
     return isinstance(failure, _TooManyPieces) or "overflow" in str(failure).lower()
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list):
-        for part in value:
-            yield from tensors_in(part)
 
 
 def _of_rows(module: nn.Module, first: Any) -> Any:
@@ -127,8 +139,20 @@ def _forward(module: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
         arguments, keywords = bound.args, bound.kwargs
     if _pieces(module, *arguments[:1]) > _MOST_PIECES:
         raise _TooManyPieces
-    result = None if keywords else shortcut(module, *arguments)
-    return module(*arguments, **keywords) if result is None else result
+    first = arguments[0] if arguments else None
+    if isinstance(first, Tensor):
+        if isinstance(module, nn.RNNBase) and first.ndim in (2, 3):
+            return _recurrent(module, first)
+        if type(module) is nn.Embedding and first.is_floating_point():  # torch 2.11 lets it pass
+            raise TypeError("its ids must be int32 or int64")
+    return module(*arguments, **keywords)
+
+
+def _recurrent(module: nn.RNNBase, sequence: Tensor) -> tuple[Tensor, Any]:
+    """torch's meta kernel loops over the steps, so it gets only one, and no initial state."""
+    time = 1 if module.batch_first and sequence.ndim == 3 else 0
+    output, state = module(sequence.narrow(time, 0, 1))
+    return output.new_empty((*sequence.shape[:-1], output.shape[-1])), state
 
 
 def _pieces(module: nn.Module, x: Any = None) -> int:

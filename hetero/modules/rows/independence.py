@@ -5,7 +5,6 @@ value's rows, wherever a `Permute` or a `View` has put them.
 """
 
 import inspect
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -14,8 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hetero.modules.analysis.shortcuts import is_reducing
-from hetero.modules.analysis.tracing import Rows, Trace, tensors_in
+from hetero.adapters import tensors_in
+from hetero.modules.analysis.families import is_reducing
+from hetero.modules.analysis.tracing import Rows, trace_quietly
 from hetero.modules.builtin import operations as builtin
 from hetero.modules.construction.catalogue import is_foreign, is_pretrained
 from hetero.modules.rows.rules import (
@@ -76,8 +76,9 @@ class RowAnalysis:
         self._spec = spec
         self._built = modules
         self._is_training = is_training
-        with warnings.catch_warnings(action="ignore"):  # They would be about made-up sizes.
-            self._traces = [Trace(spec, modules, _with_rows(shapes, rows)) for rows in _ROW_COUNTS]
+        self._traces = [
+            trace_quietly(spec, modules, _with_rows(shapes, rows)) for rows in _ROW_COUNTS
+        ]
         self._findings = {name: self._of_input(name) for name in spec.inputs}
         self._constant = {name for name in shapes if not shapes[name]}
         self._reduced: set[str] = set()
@@ -192,7 +193,7 @@ class RowAnalysis:
 
     def _layouts(self, reference: str) -> list[_Layout] | None:
         """Of each tensor in a value. None if they cannot be told."""
-        few, many = (list(tensors_in(trace.value(reference))) for trace in self._traces)
+        few, many = (tensors_in(trace.value(reference)) for trace in self._traces)
         if not few or [each.ndim for each in few] != [each.ndim for each in many]:
             return None
         return list(map(_layout_of, few, many))

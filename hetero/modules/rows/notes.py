@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from hetero.modules.analysis.blueprint import Blueprint
-from hetero.modules.analysis.tracing import declared_shapes
+from hetero.modules.analysis.tracing import made_up_shapes
 from hetero.modules.rows.independence import RowAnalysis
 
 _ANY_SIZE = 96  # in the place of a declared -1
@@ -12,10 +12,7 @@ _ANY_SIZE = 96  # in the place of a declared -1
 def notes_from_spec(blueprint: Blueprint) -> tuple[str, ...]:
     """What the declared shapes show, for a spec that batches or trains."""
     spec, notes = blueprint.spec, []
-    shapes = {
-        name: [_ANY_SIZE if size == -1 else size for size in shape]
-        for name, shape in declared_shapes(spec).items()
-    }
+    shapes = made_up_shapes(spec, _ANY_SIZE, _ANY_SIZE)
     if spec.batching:
         analysis = RowAnalysis(spec, blueprint.modules, shapes, is_training=False)
         for reference in spec.outputs:

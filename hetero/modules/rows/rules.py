@@ -10,7 +10,7 @@ from torch import nn
 
 from hetero.compat import BatchNormBase, DropoutBase
 from hetero.kernels import L1Cost
-from hetero.modules.analysis.shortcuts import BROADCASTING_LOSSES, ELEMENTWISE
+from hetero.modules.analysis.families import BROADCASTING_LOSSES, ELEMENTWISE
 from hetero.modules.builtin import operations as builtin
 from hetero.modules.builtin.hashing import Hash
 

@@ -66,14 +66,8 @@ def _resolve(name: str, field: str) -> type[Optimizer]:
 def _trial_of(spec: ModuleOptimizerSpec, place: str, schedule: ScheduleSpec | None) -> Optimizer:
     optimizer, field = _resolve(spec.type, f"{place}.type"), f"{place}.args"
     check_arguments(optimizer, spec.args, field, given=["params"])
-
-    # torch's own add_param_group imports its compiler, which takes longer than all the planning.
-    def add_param_group(self: Optimizer, group: dict[str, Any]) -> None:
-        self.param_groups.append(self.defaults | group)
-
-    trial = type(optimizer.__name__, (optimizer,), {"add_param_group": add_param_group})
     try:
-        made = trial([torch.zeros(2, 2, requires_grad=True)], **spec.args)
+        made = optimizer([torch.zeros(2, 2, requires_grad=True)], **spec.args)
     except Exception as error:
         raise _refusal(field, spec.type, error) from error
     if schedule is not None:
