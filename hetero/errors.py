@@ -2,7 +2,7 @@
 
 import errno
 import importlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any, ClassVar, Self
@@ -240,6 +240,11 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     by_folded = {choice.casefold(): choice for choice in choices}
     nearest = get_close_matches(word.casefold(), by_folded, n=1)
     return f"; did you mean '{by_folded[nearest[0]]}'?" if nearest else ""
+
+
+def suggest(word: str, choices: Collection[str]) -> str:
+    """As `did_you_mean`, but it lists the choices if none is near."""
+    return did_you_mean(word, choices) or f"; use one of {', '.join(choices)}"
 
 
 def summarize(error: BaseException) -> str:

@@ -141,7 +141,7 @@ class CpuActor:
         from hetero.transport.frames import read
         from hetero.transport.transport import Transport
         from hetero.worker.context import WorkerContext
-        from hetero.worker.threads.choosing import following_the_work
+        from hetero.worker.threads.choosing import adaptive_threads
         from hetero.worker.worker import Worker
 
         config = self._config
@@ -153,7 +153,7 @@ class CpuActor:
             copies = DirectCopies(device)
             copies.check()
         context = WorkerContext(config.name, config.replica, self._transport, device, copies)
-        context.threads = following_the_work(config.threads, self._cores, context.is_on_gpu)
+        context.threads = adaptive_threads(config.threads, self._cores, context.is_on_gpu)
         self._worker = Worker(context)
         if (function := pickle.loads(set_up)) is not None:
             function(self._worker)

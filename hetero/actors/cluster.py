@@ -19,6 +19,7 @@ from hetero.actors.embedded import embedded_ray
 from hetero.actors.gpu_usage import gpu_usage_by_node
 from hetero.actors.relay import relaying_to_log
 from hetero.errors import ClusterError, HeteroError, SpecError
+from hetero.scheduler.bundles import ACCELERATOR_LABEL
 from hetero.scheduler.plan import Node, Resources
 
 _HAS_SHARED_MEMORY = sys.platform == "linux"
@@ -134,7 +135,7 @@ class Connection:
                 host=node["NodeManagerHostname"],
                 labels=node.get("Labels", {}),
                 gpu_usage=tuple(usage.get(node["NodeID"], {}).values()),
-                memory=int(sum(node["Resources"].get(each, 0) for each in _KINDS_OF_MEMORY)),
+                memory=int(sum(node["Resources"].get(kind, 0) for kind in _KINDS_OF_MEMORY)),
             )
             for node in alive
         )
@@ -186,6 +187,6 @@ def current_resources(address: str | None = None) -> Resources:
 
     cpus, gpus = compat.local_cpu_count(), torch.cuda.device_count()
     accelerator = gpus and compat.local_gpu_type()
-    labels = {"ray.io/accelerator-type": accelerator} if accelerator else {}
+    labels = {ACCELERATOR_LABEL: accelerator} if accelerator else {}
     node = Node("local", cpus, gpus, cpus, gpus, labels=labels)
     return Resources((node,), node.id, _HAS_SHARED_MEMORY)

@@ -181,13 +181,13 @@ def gpus_of_actors() -> Iterator[HeldGpu]:
     """One for each GPU of each living actor, of any job."""
     for row in state.state._connect_and_get_accessor().get_actor_table(None, "ALIVE"):
         actor = ActorTableData.FromString(row)
-        found = [(_GPU_RESOURCE.fullmatch(each.name), each) for each in actor.resource_mapping]
+        found = [(_GPU_RESOURCE.fullmatch(entry.name), entry) for entry in actor.resource_mapping]
         # A bundle's GPU is listed again as its group's, so the longest name says the most.
         named = [(name, entry) for name, entry in found if name is not None]
         for name, entry in sorted(named, key=lambda pair: len(pair[0][0]))[-1:]:
             bundle = (name["group"], int(name["index"])) if name["index"] else None
-            for each in entry.resource_ids:
-                yield HeldGpu(actor.address.node_id.hex(), each.index, each.quantity, bundle)
+            for gpu in entry.resource_ids:
+                yield HeldGpu(actor.address.node_id.hex(), gpu.index, gpu.quantity, bundle)
 
 
 def local_cpu_count() -> int:
@@ -205,14 +205,14 @@ def free_gpu_bytes() -> list[int]:
         pynvml.nvmlInit()
         try:
             handles = [
-                pynvml.nvmlDeviceGetHandleByIndex(int(each))
-                if each.isdigit()
-                else pynvml.nvmlDeviceGetHandleByUUID(each)
-                for each in (
+                pynvml.nvmlDeviceGetHandleByIndex(int(gpu))
+                if gpu.isdigit()
+                else pynvml.nvmlDeviceGetHandleByUUID(gpu)
+                for gpu in (
                     map(str, range(pynvml.nvmlDeviceGetCount())) if visible is None else visible
                 )
             ]
-            return [int(pynvml.nvmlDeviceGetMemoryInfo(each).free) for each in handles]
+            return [int(pynvml.nvmlDeviceGetMemoryInfo(handle).free) for handle in handles]
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError:

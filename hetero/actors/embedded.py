@@ -42,7 +42,7 @@ def quiet_environment(home: Path) -> dict[str, str]:
 def session_folder() -> contextlib.AbstractContextManager[Path]:
     """A private folder for Ray's sockets and logs, with a path short enough for the sockets."""
     parents = [os.environ.get("RAY_TMPDIR"), tempfile.gettempdir(), "/tmp"]
-    parent = next(Path(each) for each in parents if each and len(each) <= _LONGEST_PARENT)
+    parent = next(Path(path) for path in parents if path and len(path) <= _LONGEST_PARENT)
     return scratch_folder("hetero-ray-", parent)
 
 

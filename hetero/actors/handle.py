@@ -144,7 +144,7 @@ class WorkerHandle:
         silence = max(timeout, _LEAST_SILENCE_SECONDS) + POLL_SECONDS
         try:
             queued, busy_seconds, totals = ray.get(self.actor.poll.remote(), timeout=silence)
-            frames = [fetch(each, silence) for each in queued]
+            frames = [fetch(frame, silence) for frame in queued]
         except GetTimeoutError:
             return f"gave no sign of life for {silence:g} s"
         except Exception:  # Ray has many names for an actor, a node or a session that is gone

@@ -119,7 +119,7 @@ def _blocking_fuller_gpus(bundles: Sequence[Bundle], nodes: Sequence[Node]) -> I
     blocks = [
         Bundle(node.id, 0.0, share)
         for node in nodes
-        for share in shares_to_block(node, [each for each in on_gpus if each.node == node.id])
+        for share in shares_to_block(node, [bundle for bundle in on_gpus if bundle.node == node.id])
     ]
     if not blocks:
         yield

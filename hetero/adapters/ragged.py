@@ -41,7 +41,7 @@ def aligned(values: Sequence[Any]) -> list[Any]:
     for place, value in enumerate(values):
         if is_jagged(value):
             items, offsets = parts_of(value)
-            seen.append(next((each for each in seen if torch.equal(each, offsets)), offsets))
+            seen.append(next((known for known in seen if torch.equal(known, offsets)), offsets))
             results[place] = jagged(items, seen[-1])
     return results
 
@@ -61,5 +61,5 @@ def take(tensor: Tensor, rows: slice | Tensor) -> Tensor:
 
 def join(tensors: Sequence[Tensor]) -> Tensor:
     values, offsets = zip(*map(parts_of, tensors), strict=True)
-    filled = [each for each in values if len(each)] or values[:1]  # `[[]]` shows no item's shape
-    return with_lengths(torch.cat(filled), torch.cat([each.diff() for each in offsets]))
+    filled = [part for part in values if len(part)] or values[:1]  # `[[]]` shows no item's shape
+    return with_lengths(torch.cat(filled), torch.cat([part.diff() for part in offsets]))

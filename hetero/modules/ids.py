@@ -54,7 +54,7 @@ def bad_id_behind(error: Exception) -> IdOutOfRange | None:
 def limits_on_ids(spec: PipelineSpec, needed: Collection[str]) -> dict[str, int]:
     """For each input that tables read as it is, the rows of the smallest."""
     limits: dict[str, int] = {}
-    for table in (each for each in spec.modules if each.is_table and each.name in needed):
+    for table in (module for module in spec.modules if module.is_table and module.name in needed):
         name, count = _ids_of(table), table.args.get("num_embeddings")
         if name in spec.inputs and type(count) is int:
             limits[name] = min(count, limits.get(name, count))
@@ -62,8 +62,7 @@ def limits_on_ids(spec: PipelineSpec, needed: Collection[str]) -> dict[str, int]
 
 
 def _ids_of(table: ModuleSpec) -> str:
-    inputs = table.inputs
-    return inputs.get("input", "") if isinstance(inputs, dict) else "".join(inputs[:1])
+    return next(iter(table.positional_inputs), table.named_inputs.get("input", ""))
 
 
 def _are_ids(value: Any) -> bool:

@@ -4,8 +4,6 @@ import math
 from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
-from pathlib import Path
-from typing import Any
 
 from hetero.errors import PlacementError
 from hetero.modules import Blueprint
@@ -21,8 +19,7 @@ from hetero.scheduler.auto import Placed, most_rows, place_automatically
 from hetero.scheduler.footprints import Footprints
 from hetero.scheduler.profile import ProfileSource, load_profile
 from hetero.spec import PipelineSpec, load_spec
-
-SpecSource = PipelineSpec | dict[str, Any] | str | Path
+from hetero.spec.loading import SpecSource
 
 
 def plan(

@@ -67,7 +67,9 @@ def most_rows(
 
 def _room(spec: PipelineSpec, resources: Resources) -> dict[str, float]:
     devices = {module.worker: module.device for module in spec.modules}
-    on_gpus = (e.replicas for name, e in spec.workers.items() if devices.get(name, name) != CPU)
+    on_gpus = (
+        worker.replicas for name, worker in spec.workers.items() if devices.get(name, name) != CPU
+    )
     return capacities(spec.max_memory, resources, max(on_gpus, default=1))
 
 
@@ -137,9 +139,11 @@ def _ties(spec: PipelineSpec, kept: Mapping[str, str]) -> Iterator[tuple[str, st
 def _with_devices(
     spec: PipelineSpec, devices: Mapping[str, str], footprints: Footprints
 ) -> PipelineSpec:
-    named = {e.name: e.worker for e in spec.modules if not is_auto_worker(e.worker)}
+    named = {
+        module.name: module.worker for module in spec.modules if not is_auto_worker(module.worker)
+    }
     # Modules that share a weight need one worker, and not only one device.
-    for sharing in connected((each.name for each in spec.modules), footprints.shared_weights):
+    for sharing in connected((module.name for module in spec.modules), footprints.shared_weights):
         if worker := next((named[name] for name in sharing if name in named), None):
             named = dict.fromkeys(sharing, worker) | named if len(sharing) > 1 else named
 

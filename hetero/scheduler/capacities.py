@@ -22,7 +22,7 @@ def capacities(
     if max_memory is None:
         count = max(len(free) // replicas, min(len(free), 1))
         limits = {f"cuda:{number}".removesuffix(":0"): math.inf for number in range(count)}
-        free = [max(each * (1 - _RESERVE_SHARE) - _RESERVE_BYTES, 0) for each in free]
+        free = [max(size * (1 - _RESERVE_SHARE) - _RESERVE_BYTES, 0) for size in free]
     else:
         limits = {device: size for device, size in max_memory.items() if device != CPU}
         on_cpu = max_memory.get(CPU, on_cpu)

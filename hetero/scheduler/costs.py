@@ -57,5 +57,7 @@ def cost(problem: Problem, devices: Mapping[str, str]) -> float:
     for unit in problem.units:
         device = devices[unit.name]
         loads[device] += unit.cpu_seconds if device == CPU else unit.gpu_seconds
-    crossings = sum(e.seconds for e in problem.edges if devices[e.source] != devices[e.target])
+    crossings = sum(
+        edge.seconds for edge in problem.edges if devices[edge.source] != devices[edge.target]
+    )
     return loads.pop(CPU) + max(loads.values(), default=0.0) + crossings

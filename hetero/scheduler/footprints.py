@@ -40,18 +40,22 @@ class Footprints:
 
     def with_profile(self, profile: Profile, least_rows: int) -> "Footprints":
         """Activations grow in proportion, if the profile's batch had fewer rows."""
-        measured = {each.name: each for each in profile.modules}
+        measured = {module.name: module for module in profile.modules}
         rows = max(profile.batch_size, least_rows)
         return replace(
             self,
             modules={
-                name: _measured(each, measured[name], rows / profile.batch_size)
-                for name, each in self.modules.items()
+                name: _measured(estimate, measured[name], rows / profile.batch_size)
+                for name, estimate in self.modules.items()
             },
             rows=rows,
             value_bytes=profile.value_bytes,
             # The receiver takes about as long as the sender.
-            crossing_seconds={e.value: 2 * e.seconds for e in profile.crossings if e.link},
+            crossing_seconds={
+                crossing.value: 2 * crossing.seconds
+                for crossing in profile.crossings
+                if crossing.link
+            },
             is_measured=True,
         )
 

@@ -42,7 +42,7 @@ def as_labelled(accelerator: str, nodes: Iterable[Node]) -> str:
     labels = sorted({node.labels.get(ACCELERATOR_LABEL, "") for node in nodes} - {""})
     if accelerator in labels:
         return accelerator
-    return next((each for each in labels if _model(each) == _model(accelerator)), accelerator)
+    return next((label for label in labels if _model(label) == _model(accelerator)), accelerator)
 
 
 def _model(name: str) -> list[str]:

@@ -22,7 +22,8 @@ def place(
     """Give every replica a node and a bundle. `neighbours` are workers that exchange tensors."""
     if resources.in_process:
         requests = [
-            replace(each, cpus=None, gpus=None, accelerator=None, labels={}) for each in requests
+            replace(worker, cpus=None, gpus=None, accelerator=None, labels={})
+            for worker in requests
         ]
     running = [
         replace(worker, accelerator=as_labelled(worker.accelerator, resources.nodes))
@@ -175,7 +176,7 @@ def _memory_refusal(
     module, size = max(held, key=lambda item: item[1], default=("", 0))
     nodes = [node for node in resources.nodes if matches(node, left_out.selector)]
     free = sorted(
-        (each for node in nodes if node.free_gpus for each in node.gpu_memory), reverse=True
+        (size for node in nodes if node.free_gpus for size in node.gpu_memory), reverse=True
     )
     copies = f" for {len(left_out.actors)} actors" if len(left_out.actors) > 1 else ""
     others = sum(bundle.gpu_bytes for bundle in bundles) - left_out.gpu_bytes

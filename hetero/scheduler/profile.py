@@ -97,7 +97,7 @@ def load_profile(source: ProfileSource, spec: PipelineSpec) -> Profile:
     is_read = isinstance(source, Profile)
     profile = source if isinstance(source, Profile) else _read(Path(source))
     names = [module.name for module in spec.modules]
-    if profile.digest != digest_of(spec) or [each.name for each in profile.modules] != names:
+    if profile.digest != digest_of(spec) or [module.name for module in profile.modules] != names:
         whose = f"'{profile.pipeline}', not '{spec.name}'"
         if profile.pipeline == spec.name:
             whose = f"a '{spec.name}' with other inputs, modules, outputs or training"

@@ -32,23 +32,30 @@ def _modules(profile: Profile) -> str:
     }
     rows = [
         [
-            each.name,
+            module.name,
             *(
                 "-" if (seconds := column[row]) is None else in_ms(seconds)
                 for column in times.values()
             ),
-            *map(in_bytes, (each.weight_bytes, each.gradient_bytes, each.optimizer_bytes)),
-            in_bytes(each.activation_bytes),
+            *map(in_bytes, (module.weight_bytes, module.gradient_bytes, module.optimizer_bytes)),
+            in_bytes(module.activation_bytes),
         ]
-        for row, each in enumerate(modules)
+        for row, module in enumerate(modules)
     ]
     return columns(["Module", *times, "Weights", "Gradients", "Optimizer", "Activations"], rows)
 
 
 def _stages(profile: Profile) -> str:
     rows = [
-        [str(e.index), e.worker, e.device, str(e.replicas), in_ms(e.seconds), ", ".join(e.modules)]
-        for e in profile.stages
+        [
+            str(stage.index),
+            stage.worker,
+            stage.device,
+            str(stage.replicas),
+            in_ms(stage.seconds),
+            ", ".join(stage.modules),
+        ]
+        for stage in profile.stages
     ]
     return columns(["Stage", "Worker", "Device", "Replicas", "Time", "Modules"], rows)
 
@@ -58,13 +65,13 @@ def _crossings(profile: Profile) -> str:
     ends[CALLER] = "caller"
     rows = [
         [
-            e.value,
-            ends[e.source],
-            ends[e.target],
-            e.link or "same worker",
-            in_bytes(e.bytes),
-            in_ms(e.seconds),
+            crossing.value,
+            ends[crossing.source],
+            ends[crossing.target],
+            crossing.link or "same worker",
+            in_bytes(crossing.bytes),
+            in_ms(crossing.seconds),
         ]
-        for e in profile.crossings
+        for crossing in profile.crossings
     ]
     return columns(["Crossing", "From", "To", "Link", "Bytes", "Time to send"], rows)

@@ -30,10 +30,12 @@ def schedule(
         for _, source, target in edges
         if CALLER not in (source, target) and stages[source].worker != stages[target].worker
     ]
-    neighbours += [(e.worker, part) for e in spec.modules for part in e.part_workers.values()]
+    neighbours += [
+        (module.worker, part) for module in spec.modules for part in module.part_workers.values()
+    ]
     requests = worker_requests(spec)
     if held is not None:
-        requests = [replace(each, held=held.get(each.name, {})) for each in requests]
+        requests = [replace(worker, held=held.get(worker.name, {})) for worker in requests]
     workers, bundles = place(requests, resources, fallback=spec.fallback, neighbours=neighbours)
     by_name = {worker.name: worker for worker in workers}
     worker_of = {stage.index: by_name[stage.worker] for stage in stages}
@@ -68,14 +70,16 @@ def worker_requests(spec: PipelineSpec) -> list[WorkerRequest]:
         )
         for name, modules in modules_of.items()
     ]
-    return requests + [each for module in spec.modules for each in _requests_of_parts(spec, module)]
+    return requests + [part for module in spec.modules for part in _requests_of_parts(spec, module)]
 
 
 def _requests_of_parts(spec: PipelineSpec, module: ModuleSpec) -> Iterator[WorkerRequest]:
     """Each reserves what its device's worker would, and has a replica for each of its caller's."""
     replicas = spec.workers.get(module.worker, WorkerSpec()).replicas
     for device, name in module.part_workers.items():
-        keys = [key for key, each in (module.device_map or {}).items() if each == device]
+        keys = [
+            key for key, its_device in (module.device_map or {}).items() if its_device == device
+        ]
         asked = spec.workers.get(device, WorkerSpec()).model_copy(update={"replicas": replicas})
         yield WorkerRequest(
             name,

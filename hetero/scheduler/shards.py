@@ -46,8 +46,8 @@ def _parts_of(table: ModuleSpec) -> list[ModuleSpec]:
     def part(**fields: Any) -> TablePart:
         return TablePart.model_construct(**dict(table) | fields)
 
-    route, given = f"{table.name}/ids", table.inputs
-    named = given if isinstance(given, dict) else dict(zip(_TABLE_PARAMETERS, given, strict=False))
+    route = f"{table.name}/ids"
+    named = table.named_inputs or dict(zip(_TABLE_PARAMETERS, table.references, strict=False))
     shards = [
         part(
             role="shard",
@@ -60,5 +60,5 @@ def _parts_of(table: ModuleSpec) -> list[ModuleSpec]:
         for index in range(table.shards)
     ]
     joined = named | {"input": f"{route}.places", "padding": f"{route}.padding"}
-    joined |= {f"rows_{each.index}": each.name for each in shards}
+    joined |= {f"rows_{shard.index}": shard.name for shard in shards}
     return [part(role="route", name=route, dtype=None), *shards, part(role="join", inputs=joined)]

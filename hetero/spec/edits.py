@@ -27,7 +27,9 @@ def _fields_of(spec: PipelineSpec) -> dict[str, Any]:
 def _merged(own: Any, old: Any, new: Any) -> Any:
     if old == new:
         return own
-    if not all(isinstance(each, dict) for each in (own, old, new)):
+    if not all(isinstance(value, dict) for value in (own, old, new)):
         return new
-    values = {key: _merged(*(e.get(key, _ABSENT) for e in (own, old, new))) for key in own | new}
+    values = {
+        key: _merged(*(side.get(key, _ABSENT) for side in (own, old, new))) for key in own | new
+    }
     return {key: value for key, value in values.items() if value is not _ABSENT}

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Collection, Sequence
+from graphlib import CycleError, TopologicalSorter
 
 from hetero.errors import SpecError, did_you_mean
 from hetero.spec.fields import AUTO, auto_worker, canonical_device, source_of
@@ -23,12 +24,12 @@ def check_reference(reference: str, inputs: Collection[str], names: set[str], fi
     source = source_of(reference)
     if source not in names:
         hint = did_you_mean(source, names) or "; declare it under inputs or modules"
-        raise SpecError(f"{field}: no input or module is named {source!r:.100}{hint}", field)
+        raise SpecError.at(field, f"no input or module is named {source!r:.100}{hint}")
     if source in inputs and source != reference:
-        raise SpecError(
-            f"{field}: {reference!r:.100} picks from an input, which is no tuple or dict; "
-            f"write '{source}', or put a Split in between",
+        raise SpecError.at(
             field,
+            f"{reference!r:.100} picks from an input, which is no tuple or dict; "
+            f"write '{source}', or put a Split in between",
         )
 
 
@@ -38,9 +39,8 @@ def _check_names_are_unique(modules: Sequence[ModuleSpec], inputs: Collection[st
         if module.name in seen:
             field = f"modules.{module.name}.name"
             holder = "an input" if module.name in inputs else "another module"
-            raise SpecError(
-                f"{field}: the name '{module.name}' is repeated, as {holder} has it; rename one",
-                field,
+            raise SpecError.at(
+                field, f"the name '{module.name}' is repeated, as {holder} has it; rename one"
             )
         seen.add(module.name)
 
@@ -53,10 +53,10 @@ def _connect(modules: Sequence[ModuleSpec], inputs: Collection[str]) -> None:
         if "inputs" not in module.model_fields_set:
             if previous is None:
                 fix = f"list which of {', '.join(inputs)} it takes" if inputs else "declare one"
-                raise SpecError(
-                    f"{field}: the first module has no default, as the pipeline has "
-                    f"{len(inputs)} inputs; {fix}",
+                raise SpecError.at(
                     field,
+                    f"the first module has no default, as the pipeline has "
+                    f"{len(inputs)} inputs; {fix}",
                 )
             module.inputs = [previous]
         for reference in module.references:
@@ -67,58 +67,42 @@ def _connect(modules: Sequence[ModuleSpec], inputs: Collection[str]) -> None:
 def _in_running_order(modules: Sequence[ModuleSpec]) -> list[ModuleSpec]:
     """The written order wherever it is valid, so that ordering twice changes nothing."""
     position = {module.name: index for index, module in enumerate(modules)}
-    waits_for = [
-        {position[name] for name in map(source_of, module.references) if name in position}
-        for module in modules
-    ]
-    consumers: list[list[int]] = [[] for _ in modules]
-    for index, sources in enumerate(waits_for):
-        for source in sources:
-            consumers[source].append(index)
-
-    ready = [index for index, sources in enumerate(waits_for) if not sources]
+    sorter = TopologicalSorter[int]()
+    for index, module in enumerate(modules):
+        sources = map(source_of, module.references)
+        sorter.add(index, *(position[name] for name in sources if name in position))
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        raise _cycle_error([modules[index].name for index in error.args[1]]) from None
+    ready: list[int] = []
     ordered = []
-    while ready:
-        index = heapq.heappop(ready)
-        ordered.append(modules[index])
-        for consumer in consumers[index]:
-            waits_for[consumer].remove(index)
-            if not waits_for[consumer]:
-                heapq.heappush(ready, consumer)
-    if len(ordered) < len(modules):
-        raise _cycle_error(modules, waits_for)
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        ordered.append(modules[ready[0]])
+        sorter.done(heapq.heappop(ready))
     return ordered
 
 
-def _cycle_error(modules: Sequence[ModuleSpec], waits_for: Sequence[set[int]]) -> SpecError:
-    """Every module left waits for another one left, so walking backwards must come round."""
-    index = next(index for index, sources in enumerate(waits_for) if sources)
-    step_of: dict[int, int] = {}
-    while index not in step_of:
-        step_of[index] = len(step_of)
-        index = min(waits_for[index])
-    backwards = list(step_of)[step_of[index] :]
-    names = [modules[member].name for member in (index, *reversed(backwards))]
+def _cycle_error(names: list[str]) -> SpecError:
     shown = names if len(names) <= 12 else [*names[:6], "…", *names[-5:]]
-    field = f"modules.{names[0]}.inputs"
-    return SpecError(
-        f"{field}: the modules form a cycle, {' → '.join(shown)}; remove one of these connections",
-        field,
+    return SpecError.at(
+        f"modules.{names[0]}.inputs",
+        f"the modules form a cycle, {' → '.join(shown)}; remove one of these connections",
     )
 
 
 def _check_shards(module: ModuleSpec) -> None:
     field = f"modules.{module.name}.shards"
     if module.shards > 1 and not module.is_table:
-        raise SpecError(
-            f"{field}: only an Embedding or an EmbeddingBag has rows to divide; drop it",
-            field,
+        raise SpecError.at(
+            field, "only an Embedding or an EmbeddingBag has rows to divide; drop it"
         )
     if module.shards > 1 and module.device not in ("cpu", AUTO):
-        raise SpecError(
-            f"{field}: shards lie in CPU workers, but the module is on {module.device}; "
-            "give it device: cpu",
+        raise SpecError.at(
             field,
+            f"shards lie in CPU workers, but the module is on {module.device}; give it device: cpu",
         )
 
 
@@ -126,11 +110,11 @@ def _check_device_map(module: ModuleSpec) -> None:
     field = f"modules.{module.name}.device_map"
     is_pretrained = module.type.startswith("hf.")
     if module.device_map == {}:
-        raise SpecError(f"{field}: it names no submodule; write {{encoder: cuda}}, say", field)
+        raise SpecError.at(field, "it names no submodule; write {encoder: cuda}, say")
     if module.device_map and module.shards > 1:
-        raise SpecError(f"{field}: a table is divided by its shards; drop one of the two", field)
+        raise SpecError.at(field, "a table is divided by its shards; drop one of the two")
     if module.device_map and is_pretrained and module.type not in ("hf.Model", "hf.Generate"):
-        raise SpecError(f"{field}: {module.type} has no submodules; give it a device", field)
+        raise SpecError.at(field, f"{module.type} has no submodules; give it a device")
 
 
 def _assign_workers(ordered: Sequence[ModuleSpec]) -> None:
@@ -155,10 +139,10 @@ def _assign_workers(ordered: Sequence[ModuleSpec]) -> None:
         device = device_of_worker.setdefault(module.worker, first.device if first else "cpu")
         if module.device and module.device != device:
             field = f"modules.{module.name}.device"
-            raise SpecError(
-                f"{field}: worker '{module.worker}' is on {device}, so it cannot hold a module "
-                f"on {module.device}; give this module another worker",
+            raise SpecError.at(
                 field,
+                f"worker '{module.worker}' is on {device}, so it cannot hold a module "
+                f"on {module.device}; give this module another worker",
             )
         module.device = device
         _check_shards(module)

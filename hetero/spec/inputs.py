@@ -45,4 +45,4 @@ def _fitting(missing: Any, dtype: str, classes: list[str] | None, field: str) ->
         return int(missing)
     else:
         fault = f"does not fit {dtype}; give a whole number"
-    raise SpecError(f"{field}: {missing!r:.60} {fault}", field)
+    raise SpecError.at(field, f"{missing!r:.60} {fault}")

@@ -76,7 +76,7 @@ def _first_fault(details: ErrorDetails, document: Mapping[str, Any]) -> SpecErro
         case ["modules", int(index), *rest] if rest != ["name"]:
             location[1] = _module_name(document, index)
     field = ".".join(f"{step!r:.100}".strip("'") for step in location)
-    return SpecError(f"{field}: {cause or _describe(details)}", field)
+    return SpecError.at(field, f"{cause or _describe(details)}")
 
 
 def _module_name(document: Mapping[str, Any], index: int) -> str | int:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -137,7 +137,26 @@ class ModuleOptimizerSpec(Section):
     args: dict[str, Any] = Field(default_factory=dict)
 
 
-class ModuleSpec(Section):
+class _Connected:
+    """A section with `inputs`, which it takes either by position or by keyword."""
+
+    if TYPE_CHECKING:  # pydantic would make it each section's first field
+        inputs: Connections
+
+    @property
+    def references(self) -> tuple[str, ...]:
+        return tuple(self.inputs.values() if isinstance(self.inputs, dict) else self.inputs)
+
+    @property
+    def positional_inputs(self) -> list[str]:
+        return [] if isinstance(self.inputs, dict) else self.inputs
+
+    @property
+    def named_inputs(self) -> dict[str, str]:
+        return self.inputs if isinstance(self.inputs, dict) else {}
+
+
+class ModuleSpec(Section, _Connected):
     """One module. Within a `PipelineSpec`, `inputs`, `device` and `worker` are filled in.
 
     A `function` is its `type` too.
@@ -187,13 +206,13 @@ class ModuleSpec(Section):
         field = self.type_field
         if self.function is None:
             if not self.type:
-                raise SpecError(f"{field}: this field is required; add it, or a function", field)
+                raise SpecError.at(field, "this field is required; add it, or a function")
         elif ":" not in self.function:
-            raise SpecError(
-                f"{field}: {self.function!r:.60} has no colon; write package.module:name", field
+            raise SpecError.at(
+                field, f"{self.function!r:.60} has no colon; write package.module:name"
             )
         elif self.type not in ("", self.function):
-            raise SpecError(f"{field}: this stands in place of a type; drop one of the two", field)
+            raise SpecError.at(field, "this stands in place of a type; drop one of the two")
         self.type = self.function or self.type
         return self
 
@@ -202,10 +221,6 @@ class ModuleSpec(Section):
         if self.overlap and not self.device_map:
             raise ValueError("overlap is for the parts of a device_map; add one, or drop overlap")
         return self
-
-    @property
-    def references(self) -> tuple[str, ...]:
-        return tuple(self.inputs.values() if isinstance(self.inputs, dict) else self.inputs)
 
     @property
     def type_field(self) -> str:
@@ -278,16 +293,12 @@ class OptimizerSpec(ModuleOptimizerSpec):
         return self
 
 
-class MetricSpec(Section):
+class MetricSpec(Section, _Connected):
     """A torchmetrics class, its keywords, and the values that it takes."""
 
     type: TypeName
     args: dict[str, Any] = Field(default_factory=dict)
     inputs: Connections
-
-    @property
-    def references(self) -> tuple[str, ...]:
-        return tuple(self.inputs.values() if isinstance(self.inputs, dict) else self.inputs)
 
 
 class BatchingSpec(Section):

@@ -79,12 +79,15 @@ class PipelineSpec(Section):
     def unbatched_class(self, references: Iterable[str]) -> ModuleSpec | None:
         """A user's class among these, unless `batching` claims that its rows are independent."""
         needed = () if self.batching else self.needed(references)
-        return next((e for e in self.modules if e.name in needed and ":" in e.type), None)
+        return next(
+            (module for module in self.modules if module.name in needed and ":" in module.type),
+            None,
+        )
 
     @property
     def evaluated(self) -> list[str]:
         """The references that the loss and the metrics take."""
-        of_metrics = [each for metric in self.metrics.values() for each in metric.references]
+        of_metrics = [name for metric in self.metrics.values() for name in metric.references]
         return list(dict.fromkeys([*self.loss, *of_metrics]))
 
     @field_validator("loss", mode="before")
@@ -121,51 +124,57 @@ class PipelineSpec(Section):
         for reference in self.outputs:
             check_reference(reference, self.inputs, names, "outputs")
             if reference in seen:
-                raise SpecError(f"outputs: '{reference}' is repeated; list it once", "outputs")
+                raise SpecError.at("outputs", f"'{reference}' is repeated; list it once")
             seen.add(reference)
         for reference in self.loss:
             check_reference(reference, self.inputs, names, "loss")
             if reference in self.inputs:
-                raise SpecError(f"loss: '{reference}' is an input; name a scalar module", "loss")
+                raise SpecError.at("loss", f"'{reference}' is an input; name a scalar module")
         for name, metric in self.metrics.items():
             field = f"metrics.{name}"
             if name in ("loss", "step", "epoch"):
-                raise SpecError(f"{field}: '{name}' is reported beside it; rename it", field)
+                raise SpecError.at(field, f"'{name}' is reported beside it; rename it")
             for reference in metric.references:
                 check_reference(reference, self.inputs, names, f"{field}.inputs")
 
     def _resolve_workers(self) -> None:
-        own = {each.worker: each.device for each in self.modules if not is_auto_worker(each.worker)}
+        own = {
+            module.worker: module.device
+            for module in self.modules
+            if not is_auto_worker(module.worker)
+        }
         if self.has_auto:  # it may choose any device, whose worker then has these settings
-            own = {each: each for each in map(canonical_device, self.workers) if each} | own
-        devices = {device: device for each in self.modules for device in each.part_workers} | own
+            own = {device: device for device in map(canonical_device, self.workers) if device} | own
+        devices = {
+            device: device for module in self.modules for device in module.part_workers
+        } | own
         resolved = {}
         for written, worker in self.workers.items():
             field = f"workers.{written}"
             name = written if written in devices else canonical_device(written)
             if name not in devices:
                 hint = did_you_mean(written, devices) or "; name it in a module's worker field"
-                raise SpecError(f"{field}: no module runs on a worker of this name{hint}", field)
+                raise SpecError.at(field, f"no module runs on a worker of this name{hint}")
             if name in resolved:
-                raise SpecError(f"{field}: worker '{name}' is repeated; merge the two", field)
+                raise SpecError.at(field, f"worker '{name}' is repeated; merge the two")
             if devices[name] == "cpu" and worker.gpus:
-                raise SpecError(
-                    f"{field}.gpus: a worker on the CPU cannot use a GPU; "
-                    "drop gpus, or give its modules device: cuda",
+                raise SpecError.at(
                     f"{field}.gpus",
+                    "a worker on the CPU cannot use a GPU; "
+                    "drop gpus, or give its modules device: cuda",
                 )
             if devices[name] not in ("cpu", AUTO) and worker.gpus == 0:
-                raise SpecError(
-                    f"{field}.gpus: a worker on {devices[name]} needs some of a GPU; "
-                    "ask for more than 0, or give its modules device: cpu",
+                raise SpecError.at(
                     f"{field}.gpus",
+                    f"a worker on {devices[name]} needs some of a GPU; "
+                    "ask for more than 0, or give its modules device: cpu",
                 )
             if name not in own and worker.replicas > 1:
-                model = next(each for each in self.modules if name in each.part_workers)
-                raise SpecError(
-                    f"{field}.replicas: a module with a device_map is copied as a whole; "
-                    f"give the replicas to its worker, '{model.worker}'",
+                model = next(module for module in self.modules if name in module.part_workers)
+                raise SpecError.at(
                     f"{field}.replicas",
+                    "a module with a device_map is copied as a whole; "
+                    f"give the replicas to its worker, '{model.worker}'",
                 )
             resolved[name] = worker
         self.workers = resolved
@@ -174,15 +183,17 @@ class PipelineSpec(Section):
         if not (self.optimizer and self.optimizer.update_during_backward):
             return
         field = "optimizer.update_during_backward"
-        for name in (name for name, worker in self.workers.items() if worker.replicas > 1):
-            raise SpecError(
-                f"{field}: this keeps no gradients, but the replicas of worker '{name}' "
-                "must sum theirs; drop one of the two",
-                field,
-            )
-        for module in (module for module in self.modules if module.device_map):
-            raise SpecError(
-                f"{field}: module '{module.name}' has a device_map, and its parts cannot tell "
-                "when their gradients are complete; drop one of the two",
-                field,
-            )
+        for name, worker in self.workers.items():
+            if worker.replicas > 1:
+                raise SpecError.at(
+                    field,
+                    f"this keeps no gradients, but the replicas of worker '{name}' must sum "
+                    "theirs; drop one of the two",
+                )
+        for module in self.modules:
+            if module.device_map:
+                raise SpecError.at(
+                    field,
+                    f"module '{module.name}' has a device_map, and its parts cannot tell when "
+                    "their gradients are complete; drop one of the two",
+                )

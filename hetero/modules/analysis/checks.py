@@ -11,6 +11,7 @@ from hetero.errors import ModuleError, SpecError, summarize
 from hetero.modules.analysis.probing import Probes
 from hetero.modules.builtin import operations as builtin
 from hetero.modules.calling import pick
+from hetero.modules.construction.arguments import refusing_inputs
 from hetero.modules.construction.catalogue import is_foreign, is_pretrained
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
 from hetero.spec.fields import AUTO
@@ -28,7 +29,7 @@ def check_wiring(spec: PipelineSpec, modules: Mapping[str, nn.Module], probes: P
             if reference in lists and not _may_take_text(module):
                 is_text = lists[reference] == "string"
                 what, reader = ("text", "Tokenizer") if is_text else ("files", "Processor")
-                raise _fault(
+                raise SpecError.at(
                     field,
                     f"{module.type} cannot take '{reference}', which is {what}; "
                     f"put an hf.{reader} in between{', or a Hash for ids' * is_text}",
@@ -62,7 +63,7 @@ def check_weights_stay_on_one_worker(spec: PipelineSpec, modules: Mapping[str, n
         for key, weight in modules[module.name].named_parameters(module.name):
             owner, owner_key = owners.setdefault(id(weight), (module, key))
             if owner.worker != module.worker and AUTO not in (owner.device, module.device):
-                raise _fault(
+                raise SpecError.at(
                     f"modules.{module.name}.worker",
                     f"'{owner_key}' on worker '{owner.worker}' and '{key}' on worker "
                     f"'{module.worker}' are one shared weight; put both modules on one worker",
@@ -73,9 +74,11 @@ def check_shards(spec: PipelineSpec) -> None:
     for table in (module for module in spec.modules if module.shards > 1):
         field, rows = f"modules.{table.name}.shards", table.args["num_embeddings"]
         if table.shards > rows:
-            raise _fault(field, f"{rows} rows cannot fill {table.shards} shards; ask for fewer")
+            raise SpecError.at(
+                field, f"{rows} rows cannot fill {table.shards} shards; ask for fewer"
+            )
         if "_weight" in table.args:
-            raise _fault(field, "shards take no `_weight`; give the spec a `weights` file")
+            raise SpecError.at(field, "shards take no `_weight`; give the spec a `weights` file")
 
 
 def _may_take_text(module: ModuleSpec) -> bool:
@@ -95,7 +98,7 @@ def _check_pick(
         try:
             pick(value, reference)
         except ModuleError as error:
-            raise _fault(field, str(error)) from None
+            raise SpecError.at(field, str(error)) from None
 
 
 def _check_call_fits(spec: ModuleSpec, module: nn.Module) -> None:
@@ -105,17 +108,8 @@ def _check_call_fits(spec: ModuleSpec, module: nn.Module) -> None:
         signature = inspect.signature(module.forward, follow_wrapped=False)
     except ValueError:  # A compiled forward has no signature.
         return
-    try:
-        if isinstance(spec.inputs, dict):
-            signature.bind(**spec.inputs)
-        else:
-            signature.bind(*spec.inputs)
-    except TypeError as error:
-        raise _fault(
-            f"modules.{spec.name}.inputs",
-            f"{spec.type} takes ({', '.join(signature.parameters)}), but is given "
-            f"({', '.join(spec.inputs)}): {error}; correct its inputs",
-        ) from None
+    with refusing_inputs(spec, signature):
+        signature.bind(*spec.positional_inputs, **spec.named_inputs)
 
 
 def _check_dtype(spec: ModuleSpec, module: nn.Module, probes: Probes) -> None:
@@ -128,7 +122,7 @@ def _check_dtype(spec: ModuleSpec, module: nn.Module, probes: Probes) -> None:
         return
     if not (spec.cast_in and value.is_floating_point()):
         fix = "drop `cast_in: false`" if value.is_floating_point() else "put a Cast in between"
-        raise _fault(
+        raise SpecError.at(
             f"modules.{spec.name}.inputs",
             f"{spec.type} computes in {dtype_name(own)}, so it cannot take "
             f"{_describe(spec.references[0], probes)}; {fix}",
@@ -148,14 +142,16 @@ def _check_shapes(spec: ModuleSpec, probes: Probes) -> None:
         cause = (
             f" ({probes.without_made_up_sizes(summarize(error)):.300}); correct its args or inputs"
         )
-    raise _fault(f"modules.{spec.name}", f"{spec.type}({args:.200}) cannot take {given}{cause}")
+    raise SpecError.at(
+        f"modules.{spec.name}", f"{spec.type}({args:.200}) cannot take {given}{cause}"
+    )
 
 
 def _check_scalar(reference: str, probes: Probes) -> None:
     shape = probes.shape(reference)
     is_tuple = isinstance(probes.small.value(reference), tuple)
     if is_tuple or (shape is not None and set(shape) - {1}):
-        raise _fault(
+        raise SpecError.at(
             f"loss.{reference}",
             f"{_describe(reference, probes)} is not a scalar; "
             "name a module that reduces to one number, such as MSELoss or L1Cost",
@@ -169,7 +165,3 @@ def _describe(reference: str, probes: Probes) -> str:
     return (
         f"'{reference}' ({dtype_name(probes.small.value(reference).dtype)} of shape {list(shape)})"
     )
-
-
-def _fault(field: str, cause: str) -> SpecError:
-    return SpecError(f"{field}: {cause}", field)

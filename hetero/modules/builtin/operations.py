@@ -21,6 +21,10 @@ Integers = int | Sequence[int]
 class _Operation(nn.Module):
     """A module with no weights, whose public attributes are its arguments."""
 
+    def __init__(self) -> None:
+        """Unlike `nn.Module`'s, its signature shows that it takes no args."""
+        super().__init__()
+
     def extra_repr(self) -> str:
         return ", ".join(
             f"{name}={value}"
@@ -83,18 +87,12 @@ class Scale(_Operation):
 class Add(_Operation):
     """The sum of its inputs, with broadcasting."""
 
-    def __init__(self) -> None:
-        super().__init__()
-
     def forward(self, *inputs: Any, **named: Tensor) -> Tensor:
         return reduce(operator.add, self._operands(inputs, named))
 
 
 class Mul(_Operation):
     """The product of its inputs, with broadcasting."""
-
-    def __init__(self) -> None:
-        super().__init__()
 
     def forward(self, *inputs: Any, **named: Tensor) -> Tensor:
         return reduce(operator.mul, self._operands(inputs, named))
@@ -147,9 +145,6 @@ class Expand(_ToSize):
 class ExpandAs(_Operation):
     """Expands its first input to the shape of its second."""
 
-    def __init__(self) -> None:
-        super().__init__()
-
     def forward(self, input: Tensor, other: Tensor) -> Tensor:
         return input.expand(other.shape)
 
@@ -166,9 +161,6 @@ class View(_ToSize):
 
 class ViewAs(_Operation):
     """Gives its first input the shape of its second, as View does."""
-
-    def __init__(self) -> None:
-        super().__init__()
 
     def forward(self, input: Tensor, other: Tensor) -> Tensor:
         return input.reshape(other.shape)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hetero.adapters import ragged
-from hetero.modules.construction.building import DRAWN_AT_ONCE, seeded
+from hetero.modules.construction.generators import DRAWN_AT_ONCE, seeded
 from hetero.modules.ids import check_ids
 from hetero.modules.sparse import coalesced
 from hetero.scheduler.shards import TablePart, rows_of_shard, whole_name
@@ -62,7 +62,7 @@ class Route(nn.Module):
     def __init__(self, table: nn.Embedding, shards: int) -> None:
         super().__init__()
         self._count, self._padding = table.num_embeddings, table.padding_idx
-        self._starts = [rows_of_shard(self._count, shards, each).start for each in range(shards)]
+        self._starts = [rows_of_shard(self._count, shards, index).start for index in range(shards)]
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Any = None

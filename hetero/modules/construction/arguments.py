@@ -1,15 +1,16 @@
-"""Checks a spec's `args` against a constructor's signature, for messages that name the keyword."""
+"""Checks a spec's `args` and `inputs` against a signature, for messages that name the keyword."""
 
 import inspect
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
-from functools import lru_cache
 from typing import Any
 
 import torch
 
-from hetero.errors import SpecError, did_you_mean
+from hetero.errors import SpecError, did_you_mean, summarize
+from hetero.spec import ModuleSpec
 
 _KEYWORD_KINDS = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
@@ -37,16 +38,39 @@ def check_arguments(
         if key not in keywords and not takes_any:
             offered = ", ".join(name for name in keywords if name not in ("device", "dtype"))
             hint = did_you_mean(key, keywords) or f"; it takes {offered or 'no args'}"
-            raise SpecError(f"{place}: {owner} has no argument {key!r}{hint}", place)
+            raise SpecError.at(place, f"{owner} has no argument {key!r}{hint}")
         if key in keywords and (wanted := _mismatch(factory, keywords[key], value)):
-            raise SpecError(f"{place}: expected {wanted}, not {value!r:.60}", place)
+            raise SpecError.at(place, f"expected {wanted}, not {value!r:.60}")
     missing = [
         name
         for name, parameter in keywords.items()
         if parameter.default is parameter.empty and name not in args
     ]
     if missing:
-        raise SpecError(f"{field}: {owner} needs {' and '.join(missing)}; {fix}", field)
+        raise SpecError.at(field, f"{owner} needs {' and '.join(missing)}; {fix}")
+
+
+@contextmanager
+def refusing_args(field: str, type_name: str) -> Iterator[None]:
+    """Around a library's constructor, which is the best judge of its own args."""
+    try:
+        yield
+    except Exception as error:
+        cause = f"{type_name} refuses these args ({summarize(error):.300})"
+        raise SpecError.at(field, cause) from error
+
+
+@contextmanager
+def refusing_inputs(module: ModuleSpec, signature: inspect.Signature) -> Iterator[None]:
+    """Around binding a module's inputs to the signature of what it calls."""
+    try:
+        yield
+    except TypeError as error:
+        raise SpecError.at(
+            f"modules.{module.name}.inputs",
+            f"{module.type} takes ({', '.join(signature.parameters)}), but is given "
+            f"({', '.join(module.inputs)}): {error}; correct its inputs",
+        ) from None
 
 
 def prepare_arguments(factory: Callable[..., Any], args: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,12 +109,8 @@ def _kinds(parameter: inspect.Parameter) -> set[str]:
     return set(re.findall(r"\w+", str(parameter.annotation)))
 
 
-_signature_of_class = lru_cache(maxsize=512)(inspect.signature)  # other callables may have no hash
-
-
 def _parameters(factory: Callable[..., Any]) -> tuple[inspect.Parameter, ...] | None:
-    signature_of = _signature_of_class if isinstance(factory, type) else inspect.signature
     try:
-        return tuple(signature_of(factory).parameters.values())
+        return tuple(inspect.signature(factory).parameters.values())
     except (TypeError, ValueError):
         return None

@@ -1,9 +1,5 @@
 """Builds a module with weights that depend on the seed and its name alone."""
 
-import contextlib
-import hashlib
-import threading
-from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -14,12 +10,10 @@ from hetero.modules.construction.arguments import check_arguments, prepare_argum
 from hetero.modules.construction.casting import cast_module
 from hetero.modules.construction.catalogue import Factory, is_foreign
 from hetero.modules.construction.functions import Function, check_call
+from hetero.modules.construction.generators import seeded
 from hetero.modules.hf import Generate, Model
 from hetero.spec import ModuleSpec
 
-# Initializers draw from torch's one global generator, so only one build may run at a time.
-generator_lock = threading.RLock()
-DRAWN_AT_ONCE = 1 << 20  # a multiple of the 16 that torch draws together, so the numbers agree
 _IF_PLAIN = "if it makes no nn.Module but computes on the inputs, write `function` for `type`"
 
 
@@ -30,14 +24,6 @@ def build(module: ModuleSpec, factory: Factory, *, seed: int, dtype: str) -> nn.
         return construct(module, factory, dtype)
 
 
-@contextlib.contextmanager
-def seeded(seed: int, name: str) -> Iterator[None]:
-    digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
-    with generator_lock, torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(int.from_bytes(digest[:8], "little"))
-        yield
-
-
 def check_module_arguments(module: ModuleSpec, factory: Factory) -> None:
     if module.function:
         check_call(module, factory)
@@ -46,10 +32,10 @@ def check_module_arguments(module: ModuleSpec, factory: Factory) -> None:
     takes_own_dtype = module.type == "Cast" or is_foreign(module.type)
     for key in ["device"] if takes_own_dtype else ["device", "dtype"]:
         if key in module.args:
-            raise SpecError(
-                f"{field}.{key}: hetero sets a module's {key} itself; "
-                f"move {key} out of args, beside the module's type",
+            raise SpecError.at(
                 f"{field}.{key}",
+                f"hetero sets a module's {key} itself; "
+                f"move {key} out of args, beside the module's type",
             )
     advice = "" if isinstance(factory, type) else f", or {_IF_PLAIN}"
     check_arguments(factory, module.args, field, fix=f"add to its args{advice}")
@@ -67,15 +53,14 @@ def construct(module: ModuleSpec, factory: Factory, dtype: str) -> nn.Module:
     except Exception as error:
         cause = str(error) if isinstance(error, HeteroError) else summarize(error)
         may_be_plain = isinstance(error, TypeError) and not isinstance(factory, type)
-        raise SpecError(
-            f"{field}: {module.type} cannot be built with these args ({cause:.300})"
-            + f"; {_IF_PLAIN}" * may_be_plain,
+        raise SpecError.at(
             field,
+            f"{module.type} cannot be built with these args ({cause:.300})"
+            + f"; {_IF_PLAIN}" * may_be_plain,
         ) from error
     if not isinstance(built, nn.Module):
-        raise SpecError(
-            f"{module.type_field}: {module.type} returned a {type(built).__name__}; {_IF_PLAIN}",
-            module.type_field,
+        raise SpecError.at(
+            module.type_field, f"{module.type} returned a {type(built).__name__}; {_IF_PLAIN}"
         )
     if not loads_in_type:
         cast_module(built, own_dtype)

@@ -18,7 +18,7 @@ def cast_module(module: nn.Module, dtype: torch.dtype) -> None:
 
     In a 16-bit type, a transformers model keeps in float32 what `from_pretrained` would.
     """
-    exempt = [(tensor, tensor.dtype) for each in module.modules() for tensor in _uncastable(each)]
+    exempt = [(tensor, tensor.dtype) for part in module.modules() for tensor in _uncastable(part)]
     if dtype.itemsize == 2:
         exempt = [*((tensor, torch.float32) for tensor in _kept_wide(module, dtype)), *exempt]
     if not exempt:
@@ -26,7 +26,9 @@ def cast_module(module: nn.Module, dtype: torch.dtype) -> None:
         return
     types = {id(tensor): own for tensor, own in exempt}
     module._apply(
-        lambda each: each.to(types.get(id(each), dtype)) if each.is_floating_point() else each
+        lambda tensor: (
+            tensor.to(types.get(id(tensor), dtype)) if tensor.is_floating_point() else tensor
+        )
     )
 
 
@@ -38,9 +40,9 @@ def _uncastable(module: nn.Module) -> list[Tensor]:
     weights = _weights(module, recurse=False)
     has_fp8 = any(map(is_fp8, weights.values()))
     return [
-        each
-        for name, each in weights.items()
-        if each.is_complex() or is_fp8(each) or (has_fp8 and "scale" in name)
+        weight
+        for name, weight in weights.items()
+        if weight.is_complex() or is_fp8(weight) or (has_fp8 and "scale" in name)
     ]
 
 
@@ -50,7 +52,7 @@ def _kept_wide(module: nn.Module, dtype: torch.dtype) -> Iterator[Tensor]:
         yield from _kept_by_model(module, own_classes[0], dtype)
         return
     if own_classes:  # a rotary embedding that was taken out of its model
-        yield from (each for name, each in module.named_buffers() if "inv_freq" in name)
+        yield from (buffer for name, buffer in module.named_buffers() if "inv_freq" in name)
     for child in module.children():
         yield from _kept_wide(child, dtype)
 

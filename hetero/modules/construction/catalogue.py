@@ -97,4 +97,4 @@ def _import_foreign(module: ModuleSpec) -> Factory:
 
 
 def _bad_type(module: ModuleSpec, fault: str) -> SpecError:
-    return SpecError(f"{module.type_field}: {module.type!r} {fault}", module.type_field)
+    return SpecError.at(module.type_field, f"{module.type!r} {fault}")

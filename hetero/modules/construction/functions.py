@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from hetero.errors import SpecError
-from hetero.modules.construction.arguments import check_arguments
+from hetero.modules.construction.arguments import check_arguments, refusing_inputs
 from hetero.spec import ModuleSpec
 
 
@@ -26,18 +26,12 @@ def check_call(module: ModuleSpec, function: Callable[..., Any]) -> None:
         signature = inspect.signature(function)
     except (TypeError, ValueError):  # A compiled function may have none.
         return
-    positional, named = ((), module.inputs) if type(module.inputs) is dict else (module.inputs, {})
-    place = f"modules.{module.name}"
-    try:
+    positional, named = module.positional_inputs, module.named_inputs
+    field = f"modules.{module.name}.args"
+    with refusing_inputs(module, signature):
         given = {*named, *signature.bind_partial(*positional, **named).arguments}
-        for key in sorted(given & module.args.keys()):
-            field = f"{place}.args.{key}"
-            raise SpecError(f"{field}: its inputs give {key!r} too; drop one of the two", field)
-        check_arguments(function, module.args, f"{place}.args", given, "add to its inputs or args")
+        if repeated := sorted(given & module.args.keys()):
+            cause = f"its inputs give {repeated[0]!r} too; drop one of the two"
+            raise SpecError.at(f"{field}.{repeated[0]}", cause)
+        check_arguments(function, module.args, field, given, "add to its inputs or args")
         signature.bind(*positional, **named, **module.args)
-    except TypeError as error:
-        raise SpecError(
-            f"{place}.inputs: {module.function} takes ({', '.join(signature.parameters)}), but is "
-            f"given ({', '.join(module.inputs)}): {error}; correct its inputs",
-            f"{place}.inputs",
-        ) from None

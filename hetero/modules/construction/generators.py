@@ -1,11 +1,27 @@
-"""The global random generators of Python and NumPy, from which a user's module may draw."""
+"""The global random generators of torch, Python and NumPy, from which a module may draw."""
 
 import contextlib
+import hashlib
 import pickle
 import random
+import threading
 from collections.abc import Iterator
 
 import numpy as np
+import torch
+
+# Initializers draw from torch's one global generator, so only one build may run at a time.
+generator_lock = threading.RLock()
+DRAWN_AT_ONCE = 1 << 20  # a multiple of the 16 that torch draws together, so the numbers agree
+
+
+@contextlib.contextmanager
+def seeded(seed: int, name: str) -> Iterator[None]:
+    """Around the constructor of the module with this name. It seeds torch alone."""
+    digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
+    with generator_lock, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int.from_bytes(digest[:8], "little"))
+        yield
 
 
 def seed_python(seed: int) -> None:

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hetero.compat import DispatchMode, schema_of, storage_id, tree_leaves, tree_map_only
-from hetero.modules.construction.building import DRAWN_AT_ONCE, generator_lock
+from hetero.modules.construction.generators import DRAWN_AT_ONCE, generator_lock
 
 aten = torch.ops.aten
 
@@ -169,7 +169,7 @@ class _Hollowing(DispatchMode):
                 operator(piece, *args, **kwargs)
         if operator in _OVERWRITE and view.nbytes == hollow.memory.nbytes():
             hollow.writes = []
-        if any(isinstance(each, Tensor) for each in tree_leaves((args, kwargs))):
+        if any(isinstance(leaf, Tensor) for leaf in tree_leaves((args, kwargs))):
             hollow.writes = None  # to keep them would be to keep the weights
         if hollow.writes is not None:
             hollow.writes.append(_Write(operator, view.detach(), args, kwargs, state))

@@ -19,7 +19,9 @@ def new_weights(model: Any, part: nn.Module, info: Mapping[str, Any], relabels: 
     `info` is transformers' loading info. `relabels` lets a head have another size than was saved.
     """
     used = set(map(id, part.state_dict(keep_vars=True).values()))
-    names = [name for name, each in model.state_dict(keep_vars=True).items() if id(each) in used]
+    names = [
+        name for name, weight in model.state_dict(keep_vars=True).items() if id(weight) in used
+    ]
     resized = {name: sizes for name, *sizes in info["mismatched_keys"]}
     new = [name for name in names if name in info["missing_keys"] or name in resized]
     heads = _heads(model) if new else set()
@@ -84,7 +86,7 @@ def _heads(model: Any) -> set[str]:
     added = {
         name
         for name, child in model.named_children()
-        if not any(isinstance(each, transformers.PreTrainedModel) for each in child.modules())
+        if not any(isinstance(part, transformers.PreTrainedModel) for part in child.modules())
     } | {*model._parameters, *model._buffers}
     if model.base_model is not model:
         return added - {model.base_model_prefix}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hetero.errors import SpecError, did_you_mean, summarize
+from hetero.errors import SpecError, did_you_mean, suggest, summarize
 from hetero.modules.hf.checkpoints import listed, new_weights, ties_leaving, unused_weights
 from hetero.modules.hf.loading import (
     AUTO_CLASSES,
@@ -108,7 +108,7 @@ class Model(nn.Module):
             return self._of_batch(inputs) if is_even else self._row_by_row(inputs)
         check_length(args[0] if args else kwargs.get("input_ids"), self._positions)
         if isinstance(self.model, nn.ModuleList):
-            return _run_in_turn(self.model, *args, **kwargs)
+            return _run_layers(self.model, *args, **kwargs)
         return _plain(self.model(*args, **kwargs))
 
     def _of_batch(self, inputs: dict[str, Any]) -> Any:
@@ -165,8 +165,7 @@ def _configured(
     problem_type: str | None,
 ) -> Any:
     if task is not None and task not in AUTO_CLASSES:
-        hint = did_you_mean(str(task), AUTO_CLASSES) or f"; use {', '.join(AUTO_CLASSES)}"
-        raise SpecError(f"{task!r:.60} is not a task{hint}")
+        raise SpecError(f"{task!r:.60} is not a task{suggest(str(task), AUTO_CLASSES)}")
     if num_labels is not None and not (type(num_labels) is int and 0 < num_labels <= 100_000):
         raise SpecError(f"num_labels is {num_labels!r:.60}; give a number from 1 to 100,000")
     if problem_type not in (None, *PROBLEM_TYPES):
@@ -187,7 +186,7 @@ def _submodule(model: nn.Module, path: str) -> nn.Module:
     return modules[path]
 
 
-def _run_in_turn(layers: nn.ModuleList, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+def _run_layers(layers: nn.ModuleList, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
     """A stack of blocks has no forward of its own. Each gets the same further arguments."""
     for layer in layers:
         result = layer(hidden, *args, **kwargs)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from hetero.adapters import ragged
-from hetero.errors import ModuleError, SpecError, did_you_mean
+from hetero.errors import ModuleError, SpecError, suggest
 from hetero.modules.hf.loading import configuration, load_tokenizer
 from hetero.modules.hf.padding import IGNORED
 
@@ -25,8 +25,7 @@ class Pool(nn.Module):
     def __init__(self, mode: str = "mean", normalize: bool = False) -> None:
         super().__init__()
         if mode not in _MODES:
-            hint = did_you_mean(str(mode), _MODES) or f"; use {', '.join(_MODES)}"
-            raise SpecError(f"{mode!r:.60} is not a mode{hint}")
+            raise SpecError(f"{mode!r:.60} is not a mode{suggest(str(mode), _MODES)}")
         self.mode = mode
         self.normalize = normalize
 

@@ -75,10 +75,10 @@ def _refuse_random_answers(built: Model, module: ModuleSpec, spec: PipelineSpec)
     if random := without_optional(built.untrained) or (is_pooler_read and pooler):
         field = f"modules.{module.name}.args"
         new = "" if isinstance(built, Generate) else ", or give num_labels to train a new head"
-        raise SpecError(
-            f"{field}: its checkpoint lacks {listed(random, 1)}, so its answers would be random; "
-            f"name a model that was trained for this{new}",
+        raise SpecError.at(
             field,
+            f"its checkpoint lacks {listed(random, 1)}, so its answers would be random; "
+            f"name a model that was trained for this{new}",
         )
     built.hides_pooler = bool(pooler)
 
@@ -132,7 +132,7 @@ def problem_type_of(
 
 def argument_of(module: ModuleSpec, keyword: str) -> str | None:
     """The reference that a module is given under this keyword."""
-    return module.inputs.get(keyword) if isinstance(module.inputs, dict) else None
+    return module.named_inputs.get(keyword)
 
 
 def _is_tokenized(module: ModuleSpec, spec: PipelineSpec) -> bool:

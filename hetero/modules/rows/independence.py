@@ -91,7 +91,7 @@ class RowAnalysis:
     def of(self, references: Iterable[str]) -> Finding:
         """In training, of these terms of the loss; else of these outputs."""
         if self._is_training:
-            return _worst(self._findings[source_of(each)] for each in references)
+            return _worst(self._findings[source_of(term)] for term in references)
         return _worst(map(self._of_output, references))
 
     def _of_input(self, name: str) -> Finding:
@@ -106,13 +106,13 @@ class RowAnalysis:
             return finding
         if finding.mixing or layouts is None:
             return _worst([finding, _DOUBTFUL])
-        if all(each.axes == [0] and each.shape[0] == _ROW_COUNTS[0] for each in layouts):
+        if all(layout.axes == [0] and layout.shape[0] == _ROW_COUNTS[0] for layout in layouts):
             return finding
         return Finding(f"'{reference}' does not have one row for each row of the inputs")
 
     def _of_module(self, spec: ModuleSpec) -> Finding:
-        sources = [source_of(each) for each in spec.references]
-        inherited = _worst(self._findings[each] for each in sources)
+        sources = [source_of(reference) for reference in spec.references]
+        inherited = _worst(self._findings[source] for source in sources)
         if inherited.mixing:
             return inherited
         module = self._built.get(spec.name)
@@ -152,27 +152,31 @@ class RowAnalysis:
                 self._shapeless.add(spec.name)
             return _DOUBTFUL
         leading = self._layouts(first)
-        if not leading or any(each.axes and not each.has_one_row_axis for each in leading):
+        if not leading or any(layout.axes and not layout.has_one_row_axis for layout in leading):
             return _DOUBTFUL
         rank, axes = len(leading[0].shape), leading[0].axes
         combined = axes_combined(module, rank) if rank else set()
         if combined and combined.intersection(axes):
             return _along(spec, module, axes[0])
-        given = [self._layouts(each) for each in spec.references]
+        given = [self._layouts(reference) for reference in spec.references]
         results = self._layouts(spec.name)
         if combined is None or results is None or None in given:
             return _DOUBTFUL
-        inputs = [each for layouts in given for each in layouts or ()]
+        inputs = [layout for layouts in given for layout in layouts or ()]
         if isinstance(module, BROADCASTING):
-            if len({axis - len(each.shape) for each in inputs for axis in each.axes}) > 1:
+            if len({axis - len(layout.shape) for layout in inputs for axis in layout.axes}) > 1:
                 return _mixing(spec, "broadcasts each row against every other")
-            is_sure = not combined or all(len(each.shape) == rank for each in inputs)
+            is_sure = not combined or all(len(layout.shape) == rank for layout in inputs)
         elif isinstance(module, RESHAPING):
             is_sure = _elements_before_rows(leading[0]) == _elements_before_rows(results[0])
         else:  # The shapes of further inputs must match the first's, but a mask's need not.
-            has_mask = isinstance(module, ATTENTION) and any(len(e.shape) != rank for e in inputs)
+            has_mask = isinstance(module, ATTENTION) and any(
+                len(layout.shape) != rank for layout in inputs
+            )
             is_sure = bool(axes) and not has_mask
-        keeps_rows = spec.name in self._reduced or all(each.has_one_row_axis for each in results)
+        keeps_rows = spec.name in self._reduced or all(
+            layout.has_one_row_axis for layout in results
+        )
         return _APART if is_sure and keeps_rows else _DOUBTFUL
 
     def _has_uneven_mean(self, spec: ModuleSpec, module: nn.Module) -> bool:
@@ -184,8 +188,8 @@ class RowAnalysis:
         origin, casts = origin_of_targets(self._spec, spec)
         if origin in self._spec.inputs:
             dtypes = [getattr(torch, self._spec.inputs[origin].dtype)]
-            dtypes += [self._built[each].dtype for each in casts]
-            return len({each.is_floating_point for each in dtypes}) > 1
+            dtypes += [self._built[cast].dtype for cast in casts]
+            return len({dtype.is_floating_point for dtype in dtypes}) > 1
         targets = self._traces[0].value(targets_of(spec))
         if isinstance(targets, Tensor):
             return not targets.is_floating_point()
@@ -194,7 +198,7 @@ class RowAnalysis:
     def _layouts(self, reference: str) -> list[_Layout] | None:
         """Of each tensor in a value. None if they cannot be told."""
         few, many = (tensors_in(trace.value(reference)) for trace in self._traces)
-        if not few or [each.ndim for each in few] != [each.ndim for each in many]:
+        if not few or [tensor.ndim for tensor in few] != [tensor.ndim for tensor in many]:
             return None
         return list(map(_layout_of, few, many))
 
@@ -211,7 +215,7 @@ def origin_of_targets(spec: PipelineSpec, loss: ModuleSpec) -> tuple[str, list[s
 
 
 def targets_of(loss: ModuleSpec) -> str:
-    return loss.inputs["target"] if isinstance(loss.inputs, dict) else loss.references[1]
+    return loss.named_inputs["target"] if loss.named_inputs else loss.references[1]
 
 
 def _first_input(spec: ModuleSpec, module: nn.Module) -> str:

@@ -26,7 +26,7 @@ def notes_from_spec(blueprint: Blueprint) -> tuple[str, ...]:
 
 
 def note_on_joining(wanted: Sequence[str], cause: str) -> str:
-    outputs = " with ".join(f"'{each}'" for each in wanted)
+    outputs = " with ".join(f"'{output}'" for output in wanted)
     return f"requests for {outputs} run alone, since {cause}"
 
 

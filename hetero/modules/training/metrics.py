@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hetero.errors import ModuleError, SpecError, did_you_mean, import_extra, summarize
-from hetero.modules.construction.arguments import check_arguments
+from hetero.modules.construction.arguments import check_arguments, refusing_args
 from hetero.spec import MetricSpec
 
 # torchmetrics takes an update's scores for logits if any lies outside 0 to 1. A small batch of
@@ -28,7 +28,7 @@ def resolve_metric(name: str, spec: MetricSpec) -> Any:
     field = f"metrics.{name}.type"
     if spec.type not in classes:
         hint = did_you_mean(spec.type, classes) or "; use one such as BinaryAUROC"
-        raise SpecError(f"{field}: {spec.type!r} is not a torchmetrics class{hint}", field)
+        raise SpecError.at(field, f"{spec.type!r} is not a torchmetrics class{hint}")
     return classes[spec.type]
 
 
@@ -37,15 +37,11 @@ class Metric:
         kind, field = resolve_metric(name, spec), f"metrics.{name}.args"
         if not kind.__dict__.get("__new__"):  # such as `Accuracy`, which makes another class
             check_arguments(kind, spec.args, field)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                self._metric = kind(**spec.args).double()
-        except Exception as error:
-            raise SpecError(
-                f"{field}: {spec.type} refuses these args ({summarize(error):.300})", field
-            ) from error
+        with refusing_args(field, spec.type), warnings.catch_warnings(action="ignore"):
+            self._metric = kind(**spec.args).double()
         self._name = name
         self._spec = spec
+        self._keywords = list(spec.named_inputs)
         self._classifies = ".classification." in type(self._metric).__module__
         self._ready: list[list[Any]] = []  # held back, so that the last update is not a small one
         self._waiting: list[list[Any]] = []
@@ -53,14 +49,14 @@ class Metric:
 
     def add(self, values: list[Any]) -> None:
         """One batch's, in the order of the metric's references."""
-        values = self._as_it_takes(values)
-        if not all(isinstance(each, Tensor) and each.dim() for each in values):
+        values = self._conformed(values)
+        if not all(isinstance(value, Tensor) and value.dim() for value in values):
             self._update([values])
             return
         if _row_shapes(values) != _row_shapes((self._waiting or self._ready or [values])[0]):
             self._flush()
         self._waiting.append(values)
-        self._waiting_bytes += sum(each.nbytes for each in values)
+        self._waiting_bytes += sum(value.nbytes for value in values)
         if self._waiting_bytes >= _BYTES_AN_UPDATE:
             self._update(self._ready)
             self._ready, self._waiting, self._waiting_bytes = self._waiting, [], 0
@@ -69,16 +65,16 @@ class Metric:
         """A number, or lists of them, as for a metric of each class."""
         self._flush()
         try:
-            return _plain(self._metric.compute())
+            return _to_python(self._metric.compute())
         except Exception as error:
             raise self._failure(error) from error
 
-    def _as_it_takes(self, values: list[Any]) -> list[Any]:
+    def _conformed(self, values: list[Any]) -> list[Any]:
         """A loss wants floating labels in a column, and a metric wants whole ones."""
-        values = [_widened(each) if isinstance(each, Tensor) else each for each in values]
-        if len(values) != 2 or not all(isinstance(each, Tensor) for each in values):
+        values = [_widened(value) if isinstance(value, Tensor) else value for value in values]
+        if len(values) != 2 or not all(isinstance(value, Tensor) for value in values):
             return values
-        at = list(self._spec.inputs).index("target") if "target" in self._keywords() else 1
+        at = self._keywords.index("target") if "target" in self._keywords else 1
         target, scores = values[at], values[1 - at]
         if self._classifies and target.is_floating_point() and target.eq(target.round()).all():
             target = target.long()
@@ -87,9 +83,6 @@ class Metric:
         elif scores.shape == (*target.shape, 1):
             scores = scores[..., 0]
         return [scores, target] if at else [target, scores]
-
-    def _keywords(self) -> list[str]:
-        return list(self._spec.inputs) if isinstance(self._spec.inputs, dict) else []
 
     def _flush(self) -> None:
         self._update(self._ready + self._waiting)
@@ -100,8 +93,8 @@ class Metric:
             return
         values = batches[0] if len(batches) == 1 else [*map(torch.cat, zip(*batches, strict=True))]
         try:
-            if keywords := self._keywords():
-                self._metric.update(**dict(zip(keywords, values, strict=True)))
+            if self._keywords:
+                self._metric.update(**dict(zip(self._keywords, values, strict=True)))
             else:
                 self._metric.update(*values)
         except Exception as error:
@@ -121,10 +114,10 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 def _row_shapes(values: list[Tensor]) -> list[torch.Size]:
-    return [each.shape[1:] for each in values]
+    return [value.shape[1:] for value in values]
 
 
-def _plain(result: Any) -> Any:
+def _to_python(result: Any) -> Any:
     if isinstance(result, dict):
-        return {key: _plain(each) for key, each in result.items()}
-    return result.tolist() if isinstance(result, Tensor) else list(map(_plain, result))
+        return {key: _to_python(value) for key, value in result.items()}
+    return result.tolist() if isinstance(result, Tensor) else list(map(_to_python, result))

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer, lr_scheduler
 
-from hetero.errors import SpecError, did_you_mean, summarize
-from hetero.modules.construction.arguments import check_arguments
+from hetero.errors import SpecError, suggest
+from hetero.modules.construction.arguments import check_arguments, refusing_args
 from hetero.spec import ModuleOptimizerSpec, ModuleSpec, PipelineSpec, ScheduleSpec
 
 _OPTIMIZERS = {
@@ -15,8 +15,6 @@ _OPTIMIZERS = {
     for name, value in vars(torch.optim).items()
     if isinstance(value, type) and issubclass(value, Optimizer) and value is not Optimizer
 }
-
-
 _SCHEDULERS = {
     name: value
     for name, value in vars(lr_scheduler).items()
@@ -44,21 +42,21 @@ def describe_optimizers(spec: PipelineSpec) -> str | None:
     if spec.optimizer is None:
         return None
     usual = spec.optimizer.type
-    own = {each.name: each.optimizer.type for each in spec.modules if each.optimizer}
+    own = {module.name: module.optimizer.type for module in spec.modules if module.optimizer}
     others = [f"{kind} for '{name}'" for name, kind in sorted(own.items()) if kind != usual]
     return " and ".join([usual, *others])
 
 
 def _resolve(name: str, field: str) -> type[Optimizer]:
     if name not in _OPTIMIZERS:
-        hint = did_you_mean(name, _OPTIMIZERS) or f"; use one of {', '.join(_OPTIMIZERS)}"
-        raise SpecError(f"{field}: {name!r} is not a torch.optim class{hint}", field)
+        hint = suggest(name, _OPTIMIZERS)
+        raise SpecError.at(field, f"{name!r} is not a torch.optim class{hint}")
     closure = inspect.signature(_OPTIMIZERS[name].step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
-        raise SpecError(
-            f"{field}: {name} needs a closure that runs the whole model again; "
-            "use an optimizer that needs none, such as Adam or SGD",
+        raise SpecError.at(
             field,
+            f"{name} needs a closure that runs the whole model again; "
+            "use an optimizer that needs none, such as Adam or SGD",
         )
     return _OPTIMIZERS[name]
 
@@ -66,10 +64,8 @@ def _resolve(name: str, field: str) -> type[Optimizer]:
 def _trial_of(spec: ModuleOptimizerSpec, place: str, schedule: ScheduleSpec | None) -> Optimizer:
     optimizer, field = _resolve(spec.type, f"{place}.type"), f"{place}.args"
     check_arguments(optimizer, spec.args, field, given=["params"])
-    try:
+    with refusing_args(field, spec.type):
         made = optimizer([torch.zeros(2, 2, requires_grad=True)], **spec.args)
-    except Exception as error:
-        raise _refusal(field, spec.type, error) from error
     if schedule is not None:
         _check_schedule(schedule, made)
     return made
@@ -79,23 +75,21 @@ def _check_schedule(spec: ScheduleSpec, optimizer: Optimizer) -> None:
     field = "optimizer.schedule.type"
     if spec.type is None:
         if spec.args:
-            raise SpecError(f"{field}: the schedule has args but no type; add one", field)
+            raise SpecError.at(field, "the schedule has args but no type; add one")
         return
     if spec.type not in _SCHEDULERS:
-        hint = did_you_mean(spec.type, _SCHEDULERS) or f"; use one of {', '.join(_SCHEDULERS)}"
-        raise SpecError(f"{field}: {spec.type!r} is not a torch.optim.lr_scheduler{hint}", field)
+        hint = suggest(spec.type, _SCHEDULERS)
+        raise SpecError.at(field, f"{spec.type!r} is not a torch.optim.lr_scheduler{hint}")
     if spec.type == "ReduceLROnPlateau":
-        raise SpecError(
-            f"{field}: {spec.type} follows a metric; use one that follows the step, such as "
-            "CosineAnnealingLR",
+        raise SpecError.at(
             field,
+            f"{spec.type} follows a metric; use one that follows the step, such as "
+            "CosineAnnealingLR",
         )
     field = "optimizer.schedule.args"
     check_arguments(_SCHEDULERS[spec.type], spec.args, field, given=["optimizer", "last_epoch"])
-    try:
+    with refusing_args(field, spec.type):
         _SCHEDULERS[spec.type](optimizer, **spec.args)
-    except Exception as error:
-        raise _refusal(field, spec.type, error) from error
 
 
 def check_takes_shards(module: ModuleSpec, kind: type, settings: dict[str, Any]) -> None:
@@ -105,12 +99,8 @@ def check_takes_shards(module: ModuleSpec, kind: type, settings: dict[str, Any])
     is_divided = module.shards > 1 and not module.frozen
     if is_divided and (name in _LOOKING_ACROSS_ROWS or has_sparse_state):
         what = f"{name} with momentum, its own or a schedule's," if has_sparse_state else name
-        raise SpecError(
-            f"{field}: the state of {what} cannot be divided among shards; give the table an "
-            "optimizer of its own, such as Adagrad",
+        raise SpecError.at(
             field,
+            f"the state of {what} cannot be divided among shards; give the table an "
+            "optimizer of its own, such as Adagrad",
         )
-
-
-def _refusal(field: str, kind: str, error: Exception) -> SpecError:
-    return SpecError(f"{field}: {kind} refuses these args ({summarize(error):.300})", field)

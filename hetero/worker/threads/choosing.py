@@ -88,10 +88,10 @@ class Threads:
     def choose(self, is_inference: bool, at_once: int = 0) -> None:
         """Call it before a task computes.
 
-        Where a pipeline's workers take turns, `at_once` is how many on this node share this turn.
+        In a step of one micro-batch, `at_once` is how many of this node's workers compute now.
         """
-        takes_turns = at_once and not self._is_always_fixed
-        self._fixed = self._plan.in_turn(self._cores, at_once) if takes_turns else self._planned
+        shares_node = at_once and not self._is_always_fixed
+        self._fixed = self._plan.among(self._cores, at_once) if shares_node else self._planned
         self._is_fixed = self._is_always_fixed or not is_inference
         if (now := time.monotonic()) >= self._next_review:
             self._review(now)
@@ -134,7 +134,7 @@ def counted_as_load(items: Iterable[Item]) -> Iterator[Item]:
             yield item
 
 
-def following_the_work(plan: ThreadPlan, cores: int, is_on_gpu: bool) -> Threads | None:
+def adaptive_threads(plan: ThreadPlan, cores: int, is_on_gpu: bool) -> Threads | None:
     """None if workers cannot see each other's load here, and so keep to their fixed threads."""
     try:
         return Threads(plan, cores, LoadTable(), is_on_gpu) if sys.platform == "linux" else None

@@ -23,7 +23,7 @@ class ThreadPlan:
         """The plan counts the CPUs that Ray was told of, and there may be fewer."""
         return max(1, min(self.threads, cores if self.is_declared else cores // self.neighbours))
 
-    def in_turn(self, cores: int, at_once: int) -> int:
+    def among(self, cores: int, at_once: int) -> int:
         """While only so many of the neighbours compute."""
         return max(self.fixed(cores), min(cores, self.node_cpus) // at_once)
 
