@@ -17,8 +17,8 @@ from hetero.modules.construction.partial import build_partly
 from hetero.pipeline.device_maps import parts_of
 from hetero.spec import ModuleSpec
 from hetero.split.calling.caller import ModuleCaller
+from hetero.split.calling.chains import let_loops_chain
 from hetero.split.calling.host import host_modules
-from hetero.split.calling.proxies import let_loops_chain
 from hetero.split.part_workers import PartWorkers
 from hetero.split.placement.device_map import Roots
 from hetero.split.placement.moving import hollow_out, warn_of_ties

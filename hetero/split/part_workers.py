@@ -64,6 +64,10 @@ class PartWorkers:
     def make_room(self, address: str) -> None:
         """Before a worker computes."""
 
+    def has_all_cores(self, address: str) -> bool:
+        """Whether this worker shares its cores with others, which are all idle."""
+        return False
+
     def before_write(self, address: str, name: str) -> None:
         """The caller is about to change the values of this weight."""
 

@@ -80,6 +80,10 @@ class SplitWorkers(PartWorkers):
         if address in self._on_our_cores:
             stop_idle_threads()
 
+    def has_all_cores(self, address: str) -> bool:
+        shares_cores = address in self._on_our_cores and len(self._on_our_cores) > 1
+        return shares_cores and not self.driver.workers.calls
+
     @contextlib.contextmanager
     def explaining_absence(self) -> Iterator[None]:
         try:

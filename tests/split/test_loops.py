@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import hetero
 from hetero.errors import ModuleError
+from hetero.split.calling import loops
 from hetero.split.calling.caller import ModuleCaller
 
 ONE_WORKER = {"blocks": "cpu"}
@@ -34,6 +35,7 @@ class Stack(nn.Module):
     def __init__(self):
         super().__init__()
         self.blocks = nn.ModuleList(Block() for _ in range(4))
+        self.kinds = ["even", "odd"] * 2
 
     def chain(self, x, log):
         for block in self.blocks:
@@ -44,6 +46,18 @@ class Stack(nn.Module):
         options = {"log": log}
         for block in self.blocks[: self.blocks[0].in_features]:
             x = block(x, **options)
+        return x
+
+    def enumerated_chain(self, x, log):
+        shifts = {"even": 1.5, "odd": torch.ones(4)}
+        for index, block in enumerate(self.blocks):
+            x = block(x, shifts[self.kinds[index]], log if self.training else None)
+        return x
+
+    def looks_up_what_changes(self, x, log):
+        log.append(x)
+        for block in self.blocks:
+            x = block(x, log[-1], log)
         return x
 
     def residual(self, x, log):
@@ -111,8 +125,28 @@ def outcome(model, method):
 @pytest.mark.parametrize("method", [name for name in vars(Stack) if not name.startswith("_")])
 @torch.no_grad()
 def test_only_a_chain_runs_on_the_worker_and_every_loop_gives_torchs_answer(model, calls, method):
-    assert_close(outcome(model, method), outcome(stack(), method))
+    plain = stack()
+    for _ in range(2):  # a loop that looks things up first runs block by block
+        calls.clear()
+        assert_close(outcome(model, method), outcome(plain, method))
     assert calls.total() == (len(calls) if "chain" in method else 4)
+
+
+@torch.no_grad()
+def test_a_block_that_begins_to_change_a_later_ones_argument_is_refused_once(model):
+    def run(model, is_logged):
+        torch.manual_seed(1)
+        x, log = torch.ones(4), [0]
+        target = log if is_logged else None
+        for block in model.blocks:
+            x = block(x, log[-1], target)
+        return x
+
+    loops._chains_in.cache_clear()
+    run(model, False)
+    with pytest.raises(ModuleError, match="changed what its loop looks up"):
+        run(model, True)
+    assert_close(run(model, True), run(stack(), True))
 
 
 @torch.no_grad()

@@ -22,12 +22,14 @@ from hetero.split.calling.messages import (
     Answer,
     Backward,
     Forward,
+    Given,
     Surroundings,
     decode_answer,
     decode_gradients,
     encode,
     from_slots,
     to_slots,
+    values_in,
 )
 from hetero.split.calling.mirror import MirrorSlot
 from hetero.split.calling.randomness import random_state, set_random_state
@@ -82,12 +84,13 @@ class ModuleCaller:
         self._lock = threading.RLock()  # changes must reach the worker in the order of their making
         self._has_warned = False
 
-    def call(self, callee: Callee, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, callee: Callee, calls: tuple[Given, ...]) -> Any:
+        """Each of the callee's modules but the first also gets the result of the one before."""
         workers, results = self._workers, self.results
         call_id, has_grad = next(workers.caller.ids), torch.is_grad_enabled()
         is_inference = torch.is_inference_mode_enabled()
         tape = Tape(call_id, callee, self.weights, self._backward) if has_grad else None
-        given = [*args, *kwargs.values()]
+        given = values_in(calls)
         claims: list[Claim] = []  # so that no other thread's read frees what this call names
         mirror = self.mirror.take(given, claims, has_grad, is_inference)
         mirrored = mirror.contents() if mirror else []
@@ -97,7 +100,7 @@ class ModuleCaller:
                 if callee.has_buffers():
                     refuse_local_buffers(callee)
                 changes = self._attributes.changes(callee, with_graphs=True)
-                sent = self._pickle(callee, (args, kwargs, changes), mirrored)
+                sent = self._pickle(callee, (calls, changes), mirrored)
                 refuse_transforms(sent.tensors, callee.label)
                 inputs = [t if type(t) is Tensor else readable(t) for t in sent.tensors]
                 trainable = _trainable(callee)
@@ -119,6 +122,7 @@ class ModuleCaller:
                     torch.get_default_dtype(),
                     has_grad,
                     is_inference,
+                    workers.has_all_cores(self._address),
                     mirror.claim.handle if mirror else None,
                     self._new_random_state(),
                     self.dtype,

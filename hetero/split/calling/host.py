@@ -16,6 +16,7 @@ from hetero.split.calling.arguments import Arguments
 from hetero.split.calling.messages import (
     Answer,
     Forward,
+    Given,
     Gradients,
     Mirrored,
     Surroundings,
@@ -24,6 +25,7 @@ from hetero.split.calling.messages import (
     encode,
     from_slots,
     to_slots,
+    values_in,
 )
 from hetero.split.calling.mirror import Mirror
 from hetero.split.calling.randomness import CallersGenerator, random_state, set_random_state
@@ -38,6 +40,7 @@ from hetero.split.weights.hosted import HostedWeights
 from hetero.worker.calls import runs_modules
 from hetero.worker.gpu_modules import guarding
 from hetero.worker.state.dry_run import dry_run
+from hetero.worker.threads.choosing import stop_idle_threads
 from hetero.worker.torch_settings import autocast_in
 from hetero.worker.worker import Worker
 
@@ -125,15 +128,18 @@ class ModuleHost:
             call, given, mirror.tensors if mirror else [], self._held, self._device
         )
         tensors = arguments.tensors[: len(given)]
-        unpickled, mutables = self._inventory.shared.receive(call.pickled, tensors, mirrored)
-        args, kwargs, changes = unpickled
+        (calls, changes), mutables = self._inventory.shared.receive(call.pickled, tensors, mirrored)
+        values = values_in(calls)
+        for value in values:
+            if type(value) is KeptTensor:
+                value.read()  # it will be used, and a C++ extension could not fetch it
         if changes:
             self._attributes.apply(changes)
         _set_trainable(callee, call.trainable)
 
         with self._dry_run_if_asked(callee):
             before = Snapshot(mutables)
-            result = self._compute(call, args, kwargs)
+            result = self._compute(call, calls)
             arguments.check(self._label)
 
             changes = self._attributes.changes(callee)
@@ -154,36 +160,38 @@ class ModuleHost:
                 answer.overwritten[place] = len(beside)
                 beside.append(tensor)
             if call.has_grad:
-                hookable = (args, kwargs) if self._has_hooks else None
+                hookable = calls if self._has_hooks else None
                 activations = Activations(arguments, pickled.tensors, overwritten, hookable)
                 answer.recorded = activations.recorded
                 if activations.has_graph:
                     self._context.held[call.id] = activations
             elif call.dtype is None and (staying := arguments.staying(pickled.tensors, results)):
-                given = [*args, *kwargs.values()]
-                answer.mirrored = self._mirror_after(call, mirror, changed, given, staying)
+                answer.mirrored = self._mirror_after(call, mirror, changed, values, staying)
         return [encode(answer), buffers or None, *beside]
 
-    def _compute(self, call: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _compute(self, call: Forward, calls: tuple[Given, ...]) -> Any:
         """A lone module's hooks run in the caller. Each block of a loop gets the last's result."""
         context, modules = self._context, self._inventory.modules
-        for argument in (*args, *kwargs.values()):
-            if type(argument) is KeptTensor:
-                argument.read()  # it will be used, and a C++ extension could not fetch it
         module, hooks_before = modules[call.paths[0]], RemovableHandle.next_id
-        context.choose_threads(is_inference=not (call.has_grad or module.training))
+        is_inference = not (call.has_grad or module.training)
+        # In training the number of threads must not vary, since a sum's last bits depend on it.
+        borrows_cores = is_inference and call.has_all_cores
+        context.choose_threads(is_inference and not borrows_cores, int(borrows_cores))
         if torch.get_default_dtype() is not call.default_dtype:
             torch.set_default_dtype(call.default_dtype)
         self._generator.start()
+        args, kwargs = calls[0][0], dict(calls[0][1])
         with self._modes_of(call):
-            if len(call.paths) == 1:
+            if len(calls) == 1:
                 with guarding(module, args, kwargs) if context.is_on_gpu else _AS_IT_IS:
                     result = module.forward(*args, **kwargs)
             else:
-                result, *others = args
-                for self._running in call.paths:
-                    result = modules[self._running](result, *others, **kwargs)
+                result = module(*args, **kwargs)
+                for self._running, (args, keywords) in zip(call.paths[1:], calls[1:], strict=True):
+                    result = modules[self._running](result, *args, **dict(keywords))
         context.synchronize()
+        if borrows_cores:
+            stop_idle_threads()  # or they would spin while the next worker computes
         self._has_hooks |= RemovableHandle.next_id != hooks_before
         return result
 
@@ -220,8 +228,8 @@ class ModuleHost:
             handle = self._held.hold(mirror, call.id) if mirror else None
         if mirror is None or handle is None:
             return None
-        roots = set(map(id, mirror.roots))
-        places = [place for place, argument in enumerate(given) if id(argument) in roots]
+        ids = list(map(id, given))
+        places = [ids.index(id(root)) for root in mirror.roots]
         return Mirrored(handle, places, len(mirror.objects), len(mirror.tensors))
 
     def _surroundings(self, callee: Callee, before: Surroundings) -> Surroundings:

@@ -18,12 +18,14 @@ from hetero.split.weights.hosted import BufferState
 
 Slot = int | Kept | None
 """A tensor in a message: its place among those beside it, or else its handle on a worker."""
+Given = tuple[tuple[Any, ...], tuple[tuple[str, Any], ...]]
+"""A module's arguments: those by position, and the keywords with their values."""
 
 
 class Forward(Struct, array_like=True, omit_defaults=True, gc=False):
     id: int
     paths: Paths
-    pickled: bytes  # the arguments, and the attributes that the caller has changed
+    pickled: bytes  # what each module is `Given`, and the attributes that the caller has changed
     tensors: list[Slot]
     trainable: list[bool]  # for each parameter of the modules
     keep: KeepRule
@@ -31,6 +33,7 @@ class Forward(Struct, array_like=True, omit_defaults=True, gc=False):
     default_dtype: torch.dtype
     has_grad: bool = False
     is_inference: bool = False
+    has_all_cores: bool = False  # other workers share them, but none of those is computing
     mirror: int | None = None  # the handle of the objects that `pickled` names by number
     random_state: bytes | None = None  # unless it is the one that was last sent
     dtype: torch.dtype | None = None  # that the modules keep to
@@ -40,7 +43,7 @@ class Mirrored(Struct, array_like=True, gc=False):
     """The mirror that the worker holds after a call. The counts let the caller check its own."""
 
     handle: int
-    roots: list[int]  # the places of the arguments, keywords last
+    roots: list[int]  # their places among the `values_in` the call
     objects: int
     tensors: int
 
@@ -90,6 +93,14 @@ class Surroundings(NamedTuple):
     tensors: list[Tensor]
     random_state: bytes | None
     buffers: dict[str, BufferState]
+
+
+def values_in(calls: Iterable[Given]) -> list[Any]:
+    values: list[Any] = []
+    for args, keywords in calls:
+        values += args
+        values += [value for _, value in keywords]
+    return values
 
 
 def to_slots(values: Iterable[Tensor | Kept | None], beside: list[Tensor]) -> list[Slot]:

@@ -66,7 +66,7 @@ class Mirror:
         """Of those arguments that hold tensors, and are plain enough to be alike on both sides."""
         roots: list[Any] = []
         parts: dict[int, _Part] = {}
-        for argument in arguments:
+        for argument in {id(argument): argument for argument in arguments}.values():
             found = _parts_of(argument, stay)
             if any(part.tensors for part in found.values()):
                 roots.append(argument)

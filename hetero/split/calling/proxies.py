@@ -5,10 +5,8 @@ attributes, `isinstance`, hooks, ties and the order of `parameters()` all stay a
 """
 
 import functools
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
-from itertools import groupby
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, NamedTuple, Protocol, Self
 
 import torch
@@ -16,8 +14,8 @@ from torch import Tensor, nn
 
 from hetero.errors import SpecError
 from hetero.runtime.autograd import OnWorkers
-from hetero.split.calling import loops
 from hetero.split.calling.caller import ModuleCaller
+from hetero.split.calling.chains import CHAINING, names_of
 from hetero.split.sharing.attributes import PROXY_ATTRIBUTE, Wrapped
 from hetero.split.sharing.inventory import Callee
 from hetero.split.split_workers import SplitWorkers
@@ -49,7 +47,7 @@ class Proxy(OnWorkers):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Slicing a container makes another of its class, which has no place on any worker."""
-        return _CHAINING.get(cls._original_class, cls._original_class)(*args, **kwargs)
+        return CHAINING.get(cls._original_class, cls._original_class)(*args, **kwargs)
 
     def close(self) -> None:
         """End the workers of the split that this module is part of."""
@@ -117,73 +115,12 @@ def proxy_class(original: Any) -> type[Proxy]:
             return original.forward(self, *args, **kwargs)
         call = torch.compiler.disable(caller.call) if torch.compiler.is_compiling() else caller.call
         try:
-            return call(callee, args, kwargs)
+            return call(callee, ((args, tuple(kwargs.items())),))
         except Wrapped as wrapped:
             caller.warn_of_wrapper(str(wrapped))
         return original.forward(self, *args, **kwargs)  # the wrapper exists only here
 
-    bases = Proxy, _CHAINING.get(original, original)
-    made: Any = type(original.__name__, bases, _names_of(original) | {"_original_class": original})
+    bases = Proxy, CHAINING.get(original, original)
+    made: Any = type(original.__name__, bases, names_of(original) | {"_original_class": original})
     made.forward = forward  # only now, as `__init_subclass__` may wrap what it finds
     return made
-
-
-def _names_of(original: type) -> dict[str, Any]:
-    """Libraries save a model's class by name, and key their tables by it."""
-    return {"__module__": original.__module__, "__qualname__": original.__qualname__}
-
-
-def let_loops_chain(model: nn.Module, undo: ExitStack) -> None:
-    """For the containers that stay in the caller, since their blocks are on several workers."""
-    for module in model.modules():
-        if type(module) in _CHAINING and any(isinstance(m, Proxy) for m in module.children()):
-            undo.callback(setattr, module, "__class__", type(module))
-            module.__class__ = _CHAINING[type(module)]
-
-
-def _chaining(original: Any) -> Any:
-    """A container that gives a loop which only chains its blocks one call for each worker."""
-
-    def iterate(self: nn.Module) -> Iterator[Any]:
-        blocks = original.__iter__(self)
-        if torch.compiler.is_compiling() or torch.is_grad_enabled():
-            return blocks
-        return _in_runs(blocks) if loops.is_chain(sys._getframe(1)) else blocks
-
-    def pickle_as_original(self: nn.Module, protocol: int) -> Any:
-        return object.__new__, (original,), self.__getstate__()
-
-    members = {"__iter__": iterate, "__reduce_ex__": pickle_as_original}
-    return type(original.__name__, (original,), _names_of(original) | members)
-
-
-def _in_runs(blocks: Iterable[nn.Module]) -> Iterator[Callable[..., Any]]:
-    for caller, run in groupby(blocks, _caller_of_plain_block):
-        members = list(run)
-        if caller is None or len(members) == 1:
-            yield from members
-        else:
-            yield functools.partial(_call_in_turn, caller, members)
-
-
-def _caller_of_plain_block(block: nn.Module) -> ModuleCaller | None:
-    """None unless calling the block does the same on its worker as here."""
-    if not isinstance(block, Proxy) or "forward" in vars(block) or block._compiled_call_impl:
-        return None
-    caller = location_of(block).caller
-    return caller if caller.dtype is None else None
-
-
-def _call_in_turn(
-    caller: ModuleCaller, blocks: list[nn.Module], value: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    callee = caller.inventory.callee(tuple(location_of(b).callee.paths[0] for b in blocks))
-    if not caller.must_run_here(callee, with_own_hooks=True):
-        with suppress(Wrapped):
-            return caller.call(callee, (value, *args), kwargs)
-    for block in blocks:
-        value = block(value, *args, **kwargs)
-    return value
-
-
-_CHAINING: dict[type, Any] = {kind: _chaining(kind) for kind in (nn.ModuleList, nn.Sequential)}

@@ -11,12 +11,12 @@ from torch import nn
 
 from hetero.errors import HeteroError, StorageError
 from hetero.split.calling.caller import ModuleCaller
+from hetero.split.calling.chains import let_loops_chain
 from hetero.split.calling.proxies import (
     Proxy,
     ProxyLocation,
     SplitModel,
     close,
-    let_loops_chain,
     make_proxy,
 )
 from hetero.split.placement.delivery import Delivery, delivery_of, install
