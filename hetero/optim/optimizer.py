@@ -110,7 +110,7 @@ class Optimizer(torch.optim.Optimizer):
         changes = self._update(OptimizerShard.step, needs_state=True, makes_state=True)
         self._with_state.update(self._names)
         for number, group in enumerate(self.param_groups):
-            group.update(self._agreed(each[number] for each in changes if each))
+            group.update(self._agreed(share[number] for share in changes if share))
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -138,8 +138,10 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         shares = self._ask(OptimizerShard.state, needs_state=True)
-        state = {key: each for share in shares for key, each in share.items() if type(key) is int}
-        common = self._agreed({k: v for k, v in e.items() if type(k) is str} for e in shares)
+        state = {key: value for share in shares for key, value in share.items() if type(key) is int}
+        common = self._agreed(
+            {k: v for k, v in share.items() if type(k) is str} for share in shares
+        )
         parameters = _members(self.param_groups)
         local = self.state
         self.state = {parameters[number]: state[number] for number in sorted(state)} | common  # type: ignore[assignment]
@@ -150,11 +152,13 @@ class Optimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state = _fitting_state(state_dict, self.param_groups)
-        common = {key: each for key, each in state_dict["state"].items() if type(key) is str}
+        common = {key: value for key, value in state_dict["state"].items() if type(key) is str}
         super().load_state_dict({**state_dict, "state": {}})
         for site in self._sites():
             numbers = {number for names in self._names[site] for number in names}
-            own = {number: each for number, each in state.items() if number in numbers} | common
+            own = {
+                number: entries for number, entries in state.items() if number in numbers
+            } | common
             site.update(self._call(site, partial(OptimizerShard.load, state=own), makes_state=True))
         self._locally(partial(OptimizerShard.load, state=state | common))
         self.state = self._local.optimizer.state
@@ -230,14 +234,14 @@ def _defaults_of(kind: Any, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _members(groups: list[dict[str, Any]]) -> list[Any]:
-    return [each for group in groups for each in group["params"]]
+    return [weight for group in groups for weight in group["params"]]
 
 
 def _fitting_state(saved: dict[str, Any], groups: list[dict[str, Any]]) -> dict[int, Any]:
     """The saved state by the number of its weight, if it belongs to weights like these."""
     fix = "load the state that was saved for this model"
     saved_sizes, sizes = (
-        [len(g["params"]) for g in each] for each in (saved["param_groups"], groups)
+        [len(g["params"]) for g in side] for side in (saved["param_groups"], groups)
     )
     if saved_sizes != sizes:
         raise InputError(
@@ -295,7 +299,7 @@ def _whereabouts(parameter: Tensor) -> tuple[Site, str] | None:
 
 def _check_no_tie_is_cut(parameters: list[Tensor]) -> None:
     """`remote` sees one module alone, so only here can it be told that its weight was tied."""
-    holders = {id(each) for each in parameters}
+    holders = {id(weight) for weight in parameters}
     for parameter in parameters:
         if isinstance(parameter, RemoteTensor) and parameter.location.original is not None:
             original = parameter.location.original()

@@ -31,13 +31,13 @@ def tolerance_for(
 ) -> float:
     """By the coarsest type on the way, and by the precision in force on the `plans`' GPUs."""
     needed = spec.needed(references)
-    modules = [each for each in spec.modules if each.name in needed]
-    dtypes = {spec.dtype, *(each.dtype for each in modules if each.dtype)}
-    has_gpu = any(each.device != "cpu" for plan in plans for each in plan.workers)
-    convolves = any(_MAY_CONVOLVE.search(each.type) for each in modules)
+    modules = [module for module in spec.modules if module.name in needed]
+    dtypes = {spec.dtype, *(module.dtype for module in modules if module.dtype)}
+    has_gpu = any(worker.device != "cpu" for plan in plans for worker in plan.workers)
+    convolves = any(_MAY_CONVOLVE.search(module.type) for module in modules)
     if "float32" in dtypes and has_gpu and rounds_float32(convolves):
         dtypes.add("float16")
-    return max(_TOLERANCES[each] for each in dtypes)
+    return max(_TOLERANCES[dtype] for dtype in dtypes)
 
 
 def _leaves(value: Any) -> Iterator[Any]:

@@ -66,13 +66,17 @@ def identity_of_spec(spec: PipelineSpec) -> Identity:
         if module.function:  # only then, so that the digests of types stay as they were stored
             own["function"] = module.function
         if is_pretrained(module.type):  # the commit that it leads to is what counts
-            own["args"] = {key: each for key, each in module.args.items() if key != "revision"}
+            own["args"] = {key: value for key, value in module.args.items() if key != "revision"}
     return {"version": VERSION} | {key: digest(value) for key, value in fields.items()}
 
 
 def identity_of_code(spec: PipelineSpec, among: Collection[str] | None = None) -> Identity:
     """As this process finds it."""
-    own = [e for e in spec.modules if is_foreign(e.type) and (among is None or e.name in among)]
+    own = [
+        module
+        for module in spec.modules
+        if is_foreign(module.type) and (among is None or module.name in among)
+    ]
     by_type = {kind: digest_of_code(kind) for kind in {module.type for module in own}}
     return {f"code:{module.name}": found for module in own if (found := by_type[module.type])}
 
@@ -81,7 +85,7 @@ def identity_of_shapes(weights: Mapping[str, TensorInfo]) -> Identity:
     shapes: dict[str, dict[str, Any]] = {}
     for name, (_, shape) in weights.items():
         shapes.setdefault(source_of(name), {})[name] = shape
-    return {f"shapes:{name}": digest(each) for name, each in shapes.items()}
+    return {f"shapes:{name}": digest(own) for name, own in shapes.items()}
 
 
 def differences(
@@ -101,10 +105,15 @@ def differences_of_models(
     old: Mapping[str, str], new: Mapping[str, str], spec: PipelineSpec, kinds: Iterable[str]
 ) -> str | None:
     """In all that leads to a weight or to the loss of `spec`, which is that of the `new`."""
-    holders = [{k.partition(":")[2] for k in e if k.startswith("shapes:")} for e in (old, new)]
+    holders = [
+        {k.partition(":")[2] for k in identity if k.startswith("shapes:")}
+        for identity in (old, new)
+    ]
     among = spec.needed([*spec.loss, *holders[0], *holders[1]])
     if "shapes" in kinds and all(holders):
-        old, new = ({f"shapes:{name}": "" for name in among} | dict(each) for each in (old, new))
+        old, new = (
+            {f"shapes:{name}": "" for name in among} | dict(identity) for identity in (old, new)
+        )
     return differences(old, new, kinds, among)
 
 
@@ -128,7 +137,7 @@ def digest(value: Any) -> str:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {str(key): _plain(each) for key, each in value.items()}
+        return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
     if isinstance(value, float) and value.is_integer():

@@ -44,13 +44,13 @@ class PipelineSetup:
         """The modules are built anew, with their initial weights."""
         spec, context = self.spec, worker.context
         own = [
-            each
-            for each in with_shards_as_modules(spec).modules
-            if context.name in (each.worker, *each.part_workers.values())
+            module
+            for module in with_shards_as_modules(spec).modules
+            if context.name in (module.worker, *module.part_workers.values())
         ]
         context.weights.replace({module.name: self._set_up(module, worker) for module in own})
         context.weights.freeze(frozen_in(spec))
-        holds_parts = any(context.name in each.part_workers.values() for each in own)
+        holds_parts = any(context.name in module.part_workers.values() for module in own)
         state = ModuleState(context.weights.modules, context.device, holds_parts)
         changes = ChangedRows(context.weights)
         optimizers = self._optimizers(own, context.weights, changes)

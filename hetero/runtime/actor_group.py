@@ -98,7 +98,9 @@ class ActorGroup(WorkerGroup):
         """A worker that does not answer in time shows its last totals, and nothing recent."""
         handles, fresh = dict(self.handles), {}
         if self._refusal is None and is_ray_running():
-            alive = {address: each for address, each in handles.items() if address not in self.lost}
+            alive = {
+                address: handle for address, handle in handles.items() if address not in self.lost
+            }
             fresh = read_meters(alive, timeout)
         readings = {CALLER_ADDRESS: self.transport.meter.read()}
         for address, handle in handles.items():
@@ -132,15 +134,17 @@ class ActorGroup(WorkerGroup):
                 logger.warning("worker '%s' has no GPU and runs on the CPU", handle.replica.address)
         for handle in handles:
             self._link_caller(handle)
-        self._await({each.link(self._peers_of(each)): each for each in self.handles.values()})
+        self._await(
+            {handle.link(self._peers_of(handle)): handle for handle in self.handles.values()}
+        )
         for handle in handles:
             self.lost.pop(handle.replica.address, None)
             handle.watch(self.options.timeout, self._dispatch, self._lose, self._break_down)
 
     def _launch(self, worker: plan.Worker, replica: plan.Replica) -> WorkerHandle:
         assert self._reservation is not None
-        replicas = [each for worker in self.plan.workers for each in worker.replicas]
-        neighbours = sum(each.node == replica.node for each in replicas)
+        replicas = [other for worker in self.plan.workers for other in worker.replicas]
+        neighbours = sum(other.node == replica.node for other in replicas)
         cpus = sum(node.cpus for node in self._resources.nodes if node.id == replica.node)
         config = ActorConfig(
             worker.name,
@@ -226,16 +230,16 @@ class ActorGroup(WorkerGroup):
             if self._refusal or handle.is_lost or self.handles[address] is not handle:
                 return error
             family = [
-                each for each in self.handles.values() if _model_of(each) == _model_of(handle)
+                other for other in self.handles.values() if _model_of(other) == _model_of(handle)
             ]
-            for each in family:
-                each.is_lost = True
-                self.lost[each.replica.address] = error
+            for member in family:
+                member.is_lost = True
+                self.lost[member.replica.address] = error
         self.listener.on_loss(error, culprit)
         if culprit is not None:
             self.calls.answer(culprit, NOTHING)
-        for each in family:
-            self.calls.fail(error, each.replica.address)
+        for member in family:
+            self.calls.fail(error, member.replica.address)
         return error
 
     def _check_open(self) -> None:

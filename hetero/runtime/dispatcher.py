@@ -23,7 +23,7 @@ MOST_BYTES = 256 << 20
 class Dispatcher:
     def __init__(self, workers: WorkerGroup, plan: Plan) -> None:
         self.losses = 0
-        self.was_last_loss_shared = False  # if so, the holder of a pause may be innocent of it
+        self.was_last_loss_shared = False  # if so, whoever paused it may be innocent of it
         self.answered = 0
         self.blamed = 0  # losses that a run or a call is known to have caused
         self.workers = workers
@@ -66,7 +66,7 @@ class Dispatcher:
             self._send(run, messages)
 
     def submit_now(self, run: Run, on_end: Ending) -> None:
-        """For the holder of a pause."""
+        """For whoever has paused it."""
         run.on_end, run.is_exclusive = on_end, True
         with self._lock:
             self._check_workers()
@@ -214,13 +214,13 @@ class Dispatcher:
         self._suspect_running = run.is_suspect
         return messages
 
-    def _least_loaded(self, turn: int) -> Route:
-        """For each worker, the replica with the fewest runs under way; equals take turns."""
+    def _least_loaded(self, run_id: int) -> Route:
+        """For each worker, the replica with the fewest runs under way; equals in rotation."""
         routes = [run.route for run in self._running.values()]
 
         def choose(worker: int, count: int) -> int:
             taken = [route[worker] if route else 0 for route in routes]
-            return min(((turn + each) % count for each in range(count)), key=taken.count)
+            return min(((run_id + offset) % count for offset in range(count)), key=taken.count)
 
         return tuple(choose(worker, count) for worker, count in enumerate(self._replica_counts))
 

@@ -47,7 +47,7 @@ class Driver(Caller):
     @property
     def replicas(self) -> list[list[str]]:
         """The addresses of each worker's actors."""
-        return [[each.address for each in worker.replicas] for worker in self.plan.workers]
+        return [[replica.address for replica in worker.replicas] for worker in self.plan.workers]
 
     @property
     def first_replicas(self) -> list[str]:
@@ -58,7 +58,7 @@ class Driver(Caller):
         self._closing.close()
 
     def start(self, run: Run, is_exclusive: bool = False) -> Waiter[Any]:
-        """With `is_exclusive`, for the holder of a pause, it goes ahead of all that wait."""
+        """With `is_exclusive`, within `dispatcher.paused`, it goes ahead of all that wait."""
         waiter: Waiter[Any] = Waiter(self.workers.inbox, self.dispatcher.withdraw, run)
         submit = self.dispatcher.submit_now if is_exclusive else self.dispatcher.submit
         submit(run, waiter.end)

@@ -70,9 +70,10 @@ class InProcessGroup(WorkerGroup):
         with _computing, _as_in_a_new_process():
             self._end(addresses)
             for worker in self.plan.workers:
-                for replica in (each for each in worker.replicas if each.address in addresses):
-                    self._build(worker, replica)
-            ends = {address: each.context.transport for address, each in self._workers.items()}
+                for replica in worker.replicas:
+                    if replica.address in addresses:
+                        self._build(worker, replica)
+            ends = {address: built.context.transport for address, built in self._workers.items()}
             for transport in (self.transport, *ends.values()):
                 transport.link(CALLER_ADDRESS, _Link(self._answers.append))
                 for address, peer in ends.items():
@@ -93,20 +94,28 @@ class InProcessGroup(WorkerGroup):
         ]
 
     def readings(self, timeout: float) -> dict[str, Reading]:
-        ends = [self.transport, *(each.context.transport for each in list(self._workers.values()))]
-        return {each.address: each.meter.read() for each in ends}
+        ends = [
+            self.transport,
+            *(worker.context.transport for worker in list(self._workers.values())),
+        ]
+        return {end.address: end.meter.read() for end in ends}
 
     def work(self) -> None:
         with _computing, _as_in_a_new_process():
-            while any([self._step(each) for each in list(self._workers.values())]) or self._answers:  # noqa: C419
+            is_busy = True
+            while is_busy:
+                stepped = [self._step(worker) for worker in list(self._workers.values())]
+                is_busy = any(stepped) or bool(self._answers)
                 while self._answers:
                     self._dispatch(self._answers.popleft())
 
     def _tick(self) -> None:
         super()._tick()
-        transports = [each.context.transport for each in list(self._workers.values())]
+        transports = [worker.context.transport for worker in list(self._workers.values())]
         # Releases, and runs that a pause held back, are sent with nobody to do them.
-        if any(each.has_deliveries for each in transports) and _computing.acquire(blocking=False):
+        if any(transport.has_deliveries for transport in transports) and _computing.acquire(
+            blocking=False
+        ):
             try:
                 self.work()
             finally:
@@ -133,7 +142,7 @@ class InProcessGroup(WorkerGroup):
             self.deployment.set_up(self.plan, built)
 
     def _device_of(self, replica: plan.Replica) -> torch.device:
-        with_gpus = [number for number, each in enumerate(self.plan.bundles) if each.gpus]
+        with_gpus = [number for number, bundle in enumerate(self.plan.bundles) if bundle.gpus]
         if replica.bundle in with_gpus:
             return torch.device("cuda", with_gpus.index(replica.bundle))
         return torch.device("cpu")

@@ -27,7 +27,8 @@ def measure_memory(resources: Resources) -> Resources:
     """For a cluster that is still joined. It takes a Ray task on each node that has a GPU."""
     own = psutil.virtual_memory().total + psutil.swap_memory().total
     nodes = [
-        replace(e, memory=own) if e.id == resources.caller_node else e for e in resources.nodes
+        replace(node, memory=own) if node.id == resources.caller_node else node
+        for node in resources.nodes
     ]
     if resources.in_process:
         free = [torch.cuda.mem_get_info(index)[0] for index in range(int(nodes[0].gpus))]

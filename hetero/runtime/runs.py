@@ -44,7 +44,7 @@ class Run:
 
     is_retried = False  # after the loss of a worker
     is_suspect = False  # it was under way when a worker was lost
-    is_exclusive = False  # it belongs to the holder of a pause
+    is_exclusive = False  # it was started by whoever paused the others
     on_end: Ending | None = None
     in_parts: Callable[[GpuMemoryError], Any] | None = None  # a blocking way to the same result
     size = 0  # bytes that it sends
@@ -147,9 +147,9 @@ class BackwardRun(Run):
             (
                 self.route,
                 Backward(self.id, 0, CALLER, stage, reaches_weights, keeps_graph),
-                pack(each),
+                pack(own),
             )
-            for stage, each in gradients.items()
+            for stage, own in gradients.items()
         ]
 
     def begin(self, new_id: int, route: Route) -> Iterator[Outgoing]:

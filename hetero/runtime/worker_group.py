@@ -69,7 +69,7 @@ class WorkerGroup(ABC):
     def __init__(self, deployment: Deployment, plan: Plan, options: GroupOptions) -> None:
         self.deployment = deployment
         self.plan = plan
-        self.addresses = [each.address for worker in plan.workers for each in worker.replicas]
+        self.addresses = [replica.address for worker in plan.workers for replica in worker.replicas]
         self.lost: dict[str, WorkerLostError] = {}
         self.ids = itertools.count()  # for calls and runs alike
         self.options = options

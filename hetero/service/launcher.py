@@ -80,7 +80,7 @@ class Launcher:
         """Give `new` what `old` has learned. Nothing else may be changing that."""
         if not self.has_learned(old):
             return
-        state, earlier = (each.require_pipeline().state_manager for each in (new, old))
+        state, earlier = (served.require_pipeline().state_manager for served in (new, old))
         start = state.identity["start"]
         # A folder of version 1 or 2 knows the file that training began with only by its path.
         known = {"start": start if new.spec.weights == old.spec.weights else "another"}
@@ -146,7 +146,7 @@ class Launcher:
     def _settle_before(self, stored: Record, edited: PipelineSpec) -> None:
         """A journal's steps must be repeated with the settings that they were taken with."""
         history = self._store.history(stored)
-        settings = [each.model_dump(include=_OF_A_STEP) for each in (stored.spec, edited)]
+        settings = [spec.model_dump(include=_OF_A_STEP) for spec in (stored.spec, edited)]
         if history and settings[0] != settings[1] and history.steps():
             with closing(self.start(stored)) as served:
                 served.require_pipeline().state_manager.settle()

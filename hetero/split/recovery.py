@@ -9,7 +9,6 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +26,7 @@ from hetero.scratch import scratch_folder
 from hetero.split.calling.caller import ModuleCaller
 from hetero.split.snapshot import Snapshot, schedulers_of, settings_in
 from hetero.split.split_workers import SplitWorkers
+from hetero.split.step_counter import StepCounter, ids_of_weights
 from hetero.storage.state_dicts import ChunkedStateDict, copy
 from hetero.storage.tensor_file import TensorFile, write_tensor_file
 from hetero.worker.state.weights import Weights
@@ -36,11 +36,7 @@ _recoveries: "weakref.WeakSet[Recovery]" = weakref.WeakSet()
 
 
 class Recovery:
-    """A step seems complete once each optimizer that took the last step has taken this one.
-
-    One that comes after that belongs to it after all. The step's snapshot is then dropped, so
-    the one before is kept for as long as some trainable weight had no part in the step.
-    """
+    """A late optimizer spoils its step's snapshot, so the one before is kept while one may come."""
 
     def __init__(
         self,
@@ -59,14 +55,9 @@ class Recovery:
         self._folder = workers.resources.enter_context(scratch_folder("hetero-snapshots-"))
         self._schedulers: weakref.WeakKeyDictionary[Optimizer, weakref.WeakSet[Any] | None]
         self._schedulers = weakref.WeakKeyDictionary()  # of each optimizer that has ever stepped
-        self._expected: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._joined: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # late, after its own forward
-        self._is_late = False  # the optimizer in hand belongs to the step that seemed complete
-        self._last: tuple[int, int] | None = None  # an optimizer's id, and the forwards before it
+        self._counter = StepCounter(model)
         self._settings_used: dict[tuple[int, int], Any] = {}  # by step and optimizer's id
         self._repeated: dict[tuple[int, int], Any] = {}  # those of them that a loss took back
-        self._step = 0
         self._lock = threading.RLock()
         self._is_restoring = False
         self._earlier: Snapshot | None = None
@@ -88,9 +79,9 @@ class Recovery:
     def before_step(self, optimizer: Optimizer) -> None:
         if optimizer not in self._schedulers and not self._is_trained_by(optimizer):
             return
-        if optimizer in self._stepped:  # some took no part, and the next forward has run already
-            self._count_step()
-        self._place_in_step(optimizer)
+        self._counter.begin(optimizer, self._workers.forwards)
+        if self._counter.is_late:
+            self._drop_doubtful_snapshot()
         snapshots = list(filter(None, (self._snapshot, self._earlier)))
         if optimizer not in self._schedulers:
             for snapshot in snapshots:
@@ -106,42 +97,21 @@ class Recovery:
     def after_step(self, optimizer: Optimizer) -> None:
         if optimizer not in self._schedulers:
             return
-        self._last = id(optimizer), self._workers.forwards
-        if self._is_late:
-            self._expected.add(optimizer)
-            if self._snapshot.step == self._step:  # there was no earlier one to fall back on
-                self._take_snapshot(keeps_earlier=False)
-            self._is_late = False
-            return
-        self._stepped.add(optimizer)
-        if self._stepped >= self._expected and (self._expected or not self._may_have_others()):
-            self._count_step()
-            if self._step // self._every > self._snapshot.step // self._every:
-                self._take_snapshot(self._may_have_others() or len(self._expected) > 1)
+        counter = self._counter
+        if counter.end(optimizer, self._workers.forwards):
+            if counter.step // self._every > self._snapshot.step // self._every:
+                self._take_snapshot(counter.may_have_others() or len(counter.expected) > 1)
+        elif counter.is_late and self._snapshot.step == counter.step:
+            self._take_snapshot(keeps_earlier=False)  # there was no earlier one to fall back on
+        counter.is_late = False
 
     @property
     def is_open(self) -> bool:
         return self._workers.driver.supervisor.state == "ready"
 
-    def _place_in_step(self, optimizer: Optimizer) -> None:
-        """Optimizers with no forward between them take the same step."""
-        last, forwards = self._last or (id(optimizer), None)
-        follows_at_once = last != id(optimizer) and forwards == self._workers.forwards
-        if follows_at_once:
-            self._stepped |= self._joined  # it began this step, rather than ended the last
-        is_unexpected = bool(self._expected) and optimizer not in self._expected
-        self._is_late = not self._stepped and (follows_at_once or is_unexpected)
-        self._joined = weakref.WeakSet([optimizer] if self._is_late and not follows_at_once else [])
-        if self._is_late:
-            self._drop_doubtful_snapshot()
-
-    def _count_step(self) -> None:
-        self._step += 1
-        self._expected, self._stepped = self._stepped, weakref.WeakSet()
-
     def _check_settings(self, optimizer: Optimizer) -> None:
         """A step that is repeated must have the settings that it had."""
-        step, settings = self._step - self._is_late, settings_in(optimizer)
+        step, settings = self._counter.step - self._counter.is_late, settings_in(optimizer)
         key = step, id(optimizer)
         if key in self._repeated and not are_same(self._repeated.pop(key), settings):
             raise UnavailableError(
@@ -160,17 +130,12 @@ class Recovery:
         self._settings_used = {k: v for k, v in self._settings_used.items() if k[0] >= oldest}
 
     def _drop_doubtful_snapshot(self) -> None:
-        if self._earlier is not None and self._snapshot.step == self._step:
+        if self._earlier is not None and self._snapshot.step == self._counter.step:
             self._snapshot.delete()
             self._snapshot, self._earlier = self._earlier, None
 
     def _is_trained_by(self, optimizer: Optimizer) -> bool:
-        return not _weights_in([optimizer]).isdisjoint(map(id, self._model.parameters()))
-
-    def _may_have_others(self) -> bool:
-        """Whether some weights are left for an optimizer that is yet to take this step."""
-        known = _weights_in(self._stepped or self._expected)
-        return any(e.requires_grad for e in self._model.parameters() if id(e) not in known)
+        return not ids_of_weights([optimizer]).isdisjoint(map(id, self._model.parameters()))
 
     def _local_weights(self) -> ChunkedStateDict:
         weights = Weights({"": self._model})
@@ -179,7 +144,7 @@ class Recovery:
     def _write_snapshot(self) -> Snapshot:
         with explaining_os_errors(f"write a snapshot in {self._folder}"):
             folder = Path(tempfile.mkdtemp(dir=self._folder))
-        snapshot = Snapshot(folder, self._step, self._expected)
+        snapshot = Snapshot(folder, self._counter.step, self._counter.expected)
         try:
             with self._workers.changing():
                 for number, caller in enumerate(self._callers):
@@ -202,20 +167,21 @@ class Recovery:
                 return loss
             self._is_restoring = True
             try:
-                self._restore_in_the_end(loss)
+                self._restore_with_retries(loss)
             except BaseException:
                 self._workers.close()  # or it would go on with a part of its weights
                 raise
             finally:
                 self._is_restoring = False
+        step = self._counter.step
         told = WorkerLostError(
-            f"{loss}; it was replaced, and the model is back at its snapshot of step {self._step}, "
+            f"{loss}; it was replaced, and the model is back at its snapshot of step {step}, "
             "with no gradients, so go on from there"
         )
-        told.step = self._step
+        told.step = step
         return told
 
-    def _restore_in_the_end(self, loss: WorkerLostError) -> None:
+    def _restore_with_retries(self, loss: WorkerLostError) -> None:
         for _ in range(MOST_RESTARTS):
             try:
                 return self._restore(loss)
@@ -224,15 +190,15 @@ class Recovery:
         raise UnavailableError(f"the model has failed: {loss}, after {MOST_RESTARTS} restarts")
 
     def _restore(self, loss: WorkerLostError) -> None:
-        if not self._stepped and self._may_have_others():  # the loss may have met a late one
-            self._drop_doubtful_snapshot()
+        if not self._counter.stepped and self._counter.may_have_others():
+            self._drop_doubtful_snapshot()  # the loss may have met a late optimizer
         snapshot = self._snapshot
-        if self._is_late and snapshot.step == self._step:
+        if self._counter.is_late and snapshot.step == self._counter.step:
             raise UnavailableError(
                 f"the model has failed: {loss}, and its snapshot was taken before a new optimizer "
                 "had finished that step; load your last checkpoint"
             )
-        self._is_late = False
+        self._counter.is_late = False
         self._workers.driver.supervisor.replace_all(loss)
         self._install()
         for number, caller in enumerate(self._callers):
@@ -245,13 +211,8 @@ class Recovery:
         for optimizer in self._schedulers:
             snapshot.restore_optimizer(optimizer)
         snapshot.restore_loop(self._model)
-        self._step, self._last, self._repeated = snapshot.step, None, dict(self._settings_used)
-        self._expected, self._stepped = weakref.WeakSet(snapshot.expected), weakref.WeakSet()
-
-
-def _weights_in(optimizers: Any) -> set[int]:
-    groups = chain.from_iterable(optimizer.param_groups for optimizer in optimizers)
-    return {id(weight) for group in groups for weight in group["params"]}
+        self._counter.reset(snapshot.step, snapshot.expected)
+        self._repeated = dict(self._settings_used)
 
 
 @functools.cache

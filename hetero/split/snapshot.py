@@ -58,8 +58,8 @@ class Snapshot:
     def keep_settings(self, optimizer: Optimizer, schedulers: "weakref.WeakSet[Any]") -> None:
         if optimizer not in self._settings:
             self._settings[optimizer] = settings_in(optimizer)
-            for each in schedulers:
-                self._schedulers[each] = _copy_of_state(each)
+            for scheduler in schedulers:
+                self._schedulers[scheduler] = _copy_of_state(scheduler)
 
     def restore_optimizer(self, optimizer: Optimizer) -> None:
         groups = Optimizer.state_dict(optimizer)["param_groups"]
@@ -72,7 +72,7 @@ class Snapshot:
 
     def restore_loop(self, model: nn.Module) -> None:
         for scheduler, state in self._schedulers.items():
-            vars(scheduler).update({key: copy.copy(each) for key, each in state.items()})
+            vars(scheduler).update({key: copy.copy(value) for key, value in state.items()})
         attributes, kept = _attributes_of(model), self._attributes or {}
         for name in attributes.changed_since(kept):
             if (packed := kept.get(name)) and not packed.left_out:
@@ -91,8 +91,10 @@ def settings_in(optimizer: Optimizer) -> list[dict[str, Any]]:
 
 def schedulers_of(optimizer: Optimizer) -> "weakref.WeakSet[Any]":
     """An optimizer does not know its schedulers, so this searches the heap, which is slow."""
-    found = (each for each in gc.get_objects() if issubclass(type(each), LRScheduler))
-    return weakref.WeakSet(each for each in found if getattr(each, "optimizer", None) is optimizer)
+    found = (value for value in gc.get_objects() if issubclass(type(value), LRScheduler))
+    return weakref.WeakSet(
+        scheduler for scheduler in found if getattr(scheduler, "optimizer", None) is optimizer
+    )
 
 
 def _copy_of_state(scheduler: Any) -> dict[str, Any]:

@@ -4,21 +4,20 @@ A save writes each file under the name `<file>.next`. Once `manifest.json.next` 
 counts, and whoever comes next finishes the renaming. Until then the old files are untouched.
 """
 
-import json
 import os
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
-from hetero.errors import (
-    SHORTAGES,
-    CheckpointError,
-    HeteroError,
-    explaining_os_errors,
-    storage_error,
+from hetero.errors import CheckpointError, explaining_os_errors
+from hetero.storage.manifests import (
+    FileSum,
+    check_file,
+    flush_folder,
+    read_manifest,
+    write_manifest,
 )
 from hetero.storage.state_dicts import Source
 from hetero.storage.tensor_file import TensorFile, write_tensor_file, writing
@@ -28,13 +27,6 @@ VERSION = 1
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
 OPTIMIZER = "optimizer.safetensors"
-
-Sealed = TypeVar("Sealed", bound=msgspec.Struct)
-
-
-class FileSum(msgspec.Struct):
-    bytes: int
-    crc32: int
 
 
 class Manifest(msgspec.Struct):
@@ -62,10 +54,7 @@ def write_checkpoint(
         _finish_save(folder)
         for name, source in {WEIGHTS: weights, OPTIMIZER: optimizer_state}.items():
             manifest.files[name] = FileSum(*write_tensor_file(_next(folder, name), source))
-        with draft.open("w") as file:
-            json.dump(sealed(FORMAT, VERSION, manifest), file, indent=2)
-            file.flush()
-            os.fsync(file.fileno())
+        write_manifest(draft, FORMAT, VERSION, manifest)
         draft.replace(_next(folder, MANIFEST))
         _finish_save(folder)
 
@@ -78,7 +67,7 @@ def open_checkpoint(folder: Path) -> Checkpoint | None:
         _finish_save(folder)
     if not any((folder / name).exists() for name in (MANIFEST, WEIGHTS, OPTIMIZER)):
         return None
-    manifest = read_sealed(folder / MANIFEST, FORMAT, VERSION, Manifest)
+    manifest = read_manifest(folder / MANIFEST, FORMAT, VERSION, Manifest)
     for name in (WEIGHTS, OPTIMIZER):
         check_file(folder / name, manifest.files.get(name))
     return Checkpoint(manifest, TensorFile(folder / WEIGHTS), TensorFile(folder / OPTIMIZER))
@@ -88,7 +77,7 @@ def saved_manifest(folder: Path) -> Manifest | None:
     """A look at the manifest alone, which changes nothing."""
     for path in (_next(folder, MANIFEST), folder / MANIFEST):
         if os.path.exists(path):
-            return read_sealed(path, FORMAT, VERSION, Manifest)
+            return read_manifest(path, FORMAT, VERSION, Manifest)
     return None
 
 
@@ -104,69 +93,3 @@ def _finish_save(folder: Path) -> None:
         if _next(folder, name).exists():
             _next(folder, name).replace(folder / name)
     flush_folder(folder)
-
-
-def flush_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def check_file(path: Path, expected: FileSum | None) -> None:
-    if _measure(path) != expected:
-        raise _damaged(path, "does not match the size and checksum in the manifest")
-
-
-def sealed(format: str, version: int, manifest: msgspec.Struct) -> dict[str, Any]:
-    """A manifest's fields, with what `read_sealed` checks."""
-    fields = {"format": format, "version": version, **msgspec.to_builtins(manifest)}
-    return fields | {"crc32": _checksum_of(fields)}
-
-
-def read_sealed(path: Path, format: str, version: int, kind: type[Sealed]) -> Sealed:
-    try:
-        fields = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
-        if fields.get("format") == format and fields.get("version") != version:
-            raise CheckpointError(
-                f"{path} has format version {fields.get('version')}, but this hetero reads "
-                f"{version}; upgrade hetero"
-            )
-        if fields.pop("crc32", None) != _checksum_of(fields):
-            raise _damaged(path, "fails its checksum")
-        return msgspec.convert(fields, kind)
-    except OSError as error:
-        raise _unreadable(path, error) from error
-    except (msgspec.MsgspecError, UnicodeError) as error:
-        raise _damaged(path, f"is not a manifest ({error})") from error
-
-
-def _checksum_of(fields: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
-
-
-def _measure(path: Path) -> FileSum:
-    checksum = 0
-    try:
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                checksum = zlib.crc32(block, checksum)
-            return FileSum(file.tell(), checksum)
-    except OSError as error:
-        raise _unreadable(path, error) from error
-
-
-def _unreadable(path: Path, error: OSError) -> HeteroError:
-    if error.errno in SHORTAGES:
-        return storage_error(f"read {path}", error)
-    if isinstance(error, PermissionError):
-        return CheckpointError(f"cannot read {path} ({error.strerror}); allow reading it")
-    return _damaged(path, f"cannot be read ({error.strerror})")
-
-
-def _damaged(path: Path, how: str) -> CheckpointError:
-    return CheckpointError(
-        f"the checkpoint in {path.parent} is damaged: {path.name} {how}; restore it from a copy, "
-        "or remove the folder to start afresh"
-    )

@@ -116,7 +116,11 @@ class History:
 
     def entries(self, after: int = 0) -> Iterator[Entry]:
         """In order, and read one by one, so that a replay holds a single batch."""
-        return (e._replace(batch=e.batch.read()) for e in self._entries if e.step > after)
+        return (
+            entry._replace(batch=entry.batch.read())
+            for entry in self._entries
+            if entry.step > after
+        )
 
     def receipt(self, key: str) -> Receipt | None:
         return self._receipts.get(key)

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hetero.compat import sparse_parts
+
 
 def flatten(state: Mapping[str, Mapping[str, Any]]) -> dict[str, Tensor]:
     flat = {}
@@ -21,8 +23,7 @@ def flatten(state: Mapping[str, Mapping[str, Any]]) -> dict[str, Tensor]:
                 dtype = torch.int64 if isinstance(value, int) else torch.float64
                 flat[f"{name}:number"] = torch.tensor(value, dtype=dtype)
             elif isinstance(value, Tensor) and value.is_sparse:
-                flat[f"{name}:indices"] = value._indices()
-                flat[f"{name}:values"] = value._values()
+                flat[f"{name}:indices"], flat[f"{name}:values"] = sparse_parts(value)
                 flat[f"{name}:size"] = torch.tensor(value.shape)
             elif value is not None:
                 flat[name] = value

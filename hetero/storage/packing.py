@@ -19,9 +19,9 @@ from hetero.storage.tensor_file import bytes_of
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 _SCALARS = (type(None), bool, float, str, bytes)
-_SEQUENCES: dict[str, Any] = {e.__name__: e for e in (list, tuple, set, frozenset, deque)}
-_MAPS: dict[str, Any] = {e.__name__: e for e in (Counter, OrderedDict, defaultdict, dict)}
-_FACTORIES: dict[str, Any] = {e.__name__: e for e in (int, float, list, set, dict)}
+_SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
+_MAPS: dict[str, Any] = {kind.__name__: kind for kind in (Counter, OrderedDict, defaultdict, dict)}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, set, dict)}
 _BYTES_AN_ITEM = 256  # of an array, which packs that much faster than a Python object
 
 
@@ -153,7 +153,9 @@ class _Unpacker:
                 else kind()
             )
         keys = [self.value(key, None) for key, _ in pairs]
-        values = [self.value(e, old.get(key)) for key, (_, e) in zip(keys, pairs, strict=True)]
+        values = [
+            self.value(item, old.get(key)) for key, (_, item) in zip(keys, pairs, strict=True)
+        ]
         old.clear()
         for key, value in zip(keys, values, strict=True):
             old[key] = value
@@ -162,7 +164,7 @@ class _Unpacker:
     def _sequence(self, kind: Any, most: int | None, items: list[Any], old: Any) -> Any:
         is_ordered = isinstance(old, list | tuple | deque)
         earlier = dict(enumerate(old)) if is_ordered else {}
-        values = [self.value(each, earlier.get(place)) for place, each in enumerate(items)]
+        values = [self.value(item, earlier.get(place)) for place, item in enumerate(items)]
         if kind in (list, deque, set) and isinstance(old, kind):
             old.clear()
             (old.update if kind is set else old.extend)(values)

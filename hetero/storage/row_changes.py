@@ -10,7 +10,6 @@ increment counts once `changes.json` names it, and any other file is a leftover.
 """
 
 import contextlib
-import json
 import os
 import struct
 import uuid
@@ -26,7 +25,13 @@ from torch import Tensor
 
 from hetero.adapters.types import dtype_name
 from hetero.errors import explaining_os_errors
-from hetero.storage.checkpoint import FileSum, check_file, flush_folder, read_sealed, sealed
+from hetero.storage.manifests import (
+    FileSum,
+    check_file,
+    flush_folder,
+    read_manifest,
+    write_manifest,
+)
 from hetero.storage.state_dicts import ChunkedStateDict, Source, TensorInfo
 from hetero.storage.tensor_file import TensorFile, encoded, write_tensor_file
 
@@ -78,7 +83,7 @@ class SavedChanges:
 
 def read_changes(folder: Path) -> Changes | None:
     path = folder / CHANGES
-    return read_sealed(path, FORMAT, VERSION, Changes) if path.exists() else None
+    return read_manifest(path, FORMAT, VERSION, Changes) if path.exists() else None
 
 
 class IncrementWriter:
@@ -121,17 +126,17 @@ class IncrementWriter:
         """Without `earlier` increments to follow, this one replaces them all."""
         own = self._files | {f"{self._id}.rows": FileSum(self._rows.tell(), self._checksum)}
         changes = Changes(step, [], {}, {}) if earlier is None else earlier
-        kept = {name: each for name, each in changes.files.items() if name.endswith(".rows")}
+        kept = {name: file for name, file in changes.files.items() if name.endswith(".rows")}
         infos = {n: (dtype_name(dtype), size) for n, (dtype, size) in by_rows.items()}
         changes = Changes(
             step, [*changes.increments, self._id], changes.by_rows | infos, kept | own
         )
         draft = self._folder / f"{CHANGES}.draft"
         with self._explaining():
-            draft.write_text(json.dumps(sealed(FORMAT, VERSION, changes)))
-            for path in (*(self._folder / name for name in own), draft):
-                with path.open("ab") as file:
+            for name in own:
+                with (self._folder / name).open("ab") as file:
                     os.fsync(file.fileno())
+            write_manifest(draft, FORMAT, VERSION, changes)
             flush_folder(self._folder)
             draft.replace(self._folder / CHANGES)
             flush_folder(self._folder)

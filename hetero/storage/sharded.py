@@ -61,7 +61,7 @@ class ShardLayout:
     def whole_block(self, block: Block) -> Block:
         name = next(name for name in block if name != ROWS)
         start = self.parts(self.whole_name(name)).get(name, range(0)).start
-        return {self.whole_name(key): each for key, each in block.items()} | {
+        return {self.whole_name(key): values for key, values in block.items()} | {
             ROWS: block[ROWS] + start
         }
 
@@ -79,8 +79,9 @@ class ShardLayout:
     def whole_gradients(self, gradients: Mapping[str, Tensor | None]) -> dict[str, Tensor | None]:
         whole: dict[str, Tensor | None] = {}
         for name in dict.fromkeys(map(self.whole_name, gradients)):
-            parts = [each for part in self.parts(name) if (each := gradients[part]) is not None]
-            whole[name] = torch.cat(parts) if parts else gradients.get(name)
+            parts = [gradients[part] for part in self.parts(name)]
+            present = [part for part in parts if part is not None]
+            whole[name] = torch.cat(present) if present else gradients.get(name)
         return whole
 
 
@@ -105,7 +106,7 @@ class WholeStateDict:
         contents = self._parts.read([part for _, part in wanted])
         for (place, _), elements in zip(wanted, contents, strict=True):
             found[place].append(elements)
-        return [each[0] if len(each) == 1 else torch.cat(each) for each in found.values()]
+        return [parts[0] if len(parts) == 1 else torch.cat(parts) for parts in found.values()]
 
     def write(self, pieces: list[Piece], contents: list[Tensor]) -> None:
         held = self._parts.describe()
@@ -122,7 +123,7 @@ class WholeStateDict:
         name, start, stop = piece
         parts, shape = self._layout.parts(name), self._infos[name][1]
         if not (parts and shape):
-            return [((each, start, stop), 0) for each in parts or [name]]
+            return [((part, start, stop), 0) for part in parts or [name]]
         cut, width = [], prod(shape[1:])
         for part, rows in parts.items():
             first = rows.start * width

@@ -38,7 +38,7 @@ class ChunkedStateDict:
         self.tensors = tensors
 
     def describe(self) -> dict[str, TensorInfo]:
-        return {name: (each.dtype, tuple(each.shape)) for name, each in self.tensors.items()}
+        return {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in self.tensors.items()}
 
     def read(self, pieces: list[Piece]) -> list[Tensor]:
         return [self.tensors[name].detach().reshape(-1)[start:stop] for name, start, stop in pieces]
@@ -64,7 +64,7 @@ class Without:
     def __init__(self, source: Source, left_out: Container[str]) -> None:
         self._source = source
         self._infos = {
-            name: each for name, each in source.describe().items() if name not in left_out
+            name: info for name, info in source.describe().items() if name not in left_out
         }
 
     def describe(self) -> dict[str, TensorInfo]:
@@ -85,9 +85,10 @@ class Joined:
         return self._source.describe() | self._further.describe()
 
     def read(self, pieces: list[Piece]) -> list[Tensor]:
-        further = self._further
-        others = iter(self._source.read([e for e in pieces if e[0] not in further.tensors]))
-        return [further.read([e])[0] if e[0] in further.tensors else next(others) for e in pieces]
+        further = self._further.tensors
+        others = iter(self._source.read([piece for piece in pieces if piece[0] not in further]))
+        own = iter(self._further.read([piece for piece in pieces if piece[0] in further]))
+        return [next(own if name in further else others) for name, _, _ in pieces]
 
 
 def chunks(infos: Mapping[str, TensorInfo]) -> Iterator[list[Piece]]:

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 from hetero.errors import CheckpointError, StorageError
-from hetero.storage import checkpoint, tensor_file
+from hetero.storage import checkpoint, manifests, tensor_file
 from hetero.storage.checkpoint import Manifest, open_checkpoint, write_checkpoint
 from hetero.worker.state.weights import ChunkedStateDict
 
@@ -40,7 +40,7 @@ def step_in(folder):
 
 def states_during(action, folder):
     """What a kill would leave before each line of the saving code: each new state, as a copy."""
-    sources = {checkpoint.__file__, tensor_file.__file__}
+    sources = {checkpoint.__file__, manifests.__file__, tensor_file.__file__}
     states = []
 
     def look(frame, event, _):

@@ -86,8 +86,8 @@ class BatchSplitter:
         ]
         for term in self._spec.loss:
             for reference, factor in self.summands(term):
-                for each, share in zip(cut, self._shares(reference, cut), strict=True):
-                    factors = each.terms.setdefault(term, {})
+                for micro_batch, share in zip(cut, self._shares(reference, cut), strict=True):
+                    factors = micro_batch.terms.setdefault(term, {})
                     factors[reference] = factors.get(reference, 0.0) + factor * share
         return cut
 
@@ -167,9 +167,9 @@ class BatchSplitter:
                 "that module `reduction: mean` or `reduction: sum`, or use one micro-batch",
                 field=f"modules.{source_of(reference)}.reduction",
             )
-        counts = [self._divisor_of(reference, each.inputs) for each in cut]
+        counts = [self._divisor_of(reference, part.inputs) for part in cut]
         total = sum(counts)
-        return [count / total for count in counts] if total else [each.share for each in cut]
+        return [count / total for count in counts] if total else [part.share for part in cut]
 
 
 def own_losses(spec: PipelineSpec, driver: Driver) -> dict[str, OwnLoss]:

@@ -78,8 +78,8 @@ class RowSafety:
         self._notes = dict.fromkeys(notes_from_spec(blueprint), False)  # whether each was logged
         self._analysis = lru_cache(64)(partial(_analyse, blueprint, False))
         self._cutting: dict[Hashable, Verdict] = {}
-        losses = [each for each in self._spec.modules if each.reduction]
-        self._read_by_losses = {each for loss in losses for each in loss.references}
+        losses = [module for module in self._spec.modules if module.reduction]
+        self._read_by_losses = {name for loss in losses for name in loss.references}
 
     @property
     def notes(self) -> tuple[str, ...]:

@@ -77,7 +77,7 @@ def altered(part: Batch) -> Batch:
 
     def alter(value: Any) -> Any:
         if isinstance(value, list):
-            return [_of_another_length(each) if type(each) is str else each for each in value]
+            return [_of_another_length(row) if type(row) is str else row for row in value]
         if not (has_rows(value) and _is_floating(value) and value.layout is torch.strided):
             return value
         noise = torch.rand(value.shape, generator=generator, device="cpu").to(value.dtype)

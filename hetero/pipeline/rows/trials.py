@@ -72,7 +72,7 @@ class Trials:
         try:
             expected = self._train_on(whole, +1, deadline)
             norms = self._driver.collect(workers, Weights.gradient_norms)
-            found = [self._train_on(each, -1, deadline) for each in cut]
+            found = [self._train_on(part, -1, deadline) for part in cut]
             rest = self._driver.collect(workers, Weights.gradient_norms)
             written = self._driver.collect(workers, Weights.take_writes)
         finally:
@@ -82,7 +82,7 @@ class Trials:
             raise ModuleError("the loss or a gradient is not finite")
         tolerance = self._tolerance(self._spec.loss)
         for term, value in expected.items():
-            values = [each[term] for each in found]
+            values = [terms[term] for terms in found]
             if not abs(value - sum(values)) <= tolerance * (1e-3 + sum(map(abs, values))):
                 origin = self._origin(term, parts, True, deadline)
                 return f"the loss '{term}' is not the sum of its parts' shares, {origin}"
@@ -127,7 +127,7 @@ class Trials:
         """Follows a difference upstream, to a module whose inputs do not have it."""
         module = self._modules[source_of(reference)]
         while earlier := tuple(
-            {each: None for each in module.references if self._is_computed(each)}
+            {name: None for name in module.references if self._is_computed(name)}
         ):
             try:
                 joined = self._run(join_rows(parts), earlier, is_training, deadline)
@@ -135,9 +135,9 @@ class Trials:
             except UserError:  # such as a value that cannot be sent
                 break
             differing = [
-                each
-                for each in earlier
-                if not self._is_joined_from(joined[each], [own[each] for own in alone], each)
+                name
+                for name in earlier
+                if not self._is_joined_from(joined[name], [own[name] for own in alone], name)
             ]
             if not differing:
                 break
@@ -147,12 +147,12 @@ class Trials:
 
     def _is_joined_from(self, joined: Any, alone: Sequence[Any], reference: str) -> bool:
         """Along whichever axis holds the rows by now, or else a constant."""
-        parts = [list(tensors_in(each)) for each in (joined, *alone)]
+        parts = [list(tensors_in(result)) for result in (joined, *alone)]
         if len(set(map(len, parts))) > 1:
             return False
         for whole, *pieces in zip(*parts, strict=True):
             candidates = [*pieces[:1], *_concatenations(pieces, whole)]
-            if not any(self._agree(whole, each, reference) for each in candidates):
+            if not any(self._agree(whole, candidate, reference) for candidate in candidates):
                 return False
         return True
 
@@ -177,5 +177,5 @@ def _concatenations(pieces: list[Tensor], whole: Tensor) -> list[Tensor | None]:
 
 
 def _concatenated(pieces: list[Tensor], axis: int) -> Tensor | None:
-    around = {(each.ndim, each.shape[:axis], each.shape[axis + 1 :]) for each in pieces}
+    around = {(piece.ndim, piece.shape[:axis], piece.shape[axis + 1 :]) for piece in pieces}
     return torch.cat(pieces, axis) if len(around) == 1 and axis < pieces[0].ndim else None

@@ -63,30 +63,42 @@ def _sources_among(
     outputs: list[Tensor],
 ) -> dict[int, list[int]]:
     """Within a stage its graph tells which output comes from which, and between stages the spec."""
-    places = {id(e): place for place, e in enumerate(outputs) if e.requires_grad and is_plain(e)}
+    places = {
+        id(tensor): place
+        for place, tensor in enumerate(outputs)
+        if tensor.requires_grad and is_plain(tensor)
+    }
     if len(places) < 2:
         return {}
     origins: dict[int, tuple[int, set[str]]] = {}
     sources: dict[int, list[int]] = {}
     for edge in run.caller.incoming:
         payload = arrived[0, edge.source]
-        own = {at: places[id(e)] for at, e in enumerate(payload.tensors) if id(e) in places}
+        own = {
+            at: places[id(tensor)]
+            for at, tensor in enumerate(payload.tensors)
+            if id(tensor) in places
+        }
         for at, place in own.items():
-            sources[place] = [own[e] for e in run.derived[edge.source].get(at, ()) if e in own]
+            sources[place] = [
+                own[source] for source in run.derived[edge.source].get(at, ()) if source in own
+            ]
             origins[place] = edge.source, set()
         for reference, value in zip(edge.references, payload.unpack(), strict=True):
-            for tensor in (each for each in tensors_in(value) if id(each) in places):
+            for tensor in (found for found in tensors_in(value) if id(found) in places):
                 origins[places[id(tensor)]][1].add(source_of(reference))
     for place, (stage, modules) in origins.items():
         needed = spec.needed(modules)
-        sources[place] += [e for e, (at, names) in origins.items() if at < stage and names & needed]
+        sources[place] += [
+            other for other, (at, names) in origins.items() if at < stage and names & needed
+        ]
     return sources if any(sources.values()) else {}
 
 
 class _Tape:
     """The caller's claim on a run's activations. When the last output dies, so do they.
 
-    The workers know those by the forward's id, so the backwards of one forward take turns.
+    The workers know those by the forward's id, so the backwards of one forward run one at a time.
     """
 
     def __init__(
@@ -103,19 +115,19 @@ class _Tape:
         self._on_weight_gradients = on_weight_gradients
         self._counts = {stage: len(payload.tensors) for (_, stage), payload in arrived.items()}
         self._release = weakref.finalize(self, driver.workers.release_later, run.id)
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._failure: HeteroError | None = None
 
     def __call__(
         self, gradients: Sequence[Tensor | None], reaches_weights: bool, keeps_graph: bool
     ) -> list[Tensor | None]:
         deadline = Deadline(self._run.deadline.seconds)
-        if not self._turn.acquire(timeout=min(deadline.left, threading.TIMEOUT_MAX)):
+        if not self._lock.acquire(timeout=min(deadline.left, threading.TIMEOUT_MAX)):
             raise deadline.missed("other backwards of the same forward ran")
         try:
             return self._backward(deadline, gradients, reaches_weights, keeps_graph)
         finally:
-            self._turn.release()
+            self._lock.release()
 
     def _backward(
         self,

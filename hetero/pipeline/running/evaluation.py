@@ -61,7 +61,7 @@ class Evaluation:
                 self._factors[reference] = self._factors.get(reference, 0.0) + factor
         self._sums = dict.fromkeys(self._factors, _Sum())
         self._batches = 0
-        of_metrics = [each for metric in spec.metrics.values() for each in metric.references]
+        of_metrics = [name for metric in spec.metrics.values() for name in metric.references]
         modules = {module.name: module for module in spec.modules}
         self.losses = {reference: modules[source_of(reference)] for reference in self._factors}
         targets = [targets_of(m) for m in self.losses.values() if m.type in AVERAGE_OVER_TARGETS]
@@ -73,7 +73,7 @@ class Evaluation:
         for reference, so_far in self._sums.items():
             self._sums[reference] = so_far.plus(self.sum_of(reference, batch, outputs))
         for name, metric in self._metrics.items():
-            metric.add([outputs[each] for each in self.spec.metrics[name].references])
+            metric.add([outputs[reference] for reference in self.spec.metrics[name].references])
 
     def sum_of(self, reference: str, batch: Batch, outputs: Batch) -> _Sum:
         value = _scalar(reference, outputs[reference])
@@ -204,7 +204,7 @@ def _divisor_of(loss: ModuleSpec, batch: Batch, outputs: Batch) -> float:
     if given and loss.type in _AVERAGE_OVER_ELEMENTS:  # batches may differ in width
         return max(value.numel() for value in given)
     lengths = {name: len(value) for name, value in batch.items() if has_rows(value)}
-    own = [lengths[each] for each in loss.references if each in lengths]
+    own = [lengths[name] for name in loss.references if name in lengths]
     return min(own or lengths.values(), default=1)
 
 

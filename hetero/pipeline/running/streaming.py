@@ -11,7 +11,7 @@ from hetero.data.batches import Batch, size_in_bytes
 from hetero.errors import InputError
 from hetero.spec import PipelineSpec
 
-MOST_BYTES = 256 << 20  # of inputs under way, and of results that wait for their turn
+MOST_BYTES = 256 << 20  # of inputs under way, and of results that wait for earlier ones
 _MOST_HELD_FOR_EACH_RUNNING = 4
 _END = object()
 
@@ -38,7 +38,7 @@ class Stream:
         self._result_bytes: int | None = None  # the most of late; unknown until the first
 
     def results(self, batches: Iterable[Any]) -> Generator[tuple[Batch, Future[Batch]], None, None]:
-        """Each batch with its future, which is done. A source's error comes in its own turn."""
+        """Each batch with its future, which is done. A source's error comes last."""
         source: Iterator[Any] | None = iter(batches)
         failure: Exception | None = None
         try:
@@ -116,7 +116,7 @@ def inputs_in(item: Any, spec: PipelineSpec, needed: list[str]) -> Mapping[str, 
         item = item.to_pydict()
     if hasattr(item, "keys"):  # a dict, or a pandas frame
         return {name: item[name] for name in needed if name in item}
-    is_flat = isinstance(item, list | tuple) and any(isinstance(e, str | bytes) for e in item)
+    is_flat = isinstance(item, list | tuple) and any(isinstance(part, str | bytes) for part in item)
     if not isinstance(item, list | tuple) or is_flat:
         item = [item]
     names = list(spec.inputs)

@@ -46,9 +46,9 @@ class Builds:
         self._setup = setup
         self._spec = blueprint.spec
         self._unknown = {
-            each.name
-            for each in self._spec.modules
-            if is_foreign(each.type) or is_pretrained(each.type)
+            module.name
+            for module in self._spec.modules
+            if is_foreign(module.type) or is_pretrained(module.type)
         }
         self._first: dict[str, _Build] = {}  # by the address of each worker's first replica
         self._reproducible: set[str] = set()
@@ -60,8 +60,10 @@ class Builds:
             return identity
         builds = self._ask(self._driver.workers.addresses, with_weights)
         self._first = {group[0]: builds[group[0]] for group in self._driver.replicas}
-        files = {key: each for build in builds.values() for key, each in build.files.items()}
-        values = {key: each for e in self._first.values() for key, each in e.values.items()}
+        files = {key: value for build in builds.values() for key, value in build.files.items()}
+        values = {
+            key: value for build in self._first.values() for key, value in build.values.items()
+        }
         self._reproducible = self._reproducible_among(values)
         if found := self._difference_in(builds):
             raise SpecError(
@@ -115,11 +117,11 @@ class Builds:
     def _reproducible_among(self, values: Mapping[str, tuple[int, bool]]) -> set[str]:
         """A plain value counts if this process built it alike, unlike a time or a process's id."""
         here = ModuleState(self._blueprint.modules, torch.device("meta")).as_built()
-        return {name for name, each in values.items() if each[1] or each == here.get(name)}
+        return {name for name, value in values.items() if value[1] or value == here.get(name)}
 
 
 def digest_of(checksums: Iterable[Checksums]) -> str:
-    items = sorted(item for each in checksums for item in each.items())
+    items = sorted(item for share in checksums for item in share.items())
     return hashlib.sha256(repr(items).encode()).hexdigest()
 
 
@@ -127,7 +129,7 @@ def _by_module(kind: str, checksums: Checksums) -> Identity:
     grouped: dict[str, dict[str, int]] = {}
     for name, checksum in checksums.items():
         grouped.setdefault(source_of(name), {})[name] = checksum
-    return {f"{kind}:{name}": digest(each) for name, each in grouped.items()}
+    return {f"{kind}:{name}": digest(own) for name, own in grouped.items()}
 
 
 def _files_and_weights(
@@ -136,8 +138,9 @@ def _files_and_weights(
     weights = worker.context.weights
     own = among & weights.modules.keys()
     files = identity_of_code(spec, own)
-    for module in (each for each in spec.modules if each.name in own and is_pretrained(each.type)):
+    for module in spec.modules:
         name, revision = module.args.get("name"), module.args.get("revision")
-        if name and (version := version_of_pretrained(str(name), revision)):
+        is_asked = module.name in own and is_pretrained(module.type)
+        if is_asked and name and (version := version_of_pretrained(str(name), revision)):
             files[f"pretrained:{module.name}"] = version
     return files, Weights.digest(weights) if own and with_weights else None

@@ -49,7 +49,7 @@ class Increment:
         with contextlib.ExitStack() as stack:
             self._writer = stack.enter_context(IncrementWriter(folder))
             rest = state.saved_weights(), state.optimizer_state()
-            self._writer.write_the_rest(*[Without(each, self._by_rows) for each in rest])
+            self._writer.write_the_rest(*[Without(source, self._by_rows) for source in rest])
             self._closing = stack.pop_all()
         self._thread = Thread(target=self._write, name="hetero-snapshot", daemon=True)
         try:

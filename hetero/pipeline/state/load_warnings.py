@@ -11,7 +11,7 @@ from hetero.worker.worker import Worker
 
 
 def warn_of_untrained_weights(spec: PipelineSpec, driver: Driver, step: int) -> None:
-    if not any(is_pretrained(each.type) or is_foreign(each.type) for each in spec.modules):
+    if not any(is_pretrained(module.type) or is_foreign(module.type) for module in spec.modules):
         return
     is_replaced = spec.weights is not None or step > 0
     reports = driver.supervisor.exclusively(
@@ -25,7 +25,7 @@ def _reports(worker: Worker, is_replaced: bool) -> list[str]:
     return [
         f"module '{name}' {report}"
         for name, module in worker.context.weights.modules.items()
-        for each in module.modules()
-        if isinstance(each, Model)
-        for report in each.reports(with_new_weights=not is_replaced)
+        for part in module.modules()
+        if isinstance(part, Model)
+        for report in part.reports(with_new_weights=not is_replaced)
     ]

@@ -77,21 +77,14 @@ class StateFolder(Store):
         return bool(self._database.execute(query, record.id))
 
     def last_given(self, record: Record, now: PipelineSpec) -> Given:
-        ((given, model, command_line),) = self._database.execute(
-            "SELECT given, model, command_line FROM pipelines WHERE id = ?", record.id
-        )
-        if given is None:
-            return given_in_version_2(record.spec, model, command_line, now)
-        spec, start = json.loads(given)
-        return Given(load_spec(json.loads(spec)), start)
+        given, model, command_line = self._given(record)
+        return given or given_in_version_2(record.spec, model, command_line, now)
 
     def operators_spec(self, record: Record) -> PipelineSpec | None:
-        ((given, model, command_line),) = self._database.execute(
-            "SELECT given, model, command_line FROM pipelines WHERE id = ?", record.id
-        )
+        given, model, command_line = self._given(record)
         if given is None:
             return record.spec if whole_digest(model, record.spec) == command_line else None
-        return self.last_given(record, record.spec).spec
+        return given.spec
 
     def delete(self, name: str) -> None:
         self._database.execute("UPDATE pipelines SET is_current = 0 WHERE name = ?", name)
@@ -108,6 +101,16 @@ class StateFolder(Store):
 
     def close(self) -> None:
         self._opened.close()
+
+    def _given(self, record: Record) -> tuple[Given | None, str, str | None]:
+        """With the two digests that stand for it in a folder of version 1 or 2."""
+        ((given, model, command_line),) = self._database.execute(
+            "SELECT given, model, command_line FROM pipelines WHERE id = ?", record.id
+        )
+        if given is not None:
+            spec, start = json.loads(given)
+            given = Given(load_spec(json.loads(spec)), start)
+        return given, model, command_line
 
     def _sweep(self, scratch: Path) -> None:
         shutil.rmtree(scratch, ignore_errors=True)

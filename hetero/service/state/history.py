@@ -17,8 +17,8 @@ from hetero.data.safetensors_bytes import (
 )
 from hetero.errors import CheckpointError, explaining_os_errors
 from hetero.service.state.database import Database
-from hetero.storage.checkpoint import flush_folder
 from hetero.storage.history import REMEMBERED_KEYS, Entry, History, Receipt
+from hetero.storage.manifests import flush_folder
 
 _OFFSETS = ".offsets"
 
@@ -78,7 +78,7 @@ class StoredHistory(History):
 
     def add_receipts(self, receipts: Iterable[Receipt]) -> None:
         rows = [
-            (self._id, e.key, e.result["step"], e.digest, json.dumps(e.result)) for e in receipts
+            (self._id, r.key, r.result["step"], r.digest, json.dumps(r.result)) for r in receipts
         ]
         with self._database.transaction() as database:
             database.executemany("INSERT INTO receipts VALUES (?, ?, ?, ?, ?)", rows)

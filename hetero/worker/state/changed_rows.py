@@ -99,7 +99,7 @@ class _Table:
         if len(self.wanted) and not self.is_known:
             raise ConflictError("a table was written to while its snapshot was being read")
         while len(self.wanted):
-            count = _BLOCK_BYTES // sum(each[0].nbytes for each in self.tensors.values()) + 1
+            count = _BLOCK_BYTES // sum(tensor[0].nbytes for tensor in self.tensors.values()) + 1
             rows, self.wanted = self.wanted[:count], self.wanted[count:]
             if len(rows := rows[self.marks[rows] & _WANTED != 0]):
                 self.marks[rows] &= ~_WANTED
@@ -110,7 +110,7 @@ class _Table:
     def _block(self, numbers: np.ndarray) -> Block:
         rows = torch.from_numpy(numbers)
         on_device = rows.to(self.weight.device)
-        values = {name: each.index_select(0, on_device) for name, each in self.tensors.items()}
+        values = {name: tensor.index_select(0, on_device) for name, tensor in self.tensors.items()}
         return {ROWS: rows, **values}
 
 
@@ -125,7 +125,7 @@ class ChangedRows:
     def reset(self) -> None:
         """The weights as they are now become the base."""
         saved = self._weights.state_dict().tensors
-        names_by_memory = Counter(_memory_of(each) for each in saved.values())
+        names_by_memory = Counter(_memory_of(tensor) for tensor in saved.values())
         self._tables = {
             name: _Table(table.weight)
             for name, table in self._sparse_or_frozen()
@@ -166,7 +166,7 @@ class ChangedRows:
         for table in sorted(self._tables.values(), key=lambda table: not table.set_aside):
             while size < _BLOCK_BYTES and (block := table.next_block()) is not None:
                 blocks.append(block)
-                size += sum(each.nbytes for each in block.values())
+                size += sum(tensor.nbytes for tensor in block.values())
         return blocks
 
     def write(self, block: Block, state: Mapping[str, Tensor]) -> None:

@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from hetero.adapters import tensors_in
+from hetero.compat import DropoutBase
 from hetero.modules.construction.generators import fork_python
 from hetero.storage.packing import GENERATORS
 from hetero.worker.state.module_state import Attributes
@@ -58,7 +59,7 @@ def dry_run(modules: Iterable[nn.Module], device: torch.device, quiet: bool) -> 
         for part in parts if quiet else ():
             _switch_off_dropout(part)
         stack.enter_context(_undoing_attributes(parts, device, noting))
-        weights = [each for part in parts for each in _here(part.parameters(recurse=False))]
+        weights = [weight for part in parts for weight in _here(part.parameters(recurse=False))]
         stack.enter_context(_UndoingWrites(weights, stack))
         if quiet:
             stack.enter_context(_WithoutNoise())
@@ -102,11 +103,11 @@ def _work_on_copies(module: nn.Module, undo: contextlib.ExitStack) -> None:
         k: v for k, v in module._buffers.items() if k not in module._non_persistent_buffers_set
     }
     before = {
-        name: (each, _DATA.__get__(each))
-        for name, each in (module._parameters | saved).items()
-        if each is not None and not is_elsewhere(each)
+        name: (weight, _DATA.__get__(weight))
+        for name, weight in (module._parameters | saved).items()
+        if weight is not None and not is_elsewhere(weight)
     }
-    plain = [each for each in attributes.values() if type(each) is Tensor and each.is_leaf]
+    plain = [value for value in attributes.values() if type(value) is Tensor and value.is_leaf]
     for tensor in [*_here(module.buffers(recurse=False)), *plain]:
         undo.callback(setattr, tensor, "data", tensor.data)
         tensor.data = tensor.data.clone()
@@ -126,16 +127,18 @@ def _differ(one: Tensor, other: Tensor) -> bool:
     """Only plain dense tensors are compared, and by their bits, since they may hold NaN."""
     if not (is_plain(one) and is_plain(other)) or _memory_of(one) == _memory_of(other):
         return False
-    bits = [each.resolve_conj().contiguous().view(-1).view(torch.uint8) for each in (one, other)]
+    bits = [
+        tensor.resolve_conj().contiguous().view(-1).view(torch.uint8) for tensor in (one, other)
+    ]
     return one.device == other.device and not torch.equal(*bits)
 
 
 def _here(weights: Iterable[Tensor]) -> list[Tensor]:
-    return [each for each in weights if not is_elsewhere(each)]
+    return [weight for weight in weights if not is_elsewhere(weight)]
 
 
 def _switch_off_dropout(module: nn.Module) -> None:
-    if isinstance(module, nn.modules.dropout._DropoutNd | nn.RReLU):
+    if isinstance(module, DropoutBase | nn.RReLU):
         module.training = False
     elif isinstance(module, nn.RNNBase | nn.MultiheadAttention):
         module.dropout = 0.0
@@ -145,7 +148,7 @@ class _UndoingWrites(TorchFunctionMode):
     """Weights may be too large to copy, so only one that is about to be written to is."""
 
     def __init__(self, weights: Iterable[Tensor], undo: contextlib.ExitStack) -> None:
-        self._unsaved = {_memory_of(each): (each, _DATA.__get__(each)) for each in weights}
+        self._unsaved = {_memory_of(weight): (weight, _DATA.__get__(weight)) for weight in weights}
         self._undo = undo.enter_context(contextlib.ExitStack())
 
     def __torch_function__(

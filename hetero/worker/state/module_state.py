@@ -109,28 +109,30 @@ class ModuleState:
             if type(part).get_extra_state is not nn.Module.get_extra_state
         }
         packed = self._attributes.packed()
-        self._built = {name: each and Built.of(each) for name, each in packed.items()}
+        self._built = {name: value and Built.of(value) for name, value in packed.items()}
 
     def exists(self) -> bool:
         return bool(self._attributes.parts or self._with_extra_state)
 
     def as_built(self) -> dict[str, tuple[int, bool]]:
         """The checksum of each value, and whether it holds a tensor or an array."""
-        return {k: (each.checksum, each.has_arrays) for k, each in self._built.items() if each}
+        return {k: (built.checksum, built.has_arrays) for k, built in self._built.items() if built}
 
     def declared(self) -> list[object]:
         """It differs once a forward has changed a saved buffer or extra state of the user's."""
         parts = self._attributes.parts.values()
         saved = (
-            each
+            buffer
             for part in parts
-            for key, each in part._buffers.items()
-            if not (each is None or key in part._non_persistent_buffers_set or is_elsewhere(each))
+            for key, buffer in part._buffers.items()
+            if not (
+                buffer is None or key in part._non_persistent_buffers_set or is_elsewhere(buffer)
+            )
         )
         packages = self._attributes.packages
         return [
-            *((id(each), each.is_inference() or each._version) for each in saved),
-            *(pack(each, packages).data for each in self.extra_values().values()),
+            *((id(buffer), buffer.is_inference() or buffer._version) for buffer in saved),
+            *(pack(value, packages).data for value in self.extra_values().values()),
         ]
 
     def has_changed(self) -> bool:

@@ -54,10 +54,10 @@ class Weights:
         for prefix, module in self.modules.items():
             for name, parameter in module.named_parameters(prefix):
                 named.setdefault(id(parameter), (name, parameter))
-        return {name: each for name, each in named.values() if not is_elsewhere(each)}
+        return {name: weight for name, weight in named.values() if not is_elsewhere(weight)}
 
     def trainable(self) -> dict[str, nn.Parameter]:
-        return {name: each for name, each in self.parameters().items() if each.requires_grad}
+        return {name: weight for name, weight in self.parameters().items() if weight.requires_grad}
 
     def describe_trainable(self) -> dict[str, TensorInfo]:
         return ChunkedStateDict(self.trainable()).describe()
@@ -72,7 +72,9 @@ class Weights:
 
     def buffer_names(self) -> list[str]:
         return [
-            name for name, e in self._saved_tensors().items() if not isinstance(e, nn.Parameter)
+            name
+            for name, value in self._saved_tensors().items()
+            if not isinstance(value, nn.Parameter)
         ]
 
     def set_buffers(self, values: Mapping[str, Tensor]) -> None:
@@ -84,7 +86,9 @@ class Weights:
     def take_writes(self) -> dict[str, Write]:
         """What dry runs have written to, since the last asking."""
         weights = (self.parameters() | self.buffers()).items()
-        writes = {name: vars(e).pop(_WRITTEN) for name, e in weights if _WRITTEN in vars(e)}
+        writes = {
+            name: vars(weight).pop(_WRITTEN) for name, weight in weights if _WRITTEN in vars(weight)
+        }
         for prefix, root in self.modules.items():
             for path, part in root.named_modules(prefix=prefix):
                 writes |= {f"{path}.{key}": "attribute" for key in vars(part).pop(_WRITTEN, ())}
@@ -99,7 +103,7 @@ class Weights:
 
     def gradient_norms(self) -> dict[str, float]:
         gradients = self.gradients().items()
-        present = {name: each for name, each in gradients if each is not None}
+        present = {name: gradient for name, gradient in gradients if gradient is not None}
         return dict(zip(present, numbers_in(map(norm_of, present.values())), strict=True))
 
     def set_gradients(self, gradients: Mapping[str, Tensor | None]) -> None:
@@ -122,7 +126,7 @@ class Weights:
     def _saved_tensors(self) -> dict[str, Tensor]:
         state: dict[str, Any] = {}
         for prefix, module in self.modules.items():
-            module.state_dict(destination=state, prefix=_dotted(prefix), keep_vars=True)
+            module.state_dict(destination=state, prefix=prefix and f"{prefix}.", keep_vars=True)
         return {k: v for k, v in state.items() if isinstance(v, Tensor) and not is_elsewhere(v)}
 
 
@@ -134,7 +138,7 @@ def is_users(module: nn.Module) -> bool:
 
 @cache
 def _is_users_class(kind: type) -> bool:
-    return any(each.__module__.partition(".")[0] not in _LIBRARIES for each in kind.__mro__)
+    return any(base.__module__.partition(".")[0] not in _LIBRARIES for base in kind.__mro__)
 
 
 def is_elsewhere(weight: Tensor) -> bool:
@@ -167,8 +171,8 @@ def norm_of(gradient: Tensor, order: float = 2.0) -> Tensor:
 def numbers_in(scalars: Iterable[Tensor]) -> list[float]:
     """With one wait for the device."""
     parts = list(scalars)
-    if len({each.device for each in parts}) > 1:
-        parts = [each.to(parts[0].device) for each in parts]
+    if len({part.device for part in parts}) > 1:
+        parts = [part.to(parts[0].device) for part in parts]
     return torch.stack(parts).real.tolist() if parts else []
 
 
@@ -176,7 +180,3 @@ def _elements(tensor: Tensor) -> Tensor:
     if tensor.layout is not torch.strided:
         return tensor.detach().to_sparse().coalesce().values()
     return tensor.int_repr() if tensor.is_quantized else tensor.detach()
-
-
-def _dotted(prefix: str) -> str:
-    return f"{prefix}." if prefix else ""

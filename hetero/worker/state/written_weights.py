@@ -12,7 +12,7 @@ class WrittenWeights:
     """A write through `.data` leaves no other trace, so their contents are compared."""
 
     def __init__(self, weights: Weights) -> None:
-        ids = {id(each) for module in weights.modules.values() for each in _exposed(module)}
+        ids = {id(weight) for module in weights.modules.values() for weight in _exposed(module)}
         self._parameters = {k: v for k, v in weights.parameters().items() if id(v) in ids}
 
     def exist(self) -> bool:
@@ -20,7 +20,7 @@ class WrittenWeights:
 
     def checksums(self) -> dict[str, int]:
         tensors = {k: v.detach() for k, v in self._parameters.items() if is_plain(v.detach())}
-        sums = [_sum_of_bits(each) for each in tensors.values()]
+        sums = [_sum_of_bits(tensor) for tensor in tensors.values()]
         return dict(zip(tensors, torch.stack(sums).tolist() if sums else [], strict=True))
 
     def read(self, names: Collection[str]) -> dict[str, Tensor]:
@@ -35,12 +35,12 @@ def _exposed(module: nn.Module) -> list[nn.Parameter]:
     """A sparse table is too large to read at each step, unless it is known to rescale its rows."""
     has_own_code = any(map(is_users, module.modules()))
     return [
-        each
+        weight
         for part in module.modules()
         if getattr(part, "max_norm", None) is not None
         or (has_own_code and not getattr(part, "sparse", False))
-        for each in part.parameters(recurse=False)
-        if not nn.parameter.is_lazy(each)
+        for weight in part.parameters(recurse=False)
+        if not nn.parameter.is_lazy(weight)
     ]
 
 

@@ -49,7 +49,7 @@ class OptimizerShard:
         self._parameters = parameters
         self._numbered: dict[int, Tensor] = {}
         self.optimizer: torch.optim.Optimizer = _made(
-            kind, [self._take(each) for each in groups], options
+            kind, [self._take(group) for group in groups], options
         )
         _shards.add(self.optimizer)
 
@@ -86,8 +86,10 @@ class OptimizerShard:
 
     def norms(self, order: float) -> list[float]:
         """The norm of each gradient."""
-        filled = (e for e in self._gradients() if (e._nnz() if e.is_sparse else e.numel()))
-        return numbers_in(norm_of(each, order) for each in filled)
+        filled = (
+            grad for grad in self._gradients() if (grad._nnz() if grad.is_sparse else grad.numel())
+        )
+        return numbers_in(norm_of(gradient, order) for gradient in filled)
 
     def scale(self, factor: float) -> None:
         for gradient in self._gradients():
@@ -96,7 +98,9 @@ class OptimizerShard:
     def state(self) -> dict[Any, Any]:
         """By each weight's number, and by its own name what belongs to no weight."""
         state = self.optimizer.state
-        own = {number: state[each] for number, each in self._numbered.items() if each in state}
+        own = {
+            number: state[weight] for number, weight in self._numbered.items() if weight in state
+        }
         return own | _of_no_weight(state)
 
     def load(self, state: Mapping[Any, Any]) -> None:
@@ -112,7 +116,9 @@ class OptimizerShard:
         every = [group["params"] for group in groups]
         try:
             for group, weights in zip(groups, chosen, strict=True):
-                group["params"] = [each for each in weights if not self._step_rows(group, each)]
+                group["params"] = [
+                    weight for weight in weights if not self._step_rows(group, weight)
+                ]
             if any(group["params"] for group in groups):
                 self.optimizer.step()
         finally:
@@ -141,7 +147,7 @@ class OptimizerShard:
         return {**group.settings, "params": list(own.values())}
 
     def _gradients(self) -> list[Tensor]:
-        return [each.grad for each in self._numbered.values() if each.grad is not None]
+        return [weight.grad for weight in self._numbered.values() if weight.grad is not None]
 
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -26,28 +26,35 @@ class _Optimizer:
         self._spec = spec
         self._schedule_spec = schedule
         self._changes = changes
+        self._shard: OptimizerShard | None = None
 
-    @cached_property
+    @property
     def shard(self) -> OptimizerShard:
         """Made on first use: torch's optimizers take seconds to import."""
-        return self._make_shard(self.parameters)
+        if self._shard is None:
+            kind, args = getattr(torch.optim, self._spec.type), self._spec.args
+            group = Group({}, dict(enumerate(self.parameters)))
+            self._shard = OptimizerShard(
+                kind, args, [group], self.parameters, self._changes.changing
+            )
+        return self._shard
 
     def settings_at(self, step: int) -> dict[str, Any]:
         return {} if self._schedule is None else self._schedule.settings_at(step)
 
     def state(self) -> dict[str, Any]:
-        state, names = self.shard.state() if "shard" in vars(self) else {}, list(self.parameters)
-        return {names[number]: each for number, each in state.items()}
+        state, names = self._shard.state() if self._shard else {}, list(self.parameters)
+        return {names[number]: entries for number, entries in state.items()}
 
     def forget(self) -> None:
-        vars(self).pop("shard", None)
+        self._shard = None
 
     def load(self, saved: Mapping[str, dict[str, Any]]) -> None:
-        own = {name: each for name, each in self.parameters.items() if name in saved}
+        own = {name: weight for name, weight in self.parameters.items() if name in saved}
         if not own:
             return
         # Adagrad fills its state when it is made, which would double a table's for a moment.
-        whole = [(each, each.detach()) for each in own.values() if each.dim()]
+        whole = [(weight, weight.detach()) for weight in own.values() if weight.dim()]
         for weight, values in whole:
             Tensor.data.__set__(weight, values[:0])  # type: ignore[attr-defined]
         try:
@@ -67,13 +74,6 @@ class _Optimizer:
     @cached_property
     def _schedule(self) -> Schedule | None:
         return Schedule(self._spec, self._schedule_spec) if self._schedule_spec else None
-
-    def _make_shard(self, parameters: Mapping[str, Tensor]) -> OptimizerShard:
-        kind, groups = (
-            getattr(torch.optim, self._spec.type),
-            [Group({}, dict(enumerate(parameters)))],
-        )
-        return OptimizerShard(kind, self._spec.args, groups, parameters, self._changes.changing)
 
 
 class Optimizers:
@@ -102,13 +102,13 @@ class Optimizers:
     def update(self, names: Collection[str], step: int) -> None:
         """Apply these weights' gradients, as the step that follows `step` others."""
         for optimizer in self._optimizers:
-            if own := [each for name, each in optimizer.parameters.items() if name in names]:
+            if own := [weight for name, weight in optimizer.parameters.items() if name in names]:
                 optimizer.shard.step_only(own, optimizer.settings_at(step))
 
     def state(self) -> ChunkedStateDict:
         """As tensors named `<parameter>/<entry>`."""
-        states = [each.state() for each in self._optimizers]
-        return ChunkedStateDict(flatten({k: v for each in states for k, v in each.items()}))
+        states = [optimizer.state() for optimizer in self._optimizers]
+        return ChunkedStateDict(flatten({k: v for state in states for k, v in state.items()}))
 
     def freeze_changes(self, since_base: bool) -> dict[str, TensorInfo]:
         return self._changes.freeze(self.state().tensors, since_base)

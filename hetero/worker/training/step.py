@@ -32,12 +32,14 @@ class TrainingStep:
         self._optimizers = optimizers
         self._updates_at_once = updates_at_once
         self._parameters = weights.trainable()
-        tables = (e for _, e in named_parts(weights.modules) if getattr(e, "sparse", False))
-        sparse = {id(each) for table in tables for each in table.parameters()}
+        tables = (
+            part for _, part in named_parts(weights.modules) if getattr(part, "sparse", False)
+        )
+        sparse = {id(weight) for table in tables for weight in table.parameters()}
         self._halves = {
-            name: each
-            for name, each in self._parameters.items()
-            if each.dtype is torch.float16 and id(each) not in sparse
+            name: weight
+            for name, weight in self._parameters.items()
+            if weight.dtype is torch.float16 and id(weight) not in sparse
         }
         self._overflows_before: list[float] = []
         self._run: int | None = None
@@ -45,14 +47,16 @@ class TrainingStep:
         self._buffers_before: dict[str, Tensor] = {}
         self._versions_before: list[int] = []
         self._squares_so_far: list[Tensor] = []
-        self._all_parameters = [e for e in weights.parameters().values() if not is_lazy(e)]
+        self._all_parameters = [
+            weight for weight in weights.parameters().values() if not is_lazy(weight)
+        ]
 
     def begin(self, run: int, steps_before: int) -> None:
         """Whichever message of a step comes first begins it."""
         if run != self._run:
             self._run, self._steps_before, self._squares_so_far = run, steps_before, []
             self._drop_gradients()
-            self._versions_before = [each._version for each in self._all_parameters]
+            self._versions_before = [weight._version for weight in self._all_parameters]
             self._overflows_before = self._overflows()
             self._buffers_before = {
                 name: buffer.detach().clone() for name, buffer in self._weights.buffers().items()
@@ -69,12 +73,14 @@ class TrainingStep:
         self.begin(run, steps_before)
         self._optimizers.check_schedule(steps_before)
         self._context.choose_threads(is_inference=False)  # all workers do this at once
-        squares = [self._squares(name, each) for name, each in self._parameters.items()]
+        squares = [self._squares(name, weight) for name, weight in self._parameters.items()]
         return sum(numbers_in(chain(self._squares_so_far, *squares)))
 
     def commit(self, gradient_scale: float) -> None:
         self._context.choose_threads(is_inference=False)
-        gradients = {n: each.grad for n, each in self._parameters.items() if each.grad is not None}
+        gradients = {
+            n: weight.grad for n, weight in self._parameters.items() if weight.grad is not None
+        }
         if gradient_scale != 1:
             for name, gradient in gradients.items():
                 self._parameters[name].grad = _summed(gradient).mul_(gradient_scale)
@@ -89,7 +95,7 @@ class TrainingStep:
         self._weights.set_buffers(self._buffers_before)
         self._drop_gradients()
         self.forget()
-        return self._versions_before == [each._version for each in self._all_parameters]
+        return self._versions_before == [weight._version for weight in self._all_parameters]
 
     def forget(self) -> None:
         """No step is under way any more."""
@@ -149,7 +155,7 @@ class TrainingStep:
     def _overflows(self) -> list[float]:
         """How many values of each float16 weight are not finite. A sparse table is not read."""
         with torch.no_grad():
-            return numbers_in((~each.isfinite()).sum() for each in self._halves.values())
+            return numbers_in((~weight.isfinite()).sum() for weight in self._halves.values())
 
     def _check_half_precision(self) -> None:
         """Finite gradients can still ruin float16 weights: Adam's `eps` is zero in that type."""
