@@ -98,3 +98,12 @@ class Held(nn.Module):
 
 def doubled(x):
     return x.numpy() * 2
+
+
+class Cramped(nn.Linear):
+    """Fails as a GPU would that has room for eight rows."""
+
+    def forward(self, x):
+        if len(x) > 8:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return super().forward(x)

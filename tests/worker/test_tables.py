@@ -39,7 +39,7 @@ class Learner:
 
     def state(self):
         tensors = {"table.weight": self.table.weight, **self.optimizers.state().tensors}
-        return {name: each.detach().clone() for name, each in tensors.items() if each.dim()}
+        return {name: each.clone().detach() for name, each in tensors.items() if each.dim()}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
