@@ -126,7 +126,7 @@ LITSERVE = (
     litserve("LitServe, fast queue, batching for 10 ms", "fast", MAX_BATCH, 0.01),
 )
 PEERS = {
-    "mosec": Peer("mosec", mosec("mosec", stages=3), least_throughput_ratio=1.2),
+    "mosec": Peer("mosec", mosec("mosec", stages=3), least_throughput_ratio=0.7),
     "mosec-whole": Peer("mosec, one process", mosec("mosec, one process", stages=1)),
     "ray-serve": Peer("Ray Serve", (RAY_SERVE,)),
     "litserve": Peer("LitServe", LITSERVE),

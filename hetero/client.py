@@ -131,7 +131,7 @@ class Client:
     ) -> httpx.Response:
         """Tensors travel as safetensors; texts, plain lists and jagged tensors need JSON."""
         inputs = {name: _tensor_if_array(value) for name, value in inputs.items()}
-        if all(isinstance(each, torch.Tensor) and not each.is_nested for each in inputs.values()):
+        if all(map(_is_dense_tensor, inputs.values())):
             media_type, content = SAFETENSORS, pack_tensors(inputs)
             query = dict(options)
             query |= query.pop("gradients", {})
@@ -192,6 +192,10 @@ def _spec_body(spec: SpecSource) -> dict[str, Any]:
         "content": json.dumps(dict(fields), default=str),
         "headers": {"Content-Type": "application/json"},
     }
+
+
+def _is_dense_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_nested
 
 
 def _tensor_if_array(value: Any) -> Any:

@@ -1,5 +1,6 @@
-"""The HTTP face of the service. Only this package imports FastAPI.
+"""The HTTP face of the service. Only this package imports Starlette and uvicorn.
 
-`app.py` lists the routers. To add a route, write it and its OpenAPI description in `v1/`, `v2/` or
-`monitoring/`; `errors.py` turns whatever it raises into a status.
+Every request passes through `app.py`. To add a route, write it and its `Operation` in `v1/`, `v2/`
+or `monitoring/`; `errors.py` turns whatever it raises into a status. A route that computes brings
+only its format: `codecs/inference.py` applies the limits, and the service has the queue.
 """

@@ -1,46 +1,60 @@
-"""The ASGI application: its routes, and the middleware around them."""
+"""The ASGI application: its routes, and what happens around each of them."""
 
-from fastapi import FastAPI
+from starlette.types import Receive, Scope, Send
 
-from hetero import __version__
-from hetero.api import errors, openapi
-from hetero.api.middleware.access import AccessMiddleware, is_public
-from hetero.api.middleware.budgets import BudgetMiddleware, Budgets
-from hetero.api.middleware.recording import RecordingMiddleware
+from hetero.api import openapi
+from hetero.api.access import AccessPolicy
+from hetero.api.budgets import Budgets
+from hetero.api.errors import reply_to_error
 from hetero.api.monitoring import health, metrics, pages
-from hetero.api.monitoring.recorder import RequestRecorder
+from hetero.api.monitoring.logs import current_request_id
+from hetero.api.monitoring.recorder import Recorder
 from hetero.api.monitoring.request_stats import RequestStats
+from hetero.api.replies import Reply
+from hetero.api.request import ID_HEADER, Request
+from hetero.api.routing import Route, find_endpoint
 from hetero.api.v1 import compute, pipelines, weights
 from hetero.api.v1.openapi import schemas
-from hetero.api.v2 import routes as v2_routes
+from hetero.api.v2 import routes as v2
 from hetero.service.service import Service
 
 
-def create_app(service: Service) -> FastAPI:
+class App:
+    """A framework's layers would cost more than a small model does, so this is all there is."""
+
+    def __init__(self, service: Service, routes: list[Route]) -> None:
+        self.request_stats = RequestStats(service)
+        self._service = service
+        self._routes = routes
+        self._budgets = Budgets(service.settings)
+        self._access = AccessPolicy(service.settings)
+        self._recorder = Recorder(self.request_stats)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["app"] = self
+        request, status = Request(scope, receive, self._service, self._budgets), 500
+        # Left set, so that a traceback that uvicorn logs for this task carries it too.
+        current_request_id.set(request.id)
+        try:
+            try:
+                self._access.check(request.path, request.headers)
+                response = await find_endpoint(self._routes, request)(request)
+            except Exception as error:
+                response = reply_to_error(error, request)
+            if isinstance(response, Reply):  # while the client reads, only these bytes are held
+                request.release_all()
+                request.reserve_answer(response.size, room=0)
+            status = response.status_code
+            response.raw_headers.append((ID_HEADER, request.id.encode()))
+            await response(scope, receive, send)
+        finally:
+            request.release_all()
+            self._recorder.add(request, status)
+
+
+def create_app(service: Service) -> App:
     """The caller starts and closes the service."""
-    app = FastAPI(
-        title="hetero",
-        version=__version__,
-        summary="Run, train and serve one PyTorch model across CPU and GPU Ray actors.",
-        docs_url=None,
-        redoc_url=None,
-        redirect_slashes=False,
-        telemetry={"tracing": False, "metrics": False, "logs": False},  # we have our own
-    )
-    app.state.service = service
-    app.state.budgets = Budgets(service.settings)
-    app.state.request_stats = RequestStats(service)
-    app.state.recorder = RequestRecorder(app.state.request_stats)
-
-    for routes in (compute, pipelines, weights, health, v2_routes, metrics, pages):
-        app.include_router(routes.router)
-    app.include_router(pipelines.clean_up_router)
-    pages.mount_static_files(app)
-    errors.install(app)
-    openapi.install(app, schemas, is_public)
-
-    # The one added last runs first, so refused requests are recorded too.
-    app.add_middleware(BudgetMiddleware)
-    app.add_middleware(AccessMiddleware, settings=service.settings)
-    app.add_middleware(RecordingMiddleware, recorder=app.state.recorder)
-    return app
+    # Routes are tried in order, so the busiest come first.
+    modules = compute, v2, pipelines, weights, health, metrics, pages
+    routes = [route for module in modules for route in module.routes]
+    return App(service, [*routes, openapi.document_route(routes, schemas)])

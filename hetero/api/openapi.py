@@ -1,19 +1,26 @@
-"""Building blocks for the OpenAPI document. Each route describes itself with `operation`."""
+"""The OpenAPI document, made from the routes' `Operation`s, and the building blocks for those."""
 
-from collections.abc import Callable
+import inspect
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
-from fastapi import FastAPI
-
-from hetero.api.routing import JSON
-
-Schema = dict[str, Any]
+from hetero import __version__
+from hetero.api.access import is_public
+from hetero.api.errors import has_error_codes
+from hetero.api.replies import JSON, Reply
+from hetero.api.request import Request
+from hetero.api.routing import Operation, Route, Schema
+from hetero.data import dump_json
 
 EXAMPLE_NAME = "example"
 
-# The statuses with which any route can refuse a request, and those that a body adds.
-ACCESS_ERRORS = (401, 403, 422)
-BODY_ERRORS = (*ACCESS_ERRORS, 400, 413, 429)
+TEXT = {"type": "string"}
+OBJECT = {"type": "object"}
+BINARY = {"schema": {"type": "string", "format": "binary"}}
+
+BODY_ERRORS = (400, 413, 429)
 
 # In the order in which their examples work.
 TAGS = {
@@ -38,37 +45,10 @@ _MEANINGS = {
     504: "The deadline passed.",
     507: "A write failed, as on a full disk, and nothing was changed.",
 }
-
-
-def install(app: FastAPI, schemas: Callable[[], Schema], is_public: Callable[[str], bool]) -> None:
-    """Complete the document when it is first asked for.
-
-    It gets the named `schemas` that routes refer to, and the token on each path that is not public.
-    """
-    generate = app.openapi
-
-    def generate_with_components() -> Schema:
-        if app.openapi_schema is None:
-            _add_components(generate(), schemas(), is_public)
-        return app.openapi_schema or {}
-
-    app.openapi = generate_with_components  # type: ignore[method-assign]
-
-
-def _add_components(document: Schema, schemas: Schema, is_public: Callable[[str], bool]) -> None:
-    components = document.setdefault("components", {})
-    components.setdefault("schemas", {}).update(schemas, Error=_ERROR)
-    components["securitySchemes"] = {
-        "token": {"type": "http", "scheme": "bearer", "description": "HETERO_TOKEN, if it is set."}
-    }
-    document["tags"] = [{"name": name, "description": words} for name, words in TAGS.items()]
-    paths = document["paths"]
-    places = {path: list(TAGS).index(next(iter(paths[path].values()))["tags"][0]) for path in paths}
-    document["paths"] = {path: paths[path] for path in sorted(paths, key=places.__getitem__)}
-    for path, operations in paths.items():
-        if not is_public(path):
-            for described in operations.values():
-                described["security"] = [{"token": []}]
+_PATH_PARAMETERS: dict[str, Schema] = {
+    "name": {"description": "The pipeline's name.", "schema": TEXT, "example": EXAMPLE_NAME},
+    "version": {"description": "Every model has one.", "schema": {"enum": ["1"]}, "example": "1"},
+}
 
 
 def reference(name: str) -> Schema:
@@ -83,8 +63,8 @@ def object_schema(required: dict[str, Schema], **optional: Schema) -> Schema:
     return {"type": "object", "required": list(required), "properties": required | optional}
 
 
-def parameter(name: str, place: str, description: str, schema: Schema) -> Schema:
-    return {"name": name, "in": place, "description": description, "schema": schema}
+def described(schema: Schema, description: str) -> Schema:
+    return schema | {"description": description}
 
 
 def json_content(schema: Schema, **examples: Any) -> Schema:
@@ -92,30 +72,83 @@ def json_content(schema: Schema, **examples: Any) -> Schema:
     return {JSON: {"schema": schema, **shown}}
 
 
-def operation(
-    answer: Schema | None,
-    *errors: int,
-    status: int = 200,
-    body: Schema | None = None,
-    parameters: tuple[Schema, ...] = (),
-    error_schema: Schema | None = None,
-) -> Schema:
-    """A route's `openapi_extra`: the content of its answer, and the statuses of its errors."""
-    error = json_content(error_schema or reference("Error"))
-    responses: Schema = {
-        str(code): {"description": _MEANINGS[code], "content": error} for code in errors
+def document_route(routes: Sequence[Route], schemas: Callable[[], Schema]) -> Route:
+    """Serves the document of `routes`. `schemas` gives the named schemas that they refer to."""
+
+    @cache
+    def text() -> bytes:
+        return dump_json(_document(routes, schemas()))
+
+    async def openapi(request: Request) -> Reply:
+        return Reply([text()], JSON)
+
+    return Route("GET", "/openapi.json", openapi)
+
+
+def _document(routes: Sequence[Route], schemas: Schema) -> Schema:
+    paths: dict[str, Schema] = {}
+    for tag in TAGS:
+        for route in routes:
+            if route.operation is not None and route.operation.tag == tag:
+                methods = paths.setdefault(route.path, {})
+                methods[route.method.lower()] = _describe(route, route.operation)
+    error = object_schema({"error": TEXT, "code": TEXT}, field=TEXT)
+    token = {"type": "http", "scheme": "bearer", "description": "HETERO_TOKEN, if it is set."}
+    summary = "Run, train and serve one PyTorch model across CPU and GPU Ray actors."
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "hetero", "summary": summary, "version": __version__},
+        "tags": [{"name": name, "description": words} for name, words in TAGS.items()],
+        "paths": paths,
+        "components": {"schemas": {**schemas, "Error": error}, "securitySchemes": {"token": token}},
     }
-    responses[str(status)] = {"description": "Done.", **({"content": answer} if answer else {})}
-    described: Schema = {"parameters": list(parameters), "responses": responses}
-    if body is not None:
-        described["requestBody"] = {"required": True, "content": body}
-    return described
 
 
-TEXT = {"type": "string"}
-BINARY = {"schema": {"type": "string", "format": "binary"}}
-NAME = parameter("name", "path", "The pipeline's name.", TEXT) | {
-    "required": True,
-    "example": EXAMPLE_NAME,
-}
-_ERROR = object_schema({"error": TEXT, "code": TEXT}, field=TEXT)
+def _describe(route: Route, operation: Operation) -> Schema:
+    name = route.endpoint.__name__.removesuffix("_")  # such as `list_`, which would hide a built-in
+    entry: Schema = {
+        "tags": [operation.tag],
+        "summary": name.replace("_", " ").title(),
+        "description": inspect.getdoc(route.endpoint),
+        "operationId": re.sub(r"\W", "_", f"{name}{route.path}_{route.method.lower()}"),
+        "parameters": list(_parameters(route, operation)),
+        "responses": _responses(route, operation),
+    }
+    if operation.body is not None:
+        entry["requestBody"] = {"required": True, "content": operation.body}
+    if not is_public(route.path):
+        entry["security"] = [{"token": []}]
+    return entry
+
+
+def _parameters(route: Route, operation: Operation) -> Iterator[Schema]:
+    for name in route.pattern.groupindex:
+        yield {"name": name, "in": "path", "required": True, **_PATH_PARAMETERS[name]}
+    for place, schemas in (("header", operation.headers), ("query", operation.query)):
+        for name, schema in schemas.items():
+            bare = dict(schema)
+            yield {
+                "name": name,
+                "in": place,
+                "description": bare.pop("description"),
+                "schema": bare,
+            }
+
+
+def _responses(route: Route, operation: Operation) -> Schema:
+    errors = {422, *operation.errors}
+    if not is_public(route.path):
+        errors.update((401, 403))
+    if "{name}" in route.path:
+        errors.add(404)
+    if operation.body is not None:
+        errors.update(BODY_ERRORS)
+    error = reference("Error") if has_error_codes(route.path) else object_schema({"error": TEXT})
+    responses: dict[int, Schema] = {operation.status: {"description": "Done."}}
+    if operation.answer is not None:
+        responses[operation.status]["content"] = operation.answer
+    for status in errors:
+        responses[status] = {"description": _MEANINGS[status], "content": json_content(error)}
+    for status, meaning in operation.other_statuses.items():
+        responses[status] = {"description": meaning}
+    return {str(status): responses[status] for status in sorted(responses)}

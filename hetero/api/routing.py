@@ -1,71 +1,98 @@
-"""Helpers for writing a route: its class, its access to the service, and client disconnects."""
+"""A route: a function from a request to a response, and a description of what it takes."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
-from fastapi import Request, Response
-from fastapi.routing import APIRoute
-from starlette.requests import ClientDisconnect
+from starlette.datastructures import QueryParams
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+from starlette.routing import compile_path
 
-from hetero.data import dump_json
+from hetero.api.request import Request
 from hetero.errors import InputError, did_you_mean
-from hetero.service.service import Service
 
-T = TypeVar("T")
+Schema = dict[str, Any]
+Endpoint = Callable[[Request], Awaitable[Response]]
 
-JSON = "application/json"
-WATCH_CLIENT_AFTER_SECONDS = 0.05
-
-_QUERY = "hetero.query"
 _QUERY_TYPES = {"boolean": (bool, "true or false"), "integer": (int, "a whole number")}
 
 
-class LeanRoute(APIRoute):
-    """Calls `async def endpoint(request) -> Response` directly.
+@dataclass(frozen=True)
+class Operation:
+    """What the OpenAPI document says of a route. The route refuses any key that `query` lacks.
 
-    FastAPI's dependency solving and validation cost more than a small model does. The route is
-    still in the OpenAPI document, with what its `openapi_extra` says.
+    `answer` and `body` have a schema for each media type, and `query` and `headers` one for each
+    name. `errors` needs only the statuses that do not follow from the path or from having a body.
     """
 
-    def get_route_handler(self) -> Callable[..., Any]:
-        return self.endpoint
+    tag: str | None  # with None, the document leaves the route out
+    answer: Schema | None
+    errors: tuple[int, ...] = ()
+    status: int = 200
+    body: Schema | None = None
+    query: Mapping[str, Schema] = field(default_factory=dict)
+    headers: Mapping[str, Schema] = field(default_factory=dict)
+    other_statuses: Mapping[int, str] = field(default_factory=dict)  # with their meanings
 
 
-class StrictRoute(LeanRoute):
-    """Takes only the query keys that its `openapi_extra` declares. `query_of` has their values."""
+class Route:
+    """A route with no `operation` is a page, which takes whatever query a link adds."""
 
-    def get_route_handler(self) -> Callable[..., Any]:
-        endpoint, parameters = self.endpoint, (self.openapi_extra or {}).get("parameters", ())
-        types = {key["name"]: key["schema"]["type"] for key in parameters if key["in"] == "query"}
-
-        async def handle(request: Request) -> Response:
-            if request.scope["query_string"]:
-                request.scope[_QUERY] = _parse_query(request, types)
-            return await endpoint(request)
-
-        return handle
+    def __init__(
+        self, method: str, path: str, endpoint: Endpoint, operation: Operation | None = None
+    ) -> None:
+        self.method = method
+        self.pattern, self.path, _ = compile_path(path)
+        self.endpoint = endpoint
+        self.operation = operation
 
 
-def query_of(request: Request) -> dict[str, Any]:
-    """The keys that the client gave, each with a value of its declared type."""
-    return request.scope.get(_QUERY, {})
+class Routes(list[Route]):
+    """The routes of one file."""
+
+    def add(
+        self, method: str, path: str, operation: Operation | None = None
+    ) -> Callable[[Endpoint], Endpoint]:
+        """A decorator. The function's name and docstring go into the OpenAPI document."""
+
+        def register(endpoint: Endpoint) -> Endpoint:
+            self.append(Route(method, path, endpoint, operation))
+            return endpoint
+
+        return register
 
 
-def _parse_query(request: Request, types: dict[str, str]) -> dict[str, Any]:
+def find_endpoint(routes: Iterable[Route], request: Request) -> Endpoint:
+    """That of the first route that fits. The request gets what its path and its query say."""
+    allowed = []
+    for route in routes:
+        if match := route.pattern.match(request.path):
+            request.route, request.path_params = route.path, match.groupdict()
+            if route.method == request.method:
+                if route.operation is not None and (query := request.scope["query_string"]):
+                    request.query = _parse_query(query, route.operation.query)
+                return route.endpoint
+            allowed.append(route.method)
+    if allowed:
+        raise HTTPException(405, headers={"Allow": ", ".join(dict.fromkeys(allowed))})
+    raise HTTPException(404)
+
+
+def _parse_query(query_string: bytes, schemas: Mapping[str, Schema]) -> dict[str, Any]:
     query: dict[str, Any] = {}
-    for key, text in request.query_params.multi_items():
-        if key not in types:
+    for key, text in QueryParams(query_string).multi_items():
+        if key not in schemas:
             key = key[:100]
-            known = f"; this route takes {', '.join(types) or 'none'}"
+            known = f"; this route takes {', '.join(schemas) or 'none'}"
             raise InputError(
-                f"the query has the unknown key {key!r}{did_you_mean(key, types) or known}", key
+                f"the query has the unknown key {key!r}{did_you_mean(key, schemas) or known}", key
             )
-        if types[key] == "array":
+        if schemas[key]["type"] == "array":
             query.setdefault(key, []).append(text)
             continue
-        kind, wanted = _QUERY_TYPES.get(types[key], (str, "a text"))
+        kind, wanted = _QUERY_TYPES.get(schemas[key]["type"], (str, "a text"))
         try:
             value: object = msgspec.convert(text, kind, strict=False)
         except msgspec.ValidationError:
@@ -73,51 +100,3 @@ def _parse_query(request: Request, types: dict[str, str]) -> dict[str, Any]:
         if query.setdefault(key, value) != value:
             raise InputError(f"the query has several values for '{key}'; give one", key)
     return query
-
-
-def service_of(request: Request) -> Service:
-    return request.app.state.service
-
-
-def header(request: Request, name: bytes) -> str | None:
-    """A header by its name in lower case, without the cost of building `request.headers`."""
-    for key, value in request.scope["headers"]:
-        if key == name:
-            return value.decode("latin-1")
-    return None
-
-
-def json_response(value: Any, status: int = 200) -> Response:
-    return Response(dump_json(value), status, media_type=JSON)
-
-
-async def unless_client_leaves(request: Request, work: Awaitable[T]) -> T:
-    """Await `work`, and cancel it if the client hangs up. The body must have been read.
-
-    Watching takes a task, so only requests that turn out to be slow get one.
-    """
-    loop = asyncio.get_running_loop()
-    handler = asyncio.current_task()
-    assert handler is not None
-    watcher: asyncio.Task[None] | None = None
-
-    async def cancel_on_disconnect() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-        handler.cancel()
-
-    def watch() -> None:
-        nonlocal watcher
-        watcher = loop.create_task(cancel_on_disconnect())
-
-    timer = loop.call_later(WATCH_CLIENT_AFTER_SECONDS, watch)
-    try:
-        return await work
-    except asyncio.CancelledError:
-        if watcher is not None and watcher.done() and handler.uncancel() == 0:
-            raise ClientDisconnect from None
-        raise
-    finally:
-        timer.cancel()
-        if watcher is not None:
-            watcher.cancel()

@@ -1,7 +1,7 @@
 import json
 from contextlib import contextmanager
 
-from fastapi.testclient import TestClient
+from starlette.testclient import TestClient
 
 from hetero.api.app import create_app
 from hetero.service.service import Service

@@ -1,1 +1,1 @@
-"""Reading bodies and writing replies: the parts that /v1, /v2 and the express lane share."""
+"""Reading bodies and encoding answers: the parts that /v1 and /v2 share."""

@@ -79,8 +79,8 @@ def decode_body(body: Text, decoder: "msgspec.json.Decoder[T]") -> T:
     shortened = b"".join([*parts, text[kept_to:]])
 
     def place_in_body(place: int) -> int:
-        before = (each for each in arrays if shortened.find(each, 0, place) >= 0)
-        return place + sum(len(arrays[each]) - len(each) for each in before)
+        before = (mark for mark in arrays if shortened.find(mark, 0, place) >= 0)
+        return place + sum(len(arrays[mark]) - len(mark) for mark in before)
 
     return _put_back(decode_json(shortened, decoder, place_in_body), arrays)
 
@@ -155,7 +155,7 @@ def _put_back(value: Any, arrays: dict[bytes, msgspec.Raw]) -> Any:
     if isinstance(value, msgspec.Raw):
         return arrays.get(bytes(value), value)
     if isinstance(value, msgspec.Struct):
-        return type(value)(*[_put_back(each, arrays) for each in msgspec.structs.astuple(value)])
+        return type(value)(*[_put_back(part, arrays) for part in msgspec.structs.astuple(value)])
     if isinstance(value, dict):
-        return {key: _put_back(each, arrays) for key, each in value.items()}
-    return [_put_back(each, arrays) for each in value] if isinstance(value, list) else value
+        return {key: _put_back(part, arrays) for key, part in value.items()}
+    return [_put_back(part, arrays) for part in value] if isinstance(value, list) else value

@@ -17,9 +17,6 @@ from hetero.data.input_errors import input_error
 AdmitTexts = Callable[[str, int], None]
 """Takes an input's name and its number of texts before they are made, and may refuse them."""
 
-TEXT_OVERHEAD_BYTES = 64
-"""What Python takes for a text besides its characters."""
-
 _RUN_LENGTH = 1024
 _OPENING = re.compile(rb"\[\s*+")
 _TEXT = msgspec.json.Decoder(str)
@@ -52,7 +49,7 @@ def files_from_base64(name: str, texts: Iterable[Any]) -> list[bytes]:
     for index, text in enumerate(texts):
         try:
             files.append(base64.b64decode(text.replace("\n", "").replace("\r", ""), validate=True))
-        except ValueError:
+        except (ValueError, AttributeError):  # the latter for a null
             raise input_error(
                 name,
                 f"has {text!r:.60} at [{index}], which is not base64; send the file's contents in "

@@ -33,9 +33,8 @@ def inputs_from_form(
         if declared.dtype == "bytes":
             inputs[name] = conform(name, declared, parts)
         elif declared.is_written_as_text:
-            inputs[name] = conform_written(
-                name, declared, [decode(e, f"field '{name}'") for e in parts]
-            )
+            texts = [decode(part, f"field '{name}'") for part in parts]
+            inputs[name] = conform_written(name, declared, texts)
         else:
             inputs[name] = _tensor(name, declared, parts, max_depth)
     return inputs

@@ -1,72 +1,53 @@
-"""The server's log on stderr: one line an event, as JSON or text, with the request's id."""
+"""The server's log on stderr: one line an event, as JSON or text, with the request's id.
+
+Lines pass through a queue to a thread, so that a reader of stderr that falls behind holds up no
+request. The oldest lines are lost instead, as are those that stderr refuses. They are counted, and
+the log says so when it can.
+"""
 
 import atexit
 import logging
 import os
 import select
 import threading
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
+from logging.handlers import QueueHandler
 from queue import Empty, SimpleQueue
 from typing import Any
 
 import msgspec
 
 Event = dict[str, Any]
-Render = Callable[[Sequence[Any]], bytes]
-"""Gives a line for each event."""
+"""It starts with `time`, `level`, `logger` and `message`."""
 
 current_request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 _STDERR = 2
-_WRITE_EVERY_SECONDS = 0.05
 _FLUSH_SECONDS = 1.0
 _MOST_UNWRITTEN = 100_000
-_LEVEL_NAMES = {logging.DEBUG: "debug", logging.INFO: "info", logging.WARNING: "warning"}
 
 
 def configure_logging(level: str, log_format: str = "json") -> None:
     """Other libraries, uvicorn among them, log only warnings and errors."""
-    render = msgspec.json.Encoder().encode_lines if log_format == "json" else _as_text
     threshold = logging.getLevelNamesMapping()[level.upper()]
-    logging.basicConfig(level=max(threshold, logging.WARNING), handlers=[_Handler()], force=True)
+    logging.basicConfig(level=max(threshold, logging.WARNING), handlers=[log_writer], force=True)
     logging.getLogger("hetero").setLevel(threshold)
     logging.captureWarnings(True)
-    log_writer.start(threshold, render)
+    log_writer.start(msgspec.json.encode if log_format == "json" else _as_text)
 
 
-class RequestEntry(msgspec.Struct, gc=False):
-    """One request, as the log has it and the metrics count it."""
+class LogWriter(QueueHandler):
+    """Queues each record as a finished line, and writes the queue from a thread."""
 
-    time: datetime
-    level: str
-    logger: str
-    message: str
-    request_id: str
-    method: str
-    route: str
-    path: str
-    pipeline: str
-    status: int
-    duration_ms: float
-    client: str | None
-
-
-class LogWriter:
-    """Writes every line, in batches, from a thread.
-
-    The `logging` module and a write for each line would cost a tenth of a small request, and a
-    reader of stderr that falls behind would stop the event loop. Here the oldest lines are lost
-    instead, as are those that stderr refuses. They are counted, and the log says so when it can.
-    """
+    queue: SimpleQueue[Any]
 
     def __init__(self) -> None:
-        self._levels: set[str] = set()
-        self._unwritten: deque[RequestEntry | Event] = deque(maxlen=_MOST_UNWRITTEN)
-        self._wakeups: SimpleQueue[threading.Event | None] = SimpleQueue()
+        super().__init__(SimpleQueue())
+        self._render: Callable[[Event], bytes] = msgspec.json.encode
+        self._thread = threading.Thread(target=self._write_forever, name="hetero-log", daemon=True)
         self._dropped = 0  # because the queue was full
         self._failed = 0  # because a write failed
         self._reported = 0
@@ -77,56 +58,64 @@ class LogWriter:
     def lost(self) -> int:
         return self._dropped + self._failed
 
-    def start(self, threshold: int, render: Render) -> None:
-        self._levels = {name for level, name in _LEVEL_NAMES.items() if level >= threshold}
-        threading.Thread(target=self._run, args=(render,), name="hetero-log", daemon=True).start()
+    def start(self, render: Callable[[Event], bytes]) -> None:
+        self._render = render
+        self._thread.start()
         atexit.register(self.flush)
 
-    def add(self, entries: list[RequestEntry]) -> None:
-        self._append([entry for entry in entries if entry.level in self._levels])
+    def prepare(self, record: logging.LogRecord) -> Event:
+        event = {
+            "time": datetime.fromtimestamp(record.created, UTC),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": _as_utf8(record.getMessage()),
+        }
+        if request_id := current_request_id.get():
+            event["request_id"] = request_id
+        if record.exc_info:
+            event["traceback"] = _as_utf8(logging.Formatter().formatException(record.exc_info))
+        return event
 
-    def add_urgent(self, event: Event) -> None:
-        """Wake the thread now, since the event may be the last before a crash."""
-        self._append([event])
-        if self._wakeups.empty():
-            self._wakeups.put(None)
+    def enqueue(self, event: Any) -> None:
+        if self.queue.qsize() >= _MOST_UNWRITTEN:
+            with suppress(Empty):
+                self.queue.get_nowait()
+                self._dropped += 1
+        self.queue.put(self._render(event) + b"\n")
 
     def flush(self) -> None:
         """Wait until all is written, unless stderr takes too long."""
-        self._wakeups.put(written := threading.Event())
-        written.wait(_FLUSH_SECONDS)
+        if self._thread.is_alive():
+            self.queue.put(written := threading.Event())
+            written.wait(_FLUSH_SECONDS)
 
-    def _append(self, events: Sequence[RequestEntry | Event]) -> None:
-        self._dropped += max(len(self._unwritten) + len(events) - _MOST_UNWRITTEN, 0)
-        self._unwritten.extend(events)
-
-    def _run(self, render: Render) -> None:
+    def _write_forever(self) -> None:
         while True:
-            written = None
+            items = [self.queue.get()]
             with suppress(Empty):
-                written = self._wakeups.get(timeout=_WRITE_EVERY_SECONDS)
-            events = [self._unwritten.popleft() for _ in range(len(self._unwritten))]
-            lost = self.lost
+                while True:
+                    items.append(self.queue.get_nowait())
+            lines = [item for item in items if isinstance(item, bytes)]
             try:
-                if lost > self._reported:
-                    self._write(render([self._notice_of_loss(lost - self._reported)]))
-                    self._reported, self._failure = lost, ""
-                self._write(render(events))
-            except Exception as error:  # whatever it is, later lines must have their chance
-                self._failed += len(events)
+                self._report_loss()
+                self._write(b"".join(lines))
+            except OSError as error:
+                self._failed += len(lines)
                 self._failure = self._failure or f"{type(error).__name__}: {error}"
-            if written is not None:
-                written.set()
+            for item in items:
+                if isinstance(item, threading.Event):
+                    item.set()
 
-    def _notice_of_loss(self, count: int) -> Event:
-        cause = self._failure or "the reader of stderr fell behind"
-        return {
-            "time": datetime.now(UTC),
-            "level": "error",
-            "logger": __name__,
-            "message": f"up to {count:,} lines of this log were lost ({cause}); "
-            "see that stderr is read, or that its disk has room",
-        }
+    def _report_loss(self) -> None:
+        if (lost := self.lost) > self._reported:
+            cause = self._failure or "the reader of stderr fell behind"
+            message = (
+                f"up to {lost - self._reported:,} lines of this log were lost ({cause}); "
+                "see that stderr is read, or that its disk has room"
+            )
+            notice = logging.LogRecord(__name__, logging.ERROR, "", 0, message, None, None)
+            self._write(self._render(self.prepare(notice)) + b"\n")
+            self._reported, self._failure = lost, ""
 
     def _write(self, lines: bytes) -> None:
         """Not through sys.stderr, whose lock this thread could hold as the interpreter exits."""
@@ -143,40 +132,7 @@ class LogWriter:
 log_writer = LogWriter()
 
 
-class _Handler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            log_writer.add_urgent(self._event_of(record))
-        except Exception:  # such as arguments that do not fit the message
-            self.handleError(record)
-
-    def flush(self) -> None:
-        log_writer.flush()
-
-    def _event_of(self, record: logging.LogRecord) -> Event:
-        texts = {
-            "level": record.levelname.lower(),
-            "logger": record.name,
-            "message": record.getMessage(),
-            "request_id": current_request_id.get(),
-            "traceback": logging.Formatter().formatException(record.exc_info)
-            if record.exc_info
-            else None,
-        }
-        event: Event = {"time": datetime.fromtimestamp(record.created, UTC)}
-        # A message may quote a client's lone surrogate, which is not UTF-8.
-        event |= {
-            key: text.encode(errors="replace").decode() for key, text in texts.items() if text
-        }
-        return event
-
-
-def _as_text(events: Sequence[Event | RequestEntry]) -> bytes:
-    fields = (each if isinstance(each, dict) else msgspec.structs.asdict(each) for each in events)
-    return "".join(map(_line_of_text, fields)).encode()
-
-
-def _line_of_text(event: Event) -> str:
+def _as_text(event: Event) -> bytes:
     """Line breaks and control characters are escaped, so that a client cannot forge a line."""
     moment, level, message = event.pop("time"), event.pop("level"), event.pop("message")
     traceback = event.pop("traceback", None)
@@ -184,4 +140,9 @@ def _line_of_text(event: Event) -> str:
     parts = [f"{moment.astimezone():%H:%M:%S}", f"{level:7}", message]
     parts += [f"{key}={value}" for key, value in event.items()]
     line = " ".join(part if part.isprintable() else repr(part) for part in parts)
-    return f"{line}\n{traceback}\n" if traceback else f"{line}\n"
+    return (f"{line}\n{traceback}" if traceback else line).encode()
+
+
+def _as_utf8(text: str) -> str:
+    """A message may quote a client's lone surrogate, which is not UTF-8."""
+    return text.encode(errors="replace").decode()

@@ -1,11 +1,8 @@
-"""Prometheus metrics, put together at each scrape from totals that are kept anyway."""
+"""Prometheus metrics. Those of pipelines are made at each scrape, from totals kept anyway."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from fastapi import APIRouter, Request, Response
-from fastapi.responses import PlainTextResponse
 from prometheus_client import PROCESS_COLLECTOR, generate_latest
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -15,57 +12,37 @@ from prometheus_client.core import (
 )
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from hetero.api.monitoring.logs import log_writer
-from hetero.api.monitoring.pipeline_stats import PipelineStats, collect_pipeline_stats
-from hetero.api.monitoring.request_stats import LATENCY_BOUNDS, RequestStats, Series
-from hetero.api.openapi import ACCESS_ERRORS, TEXT, operation
-from hetero.api.routing import StrictRoute, service_of
+from hetero.api.monitoring.status import PipelineStats, collect_pipeline_stats
+from hetero.api.openapi import TEXT
+from hetero.api.replies import Reply
+from hetero.api.request import Request
+from hetero.api.routing import Operation, Routes
 
-BATCH_BOUNDS = tuple(2**power for power in range(13))
+BATCH_BOUNDS = tuple(2.0**power for power in range(13))
 
-router = APIRouter(route_class=StrictRoute, tags=["monitoring"])
+routes = Routes()
 
 
-@router.get(
-    "/metrics",
-    response_class=PlainTextResponse,
-    openapi_extra=operation({"text/plain": {"schema": TEXT}}, *ACCESS_ERRORS),
-)
-async def metrics(request: Request) -> Response:
+@routes.add("GET", "/metrics", Operation("monitoring", {"text/plain": {"schema": TEXT}}))
+async def metrics(request: Request) -> Reply:
     """Requests, queues, batches, stages, links and workers, in Prometheus's text format."""
-    request.app.state.recorder.flush()
-    scrape = _Scrape(
-        request.app.state.request_stats, await collect_pipeline_stats(service_of(request))
-    )
-    return Response(generate_latest(scrape), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    pipelines = await collect_pipeline_stats(request.service)
+    families = request.scope["app"].request_stats.collect()
+    for families_of in (_pipelines, _batches, _stages, _links, _workers):
+        families += families_of(pipelines)
+    families.append(CounterMetricFamily("hetero_log_lines_lost", "Never written.", log_writer.lost))
+    families += PROCESS_COLLECTOR.collect()
+    return Reply([generate_latest(_Scrape(families))], CONTENT_TYPE_PLAIN_0_0_4)
 
 
 class _Scrape(Collector):
-    def __init__(self, request_stats: RequestStats, pipelines: list[PipelineStats]) -> None:
-        self._request_stats = request_stats
-        self._pipeline_stats = pipelines
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
 
-    def collect(self) -> Iterator[Metric]:
-        yield from _requests(self._request_stats)
-        for families in (_pipelines, _batches, _stages, _links, _workers):
-            yield from families(self._pipeline_stats)
-        yield CounterMetricFamily("hetero_log_lines_lost", "Never written.", log_writer.lost)
-        yield from PROCESS_COLLECTOR.collect()
-
-
-def _requests(request_stats: RequestStats) -> list[Metric]:
-    labels = Series._fields
-    requests = CounterMetricFamily("hetero_requests", "HTTP requests served.", labels=labels)
-    durations = HistogramMetricFamily(
-        "hetero_request_duration_seconds", "Latency, from headers in to body out.", labels=labels
-    )
-    for series, latencies in request_stats.latencies().items():
-        values = list(map(str, series))
-        requests.add_metric(values, sum(latencies.counts))
-        durations.add_metric(values, _buckets(LATENCY_BOUNDS, latencies.counts), latencies.seconds)
-    return [requests, durations]
+    def collect(self) -> list[Metric]:
+        return self._families
 
 
 def _pipelines(pipelines: list[PipelineStats]) -> list[Metric]:
@@ -90,7 +67,8 @@ def _batches(pipelines: list[PipelineStats]) -> list[Metric]:
         for rows, runs in served.usage.batches.items():
             counts[bisect_left(BATCH_BOUNDS, rows)] += runs
             all_rows += rows * runs
-        sizes.add_metric([served.name], _buckets(BATCH_BOUNDS, counts), all_rows)
+        buckets = zip([*map(str, BATCH_BOUNDS), "+Inf"], accumulate(counts), strict=True)
+        sizes.add_metric([served.name], list(buckets), all_rows)
     return [sizes]
 
 
@@ -133,7 +111,3 @@ def _workers(pipelines: list[PipelineStats]) -> list[Metric]:
             for address, size in statistics.memory.items():
                 memory.add_metric([served.name, address], size)
     return [memory, restarts]
-
-
-def _buckets(bounds: Sequence[float], counts: Sequence[int]) -> list[tuple[str, float]]:
-    return list(zip([*map(floatToGoString, bounds), "+Inf"], accumulate(counts), strict=True))

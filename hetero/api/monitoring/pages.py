@@ -7,16 +7,16 @@ and its script asks for the token and fetches what there is to show.
 import asyncio
 from pathlib import Path
 
-from fastapi import APIRouter, FastAPI, Request, Response
-from fastapi.responses import HTMLResponse
-from fastapi.staticfiles import StaticFiles
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from starlette.responses import Response
+from starlette.staticfiles import StaticFiles
 
 from hetero import __version__
 from hetero.actors.head_watch import head
 from hetero.api.monitoring import status
-from hetero.api.monitoring.pipeline_stats import collect_pipeline_stats
-from hetero.api.routing import LeanRoute, service_of
+from hetero.api.replies import Reply
+from hetero.api.request import Request
+from hetero.api.routing import Routes
 
 _HERE = Path(__file__).parent
 _HEADERS = {
@@ -36,40 +36,42 @@ _templates = Environment(
 _templates.globals |= {"version": __version__, "head": head}
 _templates.filters |= {"duration": status.duration}
 
-router = APIRouter(route_class=LeanRoute, include_in_schema=False)
+# fastapi-offline is here for the Swagger UI that it ships.
+_static_files = StaticFiles(directory=_HERE / "static", packages=[("fastapi_offline", "static")])
+
+routes = Routes()
 
 
-def mount_static_files(app: FastAPI) -> None:
-    # fastapi-offline is here for the Swagger UI that it ships.
-    files = StaticFiles(directory=_HERE / "static", packages=[("fastapi_offline", "static")])
-    app.mount("/static", files)
-
-
-@router.get("/")
-async def status_page(request: Request) -> Response:
-    is_open = service_of(request).settings.token is None
+@routes.add("GET", "/")
+async def status_page(request: Request) -> Reply:
+    is_open = request.service.settings.token is None
     return await _render("status.html", pipelines=await _statuses(request) if is_open else None)
 
 
-@router.get("/status")
-async def status_content(request: Request) -> Response:
+@routes.add("GET", "/status")
+async def status_content(request: Request) -> Reply:
     return await _render("pipelines.html", pipelines=await _statuses(request))
 
 
-@router.get("/docs")
-async def documentation(request: Request) -> Response:
+@routes.add("GET", "/docs")
+async def documentation(request: Request) -> Reply:
     return await _render("docs.html")
 
 
+@routes.add("GET", "/static/{file:path}")
+@routes.add("HEAD", "/static/{file:path}")
+async def static_file(request: Request) -> Response:
+    path = _static_files.get_path({**request.scope, "root_path": "/static"})
+    return await _static_files.get_response(path, request.scope)
+
+
 async def _statuses(request: Request) -> list[status.PipelineStatus]:
-    pipelines = await collect_pipeline_stats(service_of(request))
-    request.app.state.recorder.flush()
-    return [
-        status.status_of_pipeline(stats, request.app.state.request_stats) for stats in pipelines
-    ]
+    pipelines = await status.collect_pipeline_stats(request.service)
+    request_stats = request.scope["app"].request_stats
+    return [status.status_of_pipeline(stats, request_stats) for stats in pipelines]
 
 
-async def _render(template: str, **values: object) -> Response:
+async def _render(template: str, **values: object) -> Reply:
     """In a thread, since drawing a large plan takes many requests' worth of time."""
     page = await asyncio.to_thread(lambda: _templates.get_template(template).render(values))
-    return HTMLResponse(page.encode(errors="replace"), headers=_HEADERS)
+    return Reply([page.encode(errors="replace")], "text/html; charset=utf-8", headers=_HEADERS)

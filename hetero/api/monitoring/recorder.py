@@ -1,76 +1,66 @@
 """Passes finished requests to the metrics and the log."""
 
 import asyncio
-import itertools
-import secrets
+import logging
 import time
 from datetime import UTC, datetime
 
-from msgspec import Struct
-
-from hetero.api.monitoring.logs import RequestEntry, log_writer
+from hetero.api.access import HEALTH_CHECKS
+from hetero.api.monitoring.logs import log_writer
 from hetero.api.monitoring.request_stats import RequestStats
+from hetero.api.request import Request
 
-_FLUSH_SECONDS = 0.05
+logger = logging.getLogger("hetero.requests")
 
-
-class RequestLabels(Struct, frozen=True, gc=False):
-    """`route` is the template that matched, such as `/v1/pipelines/{name}/run`."""
-
-    method: str
-    route: str
-    path: str
-    pipeline: str
-    is_routine: bool = False  # such as a health check that passed: logged at debug level
+_LEVEL_NAMES = {logging.DEBUG: "debug", logging.INFO: "info", logging.WARNING: "warning"}
+_POLLED_PATHS = HEALTH_CHECKS | {"/metrics", "/status"}
+_MOST_LOGGED_CHARACTERS = 256  # the log may have to hold very many lines
 
 
-FinishedRequest = tuple[RequestLabels, bytes, int, float, float, tuple[str, int] | None]
-"""The labels, id, status, start and end by `time.monotonic()`, and the client's address."""
+class Recorder:
+    """Records together the requests that end in one pass of the event loop.
 
-
-class RequestRecorder:
-    """Buffers requests for a moment: counting and logging many at once is far cheaper.
-
-    Use it on the event loop only. `new_id` gives an id for a request whose client sent none.
+    That costs far less than recording each in the midst of its own work, and wakes the log's
+    thread only once.
     """
 
-    def __init__(self, request_stats: RequestStats) -> None:
-        self._request_stats = request_stats
-        self._buffer: list[FinishedRequest] = []
-        self._has_timer = False
-        pattern = secrets.token_hex(4).encode() + b"-%08x"
-        self.new_id = map(pattern.__mod__, itertools.count(1)).__next__
+    def __init__(self, stats: RequestStats) -> None:
+        self._stats = stats
+        self._finished: list[tuple[Request, int, float]] = []
 
-    def record(self, request: FinishedRequest) -> None:
-        if not self._has_timer:
-            self._has_timer = True
-            asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self._flush_on_timer)
-        self._buffer.append(request)
+    def add(self, request: Request, status: int) -> None:
+        if not self._finished:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._finished.append((request, status, time.monotonic() - request.started))
 
-    def flush(self) -> None:
-        """Count and log what is buffered. Call it before reading the metrics."""
-        requests, self._buffer = self._buffer, []
-        to_wall_clock = time.time() - time.monotonic()
-        entries = [
-            RequestEntry(
-                datetime.fromtimestamp(ended + to_wall_clock, UTC),
-                "warning" if status >= 500 else "debug" if labels.is_routine else "info",
-                "hetero.requests",
-                "request",
-                request_id.decode(),
-                labels.method,
-                labels.route,
-                labels.path,
-                labels.pipeline,
-                status,
-                int((ended - started) * 1e6) / 1000,
-                client and client[0],
-            )
-            for labels, request_id, status, started, ended, client in requests
-        ]
-        self._request_stats.count(entries)
-        log_writer.add(entries)
+    def _flush(self) -> None:
+        finished, self._finished = self._finished, []
+        for request, status, seconds in finished:
+            pipeline = request.path_params.get("name", "")
+            self._stats.count(request.method, request.route, pipeline, status, seconds)
+        for request, status, seconds in finished:
+            _log(request, status, seconds)
 
-    def _flush_on_timer(self) -> None:
-        self._has_timer = False
-        self.flush()
+
+def _log(request: Request, status: int, seconds: float) -> None:
+    """Straight into the log's queue: a `LogRecord` would add a fifth to a small request."""
+    is_routine = request.path in _POLLED_PATHS and status == 200 and not request.has_clients_id
+    level = logging.WARNING if status >= 500 else logging.DEBUG if is_routine else logging.INFO
+    if not logger.isEnabledFor(level):
+        return
+    client = request.scope.get("client")
+    event = {
+        "time": datetime.now(UTC),
+        "level": _LEVEL_NAMES[level],
+        "logger": logger.name,
+        "message": "request",
+        "request_id": request.id,
+        "method": request.method,
+        "route": request.route,
+        "path": request.path[:_MOST_LOGGED_CHARACTERS],
+        "pipeline": request.path_params.get("name", "")[:_MOST_LOGGED_CHARACTERS],
+        "status": status,
+        "duration_ms": round(seconds * 1000, 3),
+        "client": client and client[0],
+    }
+    log_writer.enqueue(event)

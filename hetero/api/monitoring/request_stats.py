@@ -1,19 +1,14 @@
-"""Counts of the HTTP requests served, cheap enough to keep for every one."""
+"""Counts of HTTP requests: totals for Prometheus, and recent figures for the status page."""
 
 import time
-from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from http import HTTPMethod
-from itertools import groupby, repeat
-from operator import attrgetter
-from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Any
 
-from hetero.api.monitoring.logs import RequestEntry
+import prometheus_client
+
 from hetero.service.service import Service
-from hetero.service.usage import Usage
 from hetero.transport.meter import RECENT_SECONDS
 
 LATENCY_BOUNDS = (
@@ -21,25 +16,8 @@ LATENCY_BOUNDS = (
     *(1.0, 2.5, 5.0, 10.0, 30.0, 60.0),
 )
 _MOST_RECENT_REQUESTS = 4096
-_LABELS = attrgetter("method", "route", "pipeline", "status")
+_LABELS = ("method", "route", "pipeline", "status")
 _METHODS = frozenset(method.value for method in HTTPMethod)
-
-
-class Series(NamedTuple):
-    """Every label is from a fixed set or names a pipeline, so that clients cannot add series."""
-
-    method: str
-    route: str
-    pipeline: str
-    status: int
-
-
-@dataclass(slots=True)
-class Latencies:
-    """`counts` has an entry for each of `LATENCY_BOUNDS`, and one for what is slower."""
-
-    counts: list[int] = field(default_factory=lambda: [0] * (len(LATENCY_BOUNDS) + 1))
-    seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -53,50 +31,53 @@ class RecentRequests:
     errors: Counter[int] = field(default_factory=Counter)
 
 
-class _Counts:
-    def __init__(self) -> None:
-        self.latencies: defaultdict[Series, Latencies] = defaultdict(Latencies)
-        # When each ended, its seconds and its status.
-        self.recent: deque[tuple[float, float, int]] = deque(maxlen=_MOST_RECENT_REQUESTS)
-
-
 class RequestStats:
-    """Latency histograms, for the event loop only. prometheus_client's own would take locks."""
+    """Every label is from a fixed set or names a pipeline, so that clients cannot add series."""
 
     def __init__(self, service: Service) -> None:
+        prometheus_client.disable_created_metrics()
         self._service = service
-        self._of_no_pipeline = _Counts()
-        self._by_usage: WeakKeyDictionary[Usage, _Counts] = WeakKeyDictionary()
+        self._requests = prometheus_client.Counter(
+            "hetero_requests", "HTTP requests served.", _LABELS, registry=None
+        )
+        self._durations = prometheus_client.Histogram(
+            "hetero_request_duration_seconds",
+            "Latency, from headers in to body out.",
+            _LABELS,
+            buckets=LATENCY_BOUNDS,
+            registry=None,
+        )
+        # Looking a series up by its labels costs more than counting in it.
+        self._series: dict[tuple[str, str, str, int], tuple[Any, Any]] = {}
+        # For each pipeline that has series: when each request ended, its seconds and its status.
+        self._recent: dict[str, deque[tuple[float, float, int]]] = defaultdict(
+            lambda: deque(maxlen=_MOST_RECENT_REQUESTS)
+        )
 
-    def count(self, entries: list[RequestEntry]) -> None:
-        for (method, route, name, status), alike in groupby(entries, _LABELS):
-            served = self._service.pipelines.get(name)
-            counts = self._counts_of(served.usage) if served else self._of_no_pipeline
-            # Entries come late, so some may be those of a deleted pipeline of this name.
-            since = datetime.fromtimestamp(served.usage.created if served else 0, UTC)
-            durations = [entry.duration_ms / 1000 for entry in alike if entry.time >= since]
-            if not durations:
-                continue
-            method = method if method in _METHODS else "other"
-            latencies = counts.latencies[Series(method, route, name if served else "", status)]
-            for seconds in durations:
-                latencies.counts[bisect_left(LATENCY_BOUNDS, seconds)] += 1
-            latencies.seconds += sum(durations)
-            if served and method == "POST":
-                counts.recent += zip(repeat(time.monotonic()), durations, repeat(status))
+    def count(self, method: str, route: str, pipeline: str, status: int, seconds: float) -> None:
+        """A request that names a pipeline which is gone, as its DELETE does, removes its series."""
+        if pipeline in self._service.pipelines:
+            recent = self._recent[pipeline]
+            if method == "POST":
+                recent.append((time.monotonic(), seconds, status))
+        else:
+            self._forget(pipeline)
+            pipeline = ""
+        labels = method if method in _METHODS else "other", route, pipeline, status
+        if labels not in self._series:
+            self._series[labels] = self._requests.labels(*labels), self._durations.labels(*labels)
+        requests, durations = self._series[labels]
+        requests.inc()
+        durations.observe(seconds)
 
-    def latencies(self) -> dict[Series, Latencies]:
-        latencies = dict(self._of_no_pipeline.latencies)
-        for served in self._service.pipelines.values():
-            latencies |= self._counts_of(served.usage).latencies
-        return latencies
+    def collect(self) -> list[prometheus_client.Metric]:
+        return [*self._requests.collect(), *self._durations.collect()]
 
-    def recent(self, usage: Usage) -> RecentRequests:
+    def recent(self, pipeline: str) -> RecentRequests:
         """The requests to compute that ended in the last `RECENT_SECONDS`."""
         now = time.monotonic()
-        requests = [
-            ended for ended in self._counts_of(usage).recent if now - ended[0] < RECENT_SECONDS
-        ]
+        kept = self._recent.get(pipeline, ())
+        requests = [request for request in kept if now - request[0] < RECENT_SECONDS]
         if not requests:
             return RecentRequests()
         span = now - requests[0][0] if len(requests) == _MOST_RECENT_REQUESTS else RECENT_SECONDS
@@ -107,7 +88,8 @@ class RequestStats:
             len(requests) / span, median, p99, errors.total() / len(requests), errors
         )
 
-    def _counts_of(self, usage: Usage) -> _Counts:
-        if usage not in self._by_usage:
-            self._by_usage[usage] = _Counts()
-        return self._by_usage[usage]
+    def _forget(self, pipeline: str) -> None:
+        if self._recent.pop(pipeline, None) is not None:
+            self._series.clear()
+            self._requests.remove_by_labels({"pipeline": pipeline})
+            self._durations.remove_by_labels({"pipeline": pipeline})

@@ -1,19 +1,30 @@
-"""What the status page shows of one pipeline, copied on the event loop for a thread to draw."""
+"""What the workers report of each pipeline, and what the status page shows of it."""
 
+import asyncio
 from dataclasses import dataclass
 from itertools import product
 
-from hetero.api.monitoring.pipeline_stats import PipelineStats
 from hetero.api.monitoring.request_stats import RecentRequests, RequestStats
 from hetero.runtime.statistics import LinkTotals, Statistics
 from hetero.scheduler import to_svg
 from hetero.scheduler.plan import CALLER, Plan
+from hetero.service.served_pipeline import ServedPipeline
+from hetero.service.service import Service
 from hetero.transport.transport import CALLER_ADDRESS
+
+PipelineStats = tuple[ServedPipeline, Statistics | None]
+"""A pipeline that could not start has no statistics."""
+
+
+async def collect_pipeline_stats(service: Service) -> list[PipelineStats]:
+    pipelines = list(service.pipelines.values())
+    statistics = await asyncio.gather(*(served.statistics() for served in pipelines))
+    return list(zip(pipelines, statistics, strict=True))
 
 
 @dataclass(frozen=True)
 class PipelineStatus:
-    """`plan` and `statistics` are None for a pipeline that could not start."""
+    """Copied on the event loop, for a thread to draw. Only a pipeline that started has a `plan`."""
 
     name: str
     state: str
@@ -55,7 +66,7 @@ class PipelineStatus:
 
 
 def status_of_pipeline(stats: PipelineStats, request_stats: RequestStats) -> PipelineStatus:
-    served = stats.served
+    served, statistics = stats
     return PipelineStatus(
         name=served.name,
         state=served.state,
@@ -63,9 +74,9 @@ def status_of_pipeline(stats: PipelineStats, request_stats: RequestStats) -> Pip
         step=served.step,
         queue_length=served.queue_length,
         mean_batch=served.usage.recent_batches.tally().mean,
-        recent=request_stats.recent(served.usage),
+        recent=request_stats.recent(served.name),
         plan=None if served.pipeline is None else served.pipeline.plan,
-        statistics=stats.statistics,
+        statistics=statistics,
     )
 
 

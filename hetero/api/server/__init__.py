@@ -1,1 +1,1 @@
-"""Below the application: the process, its HTTP connections and the express lane."""
+"""Below the application: the process and its HTTP connections."""

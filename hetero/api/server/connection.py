@@ -1,11 +1,15 @@
-"""uvicorn's HTTP connection, with bounds on the time and the memory that a client can take."""
+"""uvicorn's HTTP connection, with bounds on the time and the memory that a client can take.
+
+uvicorn has no such bounds, and no public way to add them. This file builds on its private names,
+and so pyproject.toml bounds its version.
+"""
 
 import asyncio
 import logging
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Literal
 
-import orjson
+import msgspec
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import (
     STATUS_LINE,
@@ -13,20 +17,24 @@ from uvicorn.protocols.http.httptools_impl import (
     RequestResponseCycle,
 )
 
-from hetero.api.codecs.bodies import BODY_ERROR
-from hetero.api.middleware.budgets import Budget
-from hetero.api.server.send_queue import SendQueue
+from hetero.api.request import BODY_ERROR, CLIENT_LEFT, TASK_TO_CANCEL
+from hetero.api.server.transport import MeteredTransport
 from hetero.errors import HeteroError, TooLargeError, UnreadableError
+from hetero.service.settings import SMALL_BYTES
 
 logger = logging.getLogger(__name__)
 
 MAX_HEAD_BYTES = 64 * 1024
 MIN_BYTES_PER_SECOND = 4096
+IDLE_SECONDS = 75  # longer than proxies and clients keep their connections, so they close first
 CHECK_SECONDS = 0.25
 
 _MIN_STALL_SECONDS = 2.0  # a network's own hiccups must not count, however short the deadline
 _LINGER_SECONDS = 1.0  # an idle client never answers the end of TLS, and would hold up a stop
 _PARSED_BYTES = 16 * 1024  # at a time, since a parsed head may take a hundred times its size
+
+_Expecting = Literal["request", "head", "body", "nothing"]
+"""What the client has yet to send. Between a whole request and the next byte, it owes nothing."""
 
 
 def watch_for_stalls(connections: Collection[Any]) -> None:
@@ -65,120 +73,100 @@ class _BoundedFlowControl(FlowControl):
 
 
 class BoundedConnection(HttpToolsProtocol):
-    """Serves one request at a time, and the next only once the last answer has left.
+    """Closes the connection if a head is too long, or if the client sends or reads too slowly.
 
-    It closes the connection if the head is too long, or if the client sends or reads too slowly.
+    Requests that are sent ahead wait in the network until the one before has been answered.
     """
 
-    # With these beside uvicorn's own, Python would give each connection a slower kind of dict.
-    __slots__ = (
-        *("_answers", "_download", "_stall_seconds", "_running", "_sending", "_upload"),
-        *("_body_left", "_head_bytes", "_is_answer_leaving", "_is_in_body", "_received"),
-        *("_expects_data", "_is_parsing", "_lingered"),
-    )
-
     flow: _BoundedFlowControl
+    transport: MeteredTransport  # type: ignore[assignment]
 
-    def __init__(self, deadline: float, answers: Budget, **arguments: Any) -> None:
+    def __init__(self, deadline: float, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._stall_seconds = max(deadline, _MIN_STALL_SECONDS)
-        self._answers = answers
         self._upload, self._download = RateMonitor(), RateMonitor()
-        self._lingered = 0.0
-        self._received = 0
+        self._idle_seconds = self._lingered_seconds = 0.0
+        self._received_bytes = 0
         self._head_bytes = 0
-        self._body_left = 0
-        self._expects_data = True
-        self._is_parsing = False
-        self._is_in_body = False
-        self._is_answer_leaving = False
+        self._expecting: _Expecting = "request"
+        # uvicorn's `cycle` is the request parsed last, which may be waiting behind this one.
         self._running: RequestResponseCycle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self._sending = SendQueue(transport, self._answers)
-        super().connection_made(self._sending)  # type: ignore[arg-type]
+        transport.set_write_buffer_limits(SMALL_BYTES)
+        super().connection_made(MeteredTransport(transport))  # type: ignore[arg-type]
         self.flow = _BoundedFlowControl(transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._sending.discard()
-        self._unset_keepalive_if_required()
         self.flow.unparsed = b""
         self.pipeline.clear()
         if self._running is not None and not self._running.response_complete:
-            self._running.disconnected = True  # uvicorn tells only the request that came last
+            self._running.disconnected = True
             self._running.message_event.set()
+            scope: Any = self._running.scope
+            scope[CLIENT_LEFT] = True
+            if TASK_TO_CANCEL in scope:
+                scope[TASK_TO_CANCEL].cancel()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._received += len(data)
+        self._received_bytes += len(data)
         self.flow.unparsed += data
         self._parse()
 
     def eof_received(self) -> bool:  # type: ignore[override]
-        """True keeps the transport open until the queue is empty, which TLS does not allow."""
-        if self._sending.is_paused and self.scheme == "http":
-            self._sending.close()
-            return True
-        return False
+        """True keeps the transport open for the rest of an answer, which TLS does not allow."""
+        running = self._running
+        if running is None or running.response_complete or not running.response_started:
+            self.transport.close()
+            return False
+        running.keep_alive = False
+        return self.scheme == "http"
 
     def on_message_begin(self) -> None:
-        self._is_parsing = self._expects_data = True
+        self._expecting = "head"
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
-        self._is_in_body, self._head_bytes = True, 0
-        self._body_left = int(dict(self.headers).get(b"content-length", 0))
+        self._expecting, self._head_bytes = "body", 0
         super().on_headers_complete()
         if not self.pipeline:
             self._running = self.cycle
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
-        self._body_left -= len(body)
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._is_parsing = self._is_in_body = self._expects_data = False
-        self._head_bytes = self._body_left = 0
+        self._expecting, self._head_bytes = "nothing", 0
         self._upload.seconds_behind = 0
         super().on_message_complete()
+        if self.flow.read_paused and not self.pipeline:  # or a client could leave unnoticed
+            self.flow.resume_reading()
 
     def on_response_complete(self) -> None:
-        self._is_answer_leaving = self._sending.is_paused
-        if self._is_answer_leaving:
-            return
+        """With no request waiting, uvicorn's own would only set a timer for an idle connection."""
         if self.pipeline:
             self._running = self.pipeline[-1][0]
-        super().on_response_complete()
+            super().on_response_complete()
+        self._idle_seconds = 0
+        self.flow.resume_reading()
         self._parse()
 
-    def pause_writing(self) -> None:
-        self._sending.is_paused = True
-        super().pause_writing()
-
-    def resume_writing(self) -> None:
-        self._sending.resume()
-        if self._sending.is_paused:
-            return
-        super().resume_writing()
-        if self._is_answer_leaving:
-            self.on_response_complete()
-        else:
-            self._parse()
-
     def check_progress(self) -> None:
-        """Called every `CHECK_SECONDS`. Ends the connection if its client has stalled."""
-        if self._sending.is_waiting():
-            self._lingered = self._lingered + CHECK_SECONDS if self._sending.is_lingering() else 0
-            seconds_behind = self._download.update(self._sending.delivered())
-            if seconds_behind > self._stall_seconds or self._lingered > _LINGER_SECONDS:
-                self._cut_off()
+        """Called every `CHECK_SECONDS`. Ends the connection if its client is idle or stalled."""
+        if self.transport.get_write_buffer_size() or self.transport.is_closing():
+            self._check_download()
             return
         self._download.seconds_behind = 0
-        if not self._is_waiting_for_data():
+        if self._expecting == "nothing" and not self._is_serving():
+            self._idle_seconds += CHECK_SECONDS
+            if self._idle_seconds > IDLE_SECONDS:
+                self.transport.close()
+        elif not self._is_waiting_for_client():
             self._upload.seconds_behind = 0
-        elif self._upload.update(self._received) > self._stall_seconds:
-            self._give_up_waiting()
+        elif self._upload.update(self._received_bytes) > self._stall_seconds:
+            self._end_stalled_upload()
 
     def _parse(self) -> None:
         """Feed the parser until a request has to wait. Reading pauses while bytes are left over."""
@@ -186,12 +174,11 @@ class BoundedConnection(HttpToolsProtocol):
             return
         start, self.flow.unparsed = 0, b""
         self.flow.resume_reading()
-        while start < len(data) and not (
-            self.pipeline or self._sending.is_paused or self._sending.is_closing()
-        ):
-            piece = data[start : start + max(self._body_left, _PARSED_BYTES)]
+        while start < len(data) and not (self.pipeline or self.transport.is_closing()):
+            piece = data[start : start + _PARSED_BYTES]
             start += len(piece)
-            self._expects_data = True
+            if self._expecting == "nothing":  # blank lines begin no head, yet must not hold it open
+                self._expecting = "request"
             self._head_bytes += len(piece)
             super().data_received(piece)
             if self._head_bytes >= MAX_HEAD_BYTES:
@@ -200,25 +187,18 @@ class BoundedConnection(HttpToolsProtocol):
         if start < len(data):
             self.flow.unparsed = data[start:]
             self.flow.pause_reading()
-        elif not (self._expects_data or self._is_serving()):  # it was answered before its end came
-            self._close_if_idle_in(self.timeout_keep_alive)
-
-    def _close_if_idle_in(self, seconds: float) -> None:
-        self.timeout_keep_alive_task = self.loop.call_later(
-            seconds, self.timeout_keep_alive_handler
-        )
 
     def _is_serving(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
 
-    def _is_waiting_for_data(self) -> bool:
-        if not self._expects_data or self.flow.read_paused:
+    def _is_waiting_for_client(self) -> bool:
+        if self._expecting == "nothing" or self.flow.read_paused:
             return False
-        if self._is_in_body:
+        if self._expecting == "body":
             return not (self.pipeline or self.cycle.waiting_for_100_continue)
         return not self._is_serving()
 
-    def _give_up_waiting(self) -> None:
+    def _end_stalled_upload(self) -> None:
         fault = (
             f"stopped for {self._stall_seconds:g} s, or came at under "
             f"{MIN_BYTES_PER_SECOND:,} bytes a second; send it again"
@@ -227,30 +207,34 @@ class BoundedConnection(HttpToolsProtocol):
             self.scope[BODY_ERROR] = UnreadableError(f"the body {fault}")  # type: ignore[literal-required]
             self.cycle.keep_alive = False
             self.cycle.message_event.set()
-        elif self._is_parsing:
-            self._refuse(408, UnreadableError(f"the request's head {fault}"))
+        elif self._expecting == "request":
+            self.transport.close()
         else:
-            self._sending.close()
+            self._refuse(408, UnreadableError(f"the request's head {fault}"))
 
-    def _refuse(self, status: int, error: HeteroError) -> None:
-        """Answer a request that the application has not seen, and close the connection."""
-        logger.info("closed the connection from %s: %s", self._client_host(), error)
-        if not (self._is_in_body or self._is_serving()):
-            body = orjson.dumps({"error": str(error), "code": error.code})
-            self._sending.write(
-                b"%bcontent-type: application/json\r\ncontent-length: %d\r\n"
-                b"connection: close\r\n\r\n%b" % (STATUS_LINE[status], len(body), body)
-            )
-        self._sending.close()
-
-    def _cut_off(self) -> None:
-        if self._sending.is_paused:
+    def _check_download(self) -> None:
+        is_lingering = self.transport.is_closing() and not self.transport.undelivered()
+        self._lingered_seconds = self._lingered_seconds + CHECK_SECONDS if is_lingering else 0
+        if self._lingered_seconds > _LINGER_SECONDS:
+            self.transport.abort()
+        elif self._download.update(self.transport.delivered()) > self._stall_seconds:
             logger.warning(
                 "closed the connection from %s: it read no more of its answer for %g s, "
                 "or read under %d bytes a second",
                 *(self._client_host(), self._stall_seconds, MIN_BYTES_PER_SECOND),
             )
-        self._sending.abort()
+            self.transport.reset()
+
+    def _refuse(self, status: int, error: HeteroError) -> None:
+        """Answer a request that the application has not seen, and close the connection."""
+        logger.info("closed the connection from %s: %s", self._client_host(), error)
+        if not (self._expecting == "body" or self._is_serving()):
+            body = msgspec.json.encode({"error": str(error), "code": error.code})
+            self.transport.write(
+                b"%bcontent-type: application/json\r\ncontent-length: %d\r\n"
+                b"connection: close\r\n\r\n%b" % (STATUS_LINE[status], len(body), body)
+            )
+        self.transport.close()
 
     def _client_host(self) -> str:
         return self.client[0] if self.client else "an unknown client"

@@ -14,15 +14,12 @@ from types import FrameType
 
 import uvicorn
 import uvloop
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from hetero.actors.autoscaling import shutting_down
+from hetero.api.access import check_exposure
 from hetero.api.app import create_app
-from hetero.api.middleware.access import check_exposure
-from hetero.api.monitoring.recorder import RequestRecorder
-from hetero.api.server.connection import watch_for_stalls
-from hetero.api.server.express.connection import ExpressConnection
-from hetero.api.server.express.router import ExpressRouter
+from hetero.api.server.connection import BoundedConnection, watch_for_stalls
 from hetero.errors import ConflictError, SpecError, summarize
 from hetero.service.service import Service
 from hetero.service.settings import Settings
@@ -39,15 +36,14 @@ def run_server(settings: Settings, specs: Sequence[PipelineSpec]) -> None:
     """Serve until SIGINT or SIGTERM. The port opens once the pipelines are up."""
     check_exposure(settings)
     service = Service(settings)
-    app = create_app(service)
-    config = _configure_uvicorn(app, settings)
+    config = _configure_uvicorn(create_app(service), settings)
     _exit_on_stop_signals()
     with _bind(settings) as listener, closing(service):
         service.start(specs)
         # torch and Ray leave about a million objects that each full collection would walk.
         gc.freeze()
         sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
-        uvloop.run(_serve(config, listener, settings, app.state.recorder))
+        uvloop.run(_serve(config, listener, settings))
 
 
 class _Server(uvicorn.Server):
@@ -56,9 +52,7 @@ class _Server(uvicorn.Server):
         super().handle_exit(sig, frame)
 
 
-async def _serve(
-    config: uvicorn.Config, listener: socket.socket, settings: Settings, recorder: RequestRecorder
-) -> None:
+async def _serve(config: uvicorn.Config, listener: socket.socket, settings: Settings) -> None:
     # A pipeline's slow calls take one thread at a time; the default pool could be all theirs.
     threads = ThreadPoolExecutor(2 * settings.max_pipelines + 16, "hetero-service")
     asyncio.get_running_loop().set_default_executor(threads)
@@ -68,26 +62,22 @@ async def _serve(
     logger.info("serving on %s://%s:%d", scheme, host, listener.getsockname()[1])
     server = _Server(config)
     watch_for_stalls(server.server_state.connections)
-    try:
-        await server.serve([listener])
-    finally:
-        recorder.flush()
+    await server.serve([listener])
 
 
-def _configure_uvicorn(app: FastAPI, settings: Settings) -> uvicorn.Config:
+def _configure_uvicorn(app: ASGIApp, settings: Settings) -> uvicorn.Config:
     if settings.ssl_keyfile and not settings.ssl_certfile:
         raise SpecError("--ssl-keyfile needs its certificate; pass --ssl-certfile too")
     password = settings.ssl_keyfile_password
     config = uvicorn.Config(
         app,
-        http=partial(ExpressConnection, app, ExpressRouter(settings)),  # type: ignore[arg-type]
+        http=partial(BoundedConnection, settings.deadline),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         log_config=None,
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        timeout_keep_alive=75,  # longer than proxies and clients keep theirs, so they close first
         timeout_graceful_shutdown=int(settings.deadline) + 5,
         ssl_certfile=settings.ssl_certfile,
         ssl_keyfile=settings.ssl_keyfile,

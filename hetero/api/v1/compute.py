@@ -1,51 +1,27 @@
 """Routes that compute: run and train."""
 
 import json
-from functools import partial
 
-from fastapi import APIRouter, Request, Response
-
-from hetero.api.codecs.bodies import off_loop, read_body
-from hetero.api.codecs.limits import admit_texts, size_of_answer
-from hetero.api.codecs.replies import ReplyResponse
+from hetero.api.codecs.inference import decode_inputs, encode_answer
 from hetero.api.codecs.uploads import MULTIPART
-from hetero.api.middleware.budgets import reserve_answer
-from hetero.api.openapi import (
-    BINARY,
-    BODY_ERRORS,
-    NAME,
-    TEXT,
-    json_content,
-    list_of,
-    object_schema,
-    operation,
-    parameter,
-)
-from hetero.api.routing import (
-    StrictRoute,
-    header,
-    json_response,
-    query_of,
-    service_of,
-    unless_client_leaves,
-)
-from hetero.api.v1.codec import Codec, RunCodec, TrainCodec
-from hetero.api.v1.messages import MAX_MICRO_BATCHES, B
+from hetero.api.openapi import BINARY, OBJECT, TEXT, described, json_content, list_of, object_schema
+from hetero.api.replies import OCTET_STREAM, Reply, json_reply
+from hetero.api.request import Request
+from hetero.api.routing import Operation, Routes
+from hetero.api.v1.codec import decode_run, decode_train, encode_run
+from hetero.api.v1.messages import MAX_MICRO_BATCHES
 from hetero.api.v1.openapi import EXAMPLE_INPUTS
 from hetero.data.safetensors_bytes import SAFETENSORS
 from hetero.errors import ConflictError, InputError
-from hetero.service.signatures import Values
 
 MAX_KEY_LENGTH = 255
 
 _NAMES = list_of(TEXT) | {"minItems": 1}
 _NUMBER = {"anyOf": [{"type": "number"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]}
 _MICRO_BATCHES = {"type": "integer", "minimum": 1, "maximum": MAX_MICRO_BATCHES}
-_TENSORS = {
-    "type": "object",
-    "description": 'Nested lists by name. "NaN", "Infinity" and "-Infinity" count as numbers.',
-}
-_SAFETENSORS = {SAFETENSORS: BINARY}
+_TENSORS = described(
+    OBJECT, 'Nested lists by name. "NaN", "Infinity" and "-Infinity" count as numbers.'
+)
 _FORM = {
     "type": "object",
     "description": "A field for each input and row. Those shown are the example pipeline's.",
@@ -53,96 +29,75 @@ _FORM = {
         name: TEXT | {"example": json.dumps(rows)} for name, rows in EXAMPLE_INPUTS.items()
     },
 }
-_UPLOADS = {MULTIPART: {"schema": _FORM}, "application/octet-stream": BINARY}
+_OTHER_BODIES = {SAFETENSORS: BINARY, MULTIPART: {"schema": _FORM}, OCTET_STREAM: BINARY}
 _IN_QUERY = "In place of the JSON key, as for a safetensors body: "
 
-_RUN = operation(
-    json_content(object_schema({"outputs": _TENSORS}, gradients=_TENSORS)) | _SAFETENSORS,
-    *(*BODY_ERRORS, 404, 503, 504),
-    body=json_content(
-        object_schema(
-            {"inputs": _TENSORS},
-            outputs=_NAMES,
-            gradients=object_schema({"of": TEXT, "wrt": _NAMES}),
-        ),
-        outputs={"inputs": EXAMPLE_INPUTS},
-        gradients={"inputs": EXAMPLE_INPUTS, "gradients": {"of": "cost", "wrt": ["x"]}},
-    )
-    | _SAFETENSORS
-    | _UPLOADS,
-    parameters=(
-        NAME,
-        parameter("outputs", "query", _IN_QUERY + "the outputs wanted.", _NAMES),
-        parameter("of", "query", _IN_QUERY + "the output to differentiate.", TEXT),
-        parameter("wrt", "query", _IN_QUERY + "whose gradients to give.", _NAMES),
+_RUN_BODY = json_content(
+    object_schema(
+        {"inputs": _TENSORS}, outputs=_NAMES, gradients=object_schema({"of": TEXT, "wrt": _NAMES})
     ),
+    outputs={"inputs": EXAMPLE_INPUTS},
+    gradients={"inputs": EXAMPLE_INPUTS, "gradients": {"of": "cost", "wrt": ["x"]}},
 )
-_TRAIN = operation(
-    json_content(
-        object_schema({"loss": _NUMBER, "step": {"type": "integer"}}, terms={"type": "object"})
-    ),
-    *(*BODY_ERRORS, 404, 409, 503, 504, 507),
-    body=json_content(
-        object_schema({"inputs": _TENSORS}, micro_batches=_MICRO_BATCHES),
-        example={"inputs": EXAMPLE_INPUTS, "micro_batches": 2},
-    )
-    | _SAFETENSORS
-    | _UPLOADS,
-    parameters=(
-        NAME,
-        parameter("Idempotency-Key", "header", "A step is applied once per key.", TEXT),
-        parameter("micro_batches", "query", _IN_QUERY + "the parts of the batch.", _MICRO_BATCHES),
-    ),
+_RUN = Operation(
+    "compute",
+    json_content(object_schema({"outputs": _TENSORS}, gradients=_TENSORS)) | {SAFETENSORS: BINARY},
+    errors=(503, 504),
+    body=_RUN_BODY | _OTHER_BODIES,
+    query={
+        "outputs": described(_NAMES, _IN_QUERY + "the outputs wanted."),
+        "of": described(TEXT, _IN_QUERY + "the output to differentiate."),
+        "wrt": described(_NAMES, _IN_QUERY + "whose gradients to give."),
+    },
+)
+_TRAIN_BODY = json_content(
+    object_schema({"inputs": _TENSORS}, micro_batches=_MICRO_BATCHES),
+    example={"inputs": EXAMPLE_INPUTS, "micro_batches": 2},
+)
+_TRAIN = Operation(
+    "compute",
+    json_content(object_schema({"loss": _NUMBER, "step": {"type": "integer"}}, terms=OBJECT)),
+    errors=(409, 503, 504, 507),
+    body=_TRAIN_BODY | _OTHER_BODIES,
+    query={"micro_batches": described(_MICRO_BATCHES, _IN_QUERY + "the parts of the batch.")},
+    headers={"Idempotency-Key": described(TEXT, "A step is applied once per key.")},
 )
 
-router = APIRouter(route_class=StrictRoute, tags=["compute"])
+routes = Routes()
 
 
-@router.post("/v1/pipelines/{name}/run", openapi_extra=_RUN)
-async def run(request: Request) -> Response:
+@routes.add("POST", "/v1/pipelines/{name}/run", _RUN)
+async def run(request: Request) -> Reply:
     """Compute the outputs and, if asked, the gradients of one output with respect to inputs."""
-    service, name = service_of(request), request.path_params["name"]
-    codec = RunCodec(partial(header, request), service.settings.max_depth)
-    options, inputs = await _read(request, codec)
-    served, gradients = service.get(name), None
+    options, inputs = await decode_inputs(request, decode_run)
+    served = request.pipeline()
     if options.gradients is None:
-        outputs = await unless_client_leaves(request, served.infer(inputs, options.outputs))
+        outputs = await request.unless_client_leaves(served.infer(inputs, options.outputs))
+        answer = {"outputs": outputs}
     else:
         of, wrt = options.gradients.of, list(dict.fromkeys(options.gradients.wrt))
         work = served.gradients(inputs, of, wrt, options.outputs)
-        outputs, gradients = await unless_client_leaves(request, work)
-    size = size_of_answer(service.settings, {"outputs": outputs, "gradients": gradients or {}})
-    reserve_answer(request, size)
-    return ReplyResponse(await off_loop(size, codec.encode, outputs, size, gradients))
+        outputs, gradients = await request.unless_client_leaves(work)
+        answer = {"outputs": outputs, "gradients": gradients}
+    return await encode_answer(request, answer, encode_run)
 
 
-@router.post("/v1/pipelines/{name}/train", openapi_extra=_TRAIN)
-async def train(request: Request) -> Response:
+@routes.add("POST", "/v1/pipelines/{name}/train", _TRAIN)
+async def train(request: Request) -> Reply:
     """Take one optimizer step on this batch. A step that fails changes nothing."""
-    key = header(request, b"idempotency-key")
+    key = request.header(b"idempotency-key") if b"idempotency-key" in request.headers else None
     if key is not None and not 0 < len(_as_written(key)) <= MAX_KEY_LENGTH:
         raise InputError(
             f"Idempotency-Key must have 1 to {MAX_KEY_LENGTH} characters; a UUID will do",
             "Idempotency-Key",
         )
-    service, name = service_of(request), request.path_params["name"]
-    codec = TrainCodec(partial(header, request), service.settings.max_depth)
-    options, inputs = await _read(request, codec)
-    work = service.get(name).train(inputs, options.micro_batches or 1, key)
+    options, inputs = await decode_inputs(request, decode_train)
+    work = request.pipeline().train(inputs, options.micro_batches or 1, key)
     try:
-        return json_response(await unless_client_leaves(request, work))
+        return json_reply(await request.unless_client_leaves(work))
     except ConflictError as error:
         message = str(error).replace(f"'{key}'", f"'{_as_written(key or '')}'")
         raise ConflictError(message, error.field) from None
-
-
-async def _read(request: Request, codec: Codec[B]) -> tuple[B, Values]:
-    """The options and the inputs. Get the pipeline again afterwards: it may have been replaced."""
-    served = service_of(request).get(request.path_params["name"])
-    served.check_capacity()  # under overload, refuse before paying for the body
-    body = await read_body(request)
-    admit = partial(admit_texts, request, served.spec)
-    return await off_loop(len(body), codec.decode, body, served.spec, query_of(request), admit)
 
 
 def _as_written(key: str) -> str:

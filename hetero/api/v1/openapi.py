@@ -5,7 +5,8 @@ The examples work in order: create the pipeline `example`, then run it and train
 
 import yaml
 
-from hetero.api.openapi import EXAMPLE_NAME, TEXT, Schema, list_of, object_schema
+from hetero.api.openapi import EXAMPLE_NAME, OBJECT, TEXT, list_of, object_schema
+from hetero.api.routing import Schema
 from hetero.spec import PipelineSpec
 
 EXAMPLE_SPEC = {
@@ -39,9 +40,9 @@ def schemas() -> Schema:
             "failure": {"type": ["string", "null"]},
             "step": {"type": ["integer", "null"]},
             "weights_digest": {"type": ["string", "null"]},
-            "spec": {"type": "object"},
+            "spec": OBJECT,
             "plan": {"type": ["object", "null"]},
-            "workers": list_of({"type": "object"}),
+            "workers": list_of(OBJECT),
         }
     )
     return {**spec.pop("$defs", {}), "Spec": spec, "Description": description}

@@ -10,6 +10,9 @@ from hetero.api.codecs.json_texts import AdmitTexts
 from hetero.errors import InputError
 from hetero.service.settings import SMALL_BYTES
 
+HEADER_LENGTH = "Inference-Header-Content-Length"
+"""The HTTP header that says where the JSON ends and the binary data begins."""
+
 _TEXT_LENGTH = struct.Struct("<I")
 _SHORT_TEXT_BYTES = 16  # as Python objects, shorter ones take over five times their size
 

@@ -1,16 +1,21 @@
-"""From the body of an inference request to tensors and texts."""
+"""From the body of an inference request to tensors and texts.
+
+A body is JSON, which the protocol calls its header, and then any binary tensors.
+"""
 
 import math
 from collections.abc import Container
-from functools import cache
+from functools import cache, partial
 
 import msgspec
 import torch
 
+from hetero.api.codecs.inference import admit_texts
 from hetero.api.codecs.json_bodies import decode_json
 from hetero.api.codecs.json_tensors import tensor_from_json
 from hetero.api.codecs.json_texts import AdmitTexts, admit_any, files_from_base64, texts_from_json
-from hetero.api.v2.binary import tensor_from_bytes, texts_from_bytes
+from hetero.api.request import Request
+from hetero.api.v2.binary import HEADER_LENGTH, tensor_from_bytes, texts_from_bytes
 from hetero.api.v2.datatypes import (
     BINARY_ONLY,
     BYTES,
@@ -18,16 +23,36 @@ from hetero.api.v2.datatypes import (
     SPEC_NAME_BY_DATATYPE,
 )
 from hetero.api.v2.messages import Input, RequestHeader, decode_header
+from hetero.api.v2.metadata import VERSION
+from hetero.data.cells import conform_written
 from hetero.data.conforming import Value
 from hetero.errors import InputError, TooLargeError, UnreadableError, did_you_mean
 from hetero.service.settings import SMALL_BYTES
-from hetero.spec import InputSpec
+from hetero.spec import InputSpec, PipelineSpec
 
 Inputs = dict[str, Value]
 
 # An empty tensor needs no data whatever its other sizes are, and those must not overflow.
 _MOST_CELLS = 2**40
 _TEXTS_DECODER = msgspec.json.Decoder(list[str | tuple[str]])
+
+
+def decode_infer(
+    request: Request, spec: PipelineSpec, body: bytearray
+) -> tuple[RequestHeader, Inputs]:
+    files = [name for name, declared in spec.inputs.items() if declared.dtype == "bytes"]
+    header, inputs = decode_request(
+        memoryview(body),
+        _header_length(request),
+        request.service.settings.max_depth,
+        partial(admit_texts, request, spec),
+        files,
+    )
+    _check_same_model(header, spec.name)
+    for name, declared in spec.inputs.items():
+        if name in inputs and declared.is_written_as_text and name not in files:
+            inputs[name] = conform_written(name, declared, inputs[name])
+    return header, inputs
 
 
 def decode_request(
@@ -59,10 +84,32 @@ def decode_request(
     return header, inputs
 
 
+def _header_length(request: Request) -> int | None:
+    if (name := HEADER_LENGTH.lower().encode()) not in request.headers:
+        return None
+    value = request.header(name)
+    if not (value.isascii() and value.isdigit() and len(value) < 20):
+        raise UnreadableError(
+            f"{HEADER_LENGTH} cannot be '{value}'; "
+            "give the length in bytes of the JSON at the start of the body"
+        )
+    return int(value)
+
+
+def _check_same_model(header: RequestHeader, name: str) -> None:
+    for key, in_path in (("model_name", name), ("model_version", VERSION)):
+        if (in_body := getattr(header, key)) and in_body != in_path:
+            raise InputError(
+                f"the body's {key} is {in_body[:100]!r}, but the path's is '{in_path}'; "
+                "make them agree, or leave it out",
+                key,
+            )
+
+
 def _split_body(body: memoryview, header_length: int | None) -> tuple[RequestHeader, memoryview]:
     if header_length is not None and header_length > len(body):
         raise UnreadableError(
-            f"Inference-Header-Content-Length is {header_length:,} but the whole body has "
+            f"{HEADER_LENGTH} is {header_length:,} but the whole body has "
             f"{len(body):,} bytes; give the length of the uncompressed JSON"
         )
     text = body[:header_length]
@@ -73,13 +120,13 @@ def _split_body(body: memoryview, header_length: int | None) -> tuple[RequestHea
             raise
         raise UnreadableError(
             f"the first {len(text):,} bytes of the body are not valid JSON; mend the JSON, or "
-            "give its exact length as Inference-Header-Content-Length"
+            f"give its exact length as {HEADER_LENGTH}"
         ) from None
     expected = sum(entry.parameters.binary_data_size or 0 for entry in header.inputs)
     if expected != len(rest):
         raise UnreadableError(
             f"the inputs' binary_data_size add up to {expected:,} bytes but {len(rest):,} follow "
-            "the JSON; make them and Inference-Header-Content-Length agree with the body"
+            f"the JSON; make them and {HEADER_LENGTH} agree with the body"
         )
     return header, rest
 

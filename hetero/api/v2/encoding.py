@@ -4,13 +4,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
-import orjson
 import torch
 
 from hetero.adapters import ragged
+from hetero.api.codecs.compression import choose_encoding, compress
 from hetero.api.codecs.json_tensors import encode_json
-from hetero.api.v2.binary import tensor_to_bytes, texts_to_bytes
+from hetero.api.replies import JSON, OCTET_STREAM, Reply
+from hetero.api.request import Request
+from hetero.api.v2.binary import HEADER_LENGTH, tensor_to_bytes, texts_to_bytes
 from hetero.api.v2.datatypes import BINARY_ONLY, BYTES, datatype_of
 from hetero.api.v2.messages import RequestHeader
 from hetero.api.v2.metadata import VERSION
@@ -24,6 +27,19 @@ def outputs_to_compute(header: RequestHeader, declared: Sequence[str]) -> list[s
     if not header.outputs:
         return None
     return [_whole_of(output.name, declared) for output in header.outputs]
+
+
+def encode_infer(
+    header: RequestHeader, request: Request, outputs: Mapping[str, Any], size: int
+) -> Reply:
+    """The answer to the request whose JSON was `header`, compressed if the client accepts that."""
+    json, binary_parts = encode_response(request.path_params["name"], header, outputs)
+    parts: Sequence[bytes | memoryview] = [json, *binary_parts]
+    headers = {HEADER_LENGTH: str(len(json))} if binary_parts else {}
+    if encoding := choose_encoding(request.header(b"accept-encoding")):
+        headers["Content-Encoding"] = encoding
+        parts = compress(parts, encoding)
+    return Reply(parts, OCTET_STREAM if binary_parts else JSON, headers=headers)
 
 
 def encode_response(
@@ -40,12 +56,12 @@ def encode_response(
             entry["parameters"] = {"binary_data_size": len(data)}
             binary_parts.append(data)
         else:
-            entry["data"] = orjson.Fragment(encode_json(flat))
+            entry["data"] = msgspec.Raw(encode_json(flat))
         entries.append(entry)
     answer = {"model_name": model, "model_version": VERSION, "outputs": entries}
     if header.id is not None:
         answer["id"] = header.id
-    return orjson.dumps(answer), binary_parts
+    return msgspec.json.encode(answer), binary_parts
 
 
 def _is_within(name: str, whole: str) -> bool:

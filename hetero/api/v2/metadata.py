@@ -37,7 +37,7 @@ async def describe(served: ServedPipeline) -> Document:
     """`properties` names the tensors whose shape is not known until they are sent or computed."""
     spec = served.spec
     needed = spec.needed(spec.outputs)
-    inputs = {name: _form_of(each) for name, each in spec.inputs.items() if name in needed}
+    inputs = {name: _form_of(spec.inputs[name]) for name in spec.inputs if name in needed}
     outputs = await asyncio.to_thread(served.require_pipeline().blueprint.outputs)
     unknown = [name for name, (_, shape) in (inputs | outputs).items() if shape is None]
     return {

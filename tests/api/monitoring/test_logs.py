@@ -10,8 +10,7 @@ from tests.server import ROOT, Server, wait_until
 
 SHORT_PROGRAM = """
 import datetime, logging, sys
-from hetero.api.monitoring.logs import RequestEntry, configure_logging
-from hetero.api.monitoring.logs import current_request_id, log_writer
+from hetero.api.monitoring.logs import configure_logging, current_request_id, log_writer
 
 configure_logging("info", sys.argv[1])
 current_request_id.set("seven")
@@ -20,9 +19,9 @@ try:
     raise ValueError("the cause")
 except ValueError:
     logging.getLogger("hetero.part").exception("failed on \\ud800")
-event = datetime.datetime.now(datetime.UTC), "info", "hetero.requests", "request"
-entry = RequestEntry(*event, "seven", "GET", "unmatched", "/a\\nforged", "", 404, 250.0, None)
-log_writer.add([entry])
+event = {"time": datetime.datetime.now(datetime.UTC), "level": "info", "logger": "hetero.requests"}
+event |= {"message": "request", "request_id": "seven", "path": "/a\\nforged", "duration_ms": 250.0}
+log_writer.enqueue(event)
 """
 
 
@@ -94,7 +93,6 @@ import logging, os, sys
 from hetero.api.monitoring import logs
 
 logs._MOST_UNWRITTEN = 1000
-logs.log_writer = logs.LogWriter()
 logs.configure_logging("info")
 log = logging.getLogger("hetero.part")
 """

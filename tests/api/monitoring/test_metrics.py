@@ -1,4 +1,3 @@
-from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import psutil
@@ -7,7 +6,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from hetero.api.monitoring import request_stats
 from hetero.api.monitoring.request_stats import RequestStats
-from hetero.service.usage import Usage
 from tests.api.support import one_module
 
 RUN = {"route": "/v1/pipelines/{name}/run", "pipeline": "digits"}
@@ -98,22 +96,16 @@ def test_a_pipeline_that_is_deleted_and_made_again_counts_from_zero(server):
     assert 'pipeline="one"' not in server.http.get("/metrics").text
 
 
-def answered(pipeline, seconds):
-    labels = {"method": "POST", "route": "/run", "pipeline": pipeline, "status": 200}
-    return SimpleNamespace(**labels, time=datetime.now(UTC), duration_ms=seconds * 1000)
-
-
 @pytest.mark.parametrize("rate", [100, 2000])
 def test_recent_figures_follow_the_last_seconds(monkeypatch, rate):
     clock = SimpleNamespace(monotonic=lambda: now)
     monkeypatch.setattr(request_stats, "time", clock)
-    usage = Usage(created=0)
-    counted = RequestStats(SimpleNamespace(pipelines={"p": SimpleNamespace(usage=usage)}))
+    counted = RequestStats(SimpleNamespace(pipelines={"p": None}))
     for number in range(20 * rate):
         now = number / rate
-        counted.count([answered("p", 0.5 if number % 50 == 0 else 0.001)])
-    recent = counted.recent(usage)
+        counted.count("POST", "/run", "p", 200, 0.5 if number % 50 == 0 else 0.001)
+    recent = counted.recent("p")
     assert recent.requests_per_second == pytest.approx(rate, rel=0.01)
     assert (recent.median_seconds, recent.p99_seconds) == (0.001, 0.5)
     now += 10.1
-    assert counted.recent(usage).requests_per_second == 0
+    assert counted.recent("p").requests_per_second == 0

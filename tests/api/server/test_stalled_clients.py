@@ -54,14 +54,9 @@ V2_BODY = {
     "parameters": {"binary_data_output": True},
 }
 LARGE = {
-    "lane": run("y", SAFETENSORS),
-    "application": run("y", SAFETENSORS, "Content-Encoding: identity"),
+    "v1": run("y", SAFETENSORS),
     "closing": run("y", SAFETENSORS, "Connection: close"),
-    "v2": message(
-        "POST /v2/models/wide/infer",
-        "Content-Encoding: identity",
-        body=json.dumps(V2_BODY).encode(),
-    ),
+    "v2": message("POST /v2/models/wide/infer", body=json.dumps(V2_BODY).encode()),
     "weights": message(f"GET {WEIGHTS}"),
     "pipelined": run("y", SAFETENSORS) * 3,
 }
@@ -112,7 +107,7 @@ def server(request):
     with Server(*flags, tls=trust) as server:
         server.trust = trust
         server.create(WIDE)
-        for warming in (LARGE["lane"], run("same")):  # the lane takes what is familiar
+        for warming in (LARGE["v1"], run("same")):  # a new shape's first request is slow
             with contextlib.closing(Peer(server, warming)) as peer:
                 assert peer.answer()[0] == 200
         yield server
@@ -202,7 +197,7 @@ def test_slow_and_steady_clients_are_served_long_past_the_deadline(connect):
         assert len(body.result()) == length, name
     weights = safetensors.torch.load(downloads["weights"][1].result())
     y = weights["y.weight"].T + weights["y.bias"]
-    for name in ("lane", "application", "closing", "pipelined"):
+    for name in ("v1", "closing", "pipelined"):
         torch.testing.assert_close(safetensors.torch.load(downloads[name][1].result())["y"], y)
     assert [peer.answer()[0] for _ in range(2)] == [200, 200]
 
@@ -216,7 +211,7 @@ def test_a_client_that_stops_reading_is_cut_off(server, connect):
     wait_until(lambda: not [each for each in process.open_files() if "weights" in each.path], 5)
 
 
-@pytest.mark.parametrize("way", ["lane", "application", "v2"])
+@pytest.mark.parametrize("way", ["v1", "v2"])
 def test_unread_answers_are_bounded_and_then_given_back(server, connect, way):
     unread = []
 
@@ -235,7 +230,7 @@ def test_unread_answers_are_bounded_and_then_given_back(server, connect, way):
 
 
 def test_requests_sent_far_ahead_wait_in_the_network_and_keep_their_order(server, connect):
-    peer = connect(LARGE["lane"] + b"".join(run("same", x=x) for x in range(300)))
+    peer = connect(LARGE["v1"] + b"".join(run("same", x=x) for x in range(300)))
     assert peer.answer()[0] == 200
     assert [json.loads(peer.answer()[1])["outputs"]["same"] for _ in range(300)] == [
         [[x]] for x in range(300)
@@ -262,7 +257,7 @@ def test_a_body_may_wait_to_be_asked_for_and_come_in_chunks(connect):
 def test_an_answer_under_way_reaches_a_client_that_has_ended_its_side(server, connect):
     if server.trust:
         pytest.skip("Python cannot end one side of a TLS connection")
-    peer = connect(LARGE["lane"])
+    peer = connect(LARGE["v1"])
     _, length = peer.head()
     peer.socket.shutdown(socket.SHUT_WR)
     assert len(peer.file.read()) == length

@@ -194,7 +194,7 @@ def test_timeout_is_in_microseconds(triton):
 )
 def test_a_part_of_a_sequence_is_refused(triton, options):
     x = extremes("INT32")
-    echo(triton, x)  # so that the express lane knows the shape
+    echo(triton, x)  # so that the shape has been validated
     with pytest.raises(InferenceServerException, match="no state between requests") as raised:
         echo(triton, x, **options)
     assert raised.value.status() == "422"

@@ -1,4 +1,4 @@
-"""The express lane answers as the application does, and leaves it all that is not plain."""
+"""Requests as they cross a connection: in pieces, sent ahead, abandoned, and many at once."""
 
 import asyncio
 import http.client
@@ -13,11 +13,7 @@ import torch
 import uvicorn
 from uvicorn.server import ServerState
 
-from hetero.api.app import create_app
-from hetero.api.server.express.connection import ExpressConnection
-from hetero.api.server.express.router import ExpressRouter
-from hetero.service.service import Service
-from hetero.service.settings import Settings
+from hetero.api.server.connection import CHECK_SECONDS, BoundedConnection
 from tests.api.v1.test_queue import RUN, wait_for_queue
 
 INFER = "/v2/models/gated/infer"
@@ -68,47 +64,6 @@ def wire(rest_server, gate):
     connection.close()
 
 
-def passes(text, **settings):
-    return ExpressRouter(Settings(**settings)).match(text.encode()) is not None
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        head("Content-Length: 2"),
-        head("Transfer-Encoding: chunked"),
-        head("Content-Encoding: gzip"),
-        head("Expect: 100-continue"),
-        head("Connection: close"),
-        head("Connection: Upgrade", "Upgrade: h2c"),
-        head("Host: evil.example"),
-        head("Origin: http://evil.example"),
-        head("Sec-Fetch-Site: cross-site"),
-        head("no colon"),
-        head(length=1 << 20),
-        head(length=0),
-        head(length=-2),
-        head(start=f"POST {RUN} HTTP/1.0"),
-        head(start=f"GET {RUN} HTTP/1.1"),
-        head(start=f"POST {RUN}?outputs=y HTTP/1.1"),
-        head(start="POST /v1/pipelines/gated/train HTTP/1.1"),
-        head(start="POST /v2/models/gated/versions/2/infer HTTP/1.1"),
-        head("Inference-Header-Content-Length: x", start=f"POST {INFER} HTTP/1.1"),
-        head()[:-2],
-        "",
-    ],
-)
-def test_only_a_plain_head_passes(text):
-    assert not passes(text)
-
-
-def test_the_lane_needs_the_token_and_keeps_the_limit_on_bodies():
-    assert passes(head()) and passes(head("Authorization: Bearer right"), token="right")
-    assert not passes(head(), token="right")
-    assert not passes(head("Authorization: Bearer wrong"), token="right")
-    assert not passes(head(length=101), max_body_bytes=100)
-
-
 def v2(x, **more):
     entry = {"name": "x", "datatype": "FP32", "shape": [1, len(x)], "data": x}
     return {"inputs": [entry], "id": "mine", **more}
@@ -149,27 +104,14 @@ def v2(x, **more):
     ],
     ids=lambda _: "",
 )
-def test_both_ways_give_the_same_answer(wire, path, body, lines, status):
+def test_a_connection_is_kept_after_any_answer(wire, path, body, lines, status):
     answers = []
-    for detour in (["Content-Encoding: identity"], []):
+    for encoding in (["Content-Encoding: identity"], []):
         text = json.dumps(body, separators=",:").encode() if isinstance(body, dict) else body
-        wire.send(message(text, "X-Request-Id: same", *lines, *detour, path=path))
+        wire.send(message(text, "X-Request-Id: same", *lines, *encoding, path=path))
         answers.append(wire.read())
         del answers[-1][1]["date"]
     assert answers[0] == answers[1] and answers[0][0] == status
-
-
-@pytest.mark.parametrize("width", [2, 37], ids=["a known shape", "a new shape"])
-def test_a_plain_request_takes_the_lane(wire, width):
-    def first_header(*lines):
-        wire.send(message(doubling(1, width), *lines))
-        return next(iter(wire.read()[1]))
-
-    # The order of the headers is the one trace that the lane leaves.
-    assert (first_header(), first_header("Content-Encoding: identity")) == (
-        "content-length",
-        "date",
-    )
 
 
 def test_a_request_may_come_in_any_pieces(wire, http):
@@ -184,7 +126,7 @@ def test_a_request_may_come_in_any_pieces(wire, http):
 
 def test_a_body_that_looks_like_a_request_is_only_a_body(wire, http):
     inner = message(doubling(5))
-    wire.send(head("Content-Encoding: identity", length=len(inner)).encode())
+    wire.send(head(length=len(inner)).encode())
     http.get("/healthz")
     wire.send(inner)
     assert wire.read()[0] == 400
@@ -200,13 +142,22 @@ def test_requests_sent_ahead_are_answered_in_order(wire, gate):
     assert wire.y() == [[8, 8]]
 
 
-def test_a_client_that_leaves_the_lane_is_counted_and_frees_its_place(wire, http, gate):
+def test_a_client_that_leaves_is_counted_and_frees_its_place(wire, http, gate):
     with gate.closed():
         wire.send(message(doubling(1), "X-Request-Id: leaver"))
         gate.wait_for_batch()
         wire.close()
         wait_for_queue(http, 0)
     assert 'status="499"' in http.get("/metrics").text
+    assert http.post(RUN, json=doubling(2)).json() == {"outputs": {"y": [[4, 4]]}}
+
+
+def test_a_client_that_leaves_after_a_large_body_frees_its_place(wire, http, gate):
+    with gate.closed():
+        wire.send(message(json.dumps(doubling(1)).encode().ljust(70_000)))
+        gate.wait_for_batch()
+        wire.close()
+        wait_for_queue(http, 0)
     assert http.post(RUN, json=doubling(2)).json() == {"outputs": {"y": [[4, 4]]}}
 
 
@@ -250,29 +201,34 @@ def test_merged_rows_of_json_each_get_plain_pytorchs_answer(rest_server, http):
     http.delete("/v1/pipelines/rows")
 
 
-def test_a_connection_is_closed_once_the_lane_has_left_it_idle_and_not_before(monkeypatch):
-    clock = MagicMock(monotonic=lambda: now)
-    monkeypatch.setattr("hetero.api.server.express.connection.time", clock)
-    now, app = 0, create_app(Service(Settings()))
-    served = app.state.service.pipelines["gated"] = MagicMock()
-    transport = MagicMock(is_closing=lambda: False, get_extra_info=lambda _: None)
+def test_a_connection_is_closed_once_it_has_been_idle_and_not_before():
+    transport = MagicMock(
+        is_closing=lambda: False, get_extra_info=lambda _: None, get_write_buffer_size=lambda: 0
+    )
+    may_answer = asyncio.Event()
+
+    async def app(scope, receive, send):
+        await may_answer.wait()
+        await send({"type": "http.response.start", "status": 204})
+        await send({"type": "http.response.body"})
 
     async def scenario():
-        nonlocal now
-        config = uvicorn.Config(app, log_config=None, timeout_keep_alive=75)
-        connection = ExpressConnection(
-            app, ExpressRouter(Settings()), config=config, server_state=ServerState(), app_state={}
-        )
+        config, state = uvicorn.Config(app, log_config=None), ServerState()
+        connection = BoundedConnection(60, config=config, server_state=state, app_state={})
         connection.connection_made(transport)
-        connection.data_received(message({"inputs": {}}))
-        now = 100
-        connection.timeout_keep_alive_handler()  # in the midst of a request
-        served.submit.call_args.args[2]({}, None)
-        now = 174
-        connection.timeout_keep_alive_handler()
-        assert transport.write.called and not transport.close.called
-        now = 175
-        connection.timeout_keep_alive_handler()
+
+        def let_pass(seconds):
+            for _ in range(round(seconds / CHECK_SECONDS)):
+                connection.check_progress()
+
+        for _ in range(2):
+            connection.data_received(message({}))
+            let_pass(100)  # in the midst of a request
+            may_answer.set()
+            await asyncio.gather(*state.tasks)
+            let_pass(74)
+            assert transport.write.called and not transport.close.called
+        let_pass(2)
         assert transport.close.called
 
     asyncio.run(scenario())

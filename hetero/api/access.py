@@ -5,10 +5,7 @@ import secrets
 from functools import lru_cache
 from urllib.parse import urlsplit
 
-from starlette.types import ASGIApp, Receive, Scope, Send
-
-from hetero.api.errors import error_response
-from hetero.errors import HeteroError, NotAllowedError, SpecError, UnauthorizedError
+from hetero.errors import NotAllowedError, SpecError, UnauthorizedError
 from hetero.service.settings import Settings
 
 HEALTH_CHECKS = frozenset({"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready"})
@@ -34,24 +31,8 @@ def check_exposure(settings: Settings) -> None:
         )
 
 
-class AccessMiddleware:
-    """ASGI middleware. It decides before any of the body is read."""
-
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app = app
-        self._policy = AccessPolicy(settings)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and (
-            refusal := self._policy.refusal(scope["path"], dict(scope["headers"]))
-        ):
-            await error_response(refusal, scope["path"])(scope, receive, send)
-        else:
-            await self._app(scope, receive, send)
-
-
 class AccessPolicy:
-    """Decides by a request's path and headers alone, so the express lane may cache its answer."""
+    """Decides by a request's path and headers, before any of its body is read."""
 
     def __init__(self, settings: Settings) -> None:
         self._token = settings.token.get_secret_value().encode() if settings.token else None
@@ -59,24 +40,24 @@ class AccessPolicy:
         self._beyond_loopback = not is_loopback(settings.host)
         self._is_own_host = lru_cache(maxsize=64)(self._names_this_server)
 
-    def refusal(self, path: str, headers: dict[bytes, bytes]) -> HeteroError | None:
-        """The error to answer with, or None if the request is allowed."""
+    def check(self, path: str, headers: dict[bytes, bytes]) -> None:
+        """Raise unless the request is allowed."""
         if self._token is None:
-            return self._refuse_foreign_page(headers, path)
+            self._refuse_foreign_page(path, headers)
+            return
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         matches = secrets.compare_digest(token.strip(), self._token)
-        if (matches and scheme.lower() == b"bearer") or is_public(path):
-            return None
-        return UnauthorizedError(
-            "the token is missing or wrong; send the server's HETERO_TOKEN as "
-            "'Authorization: Bearer <token>'"
-        )
+        if not ((matches and scheme.lower() == b"bearer") or is_public(path)):
+            raise UnauthorizedError(
+                "the token is missing or wrong; send the server's HETERO_TOKEN as "
+                "'Authorization: Bearer <token>'"
+            )
 
-    def _refuse_foreign_page(self, headers: dict[bytes, bytes], path: str) -> HeteroError | None:
+    def _refuse_foreign_page(self, path: str, headers: dict[bytes, bytes]) -> None:
         """Host shows DNS rebinding; Origin and Sec-Fetch-Site show a cross-site request."""
         host = headers.get(b"host", b"localhost").lower()
         if not self._is_own_host(host):
-            return NotAllowedError(
+            raise NotAllowedError(
                 f"this server has no token, so it does not answer to the name "
                 f"'{host.decode('latin-1')}'; set HETERO_TOKEN, or pass --allow-host"
             )
@@ -84,11 +65,10 @@ class AccessPolicy:
         foreign_origin = origin is not None and origin.lower().partition(b"://")[2] != host
         foreign_site = headers.get(b"sec-fetch-site") in (b"cross-site", b"same-site")
         if foreign_origin or (foreign_site and not is_public(path)):
-            return NotAllowedError(
+            raise NotAllowedError(
                 "this server has no token, so it refuses requests made by other sites' web pages; "
                 "call it directly, or set HETERO_TOKEN"
             )
-        return None
 
     def _names_this_server(self, host: bytes) -> bool:
         try:

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from hetero.api.middleware.access import HEALTH_CHECKS, check_exposure
+from hetero.api.access import HEALTH_CHECKS, check_exposure
 from hetero.errors import SpecError
 from hetero.service.settings import Settings
 from tests.api.support import assert_error, without_cluster
