@@ -82,30 +82,27 @@ class Trainer:
             return earlier.result_for(digest)
         cut = self._splitter.cut(batch, micro_batches)
         self._snapshots.before_step(settings)
-        started, is_consistent = time.monotonic(), False
+        step, started, is_updating = self._workers.step + 1, time.monotonic(), False
         with self._driver.dispatcher.paused(deadline):
             try:
                 run, running = self._start_forward_and_backward(cut, settings, deadline)
                 try:
-                    try:
-                        stored = history.store(batch)  # while the workers compute
-                    finally:
-                        terms = running.wait()
-                    loss, norm = self._sum_and_check_gradients(run, terms)
-                except UserError:
-                    is_consistent = self._abandon()
-                    raise
+                    stored = history.store(batch)  # while the workers compute
+                finally:
+                    terms = running.wait()  # a step can only be taken back once it has ended
+                loss, norm = self._sum_and_check_gradients(run, terms)
+
+                is_updating = True
                 self._update(norm)
-                step = self._workers.step + 1
+
                 result = {"loss": loss, "step": step, "terms": terms, "grad_norm": norm}
                 result |= {"note": note} if note else {}
                 receipt = None if key is None else Receipt(key, digest, dict(result))
                 history.append(Entry(step, stored, micro_batches, receipt, (loss, norm)))
                 self._snapshots.count_step(batch, started)
-                is_consistent = True
-            finally:
-                if not is_consistent:
-                    self._driver.supervisor.undo()  # by the snapshot and the journal
+            except BaseException as error:
+                self._take_back(is_refusal=isinstance(error, UserError) and not is_updating)
+                raise
         return result
 
     def _start_forward_and_backward(
@@ -156,14 +153,19 @@ class Trainer:
         self._replicas.share_buffers()
         self._driver.workers.transport.meter.note("update", started)
 
-    def _abandon(self) -> bool:
-        """Take a refused step back cheaply. False if it may have left traces all the same."""
+    def _take_back(self, is_refusal: bool) -> None:
+        """The workers can mostly drop a step that was refused. All else needs the history."""
         assert self._spec.optimizer is not None
-        if self._spec.optimizer.update_during_backward or self._driver.workers.lost:
-            return False
-        is_clean = self._driver.call_each(self._replicas.stateful.all, TrainingStep.abandon)
-        changes = self._driver.call_each(self._replicas.with_own_code.all, ModuleState.has_changed)
-        return all(is_clean) and not any(changes)
+        driver, replicas, is_clean = self._driver, self._replicas, False
+        has_updated = self._spec.optimizer.update_during_backward
+        try:
+            if is_refusal and not (has_updated or driver.workers.lost):
+                abandoned = driver.call_each(replicas.stateful.all, TrainingStep.abandon)
+                changed = driver.call_each(replicas.with_own_code.all, ModuleState.has_changed)
+                is_clean = all(abandoned) and not any(changed)
+        finally:
+            if not is_clean:
+                driver.supervisor.undo()
 
     def _step_in_smaller_parts(
         self, request: _Request, count: int, shortage: HeteroError
