@@ -1,12 +1,14 @@
 """A generated token with the model's blocks on a worker, beside plain torch in one process.
 
-    python benchmarks/generation.py [--models smollm2 t5] [--rounds 5] [--device cuda]
+    python benchmarks/generation.py [--models smollm2 ...] [--rounds 5] [--device cuda]
 
 Method. `generate()` makes 24 tokens greedily after a prompt of 16 or 1,000, in float32 and on all
 the cores. The split model and the plain one take turns in one process, and must give the same
 tokens. A token's time runs from one call of a logits processor to the next, so it leaves out the
 prompt. A figure is the median of the rounds, a ratio the median of the rounds' own ratios. T5's
 prompt goes to its encoder, which moves too, so its blocks read a cache of that length as well.
+SmolLM2's loop only chains its blocks, so a token is one call for each worker. T5's does more, so
+each of its blocks is a call.
 
 With --device cuda the plain model is on the card, and so are the split one's blocks; the rest of
 that stays on the CPU.

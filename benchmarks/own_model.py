@@ -1,8 +1,8 @@
 """A user's own model with a `device_map`, beside the same model written as a spec's modules.
 
 The model is an embedding and two transformer blocks of width 256 on one worker, and two more and a
-head on another, each on one thread. A row has 32 tokens. A training step takes 128 rows, whole or
-in 8 micro-batches, and ends with an SGD update; the contenders' losses must agree. For serving, one
+head on another, each on one thread. A row has 32 tokens. A training step takes 128 rows or 32, whole
+or in 8 micro-batches, and ends with an SGD update; the contenders' losses must agree. For serving, one
 real server has both pipelines, with batches of up to 16, and wrk posts one row a request.
 
 The contenders take turns. A figure is the median round, and a ratio the median of the rounds' own.
@@ -15,12 +15,13 @@ import operator
 import statistics
 import sys
 import tempfile
+import timeit
 from functools import partial
 from pathlib import Path
 
 import torch
 from peers.load import drive
-from peers.two_parts import CLASSES, WORDS, as_modules, as_own_model
+from peers.two_parts import CLASSES, WORDS, Front, as_modules, as_own_model
 from report import hardware, print_table, verdict
 from training import hetero_steps, race
 
@@ -29,7 +30,7 @@ import hetero
 sys.path.append(str(Path(__file__).parent.parent))  # for tests.server
 from tests.server import Server
 
-TOKENS, ROWS, MICRO_BATCHES = 32, 128, 8
+TOKENS, MICRO_BATCHES = 32, 8
 WITHIN = 1.15
 
 
@@ -37,8 +38,14 @@ def ratio(these: list[float], those: list[float]) -> float:
     return statistics.median(map(operator.truediv, these, those))
 
 
-def train(rounds: int) -> None:
-    batch = {"ids": torch.randint(WORDS, (ROWS, TOKENS)), "label": torch.randint(CLASSES, (ROWS,))}
+def forward_ms(rows: int) -> float:
+    """Of one part on one micro-batch, in plain PyTorch."""
+    part, ids = Front(), torch.randint(WORDS, (rows // MICRO_BATCHES, TOKENS))
+    return statistics.median(timeit.repeat(partial(part, ids), number=1, repeat=15)) * 1e3
+
+
+def train(rows: int, rounds: int) -> None:
+    batch = {"ids": torch.randint(WORDS, (rows, TOKENS)), "label": torch.randint(CLASSES, (rows,))}
     with hetero.Pipeline(as_own_model()) as own, hetero.Pipeline(as_modules()) as listed:
         weights = own.state_dict()
         listed.load_state_dict({k.removeprefix("scores."): v for k, v in weights.items()})
@@ -57,7 +64,13 @@ def train(rounds: int) -> None:
     gain, cost = ratio(seconds["whole"], seconds["own"]), ratio(seconds["own"], seconds["spec"])
     ms = {name: f"{statistics.median(taken) * 1e3:.0f}" for name, taken in seconds.items()}
     print_table(
-        ["A training step", "ms", "Ratio", "Target", ""],
+        [
+            f"{rows} rows; a part's forward takes {forward_ms(rows):.0f} ms",
+            "ms a step",
+            "Ratio",
+            "Target",
+            "",
+        ],
         [
             (f"device_map, {MICRO_BATCHES} micro-batches", ms["own"], "", "", ""),
             ("device_map, 1", ms["whole"], f"{gain:.2f}× as long", "1.5×", verdict(gain >= 1.5)),
@@ -98,12 +111,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15, help="of training; serving has a third")
     parser.add_argument("--seconds", type=int, default=3, help="of a round of serving")
+    parser.add_argument("--rows", type=int, nargs="*", default=[128, 32], help="of a step")
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
     print(hardware("torch", "ray"))
-    train(options.rounds)
-    serve(max(options.rounds // 3, 1), options.seconds)
+    for rows in options.rows:
+        train(rows, options.rounds)
+    if options.seconds:
+        serve(max(options.rounds // 3, 1), options.seconds)
 
 
 if __name__ == "__main__":

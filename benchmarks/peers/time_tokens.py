@@ -23,6 +23,7 @@ class Model(NamedTuple):
     name: str
     auto_class: str
     blocks: tuple[str, ...]
+    on_second_worker: tuple[str, ...] = ()
 
 
 MODELS = {
@@ -31,6 +32,13 @@ MODELS = {
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "AutoModelForCausalLM",
         ("model.layers",),
+    ),
+    "smollm2-divided": Model(
+        "SmolLM2-135M on two workers",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "AutoModelForCausalLM",
+        ("model.layers",),
+        tuple(f"model.layers.{number}" for number in range(15, 30)),
     ),
     "t5": Model(
         "T5-small",
@@ -67,7 +75,9 @@ def main(result_file: str, name: str, rounds: str, device: str) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(model.name)
     text = tokenizer(" ".join(paragraphs()[:100]), return_tensors="pt").input_ids
     plain = getattr(transformers, model.auto_class).from_pretrained(model.name, dtype="float32")
-    split = hetero.distribute(copy.deepcopy(plain), dict.fromkeys(model.blocks, device))
+    device_map = dict.fromkeys(model.blocks, device)
+    device_map |= dict.fromkeys(model.on_second_worker, "cuda" if device == "cpu" else "cpu")
+    split = hetero.distribute(copy.deepcopy(plain), device_map, fallback="cpu")
     plain.to(device)
     results = []
     for length in LENGTHS:

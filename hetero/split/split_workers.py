@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -64,6 +65,7 @@ class SplitWorkers(PartWorkers):
         super().__init__(self.driver)
         self.keeps_results = not split.in_process
         self._closer = Closer(self, self.resources)
+        self._last_thread = threading.get_ident()
         self._on_our_cores = (
             {each.name for each in self.driver.plan.workers if each.device == "cpu"}
             if self.driver.workers.is_near
@@ -81,8 +83,10 @@ class SplitWorkers(PartWorkers):
             stop_idle_threads()
 
     def has_all_cores(self, address: str) -> bool:
+        """A thread waits for each of its calls, so they overlap only if several threads call."""
+        last, self._last_thread = self._last_thread, threading.get_ident()
         shares_cores = address in self._on_our_cores and len(self._on_our_cores) > 1
-        return shares_cores and not self.driver.workers.calls
+        return shares_cores and last == self._last_thread
 
     @contextlib.contextmanager
     def explaining_absence(self) -> Iterator[None]:
