@@ -1,9 +1,10 @@
 """A user's own model with a `device_map`, beside the same model written as a spec's modules.
 
-The model is an embedding and two transformer blocks of width 256 on one worker, and two more and a
-head on another, each on one thread. A row has 32 tokens. A training step takes 128 rows or 32, whole
-or in 8 micro-batches, and ends with an SGD update; the contenders' losses must agree. For serving, one
-real server has both pipelines, with batches of up to 16, and wrk posts one row a request.
+The model is an embedding and two transformer blocks on one worker, and two more and a head on
+another, each on one thread. A row has 32 tokens. A training step takes 128 rows at a width of 256,
+or for short calls 256 rows at a width of 64. It runs whole or in 8 micro-batches, and ends with an
+SGD update; the contenders' losses must agree. For serving, one real server has both pipelines at a
+width of 256, with batches of up to 16, and wrk posts one row a request.
 
 The contenders take turns. A figure is the median round, and a ratio the median of the rounds' own.
 """
@@ -31,6 +32,7 @@ sys.path.append(str(Path(__file__).parent.parent))  # for tests.server
 from tests.server import Server
 
 TOKENS, MICRO_BATCHES = 32, 8
+WIDE, NARROW = 256, 64
 WITHIN = 1.15
 
 
@@ -38,15 +40,15 @@ def ratio(these: list[float], those: list[float]) -> float:
     return statistics.median(map(operator.truediv, these, those))
 
 
-def forward_ms(rows: int) -> float:
+def forward_ms(width: int, rows: int) -> float:
     """Of one part on one micro-batch, in plain PyTorch."""
-    part, ids = Front(), torch.randint(WORDS, (rows // MICRO_BATCHES, TOKENS))
+    part, ids = Front(width), torch.randint(WORDS, (rows // MICRO_BATCHES, TOKENS))
     return statistics.median(timeit.repeat(partial(part, ids), number=1, repeat=15)) * 1e3
 
 
-def train(rows: int, rounds: int) -> None:
+def train(width: int, rows: int, rounds: int) -> None:
     batch = {"ids": torch.randint(WORDS, (rows, TOKENS)), "label": torch.randint(CLASSES, (rows,))}
-    with hetero.Pipeline(as_own_model()) as own, hetero.Pipeline(as_modules()) as listed:
+    with hetero.Pipeline(as_own_model(width)) as own, hetero.Pipeline(as_modules(width)) as listed:
         weights = own.state_dict()
         listed.load_state_dict({k.removeprefix("scores."): v for k, v in weights.items()})
         contenders = {
@@ -65,7 +67,7 @@ def train(rows: int, rounds: int) -> None:
     ms = {name: f"{statistics.median(taken) * 1e3:.0f}" for name, taken in seconds.items()}
     print_table(
         [
-            f"{rows} rows; a part's forward takes {forward_ms(rows):.0f} ms",
+            f"Width {width}; a part's forward takes {forward_ms(width, rows):.0f} ms",
             "ms a step",
             "Ratio",
             "Target",
@@ -79,11 +81,11 @@ def train(rows: int, rounds: int) -> None:
     )
 
 
-def serve(rounds: int, seconds: int) -> None:
+def serve(width: int, rounds: int, seconds: int) -> None:
     body = json.dumps({"inputs": {"ids": torch.randint(WORDS, (1, TOKENS)).tolist()}}).encode()
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"{number}.json") for number in range(2)]
-        for path, spec in zip(paths, (as_own_model(), as_modules()), strict=True):
+        for path, spec in zip(paths, (as_own_model(width), as_modules(width)), strict=True):
             path.write_text(json.dumps(spec))
         with Server(*paths, env={"PYTHONPATH": str(Path(__file__).parent)}) as server:
 
@@ -111,15 +113,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15, help="of training; serving has a third")
     parser.add_argument("--seconds", type=int, default=3, help="of a round of serving")
-    parser.add_argument("--rows", type=int, nargs="*", default=[128, 32], help="of a step")
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
     print(hardware("torch", "ray"))
-    for rows in options.rows:
-        train(rows, options.rounds)
+    train(WIDE, 128, options.rounds)
+    train(NARROW, 256, options.rounds)
     if options.seconds:
-        serve(max(options.rounds // 3, 1), options.seconds)
+        serve(WIDE, max(options.rounds // 3, 1), options.seconds)
 
 
 if __name__ == "__main__":

@@ -4,50 +4,50 @@ from typing import Any
 
 from torch import Tensor, nn
 
-WORDS, WIDTH, CLASSES = 1000, 256, 4
+WORDS, CLASSES = 1000, 4
 ONE_THREAD = {"cpus": 0.25}
 
 
 class Front(nn.Sequential):
-    def __init__(self) -> None:
-        super().__init__(nn.Embedding(WORDS, WIDTH), *_blocks())
+    def __init__(self, width: int) -> None:
+        super().__init__(nn.Embedding(WORDS, width), *_blocks(width))
 
 
 class Back(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.blocks, self.head = nn.Sequential(*_blocks()), nn.Linear(WIDTH, CLASSES)
+        self.blocks, self.head = nn.Sequential(*_blocks(width)), nn.Linear(width, CLASSES)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.head(self.blocks(hidden).mean(1))
 
 
 class Classifier(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.front, self.scores = Front(), Back()
+        self.front, self.scores = Front(width), Back(width)
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.scores(self.front(ids))
 
 
-def as_own_model() -> dict[str, Any]:
-    model = {"name": "scores", "type": f"{__name__}:Classifier", "inputs": "ids"}
+def as_own_model(width: int) -> dict[str, Any]:
+    model: dict[str, Any] = {"name": "scores", "type": f"{__name__}:Classifier", "inputs": "ids"}
+    model["args"] = {"width": width}
     return _spec(
         "own", [model | {"device_map": {"front": "cpu", "scores": "cuda"}, "overlap": True}]
     )
 
 
-def as_modules() -> dict[str, Any]:
+def as_modules(width: int) -> dict[str, Any]:
     front = {"name": "front", "type": f"{__name__}:Front", "inputs": "ids"}
-    return _spec(
-        "listed", [front, {"name": "scores", "type": f"{__name__}:Back", "device": "cuda"}]
-    )
+    back = {"name": "scores", "type": f"{__name__}:Back", "device": "cuda"}
+    return _spec("listed", [part | {"args": {"width": width}} for part in (front, back)])
 
 
-def _blocks() -> list[nn.Module]:
+def _blocks(width: int) -> list[nn.Module]:
     return [
-        nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0.0, batch_first=True) for _ in range(2)
+        nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True) for _ in range(2)
     ]
 
 

@@ -190,8 +190,8 @@ class ModuleHost:
                 for self._running, (args, keywords) in zip(call.paths[1:], calls[1:], strict=True):
                     result = modules[self._running](result, *args, **dict(keywords))
         context.synchronize()
-        if borrows_cores:
-            stop_idle_threads()  # or they would spin while the next worker computes
+        if borrows_cores or len(calls) > 1:
+            stop_idle_threads()  # or they would spin while another process computes
         self._has_hooks |= RemovableHandle.next_id != hooks_before
         return result
 

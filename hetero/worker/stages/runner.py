@@ -165,7 +165,7 @@ class StageRunner:
     ) -> None:
         """Enough may be under way to keep each of the stage's peers busy, and one more."""
         at_once = stage.peers + 1 if stage.overlaps else 1
-        is_seeded = stage.overlaps and meta.randomness is not None
+        is_seeded = stage.overlaps and direction == "forward" and meta.randomness is not None
         coroutine = Coroutine(
             work, self._context.device, not self._context.is_in_process, is_seeded
         )
