@@ -6,6 +6,8 @@ or for short calls 256 rows at a width of 64. It runs whole or in 8 micro-batche
 SGD update; the contenders' losses must agree. For serving, one real server has both pipelines at a
 width of 256, with batches of up to 16, and wrk posts one row a request.
 
+Short calls are also timed with two parts that only wait, as parts on GPUs would.
+
 The contenders take turns. A figure is the median round, and a ratio the median of the rounds' own.
 """
 
@@ -22,7 +24,7 @@ from pathlib import Path
 
 import torch
 from peers.load import drive
-from peers.two_parts import CLASSES, WORDS, Front, as_modules, as_own_model
+from peers.two_parts import CLASSES, WORDS, Front, as_modules, as_own_model, as_stand_ins
 from report import hardware, print_table, verdict
 from training import hetero_steps, race
 
@@ -81,6 +83,16 @@ def train(width: int, rows: int, rounds: int) -> None:
     )
 
 
+def train_stand_ins(rounds: int) -> None:
+    batch = {"x": torch.randn(64, CLASSES), "label": torch.randint(CLASSES, (64,))}
+    with hetero.Pipeline(as_stand_ins()) as own:
+        own.train_step(batch, MICRO_BATCHES)
+        contenders = {str(n): partial(hetero_steps, own, batch, n) for n in (1, MICRO_BATCHES)}
+        gain = ratio(*race(contenders, rounds, steps=2).values())
+    row = "Stand-ins, 8 ms a call", f"{gain:.2f}×", "1.5×", verdict(gain >= 1.5)
+    print_table(["Parts", f"One batch over {MICRO_BATCHES} micro-batches", "Target", ""], [row])
+
+
 def serve(width: int, rounds: int, seconds: int) -> None:
     body = json.dumps({"inputs": {"ids": torch.randint(WORDS, (1, TOKENS)).tolist()}}).encode()
     with tempfile.TemporaryDirectory() as folder:
@@ -119,6 +131,7 @@ def main() -> None:
     print(hardware("torch", "ray"))
     train(WIDE, 128, options.rounds)
     train(NARROW, 256, options.rounds)
+    train_stand_ins(options.rounds)
     if options.seconds:
         serve(WIDE, max(options.rounds // 3, 1), options.seconds)
 

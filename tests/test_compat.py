@@ -103,3 +103,40 @@ torch.nested.nested_tensor_from_jagged(torch.ones(3), torch.tensor([0, 1, 3]))
 def test_a_fresh_process_imports_no_compiler_and_prints_no_warning():
     result = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert (result.stdout.split(), result.stderr) == (["aten.ones.default", "False"], "")
+
+
+def test_versions_hooks_and_users_of_a_tensor_are_seen():
+    tensor = torch.zeros(2)
+    users = compat.count_storage_users(storage := tensor.untyped_storage())
+    view = tensor.add_(1)[:1]
+    assert (compat.version_of(view), compat.count_storage_users(storage)) == (1, users + 1)
+    assert not (compat.hooks_of(tensor.requires_grad_()) or compat.accumulation_hooks_of(tensor))
+    tensor.register_hook(print), tensor.register_post_accumulate_grad_hook(print)
+    assert len(compat.hooks_of(tensor)) == len(compat.accumulation_hooks_of(tensor)) == 1
+
+
+def test_a_backward_tells_what_it_is_doing():
+    seen, used, unused = [], torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
+    first, other = used * 2, unused * 2
+    last = first + other
+
+    def note(_):
+        seen.extend([compat.will_execute(first.grad_fn), compat.will_execute(other.grad_fn)])
+        compat.after_backward(lambda: seen.append("end"))
+        seen.append(compat.backward_keeps_graph())
+
+    last.register_hook(note)
+    last.backward(inputs=[used], retain_graph=True)
+    assert seen == [True, False, True, "end"]
+    assert compat.age_rank(first.grad_fn) < compat.age_rank(last.grad_fn)
+
+
+def test_the_modes_around_a_call_are_seen():
+    found = []
+    torch.vmap(lambda row: found.append(compat.transform_of(row)) or row)(torch.ones(2))
+    assert (found, compat.transform_of(torch.ones(1))) == (["a torch.func transform"], None)
+    assert not (compat.saved_tensor_hooks() or compat.caches_parametrizations())
+    with torch.autograd.graph.saved_tensors_hooks(abs, print), nn.utils.parametrize.cached():
+        assert compat.saved_tensor_hooks() == (abs, print) and compat.caches_parametrizations()
+    with nn.modules.module.register_module_forward_hook(print):
+        assert compat.has_global_hooks()

@@ -1,7 +1,9 @@
 """A text classifier of two equal parts: as a user's own model, and as the modules of a spec."""
 
+import time
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 WORDS, CLASSES = 1000, 4
@@ -29,6 +31,32 @@ class Classifier(nn.Module):
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.scores(self.front(ids))
+
+
+class Waiting(nn.Linear):
+    """Stands in for a part on a GPU: forward and backward each take 1 ms a row, and no core."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _Wait.apply(super().forward(x))
+
+
+class _Wait(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        time.sleep(len(x) / 1000)
+        return x.clone()
+
+    backward = forward
+
+
+def two_waiting() -> nn.Module:
+    return nn.Sequential(Waiting(CLASSES, CLASSES), Waiting(CLASSES, CLASSES))
+
+
+def as_stand_ins() -> dict[str, Any]:
+    model = {"name": "scores", "type": f"{__name__}:two_waiting", "inputs": "x", "overlap": True}
+    spec = _spec("waiting", [model | {"device_map": {"0": "cpu", "1": "cuda"}}])
+    return spec | {"inputs": {"x": {"shape": [-1, CLASSES]}, "label": {"dtype": "int64"}}}
 
 
 def as_own_model(width: int) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hetero import compat
 from hetero.errors import ModuleError
 
 WayBack = Callable[[Sequence[Tensor | None], bool, bool], Sequence[Tensor | None]]
@@ -41,6 +42,6 @@ class _Elsewhere(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise ModuleError("second derivatives do not cross workers; drop create_graph=True")
         # The anchor stands for the remote weights: `torch.autograd.grad` leaves it out.
-        reaches_weights = torch._C._will_engine_execute_node(ctx.next_functions[0][0])
-        keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
+        reaches_weights = compat.will_execute(ctx.next_functions[0][0])
+        keeps_graph = compat.backward_keeps_graph()
         return None, None, None, *ctx.way_back(gradients, reaches_weights, keeps_graph)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from hetero import compat
 from hetero.errors import ModuleError
 
 
@@ -39,7 +40,7 @@ class _Observers:
 
     def watch(self, result: Tensor) -> None:
         result.register_hook(print).remove()  # which makes the table of hooks
-        self._hooks = result._backward_hooks
+        self._hooks = compat.hooks_of(result)
         self._result = weakref.ref(result)
         self.zeros = partial(torch.zeros, result.shape, dtype=result.dtype, device=result.device)
 
@@ -65,9 +66,7 @@ class _Result(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
         to_earlier = [None] * len(ctx.watched)
         if gradient is not None and ctx.watched:
-            is_whole, goes_on = (
-                torch._C._will_engine_execute_node(node) for node, _ in ctx.next_functions[:2]
-            )
+            is_whole, goes_on = (compat.will_execute(node) for node, _ in ctx.next_functions[:2])
             # If the pass ends before the call itself, it is after one of the earlier results.
             if not goes_on or any(each.exist() for each in ctx.watched):
                 raise _out_of_reach(ctx.label)
@@ -78,7 +77,7 @@ class _Result(torch.autograd.Function):
         if gradient is not None and ctx.own.lacks_a_part:
             ctx.own.lacks_a_part = False
             check = partial(_refuse_if_kept, StorageWeakRef(gradient.untyped_storage()), ctx.label)
-            torch.autograd.Variable._execution_engine.queue_callback(check)
+            compat.after_backward(check)
             gradient = gradient.clone()
         return None, None, None, None, gradient, *to_earlier
 

@@ -18,6 +18,7 @@ import torch
 from msgspec import Meta, MsgspecError, Struct, msgpack
 from torch import Tensor
 
+from hetero import compat
 from hetero.adapters import adapt
 from hetero.adapters.types import dtype_name
 from hetero.errors import ConversionError, WireError, summarize
@@ -195,8 +196,8 @@ def _lay_out_sparse(tensor: Tensor, blobs: Frame) -> _Layout:
             "only dense and sparse COO tensors cross between processes; "
             "convert it with to_dense(), to_sparse_coo() or dequantize()"
         )
-    sparse = tensor.detach()
-    parts = _lay_out(sparse._indices(), blobs), _lay_out(sparse._values(), blobs)
+    indices, values = compat.sparse_parts(tensor.detach())
+    parts = _lay_out(indices, blobs), _lay_out(values, blobs)
     return _Layout(_NAMES[tensor.dtype], tuple(tensor.shape), tensor.requires_grad, parts)
 
 

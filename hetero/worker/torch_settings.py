@@ -13,6 +13,7 @@ import torch
 from msgspec import msgpack
 from torch.backends import cuda, cudnn, mkldnn
 
+from hetero import compat
 from hetero.adapters.types import dtype_name
 
 
@@ -27,7 +28,7 @@ def _attribute(owner: object, name: str) -> _Setting:
 
 def _precision(backend: str, operation: str) -> _Setting:
     """`torch.backends.<backend>.<operation>.fp32_precision`."""
-    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    read, write = compat.get_fp32_precision, compat.set_fp32_precision
     return _Setting(partial(read, backend, operation), partial(write, backend, operation))
 
 

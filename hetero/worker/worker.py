@@ -64,18 +64,18 @@ class Worker:
         return 0.0 if since is None else time.monotonic() - since
 
     def serve(self) -> None:
-        """The compute thread: take in what has arrived, do one task, and again."""
+        """The compute thread: read what has arrived, do one task, and again."""
         while self._serving:
-            self._take_in(timeout=0 if self.stages and self.stages.has_tasks() else None)
+            self._receive(timeout=0 if self.stages and self.stages.has_tasks() else None)
             # A run's release may lie behind its inputs, and an upload can only start once read.
             if self._last_task_seconds > _BACKLOG_SECONDS or self.context.direct_copies:
-                while self._take_in(timeout=0):
+                while self._receive(timeout=0):
                     pass
             self._run_a_stage()
 
     def step(self) -> bool:
-        """One turn of `serve` that waits for nothing. False if there was nothing to do."""
-        has_work = self._take_in(timeout=0) or bool(self.stages and self.stages.has_tasks())
+        """One round of `serve` that waits for nothing. False if there was nothing to do."""
+        has_work = self._receive(timeout=0) or bool(self.stages and self.stages.has_tasks())
         self._run_a_stage()
         return has_work
 
@@ -107,7 +107,7 @@ class Worker:
 
     # These two are methods of their own so that no local keeps a tensor while the thread sleeps.
 
-    def _take_in(self, timeout: float | None) -> bool:
+    def _receive(self, timeout: float | None) -> bool:
         postponed, transport = self.peers.postponed, self.context.transport
         self.peers.send_releases()
         messages = [postponed.popleft()] if postponed else transport.receive(timeout)

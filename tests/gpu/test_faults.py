@@ -34,6 +34,7 @@ def pipeline(ray_cluster, device):
         "outputs": ["y", "centred", "facts"],
         "loss": {"error": 1.0},
         "optimizer": {"type": "SGD", "args": {"lr": 0.1}},
+        "batching": {"max_size": 64},  # the word that a class of one's own may have its batch cut
     }
     with hetero.Pipeline(spec) as started:
         yield started

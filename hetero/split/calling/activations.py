@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hetero import compat
 from hetero.errors import ModuleError
 from hetero.split.calling.arguments import Arguments
 from hetero.split.calling.messages import Backward, Recorded
@@ -32,7 +33,7 @@ class Activations:
         self.recorded = Recorded(
             # The caller joins only these to its graph: the others' own graphs may be spent.
             [place for place, leaf in enumerate(inputs) if id(leaf) in leaves],
-            [place for place, tensor in unchanged if tensor._backward_hooks],
+            [place for place, tensor in unchanged if compat.hooks_of(tensor)],
             [place for place, tensor in unchanged if tensor.retains_grad],
             [place for place, result in enumerate(results) if _gets_a_grad(result)],
             graph.sources(len(results)),

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from hetero.adapters import adapt
+from hetero.compat import version_of
 from hetero.errors import ModuleError
 from hetero.split.calling.messages import Forward
 from hetero.split.results.held import HeldTensors
 from hetero.split.results.kept_tensors import Kept, KeptTensor, Source, is_unread
-from hetero.split.sharing.changes import version_of
 from hetero.split.weights.hosted import FROM_CALLER
 
 _shape = attrgetter("shape")

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules import module as torch_module
 from torch.nn.utils import parametrize
 
+from hetero import compat
 from hetero.adapters import adapt
 from hetero.errors import ConversionError, HeteroError, summarize
 from hetero.runtime.derived_results import separated
@@ -41,7 +41,6 @@ from hetero.split.sharing.hugging_face import is_idle_recorder
 from hetero.split.sharing.inventory import Callee, Inventory, dotted
 from hetero.split.sharing.pickling import Pickled
 from hetero.split.weights.buffers import refuse_local_buffers, update_buffers
-from hetero.split.weights.empty_tensors import as_plain_tensors
 from hetero.split.weights.hosted import BufferState, HostedWeights
 from hetero.split.weights.remote_tensors import readable
 from hetero.split.weights.remote_weights import RemoteWeights
@@ -50,9 +49,6 @@ from hetero.worker.torch_settings import current_settings
 
 logger = logging.getLogger(__name__)
 
-_CALL_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_hooks = attrgetter(*_CALL_HOOKS)
-_global_hooks = attrgetter(*[f"_global{table}" for table in _CALL_HOOKS])
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -157,12 +153,12 @@ class ModuleCaller:
         Likewise, under `parametrize.cached()` a weight is computed once, in the caller's cache.
         """
         modules = list(callee.modules.values())
-        if parametrize._cache_enabled and any(map(parametrize.is_parametrized, modules)):
+        if compat.caches_parametrizations() and any(map(parametrize.is_parametrized, modules)):
             return True
         watched = modules if with_own_hooks else modules[1:]
-        if watched and any(_global_hooks(torch_module)):
+        if watched and compat.has_global_hooks():
             return True
-        for table in filter(None, chain.from_iterable(map(_hooks, watched))):
+        for table in filter(None, chain.from_iterable(map(compat.call_hooks_of, watched))):
             if not all(map(is_idle_recorder, table.values())):
                 return True
         return False
@@ -328,7 +324,7 @@ class ModuleCaller:
 
 
 def _trainable(callee: Callee) -> list[bool]:
-    with as_plain_tensors():
+    with compat.as_plain_tensors():
         return list(map(_requires_grad, callee.parameters))
 
 

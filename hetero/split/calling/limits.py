@@ -4,10 +4,9 @@ from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
-from torch.autograd import forward_ad
 from torch.utils.hooks import RemovableHandle
 
+from hetero import compat
 from hetero.errors import ModuleError
 from hetero.worker.state.weights import is_plain
 
@@ -16,24 +15,14 @@ _FIX = "leave the module in the caller, or call hetero.gather(model) first"
 
 def refuse_transforms(tensors: Iterable[Tensor | None], label: str) -> None:
     """These keep a part of a tensor beside its values, and only the values would be sent."""
-    has_duals = forward_ad._current_level >= 0
     for tensor in tensors:
-        if tensor is None:
-            continue
-        if _functorch.is_functorch_wrapped_tensor(tensor):
-            what = "a torch.func transform"
-        elif _functorch.is_legacy_batchedtensor(tensor):
-            what = "is_grads_batched=True or vectorize=True"
-        elif has_duals and forward_ad.unpack_dual(tensor).tangent is not None:
-            what = "forward-mode differentiation"
-        else:
-            continue
-        raise ModuleError(f"{what} does not cross to the worker of {label}; {_FIX}")
+        if tensor is not None and (transform := compat.transform_of(tensor)):
+            raise ModuleError(f"{transform} does not cross to the worker of {label}; {_FIX}")
 
 
 def refuse_saved_tensor_hooks(label: str) -> None:
     """torch's own checkpoint and `save_on_cpu` change no value, so they need not cross."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    hooks = compat.saved_tensor_hooks()
     if hooks is None or getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint":
         return
     if not getattr(hooks[0], "__qualname__", "").startswith("save_on_cpu."):

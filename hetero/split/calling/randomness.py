@@ -8,10 +8,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from hetero import compat
+
 
 def random_state() -> bytes:
     """Of torch's CPU generator. Bytes cross and compare faster than its tensor does."""
-    with torch._C._DisableFuncTorch():
+    with compat.outside_transforms():
         state = torch.default_generator.get_state()
         return ctypes.string_at(state.data_ptr(), state.nbytes)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from hetero import compat
 from hetero.errors import SpecError, did_you_mean
 from hetero.runtime.autograd import OnWorkers
 from hetero.spec.fields import canonical_device
@@ -73,13 +73,13 @@ def check_stand_alone(model: nn.Module, assigned: Mapping[str, Roots]) -> None:
 
 
 def _modules_and_tensors_in(value: Any) -> Iterator[Any]:
-    leaves = (getattr(each, "__self__", each) for each in tree_leaves(value))
+    leaves = (getattr(each, "__self__", each) for each in compat.tree_leaves(value))
     return (each for each in leaves if isinstance(each, nn.Module | Tensor))
 
 
 def _identity_of(part: Any) -> int:
     is_dense = isinstance(part, Tensor) and _fault_of(part) is None
-    return part.untyped_storage()._cdata if is_dense else id(part)
+    return compat.storage_id(part) if is_dense else id(part)
 
 
 def _known_key(model: nn.Module, key: Any) -> str:
@@ -160,7 +160,7 @@ def _fault_of(weight: Tensor) -> str | None:
         return "is sparse, quantized or of a tensor subclass; leave its module in the caller"
     if weight.is_inference() or not weight.is_leaf:
         return "was made in inference mode or is part of a graph; replace it with a detached clone"
-    if weight._backward_hooks or weight._post_accumulate_grad_hooks:
+    if compat.hooks_of(weight) or compat.accumulation_hooks_of(weight):
         return "has a gradient hook, which would not be called; remove the hook"
     return None
 

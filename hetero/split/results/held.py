@@ -10,7 +10,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from hetero.compat import storage_id
+from hetero.compat import storage_id, version_of
 from hetero.errors import WorkerLostError
 from hetero.split.results.kept_tensors import Kept
 from hetero.storage.state_dicts import ChunkedStateDict, Piece, TensorInfo
@@ -80,8 +80,7 @@ class HeldTensors:
         return Held(handle, info_of(tensor), tensor.layout, memory)
 
     def version(self, handle: int) -> int:
-        tensor = self.whole(handle)
-        return 0 if tensor.is_inference() else tensor._version
+        return version_of(self.whole(handle))
 
     def read(self, handle: int, pieces: list[Piece]) -> list[Tensor]:
         return alone(self.whole(handle)).read(pieces)

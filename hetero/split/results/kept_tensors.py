@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from msgspec import Struct
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-_undispatched = torch._C._DisableTorchDispatch
+from hetero import compat
 
 
 class Kept(Struct, array_like=True, gc=False):
@@ -75,7 +74,7 @@ class KeptTensor(Tensor):
     source: Source
     _is_read = False
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = compat.no_torch_function
 
     @classmethod
     def of(cls, source: Source, requires_grad: bool = False) -> "KeptTensor":
@@ -84,7 +83,7 @@ class KeptTensor(Tensor):
             with torch.inference_mode(False):
                 return cls.of(source, requires_grad)
         kept = source.kept
-        tensor = Tensor._make_wrapper_subclass(
+        tensor = compat.make_wrapper_subclass(
             cls, kept.shape, dtype=kept.dtype, device=source.device, requires_grad=requires_grad
         )
         tensor.source = source
@@ -95,7 +94,7 @@ class KeptTensor(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         _read_all(args, kwargs)
-        with _undispatched():
+        with compat.undispatched():
             return func(*args, **kwargs or {})
 
     def read(self) -> None:
@@ -146,18 +145,9 @@ def is_unread(tensor: Any) -> bool:
 
 
 def _read_all(*arguments: Any) -> None:
-    for argument in tree_leaves(arguments):
+    for argument in compat.tree_leaves(arguments):
         if type(argument) is KeptTensor:
             argument.read()
 
 
-def _check_before_data_is_set(target: Tensor, source: Tensor) -> bool:
-    _read_all(source)
-    check = torch.ops.aten._has_compatible_shallow_copy_type.default
-    return check._op_dk(torch.DispatchKey.CompositeImplicitAutograd, target, source)
-
-
-# `other.data = kept` runs this one operator, which never gets as far as `__torch_dispatch__`.
-# Only subclasses that have that method carry this dispatch key.
-_library = torch.library.Library("aten", "IMPL")
-_library.impl("_has_compatible_shallow_copy_type", _check_before_data_is_set, "PythonTLSSnapshot")
+compat.before_set_as_data(_read_all)

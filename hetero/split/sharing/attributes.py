@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+from hetero.compat import version_of
 from hetero.errors import ModuleError
 from hetero.split.results.kept_tensors import KeptTensor
 from hetero.split.sharing.changes import (
@@ -18,7 +19,6 @@ from hetero.split.sharing.changes import (
     Snapshot,
     is_mutable,
     parts_of,
-    version_of,
 )
 from hetero.split.sharing.hugging_face import HOOKS_INSTALLED_FLAG
 from hetero.split.sharing.inventory import Callee, Inventory, Paths, dotted

@@ -11,7 +11,6 @@ from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 _COLLECTIONS = (list, dict, set, deque)
@@ -164,12 +163,6 @@ def parts_of(value: Any, stop_at: tuple[type, ...]) -> Iterator[Any]:
 
 def are_identical(these: Sequence[Any], those: Sequence[Any]) -> bool:
     return len(these) == len(those) and all(map(is_, these, those))
-
-
-def version_of(tensor: Tensor) -> int:
-    """Rises with each change in place. Tensors made in inference mode do not count them."""
-    with torch._C.DisableTorchFunctionSubclass():
-        return 0 if tensor.is_inference() else tensor._version
 
 
 def _has_dict(value: Any) -> bool:

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hetero import compat
+
 _PROPERTIES = (
     *("shape", "ndim", "dtype", "device", "layout", "itemsize", "nbytes", "requires_grad"),
     *("grad_fn", "retains_grad", "_version", "_backward_hooks", "_post_accumulate_grad_hooks"),
@@ -18,11 +20,8 @@ NEED_NO_DATA = {
     *[getattr(Tensor, name).__get__ for name in _PROPERTIES],
     *[getattr(Tensor, name) for name in _METHODS],
     *(Tensor.requires_grad.__set__, torch.numel, torch.is_complex, torch.is_floating_point),  # type: ignore[attr-defined]
-    torch._has_compatible_shallow_copy_type,
+    compat.can_take_data_of,
 }
-
-as_plain_tensors = torch._C.DisableTorchFunctionSubclass
-"""In this context a remote tensor is the empty tensor that it really is."""
 
 
 def no_data(dtype: torch.dtype, shape: Any, device: torch.device) -> Tensor:
@@ -33,5 +32,5 @@ def no_data(dtype: torch.dtype, shape: Any, device: torch.device) -> Tensor:
 
 
 def set_data(tensor: Tensor, data: Tensor) -> None:
-    with as_plain_tensors():
+    with compat.as_plain_tensors():
         Tensor.data.__set__(tensor, data)  # type: ignore[attr-defined]

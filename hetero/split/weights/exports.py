@@ -11,6 +11,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from hetero import compat
 from hetero.errors import InputError
 from hetero.storage.tensor_file import bytes_of
 
@@ -31,7 +32,7 @@ class _Export:
     def __init__(self, values: Tensor, is_array: bool) -> None:
         self.values = values
         self.checksum = _checksum(values)
-        self.version = values._version
+        self.version = compat.version_of(values)
         self.is_array = is_array
         self.is_new = True  # only then is a write that raises no version worth a checksum
         self._storage = values.untyped_storage()
@@ -41,7 +42,7 @@ class _Export:
         return self._uses() > self._own_uses
 
     def _uses(self) -> int:
-        return torch._C._storage_Use_Count(self._storage._cdata)
+        return compat.count_storage_users(self._storage)
 
 
 class Exports:
@@ -67,7 +68,7 @@ class Exports:
                 exports = self._exports[original]
                 for export in list(exports):
                     is_in_use = export.is_in_use()  # asked first: its holder may be a thread
-                    if export.is_new or export.values._version != export.version:
+                    if export.is_new or compat.version_of(export.values) != export.version:
                         _write_back(original, export, exports)
                     export.is_new &= only is not None
                     if not is_in_use or (export.is_array and not export.is_new):
@@ -81,7 +82,7 @@ class Exports:
 
 
 def _write_back(original: Original, export: _Export, exports: list[_Export]) -> None:
-    version, checksum = export.values._version, _checksum(export.values)
+    version, checksum = compat.version_of(export.values), _checksum(export.values)
     if checksum != export.checksum:
         if _checksum(original.read(_CPU)) != export.checksum:
             exports.remove(export)

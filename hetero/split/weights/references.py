@@ -12,6 +12,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from hetero import compat
 from hetero.adapters import adapt
 from hetero.split.part_workers import PartWorkers
 from hetero.split.results.held import Held, HeldTensors, alone
@@ -120,7 +121,7 @@ class Cache:
             if self._remote_version not in (None, version):  # graphs that saved it must object
                 torch.autograd.graph.increment_version(self.values)
             self._epoch, self._remote_version = epoch, version
-            self._local_version = self.values._version
+            self._local_version = compat.version_of(self.values)
 
     def write_back(self) -> None:
         """A change through `.data` is hidden from autograd on the worker as it is here."""
@@ -129,7 +130,7 @@ class Cache:
         reference = self.reference
         with self._lock:
             self._epoch = None  # if the write fails, the next use sees the worker's values
-            version, self._local_version = self._local_version, self.values._version
+            version, self._local_version = self._local_version, compat.version_of(self.values)
             reference.write(self.values, raises_version=version != self._local_version)
             if version != self._local_version:
                 self._remote_version = reference.version()
@@ -137,8 +138,8 @@ class Cache:
 
 def _refilled(old: Tensor | None, new: Tensor) -> Tensor:
     """Views of a sparse tensor's values outlive this, unless their number has changed."""
-    if old is None or old._nnz() != new._nnz():
+    if old is None or len(compat.sparse_parts(old)[1]) != len(compat.sparse_parts(new)[1]):
         return new
-    old._indices().data.copy_(new._indices())
-    old._values().data.copy_(new._values())
-    return old._coalesced_(False)
+    for target, source in zip(compat.sparse_parts(old), compat.sparse_parts(new), strict=True):
+        target.data.copy_(source)
+    return compat.mark_uncoalesced(old)

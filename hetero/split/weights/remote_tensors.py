@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hetero import compat
 from hetero.adapters import map_tensors, tensors_in
+from hetero.compat import as_plain_tensors, version_of
 from hetero.errors import InputError, ModuleError
 from hetero.runtime.autograd import attach
-from hetero.split.sharing.changes import version_of
-from hetero.split.weights.empty_tensors import NEED_NO_DATA, as_plain_tensors, no_data, set_data
+from hetero.split.weights.empty_tensors import NEED_NO_DATA, no_data, set_data
 from hetero.split.weights.hosted import HostedWeights
 from hetero.split.weights.references import Cache, Reference
 from hetero.split.weights.remote_weights import RemoteWeights
@@ -222,8 +223,8 @@ def make_remote_tensor(weight: Any, location: Location) -> None:
 def make_real(weight: Any, data: Tensor, gradient: Tensor | None) -> None:
     weight.__class__ = nn.Parameter if isinstance(weight, nn.Parameter) else Tensor
     del weight.location
-    if weight._post_accumulate_grad_hooks:
-        weight._post_accumulate_grad_hooks.clear()
+    if hooks := compat.accumulation_hooks_of(weight):
+        hooks.clear()
     weight.data = data
     weight.grad = gradient
 
@@ -384,7 +385,7 @@ def _tied_to_original(result: Tensor, fetched: dict[int, _Fetched]) -> Tensor:
             return given
     for _, _, cache in fetched.values():
         whole = cache.values
-        memory = (whole._values() if whole.is_sparse else whole).untyped_storage()
+        memory = (compat.sparse_parts(whole)[1] if whole.is_sparse else whole).untyped_storage()
         if result.layout is torch.strided and result.untyped_storage() is memory:
             view = result.as_subclass(RemoteView)
             view.cache = cache

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hetero.compat import storage_id
 from hetero.errors import SpecError
 from hetero.split.sharing.attributes import plain_attributes
 from hetero.split.sharing.changes import parts_of
@@ -18,16 +19,16 @@ def views_in(model: nn.Module, moving: Iterable[Mapping[str, Tensor]]) -> dict[i
     owners: defaultdict[int, set[int]] = defaultdict(set)
     for weights in moving:
         for weight in weights.values():
-            owners[_memory_of(weight)].add(id(weight))
+            owners[storage_id(weight)].add(id(weight))
     registered = set(map(id, (*model.parameters(), *model.buffers())))
     views = defaultdict(list)
     for path, module in model.named_modules():
         for name, value in plain_attributes(module).items():
             for part in parts_of(value, (nn.Module, np.ndarray)):
                 is_plain = type(part) is Tensor and part.layout is torch.strided
-                if not is_plain or id(part) in registered or _memory_of(part) not in owners:
+                if not is_plain or id(part) in registered or storage_id(part) not in owners:
                     continue
-                owner, *others = owners[_memory_of(part)]
+                owner, *others = owners[storage_id(part)]
                 if others:
                     raise SpecError(
                         f"'{dotted(path, name)}' shares memory with several weights, which move "
@@ -36,7 +37,3 @@ def views_in(model: nn.Module, moving: Iterable[Mapping[str, Tensor]]) -> dict[i
                     )
                 views[owner].append(part)
     return views
-
-
-def _memory_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata

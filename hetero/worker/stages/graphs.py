@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from hetero import compat
+
 
 class Graph:
     """All that gradients of `outputs` would pass through."""
@@ -37,7 +39,7 @@ class Graph:
             for place, each in results.items()
             if each.grad_fn is not None
         }
-        oldest = min((node._sequence_nr() for node, _ in bits), default=0)
+        oldest = min((compat.age_rank(node) for node, _ in bits), default=0)
         masks: dict[Any, int] = {None: 0}
         waiting: list[Any] = [each.grad_fn for each in results.values()]
         while waiting:
@@ -45,7 +47,7 @@ class Graph:
             if node in masks:
                 continue
             mask, unknown = 0, []
-            for edge in self._edges[node] if node._sequence_nr() >= oldest else ():
+            for edge in self._edges[node] if compat.age_rank(node) >= oldest else ():
                 if edge[0] in masks:
                     mask |= masks[edge[0]] | bits.get(edge, 0)
                 else:

@@ -12,15 +12,15 @@ from hetero.worker.tasks.schedule import Direction, next_direction
 
 @dataclass(slots=True, eq=False)
 class Progress:
-    """A turn counts the micro-batches that come to this replica."""
+    """Micro-batches go by their `number` among those that come to this replica."""
 
     run: int
     stage: Stage
-    turns: int
+    count: int
     forwards_begun: int = 0
     forwards_done: int = 0
     backwards_begun: int = 0
-    values: dict[int, dict[int, FlatValue]] = field(default_factory=dict)  # by turn and source
+    values: dict[int, dict[int, FlatValue]] = field(default_factory=dict)  # by number and source
     gradients: dict[int, dict[int, FlatValue]] = field(default_factory=dict)
     ready_forward: dict[int, RunMeta] = field(default_factory=dict)
     ready_backward: dict[int, Backward] = field(default_factory=dict)
@@ -29,7 +29,7 @@ class Progress:
 
     @property
     def is_done(self) -> bool:
-        return self.forwards_done == self.turns and not self.held
+        return self.forwards_done == self.count and not self.held
 
     def next_direction(self, most_held: int) -> Direction | None:
         return next_direction(
@@ -40,21 +40,21 @@ class Progress:
             most_held,
         )
 
-    def take_values(self, turn: int, header: Forward, payload: FlatValue) -> bool:
-        """True if that turn's forward now has all its inputs."""
-        arrivals = self.values.setdefault(turn, {})
+    def take_values(self, number: int, header: Forward, payload: FlatValue) -> bool:
+        """True if that one's forward now has all its inputs."""
+        arrivals = self.values.setdefault(number, {})
         arrivals[header.source] = payload
         if len(arrivals) == len(self.stage.wiring.incoming):
-            self.ready_forward[turn] = header.meta
-        return turn in self.ready_forward
+            self.ready_forward[number] = header.meta
+        return number in self.ready_forward
 
-    def take_gradients(self, turn: int, header: Backward, payload: FlatValue | None) -> bool:
+    def take_gradients(self, number: int, header: Backward, payload: FlatValue | None) -> bool:
         """Likewise. `payload` is None in place of the caller's, when the stage seeds itself."""
-        arrivals = self.gradients.setdefault(turn, {})
+        arrivals = self.gradients.setdefault(number, {})
         if payload is not None:
             arrivals[header.source] = payload
-        activations = self.held[turn]
+        activations = self.held[number]
         seeds_itself = activations.meta.seeds is not None and CALLER in activations.sent
         if len(arrivals) + seeds_itself == len(activations.sent):
-            self.ready_backward[turn] = header
-        return turn in self.ready_backward
+            self.ready_backward[number] = header
+        return number in self.ready_backward

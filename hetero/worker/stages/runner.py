@@ -1,4 +1,4 @@
-"""A worker's stages: each fires when its inputs are in, and pushes its results on."""
+"""A worker's stages: each computes when its inputs are in, and pushes its results on."""
 
 import time
 import zlib
@@ -123,32 +123,32 @@ class StageRunner:
         stages = self._runs.setdefault(meta.run, {})
         progress = stages.get(header.target)
         if progress is None:
-            turns = len(range(self._context.replica, meta.micro_batches, self._replicas)) or 1
-            progress = stages[header.target] = Progress(meta.run, stage, turns)
+            count = len(range(self._context.replica, meta.micro_batches, self._replicas)) or 1
+            progress = stages[header.target] = Progress(meta.run, stage, count)
         if progress.take_values(meta.micro_batch // self._replicas, header, payload):
             self._active[progress] = None
 
     def _accept_gradients(self, header: Backward, payload: FlatValue | None) -> None:
         progress = self._runs.get(header.run, {}).get(header.target)  # None if it was released
-        turn = header.micro_batch // self._replicas
-        if progress is not None and progress.take_gradients(turn, header, payload):
+        number = header.micro_batch // self._replicas
+        if progress is not None and progress.take_gradients(number, header, payload):
             self._active[progress] = None
 
     def _begin_forward(self, progress: Progress) -> None:
-        turn, progress.forwards_begun = progress.forwards_begun, progress.forwards_begun + 1
-        meta = progress.ready_forward.pop(turn)
+        number, progress.forwards_begun = progress.forwards_begun, progress.forwards_begun + 1
+        meta = progress.ready_forward.pop(number)
         if progress.stage.peers:
             uses = WeightUses(map(id, self._ordered) if meta.differentiable else ())
-            work = partial(self._forward, progress, turn, meta, uses)
+            work = partial(self._forward, progress, number, meta, uses)
             self._overlap_with_others(progress.stage, meta, "forward", uses, work)
         else:
-            self._forward(progress, turn, meta, None)
+            self._forward(progress, number, meta, None)
 
     def _begin_backward(self, progress: Progress) -> None:
-        turn = progress.backwards_begun
-        cause, activations = progress.ready_backward.pop(turn), progress.held[turn]
+        number = progress.backwards_begun
+        cause, activations = progress.ready_backward.pop(number), progress.held[number]
         progress.backwards_begun += not cause.keeps_graph
-        work = partial(self._backward, progress, turn, cause)
+        work = partial(self._backward, progress, number, cause)
         if activations.uses is None:
             work()
         else:
@@ -169,22 +169,22 @@ class StageRunner:
         coroutine = Coroutine(
             work, self._context.device, not self._context.is_in_process, is_seeded
         )
-        prepare = partial(self._take_modes, stage, meta)
+        prepare = partial(self._set_modes, stage, meta)
         self._overlap.add(
             OverlappingTask(meta, stage.index, direction, at_once, uses, prepare, coroutine)
         )
 
     def _forward(
-        self, progress: Progress, turn: int, meta: RunMeta, uses: WeightUses | None
+        self, progress: Progress, number: int, meta: RunMeta, uses: WeightUses | None
     ) -> None:
         stage = progress.stage
         if meta.trains:
             self._step.begin(meta.run, meta.steps_before)
-        activations = self._fire(stage, meta, progress.values.pop(turn))
+        activations = self._compute(stage, meta, progress.values.pop(number))
         progress.forwards_done += 1
         if activations is not None:
             activations.uses = uses
-            progress.held[turn] = activations
+            progress.held[number] = activations
             self._transport.meter.count_held(stage.index, len(progress.held))
             if meta.seeds is not None and CALLER in activations.sent:
                 reaches_weights = meta.trains or meta.is_dry
@@ -192,7 +192,7 @@ class StageRunner:
                 self._accept_gradients(header, None)
         self._finish_if_done(progress)
 
-    def _fire(
+    def _compute(
         self, stage: Stage, meta: RunMeta, arrivals: dict[int, FlatValue]
     ) -> Activations | None:
         started = time.perf_counter()
@@ -227,14 +227,14 @@ class StageRunner:
             self._transport.send(CALLER_ADDRESS, StateChanged(meta.run, self._transport.address))
         return results
 
-    def _backward(self, progress: Progress, turn: int, cause: Backward) -> None:
+    def _backward(self, progress: Progress, number: int, cause: Backward) -> None:
         stage, arrivals, activations = (
             progress.stage,
-            progress.gradients.pop(turn),
-            progress.held[turn],
+            progress.gradients.pop(number),
+            progress.held[number],
         )
         meta = activations.meta
-        is_last = meta.trains and turn + 1 == progress.turns
+        is_last = meta.trains and number + 1 == progress.count
         started = time.perf_counter()
         self._prepare(stage, meta, arrivals)
         with self._step.during_backward(is_last):
@@ -248,15 +248,15 @@ class StageRunner:
         for source, payload in departures.items():
             self._push(stage, meta, replace(cause, source=stage.index, target=source), payload)
         if not cause.keeps_graph:
-            del progress.held[turn]
+            del progress.held[number]
         self._finish_if_done(progress)
 
     def _prepare(self, stage: Stage, meta: RunMeta, arrivals: dict[int, FlatValue]) -> None:
-        self._take_modes(stage, meta)
+        self._set_modes(stage, meta)
         if self._context.direct_copies is not None:
             self._context.upload(arrivals.values(), self._upcoming())
 
-    def _take_modes(self, stage: Stage, meta: RunMeta) -> None:
+    def _set_modes(self, stage: Stage, meta: RunMeta) -> None:
         context = self._context
         context.settings.follow(meta.settings)
         context.choose_threads(meta.is_inference, self._at_once[stage.index] * meta.takes_turns)
