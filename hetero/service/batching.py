@@ -14,7 +14,7 @@ from hetero.errors import DeadlineError, UnavailableError
 from hetero.runtime.runs import Deadline, Ending
 from hetero.service.merging import MergeValidator
 from hetero.service.request_queue import Inference, RequestQueue
-from hetero.service.signatures import Values
+from hetero.service.signatures import RequestSignature, Values
 
 _TIMER_STEP_SECONDS = 0.001
 _LATENESS_SECONDS = 0.05  # by which a deadline may be overrun, to save a timer for each request
@@ -29,13 +29,13 @@ class _Batch:
     stop: Callable[[], None] | None = None  # set while it runs
     times: list[float] = field(default_factory=list)  # when it started, was sent and came back
     timers: Sequence[asyncio.TimerHandle] = ()
-    on_done: Callable[[bool], None] | None = None  # called with whether it succeeded
+    on_done: Callable[[bool], None] = lambda succeeded: None
 
 
 Execute = Callable[[Values, Inference, Ending], Callable[[], None]]
 """Starts a run, given its inputs and its newest request. Returns a function that cancels it."""
-End = Callable[[list[Inference], list[Any], BaseException | None], None]
-"""Gives each of these requests its own result, or else the error."""
+CountRun = Callable[..., None]
+"""Is told of each run that answered its requests, as `Usage.record_run` is."""
 
 
 class Batcher:
@@ -46,14 +46,12 @@ class Batcher:
     keep every worker busy, only a full one does: the rest would only wait at the workers, while
     here they can still find better companions. If a merged run fails, its requests run again one
     by one, so that only the one at fault gets the error.
-
-    It works by callbacks, since a task and a future for each request cost more than a small model.
     """
 
     def __init__(
         self,
         execute: Execute,
-        end: End,
+        count_run: CountRun,
         max_rows: int,
         max_wait: float,
         max_bytes: int,
@@ -62,7 +60,7 @@ class Batcher:
     ) -> None:
         """`replicas` has a number for each of the pipeline's workers."""
         self._execute = execute
-        self._end = end
+        self._count_run = count_run
         self._max_rows = max_rows
         self._max_wait = max_wait
         self._new_queue = partial(RequestQueue, max_rows, max_bytes, max(replicas))
@@ -76,8 +74,20 @@ class Batcher:
         self._is_watching_arrivals = False
         self._arrivals = 0
 
-    def add(self, request: Inference) -> None:
-        """Queue a validated request. It never ends before this returns."""
+    async def run(self, inputs: Values, signature: RequestSignature, started: float) -> Values:
+        """The outputs for a validated request. If this is cancelled, so is the request."""
+        request = Inference(asyncio.get_running_loop().create_future(), started, inputs, signature)
+        try:
+            self._add(request)
+            return await request.answer
+        except asyncio.CancelledError:
+            self._withdraw(request)
+            raise
+        finally:  # A cycle, through its batch or its error, would keep large inputs in memory.
+            request.batch = None
+            del request
+
+    def _add(self, request: Inference) -> None:
         signature = request.signature
         key, validator = signature.merge_key, signature.validator
         if key is None or (validator and validator.verdict.mixing):
@@ -95,20 +105,19 @@ class Batcher:
         if queue.is_full:
             self._start_from(queue)
 
-    def withdraw(self, request: Inference, batch: _Batch | None) -> None:
-        """For a request that has ended early, and the batch that it ran in, if any."""
+    def _withdraw(self, request: Inference) -> None:
         queue = self._queues.get(request.signature.merge_key)
-        if batch is not None:
-            self.stop_if_unwanted(batch)
+        if request.batch is not None:
+            self._stop_if_unwanted(request.batch)
         elif queue is not None and request in queue.requests:
             self._take(queue, [request])
 
-    def stop_if_unwanted(self, batch: _Batch) -> None:
+    def _stop_if_unwanted(self, batch: _Batch) -> None:
         """Cancel a running batch if the callers of all its requests have left."""
-        if batch.stop is not None and not any(request.on_end for request in batch.requests):
+        if batch.stop is not None and all(request.answer.done() for request in batch.requests):
             batch.stop()
             self._release(batch)
-            _report(batch, False)
+            batch.on_done(False)
 
     def _add_queue(self, key: Hashable) -> RequestQueue:
         idle = [old for old, queue in self._queues.items() if not (queue.requests or queue.running)]
@@ -118,7 +127,7 @@ class Batcher:
         return queue
 
     def _start_alone(self, request: Inference) -> None:
-        if request.on_end:
+        if not request.answer.done():
             self._start(_Batch([request]))
 
     def _start_for_trial(self, batch: _Batch, validator: MergeValidator) -> None:
@@ -200,9 +209,8 @@ class Batcher:
                 self._start_for_trial(batch, validator)
                 return
             batch.stop = self._execute(inputs, requests[-1], partial(self._finish, batch))
-        except Exception as error:  # later, since no request may end before `add` returns
-            _report(batch, False)
-            asyncio.get_running_loop().call_soon(self._distribute, requests, None, error)
+        except Exception as error:
+            self._distribute(batch, None, error)
         else:
             batch.times.append(time.monotonic())
             if batch.queue is not None:
@@ -220,10 +228,9 @@ class Batcher:
         ]
 
     def _expire(self, request: Inference) -> None:
-        batch = request.batch
-        self._end([request], [None], Deadline(self._deadline).missed("the workers computed"))
-        if batch is not None:
-            self.stop_if_unwanted(batch)
+        if not request.answer.done():
+            request.answer.set_exception(Deadline(self._deadline).missed("the workers computed"))
+            self._withdraw(request)
 
     def _release(self, batch: _Batch) -> None:
         """The batch runs no more, so those that wait may start."""
@@ -246,22 +253,27 @@ class Batcher:
             longest = max([request.length for request in batch.requests])
             batch.queue.record_run(batch.rows * longest, batch.times[0], batch.times[-1])
         self._release(batch)
-        self._distribute(batch.requests, outputs, error)
-        _report(batch, error is None)
+        self._distribute(batch, outputs, error)
 
-    def _distribute(
-        self, requests: list[Inference], outputs: Values | None, error: BaseException | None
-    ) -> None:
+    def _distribute(self, batch: _Batch, outputs: Any, error: BaseException | None) -> None:
+        """Give each request its rows of the outputs, or the error, or a run of its own."""
+        requests = batch.requests
         sizes = [request.signature.rows for request in requests]
-        if len(requests) == 1 or isinstance(error, DeadlineError | UnavailableError):
-            self._end(requests, [outputs] * len(requests), error)
-        elif outputs is not None and (shares := split_rows(outputs, sizes)) is not None:
-            self._end(requests, shares, None)
+        shares = None
+        if error is None:
+            shares = [outputs] if len(requests) == 1 else split_rows(outputs, sizes)
+        if shares is not None:
+            now, waits = time.monotonic(), []
+            for request, share in zip(requests, shares, strict=True):
+                if not request.answer.done():
+                    request.answer.set_result(share)
+                    waits.append(now - request.started)
+            self._count_run(sum(sizes), len(waits), sum(waits), *batch.times, now)
+        elif error and (len(requests) == 1 or isinstance(error, DeadlineError | UnavailableError)):
+            for request in requests:
+                if not request.answer.done():
+                    request.answer.set_exception(error)
         else:  # one request may be at fault, or the outputs have no rows after all
             for request in requests:
                 self._start_alone(request)
-
-
-def _report(batch: _Batch, is_answered: bool) -> None:
-    if batch.on_done is not None:
-        batch.on_done(is_answered)
+        batch.on_done(error is None)

@@ -1,5 +1,6 @@
 """Requests that may be merged with each other, and which of them make the next batch."""
 
+import asyncio
 from collections import deque
 from operator import attrgetter
 from typing import Any
@@ -7,23 +8,20 @@ from typing import Any
 from msgspec import Struct
 
 from hetero.data.padding import MeasuredBudget, count_within
-from hetero.runtime.runs import Ending
-from hetero.service.signatures import RequestSignature
+from hetero.service.signatures import RequestSignature, Values
 
-_NOT_VALIDATED = RequestSignature((), 0, 0, None)
 _CANDIDATES = 128  # beyond a full batch, so that a long queue does not slow the choice down
 
 
 class Inference(Struct, eq=False):
-    """One request. `on_end` is None once it has ended, or its caller has left."""
+    """One request. Its `answer` is done once it has ended, or its caller has left."""
 
-    on_end: Ending | None
+    answer: "asyncio.Future[Values]"
     started: float  # by `time.monotonic()`
-    inputs: Any = None
-    signature: RequestSignature = _NOT_VALIDATED
+    inputs: Values
+    signature: RequestSignature
     length: int = 0  # of its longest row, in tokens
     batch: Any = None  # the batcher's, once it runs
-    validation: Any = None  # a task, while inputs of a new shape are checked
 
 
 class RequestQueue:

@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -65,9 +64,9 @@ class ServedPipeline:
             self._signatures = SignatureCache(pipeline, settings)
         rows = spec.batching.max_size if spec.batching else 1
         wait = spec.batching.max_wait_ms / 1000 if spec.batching else 0
-        replicas = [len(each.replicas) for each in pipeline.plan.workers] if pipeline else [1]
+        replicas = [len(worker.replicas) for worker in pipeline.plan.workers] if pipeline else [1]
         limits = rows, wait, settings.max_result_bytes, settings.deadline
-        self._batcher = Batcher(self._execute, self._end, *limits, replicas)
+        self._batcher = Batcher(self._execute, self._count_run, *limits, replicas)
 
     @property
     def state(self) -> str:
@@ -122,45 +121,24 @@ class ServedPipeline:
                 "try again shortly, or raise HETERO_MAX_QUEUE"
             )
 
-    def submit(self, inputs: Values, outputs: Sequence[str] | None, on_end: Ending) -> Inference:
-        """Queue an inference. This is the one way to the batcher.
-
-        Raises if the pipeline could not start or its queue is full. Otherwise `on_end` is called
-        once, on a later turn of the loop, with the outputs or the error, unless it is withdrawn.
-        """
-        self.require_pipeline()
-        self.check_capacity()
-        signature = self._signatures.lookup(inputs, outputs)
-        self.queue_length += 1
-        if signature is None:
-            request = Inference(on_end, time.monotonic())
-            request.validation = asyncio.create_task(self._validate(request, inputs, outputs))
-        else:
-            request = Inference(on_end, time.monotonic(), inputs, signature)
-            self._batcher.add(request)
-        return request
-
-    def withdraw(self, request: Inference) -> None:
-        """Drop a request whose caller has left. Nothing happens if it has ended."""
-        if request.on_end is not None:
-            batch, request.on_end, request.batch = request.batch, None, None
-            self._count_ended(1, time.monotonic() - request.started, answered=False)
-            if request.validation is not None:
-                request.validation.cancel()
-            self._batcher.withdraw(request, batch)
-
     async def infer(
         self, inputs: Values, outputs: Sequence[str] | None, timeout: float | None = None
     ) -> Values:
-        """`submit`, awaited. `timeout`, in seconds, can only shorten the server's deadline."""
-        answer: asyncio.Future[Values] = asyncio.get_running_loop().create_future()
-        request = self.submit(inputs, outputs, partial(_resolve, answer))
-        try:
+        """The one way to the batcher. `timeout`, in seconds, can only shorten the deadline."""
+        if timeout is not None:
             async with self._deadline(timeout):
-                return await answer
-        finally:
-            self.withdraw(request)
-            del answer  # its error refers to this frame, and that cycle would keep large inputs
+                return await self.infer(inputs, outputs)
+        self.require_pipeline()
+        started, is_answered = time.monotonic(), False
+        with self._admitted():
+            try:
+                if (signature := self._signatures.lookup(inputs, outputs)) is None:
+                    inputs, signature = await self._signatures.validate(inputs, outputs)
+                answer = await self._batcher.run(inputs, signature, started)
+                is_answered = True
+                return answer
+            finally:
+                self.usage.record(1, time.monotonic() - started, answered=is_answered)
 
     async def gradients(
         self, inputs: Values, of: str, wrt: Sequence[str], outputs: Sequence[str] | None
@@ -242,45 +220,14 @@ class ServedPipeline:
         if self.pipeline is not None:
             self.pipeline.close()
 
-    async def _validate(
-        self, request: Inference, inputs: Values, outputs: Sequence[str] | None
-    ) -> None:
-        """Check inputs of a new dtype or shape, and then batch the request or end it."""
-        try:
-            request.inputs, request.signature = await self._signatures.validate(inputs, outputs)
-        except Exception as error:
-            self._end([request], [None], error)
-        else:
-            self._batcher.add(request)
-        finally:
-            request.validation = None
-
     def _execute(self, inputs: Values, newest: Inference, on_end: Ending) -> Callable[[], None]:
         assert self.pipeline is not None
         return self.pipeline.submit_on_loop(
             inputs, newest.signature.outputs, newest.started, on_end
         )
 
-    def _end(
-        self, requests: list[Inference], results: list[Any], error: BaseException | None
-    ) -> None:
-        now, count, rows, seconds, batch = time.monotonic(), 0, 0, 0.0, None
-        try:
-            for request, result in zip(requests, results, strict=True):
-                rows += request.signature.rows
-                if (on_end := request.on_end) is not None:
-                    batch, request.on_end, request.batch = request.batch, None, None
-                    count += 1
-                    seconds += now - request.started
-                    on_end(result, error)
-        finally:
-            self._count_ended(count, seconds, answered=error is None)
-        if error is None and batch is not None:
-            self.usage.record_run(rows, count, seconds, *batch.times, now)
-
-    def _count_ended(self, count: int, seconds: float, answered: bool) -> None:
-        self.usage.record(count, seconds, answered=answered)
-        self._leave_queue(count)
+    def _count_run(self, rows: int, requests: int, seconds: float, *times: float) -> None:
+        self.usage.record_run(rows, requests, seconds, *times)
 
     def _known_digest(self) -> str | None:
         state = self.pipeline and self.pipeline.state_manager
@@ -308,12 +255,9 @@ class ServedPipeline:
         try:
             yield
         finally:
-            self._leave_queue(1)
-
-    def _leave_queue(self, count: int) -> None:
-        self.queue_length -= count
-        if not self.queue_length:
-            self._idle.set()
+            self.queue_length -= 1
+            if not self.queue_length:
+                self._idle.set()
 
     @asynccontextmanager
     async def _deadline(self, seconds: float | None) -> AsyncIterator[None]:
@@ -327,14 +271,3 @@ class ServedPipeline:
                 f"pipeline '{self.name}' did not answer within {seconds:g} s; "
                 "send less, or allow a longer deadline"
             ) from None
-
-
-def _resolve(
-    answer: "asyncio.Future[Values]", outputs: Values, error: BaseException | None
-) -> None:
-    if answer.cancelled():
-        return
-    if error is None:
-        answer.set_result(outputs)
-    else:
-        answer.set_exception(error)

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from hetero.service.batching import Batcher
-from hetero.service.request_queue import Inference
 from hetero.service.signatures import RequestSignature, common_rows
 
 
@@ -14,25 +13,19 @@ class Bench:
 
     def __init__(self, max_rows=4, max_wait=60.0, deadline=60):
         self.batcher = Batcher(
-            self.execute, self.end, max_rows, max_wait, max_bytes=100, deadline=deadline
+            self.execute, print, max_rows, max_wait, max_bytes=100, deadline=deadline
         )
-        self.batches, self.finishers, self.stopped, self.answers = [], [], [], []
+        self.batches, self.finishers, self.stopped, self.requests = [], [], [], []
 
     def execute(self, inputs, newest, on_end):
         self.batches.append(inputs["x"])
         self.finishers.append(on_end)
         return lambda: self.stopped.append(inputs["x"])
 
-    def end(self, requests, results, error):
-        self.answers += [error or result for result in results]
-
     def add(self, x, result_bytes=0):
-        request = Inference(on_end=print, started=time.monotonic())
-        request.inputs, request.signature = (
-            {"x": x},
-            RequestSignature(("y",), len(x), result_bytes, "texts"),
-        )
-        self.batcher.add(request)
+        signature = RequestSignature(("y",), len(x), result_bytes, "texts")
+        request = asyncio.create_task(self.batcher.run({"x": x}, signature, time.monotonic()))
+        self.requests.append(request)
         return request
 
     async def send(self, *values, result_bytes=0):
@@ -113,7 +106,9 @@ def test_outputs_that_turn_out_to_have_no_rows_are_not_shared_out(output):
         bench = Bench()
         await bench.send(["a"], ["b", "c"], ["d", "e"])
         bench.finishers[1]({"y": output}, None)
-        assert bench.answers == [] and bench.batches[2:] == [["b", "c"], ["d", "e"]]
+        await asyncio.sleep(0)
+        assert not any(request.done() for request in bench.requests)
+        assert bench.batches[2:] == [["b", "c"], ["d", "e"]]
 
     asyncio.run(scenario())
 
@@ -123,8 +118,8 @@ def test_an_execution_is_cancelled_once_all_its_callers_have_left():
         bench = Bench()
         _, first, second = await bench.send(["a"], ["b", "c"], ["d", "e"])
         for request, stopped in [(first, []), (second, [list("bcde")])]:
-            request.on_end = None
-            bench.batcher.stop_if_unwanted(request.batch)
+            request.cancel()
+            await asyncio.sleep(0)
             assert bench.stopped == stopped
 
     asyncio.run(scenario())
@@ -165,7 +160,8 @@ def test_a_request_whose_caller_has_left_is_dropped_from_its_queue():
     async def scenario():
         bench = Bench()
         _, gone, _ = await bench.send(["a"], ["b"], ["c"])
-        bench.batcher.withdraw(gone, None)
+        gone.cancel()
+        await asyncio.sleep(0)
         bench.finishers[0]({}, None)
         assert bench.batches[1:] == [["c"]]
 

@@ -15,7 +15,7 @@ def serve(cost, lengths, max_rows=16, clients=32, count=1500):
     """Each answered client sends again. Gives the later batches, and their requests a second."""
     generator, queue, now, batches = random.Random(0), RequestQueue(max_rows, 1, 1), 0.0, []
     for sent in range(count):
-        queue.add(Inference(print, sent, signature=ONE_ROW, length=lengths(generator)))
+        queue.add(Inference(None, sent, {}, ONE_ROW, lengths(generator)))
         if queue.rows == clients:
             batch = queue.choose()
             assert batch[0] is queue.requests[0] and len(batch) <= max_rows
