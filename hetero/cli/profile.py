@@ -57,19 +57,17 @@ def profile(
         trains = bool(loaded.loss and loaded.optimizer)
         sample = Sample(loaded, loaded.outputs, source, table)
         try:
-            sample = (
-                Sample(loaded, [*loaded.outputs, *loaded.loss], source, table) if trains else sample
-            )
+            if trains:
+                sample = Sample(loaded, [*loaded.outputs, *loaded.loss], source, table)
         except InputError as error:
             trains, notes = False, [f"training was not measured, as {error}"]
+        size = sample.fixed_size or batch_size or (loaded.batching or BatchingSpec()).max_size
         with connect(address) as connection:
             measured, planned = profile_spec(
                 loaded,
                 sample,
                 partial(start_pipeline, address=address),
-                size=sample.fixed_size
-                or batch_size
-                or (loaded.batching or BatchingSpec()).max_size,
+                size=size,
                 seconds=seconds,
                 trains=trains,
                 has_gpu=any(node.gpus for node in connection.resources().nodes),

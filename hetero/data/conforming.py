@@ -13,8 +13,7 @@ from hetero.adapters import ragged
 from hetero.data.input_errors import ElementError, element_error, error_at, input_error
 from hetero.data.jsonable import to_array
 from hetero.data.labels import positions_of
-from hetero.data.narrowing import narrow
-from hetero.data.nested import flatten, from_nested
+from hetero.data.nested import flatten, from_nested, narrow
 from hetero.errors import InputError, did_you_mean
 from hetero.spec import InputSpec, PipelineSpec
 
@@ -136,9 +135,8 @@ def _items_and_offsets(name: str, value: Any) -> tuple[Any, Tensor]:
     if ragged.is_jagged(value):
         return ragged.parts_of(value)
     if isinstance(value, Tensor) and value.dim() > 1:
-        return value.flatten(0, 1), torch.arange(len(value) + 1, device=value.device) * value.size(
-            1
-        )
+        offsets = torch.arange(len(value) + 1, device=value.device) * value.size(1)
+        return value.flatten(0, 1), offsets
     fix = "pass a list of items for each row"
     rows = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(rows, list | tuple):
@@ -169,10 +167,7 @@ def as_texts(name: str, declared: InputSpec, value: Any) -> list[str]:
         for index, text in enumerate(texts):
             if not isinstance(text, str):
                 raise element_error(name, shape, index, text, "is not text; pass a list of strings")
-    if shape[1:] not in ([], [1]):
-        raise input_error(name, f"has shape {shape}; pass a flat list of strings")
-    if declared.shape:
-        _check_shape(name, declared, [len(texts), *declared.shape[1:]])
+    _check_is_flat(name, declared, shape, "strings")
     return list(texts)
 
 
@@ -193,11 +188,15 @@ def _files(name: str, declared: InputSpec, value: Any) -> list[bytes]:
         if not isinstance(file, bytes | bytearray):
             reason = "is not bytes; pass a list of files' contents"
             raise element_error(name, shape, index, items[index], reason)
-    if shape[1:] not in ([], [1]):
-        raise input_error(name, f"has shape {shape}; pass a flat list of files")
-    if declared.shape:
-        _check_shape(name, declared, [len(files), *declared.shape[1:]])
+    _check_is_flat(name, declared, shape, "files")
     return list(map(bytes, files))
+
+
+def _check_is_flat(name: str, declared: InputSpec, shape: list[int], items: str) -> None:
+    if shape[1:] not in ([], [1]):
+        raise input_error(name, f"has shape {shape}; pass a flat list of {items}")
+    if declared.shape:
+        _check_shape(name, declared, [math.prod(shape), *declared.shape[1:]])
 
 
 def _check_shape(name: str, declared: InputSpec, shape: Sequence[int]) -> None:

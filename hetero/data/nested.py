@@ -1,4 +1,4 @@
-"""Nested lists, as JSON gives them, into tensors.
+"""Nested lists, or a tensor, as a tensor of a given type. No value wraps, is cut or overflows.
 
 Lists are flattened level by level, with the loops in C. Left to guess, NumPy would turn a ragged
 list into objects, and one long text among numbers into gigabytes of strings.
@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hetero.adapters.types import dtype_name
 from hetero.data.input_errors import element_error, input_error
-from hetero.data.narrowing import misfit_reason, narrow
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
@@ -95,7 +95,7 @@ def _array(
         return np.fromiter(remaining, wide, len(elements)).reshape(shape)
     except OverflowError:
         index = len(elements) - sum(1 for _ in remaining) - 1
-        raise element_error(name, shape, index, elements[index], misfit_reason(dtype)) from None
+        raise element_error(name, shape, index, elements[index], _misfit_reason(dtype)) from None
 
 
 def _number(name: str, shape: list[int], index: int, item: Any, dtype: torch.dtype) -> Any:
@@ -111,7 +111,7 @@ def _number(name: str, shape: list[int], index: int, item: Any, dtype: torch.dty
 
 def _whole(name: str, shape: list[int], index: int, item: float, dtype: torch.dtype) -> int:
     if isinstance(item, float) and not item.is_integer():
-        raise element_error(name, shape, index, item, misfit_reason(dtype))
+        raise element_error(name, shape, index, item, _misfit_reason(dtype))
     return int(item)
 
 
@@ -129,3 +129,44 @@ def _ragged(name: str, shape: list[int], level: list[Any]) -> Exception:
         f"is ragged: {place(0)} {first}, but {place(odd)} {size(level[odd])}; "
         "give every row the same length",
     )
+
+
+def narrow(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Floating values may round; every other value arrives exactly or is an error."""
+    if tensor.is_complex() and not dtype.is_complex:
+        raise input_error(name, f"is complex, but is declared {dtype_name(dtype)}")
+    converted = tensor.to(dtype)
+    if tensor.layout is torch.strided:
+        misfits = _misfits(tensor.detach(), converted.detach())
+        if misfits is not None and misfits.any():
+            index = int(misfits.flatten().nonzero()[0])
+            element = tensor.flatten()[index].item()
+            raise element_error(name, tensor.shape, index, element, _misfit_reason(dtype))
+    return converted
+
+
+def _misfits(original: Tensor, converted: Tensor) -> Tensor | None:
+    if converted.is_floating_point() or converted.is_complex():
+        overflowed = converted.isinf()
+        return overflowed & ~original.isinf() if overflowed.any() else None
+    # The round trip alone can be fooled: -1 comes back from uint8 as the int8 -1, and some
+    # processors clamp a float that is out of range.
+    misfits = converted.to(original.dtype) != original
+    misfits |= (converted.double() < 0) != (original.double() < 0)
+    if original.is_floating_point():
+        misfits |= original.double() >= float(_integer_range(converted.dtype)[1] + 1)
+    return misfits
+
+
+def _integer_range(dtype: torch.dtype) -> tuple[int, int]:
+    return (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+
+def _misfit_reason(dtype: torch.dtype) -> str:
+    """The end of the sentence about an element that this type cannot hold."""
+    if dtype is torch.bool:
+        return "is not a bool; use true, false, 1 or 0"
+    if dtype.is_floating_point or dtype.is_complex:
+        return f"is too large for {dtype_name(dtype)}; scale it, or declare a wider type"
+    low, high = _integer_range(dtype)
+    return f"does not fit {dtype_name(dtype)}; use whole numbers from {low} to {high}"

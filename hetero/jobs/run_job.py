@@ -1,7 +1,7 @@
 """`hetero run` as a job: one row out for each row in, resumable, and whole or not at all.
 
 Finished rows go into a hidden folder beside the output, in any order. Once all are there, they are
-written out in order, with the kept columns from a further reading of the data.
+written out in order, beside the kept columns.
 """
 
 import contextlib
@@ -9,14 +9,15 @@ import hashlib
 import shutil
 import zlib
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from hetero.data import TableOptions, dump_json
-from hetero.data.reading.arrow_columns import listed
+from hetero.data.batches import size_in_bytes
+from hetero.data.reading.arrow_columns import Cells, listed
 from hetero.data.reading.dataset import PATH_COLUMN
 from hetero.data.reading.files import changed_in_use
 from hetero.data.reading.pieces import Piece
@@ -41,6 +42,7 @@ from hetero.spec import PipelineSpec
 from hetero.storage.folder_lock import locked_folder
 
 _CHUNK_BYTES = 8 << 20
+_MOST_KEPT_BYTES = 32 << 20  # in memory
 _KINDS = (
     *("data", "partitions", "module", "input", "columns", "dtype", "outputs"),
     *("pretrained", *CODE, "weights"),
@@ -136,10 +138,14 @@ class RunJob:
     def _survey(self) -> tuple[int, str]:
         """A table counts by its contents, and a file that a row names by its size and its time."""
         contents = hashlib.sha256(repr(self._options.table).encode())
-        count, check = 0, KeptCheck()
+        count, kept_bytes, check = 0, 0, KeptCheck()
+        self._kept: list[tuple[int, Mapping[str, Cells]]] = []  # of each piece, if they are small
         self._stamps = array("I")  # of the files that each row names
         for piece in self._dataset.pieces(converts=False):
             count += piece.count
+            self._kept.append((piece.count, piece.kept))
+            if (kept_bytes := kept_bytes + size_in_bytes(piece.kept)) > _MOST_KEPT_BYTES:
+                self._kept.clear()
             if self.output.suffix == ".parquet":
                 check.add(piece.kept)
             paths = listed(piece.kept[PATH_COLUMN]) if self._dataset.has_row_files else None
@@ -189,12 +195,11 @@ class RunJob:
         )
 
     def _chunks(self) -> Iterator[Chunk]:
-        """The data is read again only for its kept columns."""
+        """The data is read again only for kept columns that were too large to hold."""
         step = max(1, int(_CHUNK_BYTES * self.done / max(self._store.size(), 1)))
-        has_kept = self._options.keep or self._dataset.has_row_files
         pieces = ((piece.count, piece.kept) for piece in self._dataset.pieces(converts=False))
         first = 0
-        for count, kept in read_ahead(pieces) if has_kept else [(self.total, {})]:
+        for count, kept in self._kept or read_ahead(pieces):
             for start in range(0, count, step):
                 rows = range(first + start, first + min(start + step, count))
                 places, outputs = self._store.read(rows)

@@ -72,7 +72,7 @@ def measure(
             run(first)
         run(first)
         with observing(pipeline, references) as timed:
-            timed.batches = workload.run_in_turn(run, size, seconds)
+            timed.batches = workload.run_one_by_one(run, size, seconds)
         return counted, timed
 
     rate = workload.measure_rate(pipeline, size, seconds, workload.rate)

@@ -20,9 +20,8 @@ from hetero.scheduler.profile import Profile
 from hetero.spec import PipelineSpec
 from hetero.tuning import profiling
 from hetero.tuning.answers import Answers
-from hetero.tuning.batch_sizes import MOST_ROWS, best_batch_size
 from hetero.tuning.drafts import Draft
-from hetero.tuning.prediction import WORTH_A_CHANGE, Costs, Sizing
+from hetero.tuning.prediction import WORTH_A_CHANGE, Costs, Sizing, best_batch_size
 from hetero.tuning.sample import Sample
 from hetero.tuning.worker_costs import measure_costs, sizings_of
 from hetero.tuning.workload import Workload
@@ -36,6 +35,7 @@ _SHARE_OF_MEMORY = 0.7
 _NEARLY_AS_FAST = 0.9
 _ROUNDS = 3
 _MOST_TRIALS = 3
+_MOST_ROWS = 4096  # in a batch
 _OVERTIME_SECONDS = 30.0  # for the original, without whose rate there is no result
 
 
@@ -211,7 +211,7 @@ class Tuner:
             fastest, rates[size] = max(fastest, rate), rate
             return rate
 
-        most = min(workload.most_rows, MOST_ROWS)
+        most = min(workload.most_rows, _MOST_ROWS)
         size, predicted = best_batch_size(
             base, known, most // workload.rows * workload.rows or most, rate_at
         )

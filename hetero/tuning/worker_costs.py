@@ -32,7 +32,7 @@ def measure_costs(
 
     def observe(threads: int) -> Observation:
         with observing(pipeline, threads=threads) as seen:
-            seen.batches = workload.run_in_turn(run, size, seconds)
+            seen.batches = workload.run_one_by_one(run, size, seconds)
         return seen
 
     alone = observe(1)

@@ -78,7 +78,7 @@ class Workload:
             return self.measure_rate(pipeline, size, seconds, fed / taken)
         return fed / taken
 
-    def run_in_turn(self, run: Callable[[Batch], object], size: int, seconds: float) -> int:
+    def run_one_by_one(self, run: Callable[[Batch], object], size: int, seconds: float) -> int:
         """Whole passes, one batch at a time, so that no worker slows another. Gives the batches."""
         batches, started = self.batches(size), time.perf_counter()
         passes, taken = 0, 0.0

@@ -87,6 +87,18 @@ def test_parts_sort_in_the_order_of_the_data_and_replace_only_parts(command, mon
     assert len(list(Path("o").iterdir())) == 2
 
 
+def test_kept_columns_that_are_too_large_to_hold_are_read_again(command, monkeypatch):
+    monkeypatch.setattr(run_job, "_MOST_KEPT_BYTES", 7)
+    write({"s.yaml": ECHO % "{}", "d/1.csv": "id,x\na,1", "d/2.csv": "id,x\nlonger,2"})
+    command("run s.yaml --data d --output o.jsonl --keep id")
+    assert lines("o.jsonl") == [{"id": "a", "y": 1}, {"id": "longer", "y": 2}]
+
+
+def test_empty_lists_in_several_columns_are_read(command):
+    write({"s.yaml": ECHO % "{columns: [a, b]}", "d.parquet": {"a": [[]], "b": [[]]}})
+    assert command("run s.yaml --data d.parquet").result["outputs"]["y"] == [[[], []]]
+
+
 def test_half_an_emoji_costs_only_its_row(command):
     write({"s.yaml": ECHO % "{dtype: string}", "d.jsonl": '{"x":"a"}\n{"x":"\\ud83d"}\n{"x":"c"}'})
     assert "line 2, key 'x'" in command("run s.yaml --data d.jsonl --output o.jsonl").stderr

@@ -4,8 +4,7 @@ import math
 
 import pytest
 
-from hetero.tuning.batch_sizes import best_batch_size
-from hetero.tuning.prediction import Costs, Seconds, Sizing, WorkerCost
+from hetero.tuning.prediction import Costs, Seconds, Sizing, WorkerCost, best_batch_size
 
 
 def worker(busy, cpu, most=8, speedup=1.0, **fields):
