@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress
+from rich.progress import BarColumn, Progress, TaskProgressColumn
 
 from hetero.cli.loading import tell
 from hetero.jobs.run_in_memory import RunInMemory
@@ -31,7 +31,7 @@ class _Status(NamedTuple):
 def _showing(total: int, done: int, status: Callable[[], _Status]) -> Iterator[Callable[[], None]]:
     """Gives the function to call after each batch: for a bar on a terminal, and lines in a log."""
     console, last_line = Console(stderr=True), time.monotonic()
-    bar = Progress(BarColumn(), "{task.description}", console=console)
+    bar = Progress(BarColumn(), TaskProgressColumn(), "{task.description}", console=console)
     task = bar.add_task("starting", total=total, completed=done)
 
     def show() -> None:
