@@ -129,16 +129,15 @@ class ServedPipeline:
             async with self._deadline(timeout):
                 return await self.infer(inputs, outputs)
         self.require_pipeline()
-        started, is_answered = time.monotonic(), False
+        started = time.monotonic()
         with self._admitted():
             try:
                 if (signature := self._signatures.lookup(inputs, outputs)) is None:
                     inputs, signature = await self._signatures.validate(inputs, outputs)
-                answer = await self._batcher.run(inputs, signature, started)
-                is_answered = True
-                return answer
-            finally:
-                self.usage.record(1, time.monotonic() - started, answered=is_answered)
+                return await self._batcher.run(inputs, signature, started)
+            except BaseException:
+                self.usage.record_failure(time.monotonic() - started)
+                raise
 
     async def gradients(
         self, inputs: Values, of: str, wrt: Sequence[str], outputs: Sequence[str] | None

@@ -47,18 +47,17 @@ class Usage:
         """
         started, sent, returned, ended = times
         phases = sent - started, returned - sent, ended - returned
+        self.last_request = time.time()
+        self.answered += requests
+        self.answered_seconds += seconds
         self.batches[rows] += 1
         self.recent_batches.add(rows)
         self.queue_seconds += seconds - requests * (ended - started)
         self.phases_of_requests.add(*phases, requests)
         self.phases_by_rows[rows].add(*phases)
 
-    def record(self, count: int, seconds: float, *, answered: bool) -> None:
-        """Count requests that have ended. `seconds` is the sum of their latencies."""
+    def record_failure(self, seconds: float) -> None:
+        """Count a request that got an error, or whose caller left."""
         self.last_request = time.time()
-        if answered:
-            self.answered += count
-            self.answered_seconds += seconds
-        else:
-            self.failed += count
-            self.failed_seconds += seconds
+        self.failed += 1
+        self.failed_seconds += seconds
