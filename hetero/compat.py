@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 BatchNormBase = nn.modules.batchnorm._BatchNorm
 ConvBase = nn.modules.conv._ConvNd
 DropoutBase = nn.modules.dropout._DropoutNd
+IncompatibleKeys = nn.modules.module._IncompatibleKeys  # what `load_state_dict` returns
 LossBase = nn.modules.loss._Loss
 NormBase = nn.modules.batchnorm._NormBase  # of the batch norms and the instance norms
 

@@ -16,10 +16,10 @@ from hetero.pipeline.pipeline import Pipeline
 from hetero.pipeline.training.custom_loop import CustomLoop
 from hetero.scheduler.shards import whole_name
 from hetero.spec import ModuleSpec, source_of
-from hetero.split.split_workers import SplitWorkers
 from hetero.split.weights.empty_tensors import no_data
 from hetero.split.weights.plain_optimizers import excuse
 from hetero.split.weights.remote_tensors import RemoteTensor
+from hetero.split.workers.driver import SplitWorkers
 from hetero.worker.training.optimizer_shard import (
     Group,
     OptimizerShard,

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from hetero import compat
 from hetero.data.batches import Batch
 from hetero.data.writing import check_writable
 from hetero.errors import SpecError
@@ -316,7 +317,7 @@ class Pipeline(OnWorkers):
     ) -> Any:
         """All or nothing, and between runs. The optimizer's state stays."""
         held = self.state_manager.load_state_dict(state_dict, strict)
-        return nn.modules.module._IncompatibleKeys(
+        return compat.IncompatibleKeys(
             [name for name in held if name not in state_dict],
             [name for name in state_dict if name not in held],
         )

@@ -18,6 +18,7 @@ from hetero.scheduler import Plan
 from hetero.scheduler.shards import TablePart, with_shards_as_modules
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
 from hetero.split.calling.host import ModuleHost
+from hetero.split.weights.hosted import HostedWeights
 from hetero.worker.gpu_modules import prepare_for_gpu
 from hetero.worker.stages.runner import StageRunner
 from hetero.worker.state.changed_rows import ChangedRows
@@ -96,9 +97,8 @@ def set_up_again(worker: Worker, setup: PipelineSetup, plan: Plan) -> None:
     """The old modules go first, since there may not be room for both."""
     worker.stages = None
     worker.context.weights.replace({})
-    worker.drop_parts(
-        ChangedRows, Optimizers, TrainingStep, ModuleHost, ModuleState, WrittenWeights
-    )
+    worker.drop_parts(ChangedRows, Optimizers, TrainingStep, ModuleState, WrittenWeights)
+    worker.drop_parts(ModuleHost, HostedWeights)
     gc.unfreeze()  # the actor froze all that its start made
     gc.collect()
     setup(plan, worker)

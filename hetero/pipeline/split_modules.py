@@ -19,7 +19,6 @@ from hetero.spec import ModuleSpec
 from hetero.split.calling.caller import ModuleCaller
 from hetero.split.calling.chains import let_loops_chain
 from hetero.split.calling.host import host_modules
-from hetero.split.part_workers import PartWorkers
 from hetero.split.placement.device_map import Roots
 from hetero.split.placement.moving import hollow_out, warn_of_ties
 from hetero.split.results.kept_results import KeptResults
@@ -31,6 +30,7 @@ from hetero.split.weights.empty_tensors import no_data
 from hetero.split.weights.hosted import HostedWeights
 from hetero.split.weights.remote_tensors import readable
 from hetero.split.weights.remote_weights import RemoteWeights
+from hetero.split.workers.parts import PartWorkers
 from hetero.worker.gpu_modules import prepare_for_gpu
 from hetero.worker.state.dry_run import undoing
 from hetero.worker.state.weights import ELSEWHERE
@@ -43,9 +43,9 @@ def set_up_share(worker: Worker, module: ModuleSpec, build: Callable[[], nn.Modu
 
     def needed(built: nn.Module) -> list[Tensor]:
         modules, weights = _share_of(name, built, parts_of(module, built))
-        values = tuple(value for each in modules for value in plain_attributes(each).values())
+        values = tuple(value for member in modules for value in plain_attributes(member).values())
         held = changes.parts_of(values, (nn.Module, nn.Parameter, np.ndarray))
-        return weights + [each for each in held if isinstance(each, Tensor)]
+        return weights + [part for part in held if isinstance(part, Tensor)]
 
     model = build_partly(build, needed)
     parts = parts_of(module, model)
@@ -98,8 +98,8 @@ def _call_parts(worker: Worker, name: str, model: nn.Module, parts: Mapping[str,
     results = KeptResults(peers)
     replica = f"#{context.replica}" if context.replica else ""
     callers = [
-        ModuleCaller(RemoteWeights(peers, each + replica), results, Inventory(roots))
-        for each, roots in parts.items()
+        ModuleCaller(RemoteWeights(peers, address + replica), results, Inventory(roots))
+        for address, roots in parts.items()
     ]
     for caller in callers:
         caller.follow(lambda probe: probe.to(context.device))
@@ -131,14 +131,14 @@ def _share_of(
     """The modules that run on a worker, and the weights that lie there."""
     if worker in parts:
         roots = parts[worker].values()
-        return [each for root in roots for each in root.modules()], _weights_of(roots)
-    moved = [root for each in parts.values() for root in each.values()]
-    gone = {id(each) for root in moved for each in (*root.modules(), *_weights_of([root]))}
+        return [module for root in roots for module in root.modules()], _weights_of(roots)
+    moved = [root for roots in parts.values() for root in roots.values()]
+    gone = {id(member) for root in moved for member in (*root.modules(), *_weights_of([root]))}
     return (
-        [each for each in model.modules() if id(each) not in gone],
-        [each for each in _weights_of([model]) if id(each) not in gone],
+        [module for module in model.modules() if id(module) not in gone],
+        [weight for weight in _weights_of([model]) if id(weight) not in gone],
     )
 
 
 def _weights_of(roots: Iterable[nn.Module]) -> list[Tensor]:
-    return [each for root in roots for each in (*root.parameters(), *root.buffers())]
+    return [weight for root in roots for weight in (*root.parameters(), *root.buffers())]

@@ -68,12 +68,12 @@ class _Result(torch.autograd.Function):
         if gradient is not None and ctx.watched:
             is_whole, goes_on = (compat.will_execute(node) for node, _ in ctx.next_functions[:2])
             # If the pass ends before the call itself, it is after one of the earlier results.
-            if not goes_on or any(each.exist() for each in ctx.watched):
+            if not goes_on or any(observers.exist() for observers in ctx.watched):
                 raise _out_of_reach(ctx.label)
             if not is_whole:  # zeros give each of those a gradient in memory of its own
-                to_earlier = [each.zeros() for each in ctx.watched]
-                for each in ctx.watched:
-                    each.lacks_a_part = True
+                to_earlier = [observers.zeros() for observers in ctx.watched]
+                for observers in ctx.watched:
+                    observers.lacks_a_part = True
         if gradient is not None and ctx.own.lacks_a_part:
             ctx.own.lacks_a_part = False
             check = partial(_refuse_if_kept, StorageWeakRef(gradient.untyped_storage()), ctx.label)

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hetero import compat
 from hetero.errors import ModuleError
 from hetero.runtime.deployment import Deployment
 from hetero.runtime.worker_group import GroupOptions, WorkerGroup
@@ -172,7 +173,7 @@ def _as_in_a_new_process() -> Iterator[None]:
             stack.enter_context(torch.autocast(kind, enabled=False))
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
-        while hooks := torch._C._autograd._top_saved_tensors_default_hooks(False):  # a checkpoint's
-            torch._C._autograd._pop_saved_tensors_default_hooks()
-            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
+        while hooks := compat.saved_tensor_hooks():  # a checkpoint's
+            compat.pop_saved_tensor_hooks()
+            stack.callback(compat.push_saved_tensor_hooks, *hooks)
         yield

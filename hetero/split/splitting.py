@@ -16,14 +16,14 @@ from hetero.modules.construction.casting import cast_module, is_fp8
 from hetero.runtime.resources import find_resources
 from hetero.scheduler.capacities import capacities
 from hetero.spec.fields import memory_limits
-from hetero.split.auto_map import DeviceMap, check_gpu_memory, choose_device_map
 from hetero.split.calling.proxies import splits_in
+from hetero.split.placement.auto_map import DeviceMap, check_gpu_memory, choose_device_map
 from hetero.split.placement.delivery import HOOK_TABLES
 from hetero.split.placement.device_map import assign
 from hetero.split.placement.moving import Split
 from hetero.split.sharing.changes import parts_of
-from hetero.split.split_workers import SplitOptions
 from hetero.split.weights.plain_optimizers import note_original
+from hetero.split.workers.driver import SplitOptions
 
 logger = logging.getLogger(__name__)
 
@@ -125,8 +125,8 @@ def remote(
     proxy = _copy_sharing_memory(module)
     if own_dtype is not None:
         cast_module(proxy, own_dtype)
-    floating = (each for each in module.parameters() if each.is_floating_point())
-    types = (each.dtype for each in floating if not is_fp8(each))
+    floating = (weight for weight in module.parameters() if weight.is_floating_point())
+    types = (weight.dtype for weight in floating if not is_fp8(weight))
     outer_dtype = next(types, torch.get_default_dtype())
     options = SplitOptions(fallback, address, timeout, in_process)
     assigned = assign(proxy, {"": device})
@@ -161,8 +161,8 @@ def _copy_sharing_memory(module: Model) -> Model:
     copies: dict[int, Any] = {id(buffer): buffer.detach() for buffer in module.buffers()}
     for parameter in module.parameters():
         copies[id(parameter)] = nn.Parameter(parameter.detach(), parameter.requires_grad)
-    for each in module.modules():
-        for name, value in vars(each).items():
+    for member in module.modules():
+        for name, value in vars(member).items():
             if name not in HOOK_TABLES:
                 for part in parts_of(value, (nn.Module, np.ndarray)):
                     if isinstance(part, Tensor) and not part.is_leaf:  # torch would not copy it

@@ -110,9 +110,9 @@ class Transport:
         """Call it when nobody receives any more."""
         for receiver in self._receivers.values():
             receiver.close()
-        for each in (*self._links.values(), self._listener, self._wakeup, self._wakeup_writer):
-            if each is not None:
-                each.close()
+        for resource in (*self._links.values(), self._listener, self._wakeup, self._wakeup_writer):
+            if resource is not None:
+                resource.close()
         self._receivers.clear()
         self.poller.close()
 

@@ -84,7 +84,7 @@ def autocast_in(settings: bytes, device: str) -> torch.dtype | None:
 def rounds_float32(convolves: bool) -> bool:
     """Whether a GPU would multiply float32 with the precision of float16, as things are set."""
     operations = ("matmul", "conv", "rnn") if convolves else ("matmul",)
-    return any(_precision("cuda", each).read() == "tf32" for each in operations)
+    return any(_precision("cuda", operation).read() == "tf32" for operation in operations)
 
 
 @contextlib.contextmanager

@@ -18,10 +18,10 @@ from hetero.split.calling.caller import ModuleCaller
 from hetero.split.calling.chains import CHAINING, names_of
 from hetero.split.sharing.attributes import PROXY_ATTRIBUTE, Wrapped
 from hetero.split.sharing.inventory import Callee
-from hetero.split.split_workers import SplitWorkers
 from hetero.split.weights.remote_tensors import (
     RemoteTensor,
 )
+from hetero.split.workers.driver import SplitWorkers
 
 
 class SplitModel(Protocol):

@@ -34,7 +34,7 @@ class Delivery(NamedTuple):
 def delivery_of(model: nn.Module, inventory: Inventory) -> Delivery:
     """Hooks are left behind, since they run in the caller."""
     modules = inventory.modules.values()
-    tables = [table for each in modules for name in HOOK_TABLES if (table := vars(each)[name])]
+    tables = [table for module in modules for name in HOOK_TABLES if (table := vars(module)[name])]
     tables = [table for table in tables if isinstance(table, dict)]
     what = ", ".join(f"'{path}'" for path in inventory.roots if path) or type(model).__name__
     try:
@@ -56,10 +56,10 @@ def delivery_of(model: nn.Module, inventory: Inventory) -> Delivery:
     return Delivery(
         pickled.data,
         [tensor.detach() for tensor in pickled.tensors],
-        {name: info_of(each) for name, each in inventory.parameters.items()},
-        {name: info_of(each) for name, each in inventory.buffers.items()},
+        {name: info_of(weight) for name, weight in inventory.parameters.items()},
+        {name: info_of(buffer) for name, buffer in inventory.buffers.items()},
         len(tables),
-        [name for name, each in inventory.buffers.items() if each.requires_grad],
+        [name for name, buffer in inventory.buffers.items() if buffer.requires_grad],
     )
 
 

@@ -73,8 +73,8 @@ def check_stand_alone(model: nn.Module, assigned: Mapping[str, Roots]) -> None:
 
 
 def _modules_and_tensors_in(value: Any) -> Iterator[Any]:
-    leaves = (getattr(each, "__self__", each) for each in compat.tree_leaves(value))
-    return (each for each in leaves if isinstance(each, nn.Module | Tensor))
+    leaves = (getattr(leaf, "__self__", leaf) for leaf in compat.tree_leaves(value))
+    return (leaf for leaf in leaves if isinstance(leaf, nn.Module | Tensor))
 
 
 def _identity_of(part: Any) -> int:
@@ -113,7 +113,7 @@ def _undivided(
     module: nn.Module, path: str, device: str | None, devices: Mapping[str, str]
 ) -> Iterator[tuple[str, nn.Module, str]]:
     device = devices.get(path, device)
-    inside = {each for key, each in devices.items() if key.startswith(dotted(path, ""))}
+    inside = {target for key, target in devices.items() if key.startswith(dotted(path, ""))}
     if inside <= {device}:
         if device is not None:
             yield path, module, device
@@ -173,9 +173,11 @@ def _check_no_weight_is_a_view(model: nn.Module, assigned: Mapping[str, Roots]) 
         for root in roots.values()
         for _, weight in _weights(root, "")
     }
-    dense = [each for each in _weights(model, "") if _fault_of(each[1]) is None and each[1].numel()]
+    dense = [
+        named for named in _weights(model, "") if _fault_of(named[1]) is None and named[1].numel()
+    ]
     other_name, other, end = "", None, 0
-    for name, weight in sorted(dense, key=lambda each: each[1].data_ptr()):
+    for name, weight in sorted(dense, key=lambda named: named[1].data_ptr()):
         start = weight.data_ptr()
         if start < end and other is not weight and moving & {id(other), id(weight)}:
             raise _immovable(

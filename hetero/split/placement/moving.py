@@ -21,10 +21,9 @@ from hetero.split.calling.proxies import (
 )
 from hetero.split.placement.delivery import Delivery, delivery_of, install
 from hetero.split.placement.device_map import Roots
-from hetero.split.recovery import Recovery
+from hetero.split.recovery.recovery import Recovery
 from hetero.split.results.kept_results import KeptResults
 from hetero.split.sharing.inventory import Inventory
-from hetero.split.split_workers import SplitOptions, SplitWorkers
 from hetero.split.weights.hosted import HostedWeights
 from hetero.split.weights.plain_optimizers import watch_for_plain_optimizers
 from hetero.split.weights.remote_tensors import (
@@ -37,6 +36,7 @@ from hetero.split.weights.remote_tensors import (
 from hetero.split.weights.remote_weights import RemoteWeights
 from hetero.split.weights.state_dict_hooks import check_shapes_first, save_plain_tensors
 from hetero.split.weights.views import views_in
+from hetero.split.workers.driver import SplitOptions, SplitWorkers
 
 logger = logging.getLogger(__name__)
 
@@ -53,8 +53,10 @@ class Split:
         outer_dtype: torch.dtype | None = None,
     ) -> None:
         inventories = {device: Inventory(roots) for device, roots in assigned.items()}
-        deliveries = {device: delivery_of(model, each) for device, each in inventories.items()}
-        views = views_in(model, [each.weights for each in inventories.values()])
+        deliveries = {
+            device: delivery_of(model, inventory) for device, inventory in inventories.items()
+        }
+        views = views_in(model, [inventory.weights for inventory in inventories.values()])
         paths = {device: list(roots) for device, roots in assigned.items()}
         self.workers = SplitWorkers(paths, options)
         self._results = KeptResults(self.workers)
@@ -92,9 +94,10 @@ class Split:
         for caller in self._callers:
             caller.weights.exports.write_back()
             caller.weights.exports.clear()
-        fetched = [(each, each.cache(), each.grad) for each in remote_tensors.values()]
+        fetched = [(weight, weight.cache(), weight.grad) for weight in remote_tensors.values()]
         gradients = [
-            each.cache() if isinstance(each, RemoteTensor) else None for *_, each in fetched
+            gradient.cache() if isinstance(gradient, RemoteTensor) else None
+            for *_, gradient in fetched
         ]
         self._bring_views_home(self._callers, with_unread=True)
         for (weight, cache, _), gradient in zip(fetched, gradients, strict=True):
@@ -200,7 +203,7 @@ def warn_of_ties(model: nn.Module, prefix: str) -> None:
 
 
 def _remote_parameters(module: nn.Module) -> list[Any]:
-    return [each for each in module._parameters.values() if isinstance(each, RemoteTensor)]
+    return [weight for weight in module._parameters.values() if isinstance(weight, RemoteTensor)]
 
 
 def _make_views(views: list[Any], weight: Any, values: torch.Tensor) -> None:

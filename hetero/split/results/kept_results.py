@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from hetero.adapters import adapt
-from hetero.split.part_workers import PartWorkers
 from hetero.split.results.held import HeldTensors, KeepRule
 from hetero.split.results.kept_tensors import Kept, KeptTensor, Source
+from hetero.split.workers.parts import PartWorkers
 from hetero.worker.tasks.schedule import Direction
 
 # A result up to this size comes back at once, since a handle would cost as much.

@@ -95,7 +95,9 @@ class Fingerprint:
     def update(self, changed: Iterable[Any]) -> None:
         """Call it once the changes to these have been dealt with, and no others are made."""
         items = gc.get_referents(*self._holders)
-        has_holders = all(id(vars(each)) in self._ids for each in changed if _has_dict(each))
+        has_holders = all(
+            id(vars(watched)) in self._ids for watched in changed if _has_dict(watched)
+        )
         if has_holders and len(items) == len(self._items) and self._outline() == self._last_outline:
             self._items = items
         else:
@@ -103,16 +105,16 @@ class Fingerprint:
 
     def _start_afresh(self) -> None:
         self._holders, self._items, self._owners = [], [], []
-        for each in self._objects:
-            holders = [each, vars(each)] if _has_dict(each) else [each]
+        for watched in self._objects:
+            holders = [watched, vars(watched)] if _has_dict(watched) else [watched]
             self._holders += holders
             self._items += (items := gc.get_referents(*holders))
-            self._owners += [each] * len(items)
+            self._owners += [watched] * len(items)
         self._ids = set(map(id, self._holders))
-        self._collections = [each for each in self._holders if isinstance(each, _COLLECTIONS)]
-        dicts = (each for each in self._holders if isinstance(each, dict))
-        self._named = [each for each in dicts if {*map(type, each)} <= {str}]
-        self._slots = [(each, name) for each in self._objects for name in _slots(each)]
+        self._collections = [holder for holder in self._holders if isinstance(holder, _COLLECTIONS)]
+        dicts = (holder for holder in self._holders if isinstance(holder, dict))
+        self._named = [table for table in dicts if {*map(type, table)} <= {str}]
+        self._slots = [(watched, name) for watched in self._objects for name in _slots(watched)]
         self._last_outline = self._outline()
 
     def _outline(self) -> list[Any]:
@@ -125,14 +127,14 @@ class Snapshot:
     """The contents of some objects, as they were at one moment."""
 
     def __init__(self, objects: Sequence[Any]) -> None:
-        self._before = [(each, Contents.of(each)) for each in objects]
+        self._before = [(watched, Contents.of(watched)) for watched in objects]
 
     def changes(self) -> list[tuple[Any, Contents]]:
         """Each object that has changed since, with what it holds now."""
         return [
-            (each, now)
-            for each, before in self._before
-            if not before.is_same(now := Contents.of(each))
+            (watched, now)
+            for watched, before in self._before
+            if not before.is_same(now := Contents.of(watched))
         ]
 
 

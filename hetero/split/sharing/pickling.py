@@ -36,7 +36,7 @@ class SharedObjects:
 
     def __init__(self, objects: Sequence[Any]) -> None:
         self._objects = objects
-        self._numbers = {id(each): number for number, each in enumerate(objects)}
+        self._numbers = {id(shared): number for number, shared in enumerate(objects)}
 
     def __contains__(self, value: Any) -> bool:
         return id(value) in self._numbers

@@ -36,8 +36,8 @@ def _judge(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if optimizer in _judged or is_shard(optimizer):
         return
     excuse(optimizer)
-    parameters = [each for group in optimizer.param_groups for each in group["params"]]
-    faults = (_fault_with(each) for each in parameters if each.requires_grad)
+    parameters = [weight for group in optimizer.param_groups for weight in group["params"]]
+    faults = (_fault_with(weight) for weight in parameters if weight.requires_grad)
     if fault := next(filter(None, faults), None):
         kind = type(optimizer).__name__
         warnings.warn(f"{kind} {fault}; use hetero.Optimizer(model, {kind}, ...)", stacklevel=3)

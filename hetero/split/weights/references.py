@@ -14,9 +14,9 @@ from torch import Tensor
 
 from hetero import compat
 from hetero.adapters import adapt
-from hetero.split.part_workers import PartWorkers
 from hetero.split.results.held import Held, HeldTensors, alone
 from hetero.split.weights.exports import Exports
+from hetero.split.workers.parts import PartWorkers
 from hetero.storage.state_dicts import chunks
 
 P = ParamSpec("P")

@@ -323,7 +323,7 @@ def _call_on_copies(func: Callable[..., Any], args: Any, kwargs: dict[str, Any])
         return fetched[id(tensor)].argument if id(tensor) in fetched else tensor
 
     args, kwargs = map_tensors(fetch, (args, kwargs), strict=False)
-    before = [(each, version_of(each.argument)) for each in fetched.values()]
+    before = [(entry, version_of(entry.argument)) for entry in fetched.values()]
     targets = _unversioned_targets(func, args, kwargs)
     with as_plain_tensors():
         if func in _GIVE_ARRAYS and args[0].layout is torch.strided:
@@ -333,12 +333,12 @@ def _call_on_copies(func: Callable[..., Any], args: Any, kwargs: dict[str, Any])
         finally:
             _write_back(
                 [
-                    each
-                    for each, version in before
-                    if version_of(each.argument) != version or id(each.argument) in targets
+                    entry
+                    for entry, version in before
+                    if version_of(entry.argument) != version or id(entry.argument) in targets
                 ]
             )
-        return map_tensors(lambda each: _tied_to_original(each, fetched), result, strict=False)
+        return map_tensors(lambda tensor: _tied_to_original(tensor, fetched), result, strict=False)
 
 
 def _unversioned_targets(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> set[int]:
@@ -348,12 +348,12 @@ def _unversioned_targets(func: Callable[..., Any], args: Any, kwargs: dict[str, 
         return set(map(id, tensors_in(args[0])))
     if "batch_norm" in name or "instance_norm" in name:
         statistics = *args[1:], *kwargs.values()
-        return {id(each) for each in tensors_in(statistics) if not each.requires_grad}
+        return {id(tensor) for tensor in tensors_in(statistics) if not tensor.requires_grad}
     return set()
 
 
 def _write_back(changed: list[_Fetched]) -> None:
-    for cache in dict.fromkeys(each.cache for each in changed):
+    for cache in dict.fromkeys(entry.cache for entry in changed):
         cache.write_back()
     for given, argument, cache in changed:
         if not isinstance(given, RemoteTensor) or argument.is_sparse:

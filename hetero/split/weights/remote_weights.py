@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from hetero.runtime.remote_state import RemoteStateDict
-from hetero.split.part_workers import PartWorkers
 from hetero.split.results.held import Held
 from hetero.split.weights.exports import Exports
 from hetero.split.weights.hosted import HostedWeights
 from hetero.split.weights.references import Reference
+from hetero.split.workers.parts import PartWorkers
 from hetero.storage.state_dicts import ChunkedStateDict, copy
 
 P = ParamSpec("P")

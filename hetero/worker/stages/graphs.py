@@ -30,18 +30,20 @@ class Graph:
     def sources(self, count: int) -> dict[int, list[int]]:
         """For each of the first `count` outputs, the places of those that it was computed from."""
         results = {
-            place: each for place, each in enumerate(self._outputs[:count]) if each.requires_grad
+            place: output
+            for place, output in enumerate(self._outputs[:count])
+            if output.requires_grad
         }
         if len(results) < 2:
             return {}
         bits: dict[tuple[Any, int], int] = {
-            (each.grad_fn, each.output_nr): 1 << place
-            for place, each in results.items()
-            if each.grad_fn is not None
+            (output.grad_fn, output.output_nr): 1 << place
+            for place, output in results.items()
+            if output.grad_fn is not None
         }
         oldest = min((compat.age_rank(node) for node, _ in bits), default=0)
         masks: dict[Any, int] = {None: 0}
-        waiting: list[Any] = [each.grad_fn for each in results.values()]
+        waiting: list[Any] = [output.grad_fn for output in results.values()]
         while waiting:
             node = waiting.pop()
             if node in masks:
@@ -57,13 +59,13 @@ class Graph:
             else:
                 masks[node] = mask
         return {
-            place: [other for other in results if masks[each.grad_fn] >> other & 1]
-            for place, each in results.items()
+            place: [other for other in results if masks[output.grad_fn] >> other & 1]
+            for place, output in results.items()
         }
 
 
 def derived_among(tensors: Sequence[Tensor]) -> dict[int, list[int]]:
     """As `Graph.sources`, with no walk of a graph that has but one result."""
-    if sum(each.requires_grad for each in tensors) < 2:
+    if sum(tensor.requires_grad for tensor in tensors) < 2:
         return {}
     return Graph(tensors).sources(len(tensors))

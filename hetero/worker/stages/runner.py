@@ -58,7 +58,7 @@ class StageRunner:
         self._inferences = 0
         self._max_result_bytes = max_result_bytes
         self._replicas = next(
-            len(each.replicas) for each in plan.workers if each.name == context.name
+            len(worker.replicas) for worker in plan.workers if worker.name == context.name
         )
         self._addresses = Addresses(plan)
         self._depth = _most_held(plan)
@@ -293,14 +293,16 @@ class StageRunner:
             # It can do nothing until the step ends, and would take a core to read each. The
             # scalars are copied, since their graph would keep the micro-batch's inputs alive.
             payload = FlatValue(
-                payload.skeleton, [each.detach().clone() for each in payload.tensors]
+                payload.skeleton, [tensor.detach().clone() for tensor in payload.tensors]
             )
             self._runs[meta.run][stage.index].for_caller.append((header, payload))
             return
         address = self._address_of(target, meta)
         if address == self._transport.address:
             # No copy, and no trip off the device; but each stage has a graph of its own.
-            tensors = [each.detach().requires_grad_(each.requires_grad) for each in payload.tensors]
+            tensors = [
+                tensor.detach().requires_grad_(tensor.requires_grad) for tensor in payload.tensors
+            ]
             self.accept(header, FlatValue(payload.skeleton, tensors))
             return
         try:

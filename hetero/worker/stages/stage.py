@@ -39,7 +39,10 @@ class Activations:
     def leaves(self) -> list[Tensor]:
         """The inputs that take a gradient."""
         return [
-            each for tensors in self.received.values() for each in tensors if each.requires_grad
+            tensor
+            for tensors in self.received.values()
+            for tensor in tensors
+            if tensor.requires_grad
         ]
 
 
@@ -94,10 +97,10 @@ class Stage:
         self.index = index
         self.wiring = wiring
         self.names = ", ".join(dict.fromkeys(f"'{whole_name(e.name)}'" for e in wiring.modules))
-        self.peers = sum(len(each.part_workers) for each in wiring.modules)  # that it calls
-        self.overlaps = all(each.overlap for each in wiring.modules if each.device_map)
+        self.peers = sum(len(module.part_workers) for module in wiring.modules)  # that it calls
+        self.overlaps = all(module.overlap for module in wiring.modules if module.device_map)
         self._spec = spec
-        self._has_ragged_inputs = any(each.ragged for each in spec.inputs.values())
+        self._has_ragged_inputs = any(declared.ragged for declared in spec.inputs.values())
         self._device = device
         self._device_type = device.type
         self._is_on_gpu = device.type != "cpu"
@@ -111,18 +114,18 @@ class Stage:
         spent_after = _spent_after(wiring)
         self._steps = [
             _Step(
-                each,
-                each.name,
-                each.type,
-                modules[each.name],
-                Invocation(each, getattr(torch, spec.dtype), device),
-                each.references,
-                is_foreign(each.type),
-                getattr(modules[each.name], "inplace", False)
-                or (shares_values and is_foreign(each.type)),
-                spent_after[each.name],
+                module,
+                module.name,
+                module.type,
+                modules[module.name],
+                Invocation(module, getattr(torch, spec.dtype), device),
+                module.references,
+                is_foreign(module.type),
+                getattr(modules[module.name], "inplace", False)
+                or (shares_values and is_foreign(module.type)),
+                spent_after[module.name],
             )
-            for each in wiring.modules
+            for module in wiring.modules
         ]
 
     def forward(
@@ -229,7 +232,7 @@ class Stage:
         if (bad := bad_id_behind(error)) is not None:
             given = zip(step.references, arguments, strict=True)
             needed = self._spec.needed([k for k, v in given if v is bad.ids] or step.references)
-            inputs = " or ".join(f"'{each}'" for each in self._spec.inputs if each in needed)
+            inputs = " or ".join(f"'{source}'" for source in self._spec.inputs if source in needed)
             place = f" in row {meta.first_row + bad.row} of input {inputs}" if inputs else ""
             cause = f"IndexError: {bad.sentence(place)}"
         return ModuleError(f"module '{name}' ({step.type}) raised {cause}", f"modules.{name}")
@@ -278,9 +281,9 @@ def _reads(wiring: StageWiring) -> list[str]:
 def _spent_after(wiring: StageWiring) -> dict[str, list[str]]:
     """By module: the results of this stage that nothing reads after it."""
     last_reader = {
-        source_of(each): spec.name for spec in wiring.modules for each in spec.references
+        source_of(reference): spec.name for spec in wiring.modules for reference in spec.references
     }
-    sent = {source_of(each) for edge in wiring.outgoing for each in edge.references}
+    sent = {source_of(reference) for edge in wiring.outgoing for reference in edge.references}
     spent: dict[str, list[str]] = {spec.name: [] for spec in wiring.modules}
     for name in spent.keys() - sent:
         spent[last_reader[name]].append(name)

@@ -72,7 +72,9 @@ class Addresses:
     def __init__(self, plan: Plan) -> None:
         numbers = {worker.name: number for number, worker in enumerate(plan.workers)}
         self._worker_of = [numbers[stage.worker] for stage in plan.stages]
-        self._replicas = [[each.address for each in worker.replicas] for worker in plan.workers]
+        self._replicas = [
+            [replica.address for replica in worker.replicas] for worker in plan.workers
+        ]
 
     def of(self, stage: int, route: tuple[int, ...]) -> str:
         worker = self._worker_of[stage]
@@ -80,4 +82,7 @@ class Addresses:
 
     def on(self, route: tuple[int, ...]) -> list[str]:
         """One actor of each worker."""
-        return [each[route[worker] if route else 0] for worker, each in enumerate(self._replicas)]
+        return [
+            addresses[route[worker] if route else 0]
+            for worker, addresses in enumerate(self._replicas)
+        ]

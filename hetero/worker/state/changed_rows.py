@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hetero import compat
 from hetero.errors import ConflictError
 from hetero.storage.row_changes import ROWS, Block
 from hetero.storage.state_dicts import ChunkedStateDict, TensorInfo
@@ -56,7 +57,7 @@ class _Table:
     def __init__(self, weight: Any) -> None:
         weight.__class__, weight.is_exposed = _Watched, False
         self.weight = weight
-        self.version = weight._version
+        self.version = compat.version_of(weight)
         self.marks = np.zeros(len(weight), np.uint8)
         self.recent: list[np.ndarray] = []
         self.wanted = np.empty(0, np.int64)
@@ -66,7 +67,7 @@ class _Table:
     @property
     def is_known(self) -> bool:
         """Whether nothing but `changing` has written to it."""
-        return self.weight._version == self.version and not self.weight.is_exposed
+        return compat.version_of(self.weight) == self.version and not self.weight.is_exposed
 
     @contextlib.contextmanager
     def changing(self, rows: np.ndarray, is_recent: bool) -> Iterator[None]:
@@ -78,7 +79,7 @@ class _Table:
         self.marks[rows] = _SINCE_BASE | _RECENT * is_recent
         yield
         if was_known:
-            self.version = self.weight._version
+            self.version = compat.version_of(self.weight)
 
     def freeze(self, tensors: Mapping[str, Tensor], since_base: bool) -> None:
         if since_base:

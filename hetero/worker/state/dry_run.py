@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from hetero import compat
 from hetero.adapters import tensors_in
 from hetero.compat import DropoutBase
 from hetero.modules.construction.generators import fork_python
@@ -24,7 +25,7 @@ from hetero.worker.torch_settings import exact_float32
 undoing: ContextVar[contextlib.ExitStack | None] = ContextVar("undoing", default=None)
 """During a dry run, it takes the callbacks that undo a change."""
 
-_DATA: Any = vars(torch._C.TensorBase)["data"]  # which a watched table does not take for a write
+_DATA: Any = compat.DATA_PROPERTY  # which a watched table does not take for a write
 _TORCHS_OWN = vars(nn.Module()).keys() - {"_parameters", "_buffers"}
 _IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 _CHANGING_NO_VALUE = {"requires_grad_", "detach_", "share_memory_"}

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hetero import compat
 from hetero.errors import InputError, ModuleError, summarize
 from hetero.storage.packing import GENERATORS, Packed, TooMany, pack, unpack
 from hetero.worker.state.weights import EXTRA_STATE, is_elsewhere, is_plain, is_users
@@ -131,7 +132,7 @@ class ModuleState:
         )
         packages = self._attributes.packages
         return [
-            *((id(buffer), buffer.is_inference() or buffer._version) for buffer in saved),
+            *((id(buffer), compat.version_of(buffer)) for buffer in saved),
             *(pack(value, packages).data for value in self.extra_values().values()),
         ]
 

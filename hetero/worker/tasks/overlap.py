@@ -63,7 +63,7 @@ class Overlap:
         self._enter(task, task.coroutine.resume)
 
     def cancel(self, run: int) -> None:
-        for task in [each for each in self._tasks if each.meta.run == run]:
+        for task in [task for task in self._tasks if task.meta.run == run]:
             if task.coroutine.thread is None:
                 self._tasks.remove(task)
             else:
@@ -88,11 +88,11 @@ class Overlap:
         if task is None or task.direction == "forward":
             return
         earlier = [
-            each for each in self._tasks[: self._tasks.index(task)] if each.kind == task.kind
+            other for other in self._tasks[: self._tasks.index(task)] if other.kind == task.kind
         ]
 
         def is_next() -> bool:
-            unfinished = (each.uses for each in earlier if not each.coroutine.is_done)
+            unfinished = (other.uses for other in earlier if not other.coroutine.is_done)
             return not any(uses[id] > 0 for uses in unfinished for id in ids)
 
         if not is_next():

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hetero import compat
 from hetero.errors import HeteroError, ModuleError, WorkerLostError, summarize
 from hetero.modules.sparse import coalesced
 from hetero.storage.packing import pack
@@ -87,7 +88,9 @@ class OptimizerShard:
     def norms(self, order: float) -> list[float]:
         """The norm of each gradient."""
         filled = (
-            grad for grad in self._gradients() if (grad._nnz() if grad.is_sparse else grad.numel())
+            grad
+            for grad in self._gradients()
+            if (compat.sparse_parts(grad)[1] if grad.is_sparse else grad).numel()
         )
         return numbers_in(norm_of(gradient, order) for gradient in filled)
 

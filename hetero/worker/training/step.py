@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from hetero import compat
 from hetero.errors import HeteroError, ModuleError, summarize
 from hetero.modules.sparse import coalesced
 from hetero.scheduler.shards import whole_name
@@ -56,7 +57,7 @@ class TrainingStep:
         if run != self._run:
             self._run, self._steps_before, self._squares_so_far = run, steps_before, []
             self._drop_gradients()
-            self._versions_before = [weight._version for weight in self._all_parameters]
+            self._versions_before = list(map(compat.version_of, self._all_parameters))
             self._overflows_before = self._overflows()
             self._buffers_before = {
                 name: buffer.detach().clone() for name, buffer in self._weights.buffers().items()
@@ -95,7 +96,7 @@ class TrainingStep:
         self._weights.set_buffers(self._buffers_before)
         self._drop_gradients()
         self.forget()
-        return self._versions_before == [weight._version for weight in self._all_parameters]
+        return self._versions_before == list(map(compat.version_of, self._all_parameters))
 
     def forget(self) -> None:
         """No step is under way any more."""

@@ -16,7 +16,7 @@ from hetero.scheduler.costs import CPU, Edge, Problem, Unit, crossing_seconds
 from hetero.scheduler.plan import Choice, choices_table
 from hetero.split.placement.device_map import Roots
 from hetero.split.sharing.inventory import dotted
-from hetero.split.split_workers import SplitOptions
+from hetero.split.workers.driver import SplitOptions
 
 _POSITIONS = 64  # that a call is taken to have, since its inputs are not known
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)

@@ -14,7 +14,7 @@ from hetero.runtime.deployment import Deployment
 from hetero.runtime.driver import Driver
 from hetero.runtime.worker_group import NO_TIMEOUT, GroupOptions
 from hetero.scheduler import Plan, Resources, WorkerRequest, fallback_notes, place
-from hetero.split.part_workers import PartWorkers
+from hetero.split.workers.parts import PartWorkers
 from hetero.worker.threads.choosing import stop_idle_threads
 from hetero.worker.training.optimizer_shard import OptimizerShards, ShardCall
 
@@ -67,7 +67,7 @@ class SplitWorkers(PartWorkers):
         self._closer = Closer(self, self.resources)
         self._last_thread = threading.get_ident()
         self._on_our_cores = (
-            {each.name for each in self.driver.plan.workers if each.device == "cpu"}
+            {worker.name for worker in self.driver.plan.workers if worker.device == "cpu"}
             if self.driver.workers.is_near
             else set()
         )

@@ -24,9 +24,9 @@ from hetero.errors import UnavailableError, WorkerLostError, explaining_os_error
 from hetero.runtime.supervisor import MOST_RESTARTS
 from hetero.scratch import scratch_folder
 from hetero.split.calling.caller import ModuleCaller
-from hetero.split.snapshot import Snapshot, schedulers_of, settings_in
-from hetero.split.split_workers import SplitWorkers
-from hetero.split.step_counter import StepCounter, ids_of_weights
+from hetero.split.recovery.snapshot import Snapshot, schedulers_of, settings_in
+from hetero.split.recovery.step_counter import StepCounter, ids_of_weights
+from hetero.split.workers.driver import SplitWorkers
 from hetero.storage.state_dicts import ChunkedStateDict, copy
 from hetero.storage.tensor_file import TensorFile, write_tensor_file
 from hetero.worker.state.weights import Weights

@@ -1,0 +1,1 @@
+"""`snapshot_every`: snapshots of a split model, and the way back to one after a lost worker."""

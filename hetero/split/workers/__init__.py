@@ -1,0 +1,1 @@
+"""The workers of a split model, as the process that runs its `forward` reaches them."""
