@@ -10,6 +10,7 @@ import logging
 import os
 import select
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -26,6 +27,7 @@ Event = dict[str, Any]
 current_request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 _STDERR = 2
+_WRITE_EVERY_SECONDS = 0.05
 _FLUSH_SECONDS = 1.0
 _MOST_UNWRITTEN = 100_000
 
@@ -40,14 +42,18 @@ def configure_logging(level: str, log_format: str = "json") -> None:
 
 
 class LogWriter(QueueHandler):
-    """Queues each record as a finished line, and writes the queue from a thread."""
+    """Queues each event as a finished line, and writes the queue from a thread.
 
-    queue: SimpleQueue[Any]
+    A `QueueListener` would wake for every line, which costs as much as a third of a small request.
+    """
+
+    queue: deque[bytes]  # type: ignore[assignment]
 
     def __init__(self) -> None:
-        super().__init__(SimpleQueue())
+        super().__init__(deque(maxlen=_MOST_UNWRITTEN))  # type: ignore[arg-type]
         self._render: Callable[[Event], bytes] = msgspec.json.encode
         self._thread = threading.Thread(target=self._write_forever, name="hetero-log", daemon=True)
+        self._wakeups: SimpleQueue[threading.Event | None] = SimpleQueue()
         self._dropped = 0  # because the queue was full
         self._failed = 0  # because a write failed
         self._reported = 0
@@ -77,34 +83,36 @@ class LogWriter(QueueHandler):
         return event
 
     def enqueue(self, event: Any) -> None:
-        if self.queue.qsize() >= _MOST_UNWRITTEN:
-            with suppress(Empty):
-                self.queue.get_nowait()
-                self._dropped += 1
-        self.queue.put(self._render(event) + b"\n")
+        if len(self.queue) == self.queue.maxlen:
+            self._dropped += 1
+        self.queue.append(self._render(event) + b"\n")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        """Wake the thread now, since the record may be the last before a crash."""
+        super().emit(record)
+        if self._wakeups.empty():
+            self._wakeups.put(None)
 
     def flush(self) -> None:
         """Wait until all is written, unless stderr takes too long."""
         if self._thread.is_alive():
-            self.queue.put(written := threading.Event())
+            self._wakeups.put(written := threading.Event())
             written.wait(_FLUSH_SECONDS)
 
     def _write_forever(self) -> None:
         while True:
-            items = [self.queue.get()]
+            written = None
             with suppress(Empty):
-                while True:
-                    items.append(self.queue.get_nowait())
-            lines = [item for item in items if isinstance(item, bytes)]
+                written = self._wakeups.get(timeout=_WRITE_EVERY_SECONDS)
+            lines = [self.queue.popleft() for _ in range(len(self.queue))]
             try:
                 self._report_loss()
                 self._write(b"".join(lines))
             except OSError as error:
                 self._failed += len(lines)
                 self._failure = self._failure or f"{type(error).__name__}: {error}"
-            for item in items:
-                if isinstance(item, threading.Event):
-                    item.set()
+            if written is not None:
+                written.set()
 
     def _report_loss(self) -> None:
         if (lost := self.lost) > self._reported:

@@ -20,8 +20,7 @@ _MOST_LOGGED_CHARACTERS = 256  # the log may have to hold very many lines
 class Recorder:
     """Records together the requests that end in one pass of the event loop.
 
-    That costs far less than recording each in the midst of its own work, and wakes the log's
-    thread only once.
+    That costs far less than recording each in the midst of its own work.
     """
 
     def __init__(self, stats: RequestStats) -> None:

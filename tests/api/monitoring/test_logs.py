@@ -93,6 +93,7 @@ import logging, os, sys
 from hetero.api.monitoring import logs
 
 logs._MOST_UNWRITTEN = 1000
+logs.log_writer = logs.LogWriter()
 logs.configure_logging("info")
 log = logging.getLogger("hetero.part")
 """
