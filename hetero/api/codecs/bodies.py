@@ -49,7 +49,7 @@ async def stream_body(
                 inflater.finish()
             return
         if BODY_ERROR in request.scope:
-            raise request.scope[BODY_ERROR]
+            raise request.scope.pop(BODY_ERROR)
     raise ClientDisconnect
 
 

@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 SWITCH_INTERVAL_SECONDS = 0.001
 """How long the event loop waits for the GIL, each time, while a thread decodes a large body."""
+_YOUNG_OBJECTS = 5000  # before a collection; the default of 700 is only a dozen requests in hand
 
 
 def run_server(settings: Settings, specs: Sequence[PipelineSpec]) -> None:
@@ -42,6 +43,7 @@ def run_server(settings: Settings, specs: Sequence[PipelineSpec]) -> None:
         service.start(specs)
         # torch and Ray leave about a million objects that each full collection would walk.
         gc.freeze()
+        gc.set_threshold(_YOUNG_OBJECTS)
         sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
         uvloop.run(_serve(config, listener, settings))
 

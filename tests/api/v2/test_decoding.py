@@ -127,6 +127,13 @@ def test_a_tensor_is_copied_only_if_it_is_misaligned(misalignment):
     assert bool(x.any()) == bool(misalignment)
 
 
+def test_a_null_in_a_long_list_of_files_is_refused():
+    data = ["YWJj"] * 20_000 + [None]
+    body = request({"name": "f", "datatype": "BYTES", "shape": [len(data)], "data": data})
+    with pytest.raises(UserError, match=r"\[20000\].*base64"):
+        decode_request(memoryview(body), None, MAX_DEPTH, files=["f"])
+
+
 def test_any_byte_but_zero_is_true():
     header = request(binary_tensor(3, datatype="BOOL", shape=[3]))
     _, inputs = decode_request(memoryview(bytearray(header + b"\0\1\7")), len(header), MAX_DEPTH)
