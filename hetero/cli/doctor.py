@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from hetero.scheduler.plan import Node
 
-_REQUIRED = ("torch", "ray", "pydantic", "fastapi", "pyarrow")
+_REQUIRED = ("torch", "ray", "pydantic", "starlette", "pyarrow")
 _OPTIONAL = {"cuda-bindings": "cuda", "transformers": "hf"}  # with their extra
 _COLORS = {"ok": "green", "note": "yellow", "FAIL": "red"}
 

@@ -94,7 +94,8 @@ class Batcher:
             self._start_alone(request)
             return
         queue = self._queues.get(key) or self._add_queue(key)
-        request.length = max(guess_lengths(request.inputs), default=0)
+        if list in map(type, request.inputs.values()):
+            request.length = max(guess_lengths(request.inputs), default=0)
         queue.add(request)
         self._arrivals += 1
         if queue not in self._waiting:

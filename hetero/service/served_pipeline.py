@@ -130,14 +130,16 @@ class ServedPipeline:
                 return await self.infer(inputs, outputs)
         self.require_pipeline()
         started = time.monotonic()
-        with self._admitted():
-            try:
-                if (signature := self._signatures.lookup(inputs, outputs)) is None:
-                    inputs, signature = await self._signatures.validate(inputs, outputs)
-                return await self._batcher.run(inputs, signature, started)
-            except BaseException:
-                self.usage.record_failure(time.monotonic() - started)
-                raise
+        self._admit()  # `_admitted` would cost a small model a fiftieth of its rate
+        try:
+            if (signature := self._signatures.lookup(inputs, outputs)) is None:
+                inputs, signature = await self._signatures.validate(inputs, outputs)
+            return await self._batcher.run(inputs, signature, started)
+        except BaseException:
+            self.usage.record_failure(time.monotonic() - started)
+            raise
+        finally:
+            self._dismiss()
 
     async def gradients(
         self, inputs: Values, of: str, wrt: Sequence[str], outputs: Sequence[str] | None
@@ -247,16 +249,22 @@ class ServedPipeline:
             await asyncio.gather(running, return_exceptions=True)
             self._weights_lock.release()
 
-    @contextmanager
-    def _admitted(self) -> Iterator[None]:
+    def _admit(self) -> None:
         self.check_capacity()
         self.queue_length += 1
+
+    def _dismiss(self) -> None:
+        self.queue_length -= 1
+        if not self.queue_length:
+            self._idle.set()
+
+    @contextmanager
+    def _admitted(self) -> Iterator[None]:
+        self._admit()
         try:
             yield
         finally:
-            self.queue_length -= 1
-            if not self.queue_length:
-                self._idle.set()
+            self._dismiss()
 
     @asynccontextmanager
     async def _deadline(self, seconds: float | None) -> AsyncIterator[None]:

@@ -26,7 +26,7 @@ PRELOADED = (
     *("torch", "torch._dynamo", "safetensors.torch", "numpy.random"),
     *("transformers.modeling_utils", "transformers.models.auto.modeling_auto"),
     *("transformers.models.auto.tokenization_auto", "transformers.processing_utils"),
-    *("fastapi", "google.protobuf.descriptor_pool", "requests", "rich.progress", "typer", "yaml"),
+    *("starlette", "google.protobuf.descriptor_pool", "requests", "rich.progress", "typer", "yaml"),
 )
 FOLDER = Path(os.environ["TESTS_FORK_SERVER"])
 OWNER = sys.stdin

@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 
 import typer
-from fastapi.testclient import TestClient
+from starlette.testclient import TestClient
 
 import hetero
 import hetero.adapters

@@ -118,7 +118,7 @@ def test_over_tls_with_a_token_sigterm_finishes_the_request_in_hand(tmp_path, ce
             httpx.get(f"http://127.0.0.1:{server.port}/healthz", trust_env=False)
         client.create(one_module("ReLU", modules=[gate.module]))
         descendants = server.descendants()
-        client.run("one", x=X)  # so that the next like it takes the express lane
+        client.run("one", x=X)  # so that the next like it needs no validation
         with gate.closed():
             answers = [pool.submit(client.run, "one", x=x) for x in (X, X.repeat(2, 1))]
             wait_until(lambda: 'queue_length{pipeline="one"} 2' in server.http.get("/metrics").text)
