@@ -93,7 +93,7 @@ def run(
         elif keep or restart or skips:
             raise SpecError(
                 "--keep, --on-error and --restart are for a job; give an --output that ends in "
-                ".parquet, .jsonl, .csv or /"
+                ".parquet, .jsonl or .csv, or a folder with a slash at its end, such as results/"
             )
         else:
             work = RunInMemory(loaded, source, target, batch_size, table)

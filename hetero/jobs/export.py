@@ -24,7 +24,7 @@ from hetero.modules.hf.loading import (
 )
 from hetero.modules.hf.model import PROBLEM_TYPES
 from hetero.modules.hf.padding import NO_PADDING_TOKEN
-from hetero.modules.hf.wiring import argument_of, problem_type_of
+from hetero.modules.hf.wiring import classes_of, problem_type_of
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
 from hetero.storage.checkpoint import open_checkpoint
 from hetero.storage.state_dicts import ChunkedStateDict, Without, check_fit, copy
@@ -89,7 +89,7 @@ def _trained(spec: PipelineSpec, module: ModuleSpec, saved: TensorFile) -> Any:
     config = built.model.config
     if hasattr(config, "use_cache"):  # which hetero switches off for its own runs
         config.use_cache = pretrained(type(config), *_origin(module)).use_cache
-    if classes := _classes(spec, module, config):
+    if classes := classes_of(module, spec, config.num_labels):
         config.id2label = dict(enumerate(classes))
         config.label2id = {label: index for index, label in config.id2label.items()}
     kind = type(built.model).__name__
@@ -112,17 +112,6 @@ def _problem_type(spec: PipelineSpec, module: ModuleSpec, config: Any) -> str | 
             field,
         )
     return found or config.problem_type
-
-
-def _classes(spec: PipelineSpec, module: ModuleSpec, config: Any) -> list[str] | None:
-    """Those of its target. For a new head, also those of the one input that has any."""
-    logits = f"{module.name}.logits"
-    beside = [name for m in spec.modules if logits in m.references for name in m.references]
-    named = {name: given.classes for name, given in spec.inputs.items() if given.classes}
-    found = [named[name] for name in named if name in (argument_of(module, "labels"), *beside)]
-    if not found and "num_labels" in module.args:
-        found = list(named.values())
-    return found[0] if len(found) == 1 and len(found[0]) == config.num_labels else None
 
 
 def _has_one_class_a_row(spec: PipelineSpec, config: Any) -> bool:

@@ -134,7 +134,7 @@ class Pipeline(OnWorkers):
             self._trainer = Trainer(driver, self.requests, self._splitter, state, self.rows)
             self.custom_loop = CustomLoop(driver, state)
             state.open(self._trainer.replay)
-            warn_of_untrained_weights(self.spec, driver, state.step)
+            warn_of_untrained_weights(self.spec, driver, state.step, for_training)
             self._meters = MeterReader(driver.workers)
             if trace is not None:
                 stack.callback(self._meters.write_trace, Path(trace))

@@ -96,3 +96,20 @@ def test_a_head_that_was_trained_again_has_its_new_classes_and_its_texts_length(
     export_run(tmp_path)
     assert transformers.AutoConfig.from_pretrained(tuned).id2label == {0: "ham", 1: "spam"}
     assert answer(TEXTS, hf("tokens", "Tokenizer", tuned))["input_ids"].shape == (5, 4)
+
+
+@pytest.mark.parametrize("classes", [["ham", "spam"], ["low", "middle", "high"]])
+def test_labels_are_the_classes_that_a_new_head_is_trained_for(tmp_path, classes):
+    save(tmp_path, "BertModel")
+    head = {"task": "sequence-classification", "num_labels": len(classes)}
+    modules = [
+        hf("tokens", "Tokenizer", tmp_path, "text"),
+        hf("model", "Model", tmp_path, **head),
+        hf("best", "Labels", tmp_path),
+        {"name": "error", "type": "CrossEntropyLoss", "inputs": ["model.logits", "y"]},
+    ]
+    inputs = {"text": {"dtype": "string"}, "y": {"classes": classes}}
+    fields = {"inputs": inputs, "outputs": ["best.label", "model.logits"], "loss": "error"}
+    with running(*modules, **fields) as pipeline:
+        found = pipeline.submit({"text": TEXTS}).result()
+    assert found["best.label"] == [classes[at] for at in found["model.logits"].argmax(1)]

@@ -56,7 +56,14 @@ _TRAIN_BODY = json_content(
 )
 _TRAIN = Operation(
     "compute",
-    json_content(object_schema({"loss": _NUMBER, "step": {"type": "integer"}}, terms=OBJECT)),
+    json_content(
+        object_schema(
+            {"loss": _NUMBER, "step": {"type": "integer"}},
+            terms=OBJECT,
+            grad_norm=_NUMBER,
+            note=TEXT,
+        )
+    ),
     errors=(409, 503, 504, 507),
     body=_TRAIN_BODY | _OTHER_BODIES,
     query={"micro_batches": described(_MICRO_BATCHES, _IN_QUERY + "the parts of the batch.")},

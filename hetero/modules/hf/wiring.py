@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 from torch import Tensor, nn
 
 from hetero.errors import ModuleError, SpecError
@@ -39,6 +40,9 @@ def fit_to_spec(built: nn.Module, module: ModuleSpec, spec: PipelineSpec) -> nn.
         built.lacks_mask = bool(models) and module.references != (models[0].name,)
     if isinstance(built, Labels):
         for model in (source for source in sources if source.type == "hf.Model"):
+            count = model.args.get("num_labels", len(built.labels))
+            if classes := classes_of(model, spec, count):
+                built.labels = np.array(classes, object)
             found = problem_type_of(model, spec, len(built.labels), built.problem_type)
             built.problem_type = found or built.problem_type
     if isinstance(built, Model):
@@ -98,6 +102,17 @@ def _refuse_to_train_ties(built: Model, module: ModuleSpec, spec: PipelineSpec) 
                 weight = built.model.get_parameter(own)
                 if outside.startswith(f"{other.args.get('submodule')}.") and weight.requires_grad:
                     weight.register_hook(partial(refuse, own, other.name))
+
+
+def classes_of(model: ModuleSpec, spec: PipelineSpec, num_labels: int) -> list[str] | None:
+    """Those of a classifier's target. For a new head, also those of the one input that has any."""
+    logits = f"{model.name}.logits"
+    beside = [name for m in spec.modules if logits in m.references for name in m.references]
+    named = {name: given.classes for name, given in spec.inputs.items() if given.classes}
+    found = [named[name] for name in named if name in (argument_of(model, "labels"), *beside)]
+    if not found and "num_labels" in model.args:
+        found = list(named.values())
+    return found[0] if len(found) == 1 and len(found[0]) == num_labels else None
 
 
 def problem_type_of(

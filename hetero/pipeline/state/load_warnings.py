@@ -10,10 +10,11 @@ from hetero.spec import PipelineSpec
 from hetero.worker.worker import Worker
 
 
-def warn_of_untrained_weights(spec: PipelineSpec, driver: Driver, step: int) -> None:
+def warn_of_untrained_weights(spec: PipelineSpec, driver: Driver, step: int, trains: bool) -> None:
+    """Weights that start at random are no news if they have been loaded, or are to be trained."""
     if not any(is_pretrained(module.type) or is_foreign(module.type) for module in spec.modules):
         return
-    is_replaced = spec.weights is not None or step > 0
+    is_replaced = spec.weights is not None or step > 0 or trains
     reports = driver.supervisor.exclusively(
         lambda: driver.call_each(driver.workers.addresses, _reports, is_replaced)
     )

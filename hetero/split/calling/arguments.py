@@ -128,7 +128,7 @@ def _uncopied(kept: Kept, call: Forward, held: HeldTensors, device: torch.device
     if kept.address != held.address:
         return KeptTensor.of(_OnPeer(kept, device, held.fetch))
     tensor = held.whole(kept.handle)
-    return None if tensor.is_inference() and not call.is_inference else tensor
+    return None if tensor.is_inference() and not call.in_inference_mode else tensor
 
 
 def _detached(given: Tensor | Kept, held: HeldTensors) -> Tensor:

@@ -84,11 +84,11 @@ class ModuleCaller:
         """Each of the callee's modules but the first also gets the result of the one before."""
         workers, results = self._workers, self.results
         call_id, has_grad = next(workers.caller.ids), torch.is_grad_enabled()
-        is_inference = torch.is_inference_mode_enabled()
+        in_inference_mode = torch.is_inference_mode_enabled()
         tape = Tape(call_id, callee, self.weights, self._backward) if has_grad else None
         given = values_in(calls)
         claims: list[Claim] = []  # so that no other thread's read frees what this call names
-        mirror = self.mirror.take(given, claims, has_grad, is_inference)
+        mirror = self.mirror.take(given, claims, has_grad, in_inference_mode)
         mirrored = mirror.contents() if mirror else []
         changes, pending = list[Change](), None
         try:
@@ -116,12 +116,12 @@ class ModuleCaller:
                     results.rule_for((callee.paths, "forward")),
                     current_settings(),
                     torch.get_default_dtype(),
-                    has_grad,
-                    is_inference,
-                    workers.has_all_cores(self._address),
-                    mirror.claim.handle if mirror else None,
-                    self._new_random_state(),
-                    self.dtype,
+                    has_grad=has_grad,
+                    in_inference_mode=in_inference_mode,
+                    has_all_cores=workers.has_all_cores(self._address),
+                    mirror=mirror.claim.handle if mirror else None,
+                    random_state=self._new_random_state(),
+                    dtype=self.dtype,
                 )
                 workers.make_room(self._address)
                 pending = workers.send(self._address, ModuleHost.forward, encode(message), *beside)
@@ -144,7 +144,7 @@ class ModuleCaller:
             self._repeat(changes, buffers, answer.random_state)
         if answer.mirrored is not None:
             changed = [target for target, _ in refills]
-            self.mirror.put(answer.mirrored, mirror, given, changed, is_inference)
+            self.mirror.put(answer.mirrored, mirror, given, changed, in_inference_mode)
         return result
 
     def must_run_here(self, callee: Callee, with_own_hooks: bool = False) -> bool:

@@ -173,10 +173,10 @@ class ModuleHost:
         """A lone module's hooks run in the caller. Each block of a loop gets the last's result."""
         context, modules = self._context, self._inventory.modules
         module, hooks_before = modules[call.paths[0]], RemovableHandle.next_id
-        is_inference = not (call.has_grad or module.training)
+        only_infers = not (call.has_grad or module.training)
         # In training the number of threads must not vary, since a sum's last bits depend on it.
-        borrows_cores = is_inference and call.has_all_cores
-        context.choose_threads(is_inference and not borrows_cores, int(borrows_cores))
+        borrows_cores = only_infers and call.has_all_cores
+        context.choose_threads(only_infers and not borrows_cores, int(borrows_cores))
         if torch.get_default_dtype() is not call.default_dtype:
             torch.set_default_dtype(call.default_dtype)
         self._generator.start()
@@ -197,10 +197,10 @@ class ModuleHost:
 
     def _modes_of(self, call: Forward) -> AbstractContextManager[Any]:
         autocast = None if call.dtype else autocast_in(call.settings, self._device.type)
-        if not (call.is_inference or autocast or self._context.is_on_gpu):
+        if not (call.in_inference_mode or autocast or self._context.is_on_gpu):
             return _AS_IT_IS
         with ExitStack() as modes:
-            if call.is_inference:
+            if call.in_inference_mode:
                 modes.enter_context(torch.inference_mode())
                 modes.enter_context(torch.set_grad_enabled(call.has_grad))
             if autocast:

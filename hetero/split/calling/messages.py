@@ -32,7 +32,7 @@ class Forward(Struct, array_like=True, omit_defaults=True, gc=False):
     settings: bytes
     default_dtype: torch.dtype
     has_grad: bool = False
-    is_inference: bool = False
+    in_inference_mode: bool = False
     has_all_cores: bool = False  # other workers share them, but none of those is computing
     mirror: int | None = None  # the handle of the objects that `pickled` names by number
     random_state: bytes | None = None  # unless it is the one that was last sent

@@ -102,7 +102,7 @@ class Mirror:
 class CallersMirror(NamedTuple):
     mirror: Mirror
     claim: Claim  # on the worker's
-    is_inference: bool
+    in_inference_mode: bool
     expires: float
 
     def contents(self) -> list[Any]:
@@ -123,14 +123,14 @@ class MirrorSlot:
         results.workers.caller.at_each_tick.append(lambda: _expire(slot))
 
     def take(
-        self, arguments: Sequence[Any], claims: list[Claim], has_grad: bool, is_inference: bool
+        self, arguments: Sequence[Any], claims: list[Claim], has_grad: bool, in_inference_mode: bool
     ) -> CallersMirror | None:
         """The last call's, if the worker's copies of these arguments are still right."""
         try:
             last = self._slot.pop()
         except IndexError:
             return None
-        if has_grad or is_inference != last.is_inference:
+        if has_grad or in_inference_mode != last.in_inference_mode:
             return None
         if not last.mirror.is_for(arguments) or last.mirror.changed():
             return None
@@ -143,7 +143,7 @@ class MirrorSlot:
         old: CallersMirror | None,
         arguments: Sequence[Any],
         changed: list[Any],
-        is_inference: bool,
+        in_inference_mode: bool,
     ) -> None:
         """Do as the worker has done, once the call's changes have been repeated here."""
 
@@ -158,7 +158,7 @@ class MirrorSlot:
             mirror = Mirror.around([arguments[place] for place in told.roots], stay)
         if mirror and (len(mirror.objects), len(mirror.tensors)) == (told.objects, told.tensors):
             expires = time.monotonic() + _IDLE_SECONDS
-            self._slot.append(CallersMirror(mirror, claim, is_inference, expires))
+            self._slot.append(CallersMirror(mirror, claim, in_inference_mode, expires))
 
     def clear(self) -> None:
         self._slot.clear()
