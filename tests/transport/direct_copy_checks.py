@@ -60,7 +60,7 @@ class Rig:
     def step(self):
         """One task, and its answer."""
         for _ in range(100):
-            self.worker._take_in(timeout=0)
+            self.worker._receive(timeout=0)
         self.worker._run_a_stage()
         ((header, payload),) = [each for _ in range(3) for each in self.caller.receive(0)]
         if isinstance(header, Failure):
