@@ -156,6 +156,10 @@ class _Connected:
         return self.inputs if isinstance(self.inputs, dict) else {}
 
 
+AutocastDtype = Annotated[Literal["bfloat16", "float16"], BeforeValidator(lowered)]
+CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+
+
 class ModuleSpec(Section, _Connected):
     """One module. Within a `PipelineSpec`, `inputs`, `device` and `worker` are filled in.
 
@@ -180,6 +184,13 @@ class ModuleSpec(Section, _Connected):
     )
     worker: WorkerName = Field("", description="The actor that holds it. Default: by device.")
     dtype: FloatingDtype | None = None
+    autocast: AutocastDtype | None = Field(
+        None, description="Compute under torch.autocast, with the weights in their own type."
+    )
+    compile: bool | CompileMode = Field(False, description="torch.compile, in one of its modes.")
+    quantize: Annotated[Literal["int8"] | None, BeforeValidator(lowered)] = Field(
+        None, description="Hold Linear and expert weights that are not trained in 8 bits."
+    )
     cast_in: bool = True
     cast_out: bool | None = None
     frozen: bool = False

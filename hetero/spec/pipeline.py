@@ -26,6 +26,7 @@ from hetero.spec.fields import (
 from hetero.spec.graph import check_reference, resolve_modules
 from hetero.spec.inputs import resolve_input
 from hetero.spec.parts import (
+    AutocastDtype,
     BatchingSpec,
     InputSpec,
     MetricSpec,
@@ -42,6 +43,9 @@ class PipelineSpec(Section):
 
     name: Name = "pipeline"
     dtype: FloatingDtype = "float32"
+    autocast: AutocastDtype | None = Field(
+        None, description="For every module that has neither a dtype nor an autocast of its own."
+    )
     seed: Integer = Field(0, ge=-(2**63), lt=2**63)
     fallback: Annotated[Literal["cpu"] | None, BeforeValidator(lowered)] = Field(
         None, description="With no GPU in the cluster, run each cuda worker as a CPU actor."
