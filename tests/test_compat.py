@@ -22,7 +22,8 @@ PRIVATE_NAME = re.compile(
 def test_no_other_source_file_uses_a_private_name():
     root = Path(hetero.__file__).parent
     sources = [root / "compat.py", *(path for p in PACKAGES for path in (root / p).rglob("*.py"))]
-    assert [path for path in sources if PRIVATE_NAME.search(path.read_text())] == [sources[0]]
+    users = [path for path in sources if PRIVATE_NAME.search(path.read_text())]
+    assert users == [sources[0], root / "modules/int8/compat.py"]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from hetero.errors import PlacementError
 from hetero.modules import Blueprint
-from hetero.modules.analysis.footprints import estimate_footprints
+from hetero.modules.analysis.footprints import check_quantizing, estimate_footprints
 from hetero.modules.rows.notes import notes_from_spec
 from hetero.modules.training.metrics import resolve_metric
 from hetero.pipeline.device_maps import check_device_maps
@@ -78,6 +78,7 @@ class Planner:
     def checked_blueprint(self) -> Blueprint:
         blueprint = Blueprint(self.spec, self._blueprint.modules)
         blueprint.check()
+        check_quantizing(blueprint)
         check_device_maps(blueprint)
         return blueprint
 

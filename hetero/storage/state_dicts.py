@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hetero.errors import InputError, did_you_mean
+from hetero.modules.int8.weights import Int8Weight
 
 TensorInfo = tuple[torch.dtype, tuple[int, ...]]
 Piece = tuple[str, int, int]
@@ -41,11 +42,14 @@ class ChunkedStateDict:
         return {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in self.tensors.items()}
 
     def read(self, pieces: list[Piece]) -> list[Tensor]:
-        return [self.tensors[name].detach().reshape(-1)[start:stop] for name, start, stop in pieces]
+        return [_read(self.tensors[name], start, stop) for name, start, stop in pieces]
 
     def write(self, pieces: list[Piece], contents: list[Tensor]) -> None:
         for (name, start, stop), elements in zip(pieces, contents, strict=True):
             tensor = self.tensors[name]
+            if isinstance(tensor, Int8Weight):
+                tensor.write(start, stop, elements)
+                continue
             flat = tensor.reshape(-1)
             flat[start:stop] = elements
             if not tensor.is_contiguous():
@@ -56,6 +60,12 @@ class ChunkedStateDict:
         return cls(
             {name: torch.empty(shape, dtype=dtype) for name, (dtype, shape) in infos.items()}
         )
+
+
+def _read(tensor: Tensor, start: int, stop: int) -> Tensor:
+    if isinstance(tensor, Int8Weight):
+        return tensor.read(start, stop)
+    return tensor.detach().reshape(-1)[start:stop]
 
 
 class Without:

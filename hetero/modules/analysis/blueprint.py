@@ -23,6 +23,7 @@ from hetero.modules.analysis.sizes import bytes_of, own_weights
 from hetero.modules.analysis.tracing import Trace, is_beyond_measure
 from hetero.modules.construction.building import check_module_arguments, construct
 from hetero.modules.construction.catalogue import is_foreign, is_pretrained, resolve
+from hetero.modules.int8.layers import quantized
 from hetero.modules.training.optimizers import check_optimizers
 from hetero.spec import ModuleSpec, PipelineSpec
 
@@ -34,7 +35,7 @@ class Blueprint:
         """Give the `modules` of another blueprint if only devices or the optimizer differ."""
         self.spec = spec
         if modules is None:
-            built = {module.name: _build_on_meta(module, spec.dtype) for module in spec.modules}
+            built = {module.name: _build_on_meta(module, spec) for module in spec.modules}
             modules = {name: module for name, module in built.items() if module is not None}
         self.modules = modules
 
@@ -96,14 +97,14 @@ class _SkipInitializers(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _build_on_meta(module: ModuleSpec, dtype: str) -> nn.Module | None:
+def _build_on_meta(module: ModuleSpec, spec: PipelineSpec) -> nn.Module | None:
     factory = resolve(module)
     check_module_arguments(module, factory)
     if is_pretrained(module.type):
         return None
     try:
         with torch.device("meta"), _SkipInitializers():
-            return construct(module, factory, dtype)
+            return quantized(construct(module, factory, spec.dtype), module, spec)
     except SpecError as error:
         # The user's constructor may need real values, or a file that only its worker's node has.
         if is_foreign(module.type) and error.__cause__ is not None:

@@ -1,10 +1,8 @@
 """Estimates what each module of a spec needs, on the meta device."""
 
-import contextlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +19,7 @@ from hetero.modules.construction.casting import cast_module
 from hetero.modules.construction.catalogue import is_pretrained, resolve
 from hetero.modules.construction.partial import build_hollow
 from hetero.modules.hf.model import empty_model
+from hetero.modules.int8.layers import quantized
 from hetero.scheduler.footprints import Footprint, Footprints
 from hetero.spec import BatchingSpec, ModuleSpec, PipelineSpec
 from hetero.spec.fields import AUTO
@@ -66,20 +65,32 @@ def estimate_footprints(blueprint: Blueprint) -> Footprints:
     return Footprints(footprints, value_bytes, rows, shared)
 
 
+def check_quantizing(blueprint: Blueprint) -> None:
+    """Of the modules that it lacks. It has quantized the others, or refused to."""
+    for module in (module for module in blueprint.spec.modules if module.quantize):
+        _without_values(module, blueprint)
+
+
 def _without_values(spec: ModuleSpec, blueprint: Blueprint) -> nn.Module | None:
     """The module with weights that take no memory. None if their sizes are not to be had."""
     if spec.name in blueprint.modules:
         return blueprint.modules[spec.name]
     if is_pretrained(spec.type) and spec.type not in _PRETRAINED_WEIGHTS:
-        return nn.Module()  # such as a tokenizer, which has no weights
+        return quantized(nn.Module(), spec, blueprint.spec)  # a tokenizer, say, has no weights
     # The other ways take seconds, which is too long for a size that decides nothing.
     has_no_limit = spec.device == "cpu" and "cpu" not in (blueprint.spec.max_memory or {})
-    if has_no_limit and not spec.device_map:
+    if has_no_limit and not (spec.device_map or spec.quantize):
         return None
     if not is_pretrained(spec.type):
-        with contextlib.suppress(SpecError):
-            return build_hollow(partial(construct, spec, resolve(spec), blueprint.spec.dtype))
-        return None
+        factory, whole = resolve(spec), blueprint.spec
+        try:
+            return build_hollow(
+                lambda: quantized(construct(spec, factory, whole.dtype), spec, whole)
+            )
+        except SpecError as error:
+            if error.field == f"modules.{spec.name}.quantize":
+                raise
+            return None
     try:
         model = empty_model(spec.type, spec.args)
     except SpecError as error:
@@ -87,7 +98,7 @@ def _without_values(spec: ModuleSpec, blueprint: Blueprint) -> nn.Module | None:
             raise SpecError.at(f"modules.{spec.name}.args", str(error)) from error
         return None  # only its worker's node may have its files
     cast_module(model, getattr(torch, spec.dtype or blueprint.spec.dtype))
-    return model.requires_grad_(not spec.frozen)
+    return quantized(model.requires_grad_(not spec.frozen), spec, blueprint.spec)
 
 
 def _copies(module: ModuleSpec, spec: PipelineSpec) -> sizes.Copies:

@@ -151,6 +151,7 @@ class _Hollowing(DispatchMode):
         layout = torch.empty_like(like, dtype=dtype, device="meta")
         pages = mmap.mmap(-1, max(layout.nbytes, layout.itemsize), flags=mmap.MAP_PRIVATE)
         flat = torch.frombuffer(pages, dtype=layout.dtype)
+        vars(flat.untyped_storage())["is_hollow"] = True  # for what can do without its values
         self._hollows[storage_id(flat)] = _Hollow(flat.untyped_storage(), parameters)
         return flat.as_strided(layout.shape, layout.stride())
 

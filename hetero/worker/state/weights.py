@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from hetero.modules.int8.weights import Int8Weight
 from hetero.storage.state_dicts import ChunkedStateDict, TensorInfo
 from hetero.storage.weight_checks import checksums_of
 
@@ -74,7 +75,7 @@ class Weights:
         return [
             name
             for name, value in self._saved_tensors().items()
-            if not isinstance(value, nn.Parameter)
+            if not isinstance(value, nn.Parameter | Int8Weight)
         ]
 
     def set_buffers(self, values: Mapping[str, Tensor]) -> None:
@@ -142,7 +143,7 @@ def _is_users_class(kind: type) -> bool:
 
 
 def is_elsewhere(weight: Tensor) -> bool:
-    return getattr(weight, ELSEWHERE, False)
+    return getattr(weight.int8 if isinstance(weight, Int8Weight) else weight, ELSEWHERE, False)
 
 
 def is_plain(tensor: Tensor) -> bool:

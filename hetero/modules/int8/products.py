@@ -1,0 +1,95 @@
+"""Products with 8-bit weights, which equal those with the dequantized ones but for rounding."""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hetero.modules.int8.compat import int8_weight_mm
+from hetero.modules.int8.weights import dequantize
+
+_FEW_ROWS = 16  # up to which reading the weights is most of a product's cost
+_CACHED_ELEMENTS = 1 << 18  # as floats, these stay in a core's cache
+_MOST_ELEMENTS = 1 << 24  # that are ever dequantized at once
+
+
+def linear(
+    x: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None, ends: Tensor | None = None
+) -> Tensor:
+    """With `ends`, the weights are a stack, and each takes the rows of `x` up to its own end."""
+    device, dtype = x.device.type, scale.dtype
+    if device != "meta" and torch.is_autocast_enabled(device) and dtype is not torch.float64:
+        dtype = torch.get_autocast_dtype(device)
+        x = x.to(dtype)
+    if x.is_nested or x.is_meta or x.dtype is not dtype or x.shape[-1] != values.shape[-1]:
+        if ends is None:  # torch's own handles these, or names the fault
+            return functional.linear(x, dequantize(values, scale), bias)
+        x = x.to(dtype)
+    is_traced = torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled())
+    product = _operator if is_traced else _product
+    result = product(x.reshape(-1, x.shape[-1]), values, scale, ends, False)
+    result = result.view(*x.shape[:-1], values.shape[-2])
+    if bias is None:
+        return result
+    return result + bias.to(dtype) if is_traced else result.add_(bias)
+
+
+def _product(
+    x: Tensor, values: Tensor, scale: Tensor, ends: Tensor | None, is_backward: bool
+) -> Tensor:
+    multiply = _backward if is_backward else _forward
+    if ends is None:
+        return multiply(x, values, scale)
+    parts = [
+        multiply(x[start:end], values[number], scale[number])
+        for number, (start, end) in enumerate(pairwise([0, *ends.tolist()]))
+        if start < end
+    ]
+    return torch.cat(parts) if parts else _like_product(x, values, scale, ends, is_backward)
+
+
+def _forward(x: Tensor, values: Tensor, scale: Tensor) -> Tensor:
+    width = values.shape[1]
+    if x.is_cpu and 0 < len(x) <= _FEW_ROWS:
+        # The kernel is vectorized for bfloat16 alone, and reads whole, aligned vectors.
+        if x.dtype is torch.bfloat16 and width % 16 == 0:
+            aligned = x.clone(memory_format=torch.contiguous_format)
+            return int8_weight_mm(aligned, values, scale.to(x.dtype))
+        if x.dtype.itemsize > 2:  # else the sums could overflow before they are scaled
+            blocks = values.split(max(_CACHED_ELEMENTS // width, 1))
+            return _joined([functional.linear(x, block.to(x.dtype)) for block in blocks]) * scale
+    count = max(_MOST_ELEMENTS // width, 1)
+    pairs = zip(values.split(count), scale.split(count), strict=True)
+    return _joined([functional.linear(x, dequantize(*pair).to(x.dtype)) for pair in pairs])
+
+
+def _backward(gradient: Tensor, values: Tensor, scale: Tensor) -> Tensor:
+    return gradient @ dequantize(values, scale).to(gradient.dtype)
+
+
+def _joined(columns: list[Tensor]) -> Tensor:
+    return columns[0] if len(columns) == 1 else torch.cat(columns, 1)
+
+
+def _like_product(
+    x: Tensor, values: Tensor, scale: Tensor, ends: Tensor | None, is_backward: bool
+) -> Tensor:
+    return x.new_empty(x.shape[0], values.shape[-1 if is_backward else -2])
+
+
+def _remember(ctx: Any, inputs: Any, output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:4])
+    ctx.is_backward = inputs[4]
+
+
+def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return _operator(gradient, *ctx.saved_tensors, not ctx.is_backward), None, None, None, None
+
+
+# As one operator, it leaves autograd no float weight to keep, and the compiler none to fold into
+# a constant, nor a choice by the number of rows to compile again for.
+_operator = torch.library.custom_op("hetero::int8_product", _product, mutates_args=())
+_operator.register_fake(_like_product)
+_operator.register_autograd(_differentiate, setup_context=_remember)

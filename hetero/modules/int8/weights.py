@@ -1,0 +1,87 @@
+"""From floats to 8 bits and back. Quantizing what was dequantized gives the same bits again."""
+
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hetero import compat
+from hetero.errors import ModuleError
+
+_AT_ONCE = 1 << 20  # elements
+_LEAST_FLOAT16 = 2.0**-24
+_ARRIVING = "_hetero_arriving"
+
+
+def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Its values, and for each row along the last axis a scale in the weight's own type."""
+    values = torch.empty(weight.shape, dtype=torch.int8)
+    count, scales = max(_AT_ONCE // prod(weight.shape[1:]), 1), []
+    for rows, target in zip(weight.split(count), values.split(count), strict=True):
+        wide = rows.to("cpu", torch.promote_types(weight.dtype, torch.float32))
+        scale = wide.abs().amax(-1, keepdim=True) / 127
+        # Below the type's normal numbers, only a power of two is held exactly.
+        power = scale.clamp(min=_LEAST_FLOAT16).log2().ceil().exp2()
+        scale = scale.where(scale >= torch.finfo(weight.dtype).tiny, power).to(weight.dtype)
+        target.copy_((wide / scale).round_())
+        scales.append(scale.squeeze(-1))
+    return values, torch.cat(scales)
+
+
+def dequantize(values: Tensor, scale: Tensor, is_transposed: bool = False) -> Tensor:
+    weight = values.to(scale.dtype).mul_(scale.unsqueeze(-1))
+    return weight.mT.contiguous() if is_transposed else weight
+
+
+class Int8Weight(Tensor):
+    """The float weight that 8-bit values stand for. It is dequantized only for an operator."""
+
+    int8: Tensor
+    scale: Tensor
+    is_transposed: bool
+
+    __torch_function__ = compat.no_torch_function
+
+    def __new__(cls, values: Tensor, scale: Tensor, is_transposed: bool) -> "Int8Weight":
+        *stack, outputs, inputs = values.shape
+        shape = (*stack, inputs, outputs) if is_transposed else values.shape
+        weight = compat.make_wrapper_subclass(cls, shape, dtype=scale.dtype, device=scale.device)
+        weight.int8, weight.scale, weight.is_transposed = values, scale, is_transposed
+        return weight
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.detach.default:
+            return cls(args[0].int8, args[0].scale, args[0].is_transposed)
+        if isinstance(args[0], cls) and compat.schema_of(func).arguments[0].is_write:
+            raise ModuleError("it writes to a weight that is held in 8 bits; drop quantize")
+        args, kwargs = compat.tree_map_only(
+            cls, lambda w: dequantize(w.int8, w.scale, w.is_transposed), (args, kwargs or {})
+        )
+        return func(*args, **kwargs)
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """By which tied weights are known."""
+        return self.int8.untyped_storage()
+
+    def read(self, start: int, stop: int) -> Tensor:
+        """These of its elements, in row-major order."""
+        width = prod(self.shape[1:])
+        part = slice(start // width, -(-stop // width))
+        if self.is_transposed and self.ndim == 2:
+            rows = dequantize(self.int8[:, part], self.scale, True)
+        else:
+            rows = dequantize(self.int8[part], self.scale[part], self.is_transposed)
+        return rows.reshape(-1)[start % width :][: stop - start]
+
+    def write(self, start: int, stop: int, elements: Tensor) -> None:
+        """The pieces must come in order. A scale needs a whole row, so the last one sets all."""
+        if start == 0:
+            vars(self.int8)[_ARRIVING] = torch.empty(self.numel(), dtype=self.dtype)
+        vars(self.int8)[_ARRIVING][start:stop] = elements
+        if stop == self.numel():
+            whole = vars(self.int8).pop(_ARRIVING).view(self.shape)
+            values, scale = quantize(whole.mT if self.is_transposed else whole)
+            self.int8.copy_(values)
+            self.scale.copy_(scale)
