@@ -1,5 +1,6 @@
 """`hetero tune`."""
 
+import math
 import sys
 import time
 from contextlib import redirect_stdout
@@ -24,6 +25,10 @@ def tune(
     data: options.Data,
     output: Annotated[Path, Option(help="Where to write the tuned spec.", show_default=False)],
     max_seconds: Annotated[float, Option(help="The most that all of it may take.")] = 100.0,
+    tolerance: Annotated[
+        float | None,
+        Option(help="Also try dtype, autocast and quantize, within this relative error for a row."),
+    ] = None,
     profile: Annotated[
         Path | None, Option(help="From `hetero profile --output`, to choose devices by.")
     ] = None,
@@ -32,10 +37,12 @@ def tune(
     weights: options.Weights = None,
     **table_flags: Any,
 ) -> None:
-    """Choose devices, replicas, threads and the batch size by measuring, and write that spec."""
+    """Choose devices, replicas, threads, batch size and arithmetic by measuring; write the spec."""
     deadline = time.monotonic() + max_seconds - _CLOSING_SECONDS
     if not 0 < max_seconds < 1e6:
         raise SpecError(f"--max-seconds is {max_seconds:g}; give a number above 0, such as 60")
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise SpecError(f"--tolerance is {tolerance:g}; give a relative error, such as 0.01")
     exit_on_stop_signals()
     loaded = open_spec(spec, fallback=fallback, weights=weights)
     source = locate(data)
@@ -68,11 +75,12 @@ def tune(
                 measure_memory(connection.resources()),
                 deadline=deadline,
                 profile=measured,
+                tolerance=tolerance,
                 tell=tell,
             ).run()
     write_atomically(output, outcome.draft.encode(output))
     is_elsewhere = output.absolute().parent.resolve() != spec.absolute().parent.resolve()
     if is_elsewhere and any(is_foreign(module.type) for module in loaded.modules):
         tell(f"note: modules that lie beside {spec} must be importable wherever {output} is used")
-    rates = {key: getattr(outcome, key) for key in ("before", "predicted", "measured")}
-    echo(dump_json({key: float(f"{rate:.5g}") for key, rate in rates.items()}))
+    keys = ["before", "predicted", "measured", *["error"] * (tolerance is not None)]
+    echo(dump_json({key: float(f"{getattr(outcome, key):.5g}") for key in keys}))

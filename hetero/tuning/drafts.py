@@ -1,4 +1,4 @@
-"""A spec as its author wrote it, and copies of it with other devices, workers or batch size."""
+"""A spec as its author wrote it, and copies of it with other devices, workers and the like."""
 
 import json
 import os
@@ -49,6 +49,14 @@ class Draft:
         if size == self.batch_size:
             return self
         return self._with(batching={**(self.fields.get("batching") or {}), "max_size": size})
+
+    def with_module_fields(self, changes: Mapping[str, Mapping[str, Any]]) -> Self:
+        """By module. None takes a field away."""
+        written = self._written()
+        for name, own in changes.items():
+            fields = {**written[name], **own}
+            written[name] = {k: v for k, v in fields.items() if v is not None or k not in own}
+        return self._with(modules=list(written.values()))
 
     def with_open_devices(self) -> Self:
         """`auto` for each module that is on the CPU only because nothing says otherwise."""

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from hetero import compat
 from hetero.adapters import tensors_in
 from hetero.data.batches import size_in_bytes
 from hetero.errors import ModuleError
@@ -140,8 +141,7 @@ class Profiler:
             previous, since = self._in_backward
             self._totals[previous].backward_seconds += now - since
         else:
-            at_the_end = partial(self._enter_backward, None)
-            torch.autograd.Variable._execution_engine.queue_callback(at_the_end)
+            compat.after_backward(partial(self._enter_backward, None))
         self._in_backward = None if name is None else (name, now)
 
     def _count_bytes(

@@ -2,6 +2,7 @@
 
 Batch sizes are tried on whichever pipeline is running. Other devices, replicas or threads need a
 new start, which takes seconds, so only the few that the measurements speak for are tried.
+So do another precision and compiling, whose gain nothing predicts.
 """
 
 import contextlib
@@ -9,7 +10,7 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from hetero.errors import DeadlineError, HeteroError, UserError
@@ -20,6 +21,7 @@ from hetero.scheduler.profile import Profile
 from hetero.spec import PipelineSpec
 from hetero.tuning import profiling
 from hetero.tuning.answers import Answers
+from hetero.tuning.arithmetic import Arithmetic, Change
 from hetero.tuning.drafts import Draft
 from hetero.tuning.prediction import WORTH_A_CHANGE, Costs, Sizing, best_batch_size
 from hetero.tuning.sample import Sample
@@ -35,18 +37,24 @@ _SHARE_OF_MEMORY = 0.7
 _NEARLY_AS_FAST = 0.9
 _ROUNDS = 3
 _MOST_TRIALS = 3
+_WORTH_OTHER_ARITHMETIC = 1.1  # it costs accuracy, or time at each start
+_LEAST_COMPILING_SECONDS = 20.0
 _MOST_ROWS = 4096  # in a batch
 _OVERTIME_SECONDS = 30.0  # for the original, without whose rate there is no result
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Rates are rows a second. `predicted` was known before `measured`."""
+    """Rates are rows a second. `predicted` was known before `measured`.
+
+    `error` is the largest relative one of any row, and is measured only under a tolerance.
+    """
 
     draft: Draft
     before: float
     predicted: float
     measured: float
+    error: float = 0.0
 
 
 class _Basis(NamedTuple):
@@ -64,7 +72,10 @@ class _OutOfTime(Exception):
 
 
 class Tuner:
-    """Use it once. `deadline` is by `time.monotonic()`, and `tell` gets a line for each step."""
+    """Use it once. `deadline` is by `time.monotonic()`, and `tell` gets a line for each step.
+
+    With a `tolerance`, the relative error that a row may have, it tries other precisions too.
+    """
 
     # Known once the original has run.
     _best: Outcome
@@ -73,6 +84,7 @@ class Tuner:
     _workload: Workload
     _answers: Answers
     _bases: list[_Basis]
+    _arithmetic: Arithmetic
 
     def __init__(
         self,
@@ -83,6 +95,7 @@ class Tuner:
         *,
         deadline: float,
         profile: Profile | None = None,
+        tolerance: float | None = None,
         tell: Callable[[str], None] = lambda line: None,
     ) -> None:
         self._original = draft
@@ -92,6 +105,7 @@ class Tuner:
         self._has_gpu = any(node.gpus for node in resources.nodes)
         self._deadline = deadline
         self._profile = profile
+        self._tolerance = tolerance
         self._tell = tell
         self._last_start = 0.0, 1  # its seconds, and its actors
 
@@ -100,7 +114,9 @@ class Tuner:
         try:
             if self._study_original():
                 self._try_devices()
+                self._try_precisions()
                 self._try_sizings()
+                self._try_compiling()
         except _OutOfTime:
             self._tell("the time is up, so nothing more was tried; raise --max-seconds")
         return self._best
@@ -139,7 +155,8 @@ class Tuner:
         longest = max(left * _SHARE_FOR_A_PASS, self._seconds)
         self._workload = Workload(pipeline, self._sample, size, self._seconds / 2, longest)
         self._size = self._workload.size
-        self._answers = Answers(pipeline, self._workload, self._size)
+        self._answers = Answers(pipeline, self._workload, self._size, self._tolerance)
+        self._arithmetic = Arithmetic(pipeline)
         predicted = self._rate(pipeline, self._size, self._workload.rate)
         rate = self._rate(pipeline, self._size, predicted, 1.5)
         self._best = Outcome(self._original.with_devices_of(pipeline.spec), rate, predicted, rate)
@@ -225,9 +242,8 @@ class Tuner:
         earlier, measured = statistics.median(old), statistics.median(new)
         before = earlier if is_original else self._best.before
         if measured > max(earlier, before) * WORTH_A_CHANGE:
-            self._best = Outcome(
-                self._best.draft.with_batch_size(size), before, predicted, measured
-            )
+            draft, error = self._best.draft.with_batch_size(size), self._error(size)
+            self._best = Outcome(draft, before, predicted, measured, error)
             self._size = size
 
     def _opened(self) -> Draft:
@@ -245,6 +261,66 @@ class Tuner:
             self._try(
                 draft.with_devices_of(placed.spec), self._size, f"{moves:.200}", predicted, actors
             )
+
+    def _try_precisions(self) -> None:
+        """Each type in the place of the original's, and then 8 bits with the best, or with that."""
+        if self._tolerance is None:
+            return
+        base = self._best.draft
+        for of_type in self._arithmetic.types(base.spec, self._has_gpu):
+            self._try_arithmetic(base, of_type)
+        change, typed = self._arithmetic.quantizing(base.spec), self._best.draft
+        if change and not self._try_arithmetic(typed, change) and typed is not base:
+            self._try_arithmetic(base, change._replace(words=f"{change.words} alone"))
+
+    def _try_compiling(self) -> None:
+        if change := self._arithmetic.compiling(self._best.draft.spec):
+            self._try_arithmetic(self._best.draft, change, _LEAST_COMPILING_SECONDS)
+
+    def _try_arithmetic(self, base: Draft, change: Change, more_seconds: float = 0.0) -> bool:
+        """Whether it is the new best. A slower one is told by its first measurement."""
+        best, size = self._best, self._size
+        if self._last_start[0] + self._trial_seconds + more_seconds > self._left:
+            self._tell(f"{change.words}: not tried, for want of time; raise --max-seconds")
+            return False
+        draft, wanted = base.with_module_fields(change.fields), best.measured
+        wanted *= _WORTH_OTHER_ARITHMETIC
+        try:
+            with self._start(draft.spec) as pipeline, _closing_after(pipeline, self._left):
+                is_right = self._answers.are_given_by(pipeline, size)
+                error = self._error(size)
+                with_error = "" if self._tolerance is None else f", with an error of {error:.2g}"
+                if not is_right:
+                    self._tell(f"{change.words}: the answers differ{with_error}")
+                    return False
+                rates = [self._rate(pipeline, size, best.measured)]
+                while len(rates) < _ROUNDS and rates[-1] > wanted:
+                    rates.append(self._rate(pipeline, size, rates[0]))
+            is_faster = min(rates) > wanted and self._wins_again(min(rates))
+        except _OutOfTime:
+            self._tell(f"{change.words}: given up, for want of time; raise --max-seconds")
+            raise
+        except HeteroError as failure:
+            self._tell(f"{change.words}: failed: {failure}")
+            return False
+        rate, verdict = statistics.median(rates), "kept" if is_faster else "no clear gain"
+        self._tell(f"{change.words}: {rate:,.1f} rows/s{with_error}; {verdict}")
+        if is_faster:
+            self._best = Outcome(draft, best.before, rates[0], rate, error)
+            gain = rate / best.measured
+            self._bases = [basis._replace(rate=basis.rate * gain) for basis in self._bases]
+        return is_faster
+
+    def _wins_again(self, rate: float) -> bool:
+        """Against a new measurement of the best so far, whose first may have met a busy machine."""
+        if self._last_start[0] + self._trial_seconds > self._left * _SHARE_FOR_A_START:
+            return True
+        with self._start(self._best.draft.spec) as pipeline, _closing_after(pipeline, self._left):
+            again = [self._rate(pipeline, self._size, self._best.measured) for _ in range(2)]
+        return rate > max(again) * _WORTH_OTHER_ARITHMETIC
+
+    def _error(self, size: int) -> float:
+        return self._answers.errors.get(size, 0.0)
 
     def _try_sizings(self) -> None:
         """Each trial that wins is the basis for the next, and the first that loses is the last."""
@@ -280,7 +356,7 @@ class Tuner:
                 self._tell(f"{change}: {rate:,.1f} rows/s, where {predicted:,.1f} were predicted")
                 if rate <= self._best.measured * WORTH_A_CHANGE:
                     return False
-                self._best = replace(self._best, draft=draft, predicted=predicted, measured=rate)
+                self._best = Outcome(draft, self._best.before, predicted, rate, self._error(size))
                 self._size = size
                 self._study(pipeline)
                 return True

@@ -1,5 +1,6 @@
 """Modules whose costs and sizes are known."""
 
+import math
 import time
 
 import torch
@@ -18,6 +19,24 @@ class Sleep(nn.Module):
     def forward(self, x):
         time.sleep(self.each_call + self.each_row * len(x))
         return x * 2
+
+
+class Picky(nn.Module):
+    """It takes half the time for each kind of arithmetic that it `likes`, and else twice."""
+
+    def __init__(self, likes=(), picks=False):
+        super().__init__()
+        self.linear, self.likes, self.picks = nn.Linear(4, 64), likes, picks
+
+    def forward(self, x):
+        kinds = {
+            "dtype": self.linear.bias.dtype is torch.bfloat16,
+            "autocast": torch.is_autocast_enabled("cpu"),
+            "quantize": hasattr(self.linear, "weight_int8"),
+        }
+        used = [kind for kind in kinds if kinds[kind]]
+        time.sleep(0.02 * math.prod(0.5 if kind in self.likes else 2 for kind in used))
+        return (self.linear(x) * 1e4).long() if self.picks else self.linear(x)
 
 
 class SlowBackward(nn.Module):
