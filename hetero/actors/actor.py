@@ -67,6 +67,7 @@ class CpuActor:
         self._config = config
         self._meter = Meter(config.traces)
         self._totals_due = 0.0
+        self._is_compiling = False
         os.environ.update(config.environment)
         tune_allocator()
         self._cores = count_cores()
@@ -111,15 +112,15 @@ class CpuActor:
         self._transport.deliver(self._read(frame))
 
     @ray.method(concurrency_group="poll")
-    def poll(self) -> tuple[list["QueuedFrame"], float, Reading | None]:
-        """Frames for the caller, and the age of the task in hand. It doubles as a heartbeat.
+    def poll(self) -> tuple[list["QueuedFrame"], float, bool, Reading | None]:
+        """Frames for the caller, the age of the task in hand, and whether that is compiling.
 
-        It also brings the meter's totals, so that they outlive this process.
+        It doubles as a heartbeat, and brings the meter's totals, so that they outlive this process.
         """
         frames, totals = self._mailbox.collect(POLL_SECONDS), None
         if time.monotonic() >= self._totals_due:
             self._totals_due, totals = time.monotonic() + _TOTALS_SECONDS, self._meter.totals()
-        return frames, self._worker.busy_seconds, totals
+        return frames, self._worker.busy_seconds, self._is_compiling, totals
 
     @ray.method(concurrency_group="report")
     def report(self) -> Reading:
@@ -154,9 +155,14 @@ class CpuActor:
             copies.check()
         context = WorkerContext(config.name, config.replica, self._transport, device, copies)
         context.threads = adaptive_threads(config.threads, self._cores, context.is_on_gpu)
+        context.tell_of_compiling = self._tell_of_compiling
         self._worker = Worker(context)
         if (function := pickle.loads(set_up)) is not None:
             function(self._worker)
+
+    def _tell_of_compiling(self, is_compiling: bool) -> None:
+        self._is_compiling = is_compiling
+        self._mailbox.wake()
 
     def _compute(self) -> None:
         try:

@@ -25,6 +25,7 @@ from hetero.scheduler.plan import Node, Resources
 _HAS_SHARED_MEMORY = sys.platform == "linux"
 _KINDS_OF_MEMORY = ("memory", "object_store_memory")  # into which Ray divides a node's
 # These decide a GPU's precision and determinism, and so go from the caller to its workers.
+_COMPILER_VARIABLES = ("CXX", "TORCHINDUCTOR_CACHE_DIR")  # paths of this machine
 _CUDA_VARIABLES = (
     "CUBLAS_WORKSPACE_CONFIG",
     "NVIDIA_TF32_OVERRIDE",
@@ -105,7 +106,8 @@ class Connection:
     def worker_environment(self) -> dict[str, str]:
         """An embedded Ray has a private home, but modules expect the user's, with its caches."""
         home = {"HOME": str(Path.home())} if self.is_embedded else {}
-        return home | {name: os.environ[name] for name in _CUDA_VARIABLES if name in os.environ}
+        names = _CUDA_VARIABLES + (_COMPILER_VARIABLES if self.is_embedded else ())
+        return home | {name: os.environ[name] for name in names if name in os.environ}
 
     def import_paths(self, node: str) -> list[str]:
         """Where a worker on this node is to look for the user's modules, besides its own paths."""

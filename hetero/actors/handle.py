@@ -26,6 +26,7 @@ from hetero.scheduler.plan import Replica, Worker
 from hetero.transport.frames import read
 from hetero.transport.meter import Reading
 from hetero.transport.transport import Message
+from hetero.worker.compile_time import CompileTime
 
 _LEAST_SILENCE_SECONDS = 5.0
 
@@ -93,6 +94,7 @@ class WorkerHandle:
     def watch(
         self,
         timeout: float,
+        compile_time: CompileTime,
         on_message: Callable[[Message], None],
         on_loss: Callable[["WorkerHandle", str], object],
         on_fault: Callable[[BaseException], None],
@@ -103,12 +105,14 @@ class WorkerHandle:
             cause = None
             try:
                 while cause is None and not self._dismissed:
-                    cause = self._poll(timeout, on_message)
+                    cause = self._poll(timeout, compile_time, on_message)
                     self._last_heard = time.monotonic()
                 if cause is not None and not self._dismissed:
                     on_loss(self, cause)
             except BaseException as error:  # without this thread, no death or hang would show
                 on_fault(error)
+            finally:
+                compile_time.note(self, False)
 
         self._last_heard = time.monotonic()
         name = f"hetero-{self.replica.address}"
@@ -137,23 +141,27 @@ class WorkerHandle:
                 process.kill()
                 process.wait(5)
 
-    def _poll(self, timeout: float, on_message: Callable[[Message], None]) -> str | None:
+    def _poll(
+        self, timeout: float, compile_time: CompileTime, on_message: Callable[[Message], None]
+    ) -> str | None:
         """Why the actor is lost, or None. Ray reports a death, but never a hang."""
         if not ray.is_initialized():
             return "ended with Ray"
         silence = max(timeout, _LEAST_SILENCE_SECONDS) + POLL_SECONDS
         try:
-            queued, busy_seconds, totals = ray.get(self.actor.poll.remote(), timeout=silence)
+            queued, busy, is_compiling, totals = ray.get(self.actor.poll.remote(), timeout=silence)
             frames = [fetch(frame, silence) for frame in queued]
         except GetTimeoutError:
             return f"gave no sign of life for {silence:g} s"
         except Exception:  # Ray has many names for an actor, a node or a session that is gone
             return "died"
+        compile_time.note(self, is_compiling)
         if totals is not None:
             self.note(totals)
         for frame in frames:
             on_message(read(frame))
-        return f"hung for more than {timeout:g} s" if busy_seconds > timeout else None
+        is_hung = busy > timeout and busy - compile_time.since(time.monotonic() - busy) > timeout
+        return f"hung for more than {timeout:g} s" if is_hung else None
 
 
 def is_ray_running() -> bool:

@@ -68,18 +68,22 @@ class Mailbox:
     kind: LinkKind = "ray"
 
     def __init__(self) -> None:
-        self._frames: queue.SimpleQueue[QueuedFrame] = queue.SimpleQueue()
+        self._frames: queue.SimpleQueue[QueuedFrame | None] = queue.SimpleQueue()
 
     def send(self, frame: Frame, size: int) -> None:
         self._frames.put([b"".join(frame)] if size <= _INLINE_LIMIT else ray.put(frame))
 
+    def wake(self) -> None:
+        self._frames.put(None)
+
     def collect(self, timeout: float) -> list[QueuedFrame]:
-        """All frames that wait, as soon as there is one."""
+        """All frames that wait, as soon as there is one or it is woken."""
         try:
             first = self._frames.get(timeout=timeout)
         except queue.Empty:
             return []
-        return [first, *(self._frames.get() for _ in range(self._frames.qsize()))]
+        waiting = [first, *(self._frames.get() for _ in range(self._frames.qsize()))]
+        return [frame for frame in waiting if frame is not None]
 
     def close(self) -> None:
         pass

@@ -43,6 +43,9 @@ def serve(
     allow_hub: Annotated[
         bool | None, _access("Let REST specs name Hugging Face hub models.", "--allow-hub")
     ] = None,
+    allow_compile: Annotated[
+        bool | None, _access("Let REST specs compile, which can take minutes.", "--allow-compile")
+    ] = None,
     allow_host: Annotated[
         list[str] | None, _access("With no token: another host name to answer to.")
     ] = None,

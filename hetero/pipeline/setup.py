@@ -13,13 +13,15 @@ from hetero.modules.builtin.shards import build_part
 from hetero.modules.construction.catalogue import Factory
 from hetero.modules.construction.generators import seeding_python
 from hetero.modules.hf.wiring import fit_to_spec
-from hetero.pipeline.split_modules import set_up_share
+from hetero.pipeline.split_modules import Compile, set_up_share
 from hetero.scheduler import Plan
 from hetero.scheduler.shards import TablePart, with_shards_as_modules
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
 from hetero.split.calling.host import ModuleHost
 from hetero.split.weights.hosted import HostedWeights
+from hetero.worker.context import WorkerContext
 from hetero.worker.gpu_modules import prepare_for_gpu
+from hetero.worker.rehearsal import Rehearsal
 from hetero.worker.stages.runner import StageRunner
 from hetero.worker.state.changed_rows import ChangedRows
 from hetero.worker.state.module_state import ModuleState
@@ -59,15 +61,26 @@ class PipelineSetup:
         step = TrainingStep(context, optimizers, at_once)
         for part in (changes, optimizers, step, state, WrittenWeights(context.weights)):
             worker.add_part(part)
+        worker.add_part(Rehearsal(context))
+        context.compiled_neighbours = _count_compiled_neighbours(spec, plan, context)
         worker.stages = StageRunner(context, spec, plan, step, state, self.max_result_bytes)
 
     def _set_up(self, module: ModuleSpec, worker: Worker) -> nn.Module:
+        compile = self._compiler(module, worker) if module.compile else None
         if module.device_map:
-            return set_up_share(worker, module, partial(self._build, module))
+            return set_up_share(worker, module, partial(self._build, module), compile)
         built = self._build(module).to(worker.context.device)
         if worker.context.is_on_gpu:
             prepare_for_gpu([built], worker.context.device)
+        if compile is not None:
+            compile(built)
         return built
+
+    def _compiler(self, module: ModuleSpec, worker: Worker) -> Compile:
+        from hetero.worker.compiling.modules import Compiler  # only now, as it is slow to import
+
+        is_trained = self.spec.optimizer is not None and not module.frozen
+        return Compiler(module, worker.context, is_trained).compile
 
     def _build(self, module: ModuleSpec) -> nn.Module:
         seed, dtype = self.spec.seed, self.spec.dtype
@@ -87,6 +100,17 @@ class PipelineSetup:
         by_module = {module.name: module.optimizer or usual for module in modules}
         specs = {name: by_module[source_of(name)] for name in trainable}
         return Optimizers(trainable, specs, usual.schedule, changes)
+
+
+def _count_compiled_neighbours(spec: PipelineSpec, plan: Plan, context: WorkerContext) -> int:
+    """They divide the node's cores, as the compiled modules are taken for the costly ones."""
+    compiled = [module for module in spec.modules if module.compile]
+    names = {name for module in compiled for name in (module.worker, *module.part_workers.values())}
+    if context.name not in names:
+        return 0
+    replicas = {worker.name: worker.replicas for worker in plan.workers}
+    node = replicas[context.name][context.replica].node
+    return sum(replica.node == node for name in names for replica in replicas.get(name, ()))
 
 
 def frozen_in(spec: PipelineSpec) -> set[str]:

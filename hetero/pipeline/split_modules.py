@@ -7,6 +7,7 @@ the others through the same proxies as a model that `distribute` has split.
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,8 +37,13 @@ from hetero.worker.state.dry_run import undoing
 from hetero.worker.state.weights import ELSEWHERE
 from hetero.worker.worker import Worker
 
+Compile = Callable[..., None]
+"""`Compiler.compile`."""
 
-def set_up_share(worker: Worker, module: ModuleSpec, build: Callable[[], nn.Module]) -> nn.Module:
+
+def set_up_share(
+    worker: Worker, module: ModuleSpec, build: Callable[[], nn.Module], compile: Compile | None
+) -> nn.Module:
     """`build` makes the whole module, on the CPU."""
     name, device = worker.context.name, worker.context.device
 
@@ -58,6 +64,8 @@ def set_up_share(worker: Worker, module: ModuleSpec, build: Callable[[], nn.Modu
             weight.data = no_data(weight.dtype, weight.shape, device)
     if worker.context.is_on_gpu:
         prepare_for_gpu([model], device, only=set(modules))
+    if compile is not None:
+        compile(model, partial(_is_here, set(modules), own), _with_its_data)
     if name in parts:
         for weight in _weights_of([model]):
             setattr(weight, ELSEWHERE, id(weight) not in own)
@@ -65,6 +73,11 @@ def set_up_share(worker: Worker, module: ModuleSpec, build: Callable[[], nn.Modu
     else:
         _call_parts(worker, module.name, model, parts)
     return model
+
+
+def _is_here(modules: set[nn.Module], weights: set[int], module: nn.Module) -> bool:
+    own = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+    return module in modules and weights.issuperset(map(id, own))
 
 
 class _Peers(PartWorkers):

@@ -139,7 +139,13 @@ class ActorGroup(WorkerGroup):
         )
         for handle in handles:
             self.lost.pop(handle.replica.address, None)
-            handle.watch(self.options.timeout, self._dispatch, self._lose, self._break_down)
+            handle.watch(
+                self.options.timeout,
+                self.compile_time,
+                self._dispatch,
+                self._lose,
+                self._break_down,
+            )
 
     def _launch(self, worker: plan.Worker, replica: plan.Replica) -> WorkerHandle:
         assert self._reservation is not None

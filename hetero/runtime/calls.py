@@ -6,6 +6,7 @@ from hetero.errors import DeadlineError, HeteroError
 from hetero.runtime.runs import Ending
 from hetero.transport.messages import Failure, Reply
 from hetero.transport.values import FlatValue
+from hetero.worker.compile_time import CompileTime
 
 
 class PendingCalls:
@@ -44,10 +45,11 @@ class PendingCalls:
             if only in (None, address) and self.discard(id):
                 on_end(None, error.again())
 
-    def expire(self, seconds: float) -> None:
+    def expire(self, seconds: float, compile_time: CompileTime) -> None:
         """Fail each call whose worker has answered none for this long, though it seems well."""
         long_ago = time.monotonic() - seconds
         for id, (address, made, on_end) in list(self._calls.items()):
-            if max(made, self._last_answers.get(address, made)) < long_ago and self.discard(id):
+            heard = max(made, self._last_answers.get(address, made))
+            if heard + compile_time.since(heard) < long_ago and self.discard(id):
                 message = f"worker '{address}' did not answer a call in {seconds:g} s; call again"
                 on_end(None, DeadlineError(message))

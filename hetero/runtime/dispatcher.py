@@ -47,7 +47,7 @@ class Dispatcher:
 
         `on_end` is called once, on any thread, unless the run is withdrawn first.
         """
-        run.on_end = on_end
+        run.on_end, run.deadline.compile_time = on_end, self.workers.compile_time
         with self._lock:
             self._check_open()
             if isinstance(run, BackwardRun) and run.losses_before != self.losses:
@@ -68,6 +68,7 @@ class Dispatcher:
     def submit_now(self, run: Run, on_end: Ending) -> None:
         """For whoever has paused it."""
         run.on_end, run.is_exclusive = on_end, True
+        run.deadline.compile_time = self.workers.compile_time
         with self._lock:
             self._check_workers()
             messages = self._begin(run)
@@ -95,10 +96,11 @@ class Dispatcher:
     @contextlib.contextmanager
     def paused(self, deadline: Deadline) -> Iterator[None]:
         """No other run is under way inside this, so each sees the weights before it, or after."""
+        deadline.compile_time = self.workers.compile_time
         self.pause()
         try:
             with self._lock:
-                if not self._idle.wait_for(lambda: not self._running, deadline.left):
+                if not deadline.wait_for(self._idle, lambda: not self._running):
                     raise deadline.missed("waiting for earlier requests")
                 self._check_workers()
             yield

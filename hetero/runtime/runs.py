@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from threading import Condition
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from hetero.errors import DeadlineError, GpuMemoryError
 from hetero.scheduler.plan import CALLER
 from hetero.transport.messages import Backward, Forward, RunMeta
 from hetero.transport.values import FlatValue, pack
+from hetero.worker.compile_time import CompileTime
 from hetero.worker.stages.wiring import StageWiring
 from hetero.worker.torch_settings import current_settings
 
@@ -19,19 +21,39 @@ Outgoing = tuple[Route, Forward | Backward, FlatValue]
 Ending = Callable[[Any, BaseException | None], None]
 """Told a run's result, or else its error."""
 
+_LOOK_SECONDS = 0.02
+
 
 class Deadline:
-    def __init__(self, seconds: float, since: float | None = None) -> None:
+    """Once it knows its workers' `compile_time`, it stands still while they compile."""
+
+    def __init__(
+        self, seconds: float, since: float | None = None, compile_time: CompileTime | None = None
+    ) -> None:
         self.seconds = seconds
-        self.at = (time.monotonic() if since is None else since) + seconds
+        self.compile_time = compile_time
+        self._since = time.monotonic() if since is None else since
 
     @property
     def left(self) -> float:
-        return max(0.0, self.at - time.monotonic())
+        excused = self.compile_time.since(self._since) if self.compile_time else 0.0
+        return max(0.0, self._since + self.seconds + excused - time.monotonic())
 
     @property
     def has_passed(self) -> bool:
-        return time.monotonic() > self.at
+        return time.monotonic() > self._since + self.seconds and not self.left
+
+    @property
+    def next_look(self) -> float:
+        """The seconds to wait before asking again whether it has passed."""
+        is_extended = time.monotonic() > self._since + self.seconds
+        return max(self.left, _LOOK_SECONDS * is_extended)
+
+    def wait_for(self, condition: Condition, predicate: Callable[[], bool]) -> bool:
+        while not condition.wait_for(predicate, self.next_look):
+            if self.has_passed:
+                return False
+        return True
 
     def missed(self, doing: str) -> DeadlineError:
         return DeadlineError(

@@ -33,6 +33,7 @@ class Supervisor(Listener):
     """
 
     restore: Callable[[Collection[str], bool], None] | None = None
+    after_restore: Callable[[], None] | None = None  # still before it is ready
 
     def __init__(self, workers: WorkerGroup, dispatcher: Dispatcher) -> None:
         self._label = workers.deployment.label
@@ -153,11 +154,11 @@ class Supervisor(Listener):
 
     @contextlib.contextmanager
     def _holding_weights(self, deadline: Deadline) -> Iterator[None]:
-        place = object()
+        place, deadline.compile_time = object(), self._workers.compile_time
         try:
             with self._changed:
                 self._queue.append(place)
-                self._changed.wait_for(lambda: self._may_act(place), deadline.left)
+                deadline.wait_for(self._changed, lambda: self._may_act(place))
                 if deadline.has_passed or not self._may_act(place):
                     raise deadline.missed(f"{self._label} was busy or recovering")
                 self._is_in_use = True
@@ -236,6 +237,8 @@ class Supervisor(Listener):
             replaced = self._replace(lost) if lost else []
             self.restore(replaced, self._must_undo)
             self._must_undo = False
+            if self.after_restore is not None:
+                self.after_restore()
         except WorkerLostError:
             self._must_undo = True
 

@@ -23,6 +23,7 @@ from hetero.transport.meter import Meter, Reading
 from hetero.transport.transport import CALLER_ADDRESS, Message, Transport
 from hetero.transport.values import NOTHING, pack
 from hetero.worker.calls import GRACE_SECONDS, name_of
+from hetero.worker.compile_time import CompileTime
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +77,7 @@ class WorkerGroup(ABC):
         self.listener = Listener()
         self._secret = secrets.token_bytes(32)
         self.calls = PendingCalls()
+        self.compile_time = CompileTime()
         self._lock = threading.RLock()
         self.releases: deque[tuple[int, str | None]] = deque()
         self._refusal: UnavailableError | None = None  # once it is closed, or broken
@@ -200,7 +202,7 @@ class WorkerGroup(ABC):
     def _tick(self) -> None:
         # The heartbeat finds a hung worker sooner. This is for an answer that went astray, as it
         # does when an interrupt meets the thread that reads it.
-        self.calls.expire(2 * self.options.timeout + GRACE_SECONDS)
+        self.calls.expire(2 * self.options.timeout + GRACE_SECONDS, self.compile_time)
         self.listener.on_tick()
         self.send_releases()
 

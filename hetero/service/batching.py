@@ -15,6 +15,7 @@ from hetero.runtime.runs import Deadline, Ending
 from hetero.service.merging import MergeValidator
 from hetero.service.request_queue import Inference, RequestQueue
 from hetero.service.signatures import RequestSignature, Values
+from hetero.worker.compile_time import CompileTime
 
 _TIMER_STEP_SECONDS = 0.001
 _LATENESS_SECONDS = 0.05  # by which a deadline may be overrun, to save a timer for each request
@@ -57,6 +58,7 @@ class Batcher:
         max_bytes: int,
         deadline: float,
         replicas: Sequence[int] = (1,),
+        compile_time: CompileTime | None = None,
     ) -> None:
         """`replicas` has a number for each of the pipeline's workers."""
         self._execute = execute
@@ -66,6 +68,7 @@ class Batcher:
         self._new_queue = partial(RequestQueue, max_rows, max_bytes, max(replicas))
         self._enough_batches = sum(replicas) + 1
         self._deadline = deadline
+        self._compile_time = compile_time
         self._queues: dict[Hashable, RequestQueue] = {}
         self._waiting: dict[RequestQueue, None] = {}  # those that hold requests
         self._running = 0
@@ -228,9 +231,14 @@ class Batcher:
         ]
 
     def _expire(self, request: Inference) -> None:
-        if not request.answer.done():
-            request.answer.set_exception(Deadline(self._deadline).missed("the workers computed"))
+        if request.answer.done():
+            return
+        deadline = Deadline(self._deadline, request.started, self._compile_time)
+        if deadline.has_passed:
+            request.answer.set_exception(deadline.missed("the workers computed"))
             self._withdraw(request)
+        else:
+            asyncio.get_running_loop().call_later(deadline.next_look, self._expire, request)
 
     def _release(self, batch: _Batch) -> None:
         """The batch runs no more, so those that wait may start."""

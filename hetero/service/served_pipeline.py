@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,7 +18,8 @@ from hetero.errors import (
     UserError,
 )
 from hetero.pipeline.pipeline import Pipeline
-from hetero.runtime.runs import Ending
+from hetero.pipeline.running.warm_up import warm_up, warm_up_while_paused
+from hetero.runtime.runs import Deadline, Ending
 from hetero.runtime.statistics import Statistics
 from hetero.service.batching import Batcher
 from hetero.service.request_queue import Inference
@@ -60,13 +62,17 @@ class ServedPipeline:
         self._digest: tuple[tuple[int, int], str] | None = None  # after so many loads and steps
         self._digesting: asyncio.Future[str] | None = None
         self._idle = asyncio.Event()
+        self._compile_time = None if pipeline is None else pipeline.driver.workers.compile_time
         if pipeline is not None:
             self._signatures = SignatureCache(pipeline, settings)
+            self._compile_before_serving(pipeline)
         rows = spec.batching.max_size if spec.batching else 1
         wait = spec.batching.max_wait_ms / 1000 if spec.batching else 0
         replicas = [len(worker.replicas) for worker in pipeline.plan.workers] if pipeline else [1]
         limits = rows, wait, settings.max_result_bytes, settings.deadline
-        self._batcher = Batcher(self._execute, self._count_run, *limits, replicas)
+        self._batcher = Batcher(
+            self._execute, self._count_run, *limits, replicas, self._compile_time
+        )
 
     @property
     def state(self) -> str:
@@ -167,6 +173,7 @@ class ServedPipeline:
             with suppress(HeteroError):  # the weights are in, whatever becomes of the workers
                 digest = served.take_digest()
                 logger.info("pipeline '%s' was given weights_digest %s", served.name, digest)
+                served.warm_up()
 
         with self._admitted():
             try:
@@ -201,6 +208,11 @@ class ServedPipeline:
         self._digest = version, (digest := state.digest(is_untouched))
         return digest
 
+    def warm_up(self) -> None:
+        """It blocks. Compiled modules that held the old weights are compiled for the new."""
+        pipeline = self.require_pipeline()
+        warm_up(pipeline.driver, pipeline.requests)
+
     def settle(self) -> None:
         """Before a clean stop. If it fails, the journal is still there to be replayed."""
         try:
@@ -218,6 +230,15 @@ class ServedPipeline:
     def close(self) -> None:
         if self.pipeline is not None:
             self.pipeline.close()
+
+    def _compile_before_serving(self, pipeline: Pipeline) -> None:
+        driver = pipeline.driver
+        try:
+            self.warm_up()
+        except BaseException:
+            pipeline.close()
+            raise
+        driver.supervisor.after_restore = partial(warm_up_while_paused, driver, pipeline.requests)
 
     def _execute(self, inputs: Values, newest: Inference, on_end: Ending) -> Callable[[], None]:
         assert self.pipeline is not None
@@ -259,10 +280,25 @@ class ServedPipeline:
                 self._idle.set()
 
     @asynccontextmanager
-    async def _deadline(self, seconds: float | None) -> AsyncIterator[None]:
+    async def _deadline(self, seconds: float) -> AsyncIterator[None]:
+        deadline, loop = Deadline(seconds, None, self._compile_time), asyncio.get_running_loop()
+
+        looking: asyncio.TimerHandle
+
+        def look() -> None:
+            nonlocal looking
+            if deadline.has_passed:
+                timer.reschedule(loop.time())
+            else:
+                looking = loop.call_later(deadline.next_look, look)
+
         try:
-            async with asyncio.timeout(seconds) as timer:
-                yield
+            async with asyncio.timeout(None) as timer:
+                looking = loop.call_later(seconds, look)
+                try:
+                    yield
+                finally:
+                    looking.cancel()
         except TimeoutError:
             if not timer.expired():
                 raise

@@ -163,6 +163,7 @@ class Service:
     def _take_over(self, new: ServedPipeline, old: ServedPipeline) -> None:
         with self._launcher.discarding_on_error(new), self.scratch_file() as path:
             self._launcher.take_over(new, old, path.parent)
+            new.warm_up()
         self._launcher.commit(new)
 
     async def _retire(self, served: ServedPipeline) -> None:

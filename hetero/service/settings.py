@@ -47,6 +47,7 @@ class Settings(BaseSettings):
     allow_import: Annotated[list[str], NoDecode] = []
     allow_folder: Annotated[list[DirectoryPath], NoDecode] = []
     allow_hub: bool = False
+    allow_compile: bool = False
     ssl_certfile: FilePath | None = None
     ssl_keyfile: FilePath | None = None
     ssl_keyfile_password: SecretStr | None = None

@@ -24,6 +24,7 @@ _LAYERS_BY_DEFAULT: dict[str, dict[str, Any]] = {
     **{f"Transformer{half}Layer": {"num_layers": 1} for half in ("Encoder", "Decoder")},
 }
 _what_it_names = attrgetter("type", "function", "args")
+_what_it_compiles = attrgetter("name", "compile")
 
 
 def enforce_policy(spec: PipelineSpec, settings: Settings) -> PipelineSpec:
@@ -39,6 +40,8 @@ def enforce_policy(spec: PipelineSpec, settings: Settings) -> PipelineSpec:
     _check_limit(settings, "max_workers", actors, "actors", "workers")
     _check_limit(settings, "max_layers", sum(map(_layers, spec.modules)), "layers", "modules")
 
+    for module in spec.modules:
+        _check_compile(module, settings)
     weights = spec.weights
     if weights is not None:
         weights = _allowed_path(weights, settings, "weights")
@@ -59,14 +62,17 @@ def enforce_policy(spec: PipelineSpec, settings: Settings) -> PipelineSpec:
 def check_still_allowed(
     stored: PipelineSpec, operators: PipelineSpec | None, settings: Settings
 ) -> None:
-    """Raises if a stored spec names code or a file that neither the operator's nor a flag does."""
+    """Raises if a stored spec needs a flag that is not given, for what is not the operator's."""
     spared = list(map(_what_it_names, operators.modules)) if operators else []
+    compiled = list(map(_what_it_compiles, operators.modules)) if operators else []
     try:
         if stored.weights is not None and stored.weights != (operators and operators.weights):
             _allowed_path(stored.weights, settings, "weights")
         for module in stored.modules:
             if _what_it_names(module) not in spared:
                 _allowed_module(module, settings)
+            if _what_it_compiles(module) not in compiled:
+                _check_compile(module, settings)
     except NotAllowedError as error:
         message = f"the spec that a client stored as '{stored.name}' is no longer allowed: {error}"
         raise NotAllowedError(message, error.field) from None
@@ -109,6 +115,16 @@ def _allowed_module(module: ModuleSpec, settings: Settings) -> ModuleSpec:
         name = _allowed_model(str(module.args.get("name", "")), settings, module.name)
         return module.model_copy(update={"args": {**module.args, "name": name}})
     return module
+
+
+def _check_compile(module: ModuleSpec, settings: Settings) -> None:
+    if module.compile and not settings.allow_compile:
+        field = f"modules.{module.name}.compile"
+        raise NotAllowedError(
+            f"{field}: compiling can take minutes, and is not allowed; remove it, or the operator "
+            "may allow it with --allow-compile",
+            field,
+        )
 
 
 def _check_import(module: ModuleSpec, packages: list[str]) -> None:

@@ -1,7 +1,7 @@
 """What all the parts of one worker share."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +31,8 @@ class WorkerContext:
     is_in_process: bool = False  # in the caller's, where it has no thread of its own
     overlap: Overlap = field(default_factory=Overlap)
     called_for: RunMeta | None = None  # the run, while it does a call from another worker's stage
+    tell_of_compiling: Callable[[bool], None] = lambda is_compiling: None
+    compiled_neighbours: int = 0  # if it has compiled modules: the node's actors that do
     held: dict[int, Any] = field(default_factory=dict)
     """Values kept for the caller, by handle, until it sends a `Release`.
 
@@ -45,6 +47,8 @@ class WorkerContext:
         """Call it before a task computes, with the arguments of `Threads.choose`."""
         if self.called_for is not None:
             at_once = int(self.called_for.takes_turns)
+        if is_inference and self.compiled_neighbours:  # torch compiles for one number of threads
+            is_inference, at_once = False, self.compiled_neighbours
         if self.threads is not None:
             self.threads.choose(is_inference, at_once)
 

@@ -92,7 +92,7 @@ def _guard_by_hooks(module: nn.Module) -> None:
     module.register_forward_hook(after, always_call=True)
 
 
-def _check_range(what: str, values: Tensor, least: int, most: int) -> None:
+def check_range(what: str, values: Tensor, least: int, most: int) -> None:
     values = values.values() if values.is_nested else values
     if values.numel() and not is_transformed(values):
         for value in torch.stack(values.detach().aminmax()).tolist():
@@ -114,9 +114,13 @@ def _check_bags(
     per_sample_weights: Tensor | None = None,
 ) -> None:
     _check_ids(table, input, offsets)
+    check_offsets(offsets, input.numel())
+
+
+def check_offsets(offsets: Tensor | None, ids: int) -> None:
     if offsets is None or offsets.dim() != 1 or not len(offsets) or is_transformed(offsets):
         return
-    _check_range("offset", offsets, 0, input.numel())
+    check_range("offset", offsets, 0, ids)
     if (offsets[0] != 0) | (offsets.diff() < 0).any():
         raise IndexError("the offsets are out of order; give ones that start at 0 and never fall")
 
@@ -127,12 +131,12 @@ def _check_classes(loss: nn.Module, input: Tensor, target: Tensor) -> None:
     if (ignored := getattr(loss, "ignore_index", None)) is not None:
         target = torch.where(target.long() == ignored, 0, target)
     least = -1 if isinstance(loss, nn.MultiLabelMarginLoss) else 0  # -1 ends a row's labels
-    _check_range("class", target, least, input.shape[min(1, input.dim() - 1)] - 1)
+    check_range("class", target, least, input.shape[min(1, input.dim() - 1)] - 1)
 
 
 def _check_probabilities(loss: nn.BCELoss, input: Tensor, target: Tensor) -> None:
-    _check_range("probability", input, 0, 1)
-    _check_range("target", target, 0, 1)
+    check_range("probability", input, 0, 1)
+    check_range("target", target, 0, 1)
 
 
 _CHECKS: dict[Callable[..., Any] | None, Callable[..., None]] = {

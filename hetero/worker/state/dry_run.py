@@ -49,21 +49,29 @@ def dry_run(modules: Iterable[nn.Module], device: torch.device, quiet: bool) -> 
     parts = list({id(part): part for module in modules for part in module.modules()}.values())
     with contextlib.ExitStack() as stack:
         stack.callback(undoing.reset, undoing.set(stack))
-        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
-        stack.enter_context(fork_python())
         stack.enter_context(exact_float32())
         if "torch._dynamo" in sys.modules:  # or a compiled module would be compiled once more
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(restoring(parts, device, quiet))
+        weights = [weight for part in parts for weight in _here(part.parameters(recurse=False))]
+        stack.enter_context(_UndoingWrites(weights, stack))
+        if quiet:
+            stack.enter_context(_WithoutNoise())
+        yield
+
+
+@contextlib.contextmanager
+def restoring(parts: list[nn.Module], device: torch.device, quiet: bool = False) -> Iterator[None]:
+    """Afterwards their attributes and buffers, and the generators, are as they were."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.enter_context(fork_python())
         noting = stack.enter_context(contextlib.ExitStack())  # once the attributes are back
         for part in parts:
             _work_on_copies(part, stack)
         for part in parts if quiet else ():
             _switch_off_dropout(part)
         stack.enter_context(_undoing_attributes(parts, device, noting))
-        weights = [weight for part in parts for weight in _here(part.parameters(recurse=False))]
-        stack.enter_context(_UndoingWrites(weights, stack))
-        if quiet:
-            stack.enter_context(_WithoutNoise())
         yield
 
 

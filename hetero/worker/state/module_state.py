@@ -22,6 +22,7 @@ PACKED = ":msgpack"
 _ATTRIBUTE, _BUFFER = ":attribute", ":buffer"
 _MOST_ITEMS = 200_000  # a larger attribute is taken for a constant, such as a vocabulary
 _TORCHS_OWN = {*vars(nn.Module()), "_compiled_call_impl", "_flat_weights", "_flat_weight_refs"}
+_TORCHS_OWN.add("forward")  # a compiled one
 
 
 class Built(NamedTuple):

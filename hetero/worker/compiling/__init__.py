@@ -1,0 +1,1 @@
+"""A module's `compile`. Importing its files loads torch's compiler, which takes seconds."""

@@ -1,0 +1,79 @@
+"""The private names of torch's compiler that hetero uses. See `hetero.compat`."""
+
+import contextlib
+import threading
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import _dynamo, _inductor, fx
+from torch._C._dynamo import eval_frame
+from torch._dynamo import convert_frame, types
+from torch._functorch import config as autograd_config
+from torch._inductor import config as inductor_config
+from torch._inductor import cpp_builder, exc
+from torch.fx.experimental import _config as shape_config
+
+CompilerError = _dynamo.exc.TorchDynamoException
+mark_dynamic = _dynamo.maybe_mark_dynamic
+options_of_mode = _inductor.list_mode_options
+
+_NO_LIMIT = 1 << 30  # dynamo counts for all modules together, and at its limit stops compiling
+
+
+@contextlib.contextmanager
+def compiler_settings(freezes: bool) -> Iterator[None]:
+    """Around each call of a compiled function, since any may compile."""
+    with (
+        _dynamo.config.patch(
+            recompile_limit=_NO_LIMIT, accumulated_recompile_limit=_NO_LIMIT, suppress_errors=False
+        ),
+        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        inductor_config.patch(freezing=freezes),
+    ):
+        yield
+
+
+def compile_graph(
+    graph: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]
+) -> Callable[..., Any]:
+    """Its backward is compiled at once, and may run more than once."""
+    with autograd_config.patch(donated_buffer=False, force_non_lazy_backward_lowering=True):
+        return _inductor.compile(graph, list(inputs), options)
+
+
+def has_cpp_compiler() -> bool:
+    try:
+        return bool(cpp_builder.get_cpp_compiler())
+    except exc.InvalidCxxCompiler:
+        return False
+
+
+def watch_compiler(tell: Callable[[bool], None]) -> None:
+    """`tell` hears True whenever this process begins to compile, and False when it ends."""
+    _dynamo.on_compile_start(lambda _: tell(True))
+    _dynamo.on_compile_end(lambda _: tell(False))
+
+
+def forget_graphs(code: CodeType) -> None:
+    eval_frame.reset_code(code)
+
+
+def keep_compiling_after(error: BaseException) -> None:
+    """dynamo gives up for good on a function that raises while it is traced."""
+    as_usual = types.FrameExecStrategy(types.FrameAction.DEFAULT, types.FrameAction.DEFAULT)
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code in convert_frame.input_codes:
+            eval_frame.set_code_exec_strategy(frame.f_code, as_usual)
+
+
+def begin_cuda_graph() -> None:
+    """Earlier replays' results may now be overwritten. torch prepares only its importing thread."""
+    from torch._inductor.cudagraph_trees import local
+
+    vars(local).setdefault("tree_manager_containers", {})
+    vars(local).setdefault("tree_manager_locks", defaultdict(threading.Lock))
+    torch.compiler.cudagraph_mark_step_begin()

@@ -1,0 +1,81 @@
+"""Modules for the tests of `compile`, and a back end that takes no time."""
+
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+
+def cheap_back_end(graph, inputs, options):
+    return graph.forward
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return x + self.linear(x).tanh()
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(10, 4, padding_idx=0)
+        self.blocks = nn.ModuleList([Block(), Block()])
+
+    def forward(self, ids):
+        hidden = self.table(ids)
+        for block in self.blocks:
+            hidden = block(hidden)
+        return hidden.sum(1)
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * [1, 2, 3, 4, 5][self.calls]
+
+
+class Picky(nn.Module):
+    def forward(self, x):
+        if len(x) == 2:
+            raise ValueError("two rows will not do")
+        return x + 1 if torch.compiler.is_compiling() else x
+
+
+class SlowToCompile(nn.Module):
+    """In its worker, each compilation adds a line to `log`, and with gradients takes `seconds`."""
+
+    def __init__(self, log, seconds):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+        if not self.linear.weight.is_meta:
+            from hetero.worker.compiling import compat
+
+            def back_end(graph, inputs, options):
+                time.sleep(seconds if torch.is_grad_enabled() else 0)
+                with Path(log).open("a") as file:
+                    file.write("compiled\n")
+                return graph.forward
+
+            compat.compile_graph = back_end
+
+    def forward(self, x):
+        return self.linear(x)
+
+
+def halves(x):
+    """Its branch breaks the graph."""
+    doubled = x * 2
+    return doubled.sin() if doubled.sum() > 0 else doubled.cos()
+
+
+def lengths(texts):
+    return [len(text) for text in texts]

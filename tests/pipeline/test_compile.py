@@ -1,0 +1,147 @@
+"""A compiled module gives what the same spec gives without `compile`."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import hetero
+from hetero.errors import ModuleError, SpecError
+from hetero.pipeline.running.warm_up import warm_up
+from hetero.worker.compiling import compat, modules
+from tests.pipeline import compiled
+
+HERE = compiled.__name__
+IDS = {"ids": {"dtype": "int64", "shape": [-1, -1]}}
+ROWS = {"x": {"shape": [-1, 4]}}
+SQUARE = {"type": "Linear", "args": {"in_features": 4, "out_features": 4}}
+TAGGER = {"type": f"{HERE}:Tagger"}
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Those that were compiled, by a back end that runs them as they are."""
+    found = []
+
+    def back_end(graph, inputs, options):
+        found.append(graph)
+        return compiled.cheap_back_end(graph, inputs, options)
+
+    monkeypatch.setattr(compat, "compile_graph", back_end)
+    return found
+
+
+def start(module, inputs=ROWS, compile=True, trains=False, **fields):
+    own = {"name": "y", "inputs": list(inputs), "compile": compile, **module}
+    spec = {"fallback": "cpu", "inputs": inputs, "modules": [own], "outputs": ["y"], **fields}
+    if trains:
+        spec["inputs"] = inputs | {"label": {"dtype": "int64", "shape": [-1]}}
+        loss = {"name": "loss", "type": "CrossEntropyLoss", "inputs": ["y", "label"]}
+        spec["modules"].append(loss | {"compile": compile})
+        spec |= {"loss": {"loss": 1}, "optimizer": {"type": "SGD", "args": {"lr": 0.1}}}
+    return hetero.Pipeline(spec, in_process=True)
+
+
+@contextlib.contextmanager
+def both(*args, **kwargs):
+    with start(*args, **kwargs) as fast, start(*args, compile=False, **kwargs) as plain:
+        yield fast, plain
+
+
+def infer(pipeline, **inputs):
+    return pipeline.submit(inputs).result()["y"]
+
+
+@pytest.mark.parametrize("placing", [{}, {"device_map": {"blocks.1": "cuda"}}])
+def test_outputs_gradients_steps_and_names(graphs, placing):
+    batch = {"ids": torch.randint(10, (6, 5)), "label": torch.randint(4, (6,))}
+    with both(TAGGER | placing, IDS, trains=True) as (fast, plain):
+        for pipeline in (fast, plain):
+            pipeline(ids=batch["ids"])["y"].square().sum().backward()
+        assert len(graphs) == (3 if placing else 1)
+        assert_close(fast.gradients(), plain.gradients())
+        for pipeline in (fast, plain):
+            pipeline.zero_grad()
+            assert "note" not in pipeline.train_step(batch, micro_batches=2)
+        assert_close(fast.state_dict(), plain.state_dict())
+        assert_close(infer(fast, ids=batch["ids"]), infer(plain, ids=batch["ids"]))
+        with pytest.raises(ModuleError, match="class 4 is out of range"):
+            fast.train_step(batch | {"label": torch.full((6,), 4)})
+
+
+def test_after_a_warm_up_no_size_compiles_again(graphs):
+    with both(TAGGER, IDS, workers={"cpu": {"replicas": 2}}) as (fast, plain):
+        warm_up(fast.driver, fast.requests)
+        assert len(graphs) == 4  # one row and many, on each replica
+        for shape in [(2, 2), (7, 3), (1, 9), (0, 5), (64, 64), (1, 2), (4, 300)]:
+            ids = torch.randint(10, shape)
+            assert_close(infer(fast, ids=ids), infer(plain, ids=ids))
+        assert len(graphs) == 4
+
+
+def test_a_warm_up_leaves_no_trace_and_the_limit_is_an_error(graphs, monkeypatch):
+    monkeypatch.setattr(modules, "MOST_COMPILATIONS", 4)
+    x = torch.ones(2, 4)
+    with start({"type": f"{HERE}:Counting"}) as pipeline:
+        warm_up(pipeline.driver, pipeline.requests)
+        assert_close(infer(pipeline, x=x), x * 2)
+        assert_close(infer(pipeline, x=x), x * 3)
+        with pytest.raises(ModuleError, match=r"module 'y'.*compiled 4 times.*remove its"):
+            infer(pipeline, x=x)
+
+
+def test_a_function_may_break_its_graph(graphs):
+    with start({"function": f"{HERE}:halves"}) as pipeline:
+        for x in (torch.ones(3, 4), -torch.ones(2, 4)):
+            assert_close(infer(pipeline, x=x), compiled.halves(x))
+    assert len(graphs) == 3
+
+
+def test_a_bad_input_is_told_as_such_and_the_next_runs_compiled(graphs):
+    with start({"type": f"{HERE}:Picky"}) as pipeline:
+        with pytest.raises(ModuleError, match="two rows will not do"):
+            infer(pipeline, x=torch.zeros(2, 4))
+        assert_close(infer(pipeline, x=torch.zeros(3, 4)), torch.ones(3, 4))
+    with start(SQUARE, {"x": {}}) as pipeline, pytest.raises(ModuleError, match="mat1 and mat2"):
+        infer(pipeline, x=torch.zeros(2, 5))
+
+
+def test_what_cannot_be_compiled_is_refused(graphs, monkeypatch):
+    with (
+        start({"function": f"{HERE}:lengths"}, {"texts": {"dtype": "string"}}) as pipeline,
+        pytest.raises(ModuleError, match=r"module 'y'.*no arithmetic.*remove its `compile`"),
+    ):
+        warm_up(pipeline.driver, pipeline.requests)
+    monkeypatch.setattr(compat, "compile_graph", lambda *_: 1 / 0)
+    with start(SQUARE) as pipeline, pytest.raises(ModuleError, match=r"'y'.*cannot be compiled"):
+        infer(pipeline, x=torch.ones(2, 4))
+
+
+def test_a_missing_compiler_is_refused_at_the_start():
+    with (
+        compat.inductor_config.patch({"cpp.cxx": ("no-such-compiler",)}),
+        pytest.raises(SpecError, match=r"module 'y' needs a C\+\+ compiler.*install g\+\+"),
+    ):
+        start(SQUARE)
+
+
+def test_with_inductor_new_weights_take_effect_and_bad_ids_are_refused(monkeypatch):
+    monkeypatch.setattr(modules, "_MOST_FREEZINGS", 2)
+    bag = {"type": "Embedding", "args": {"num_embeddings": 10, "embedding_dim": 4}}
+    head = {"name": "y", "compile": True, "inputs": ["rows"], **SQUARE}
+    table = {"name": "rows", "inputs": ["ids"], "compile": True, **bag}
+    plain = nn.ModuleDict({"rows": nn.Embedding(10, 4), "y": nn.Linear(4, 4)})
+    shift = {"name": "ids", "function": "torch:neg", "inputs": ["x"]}
+    spec = {"inputs": {"x": IDS["ids"]}, "modules": [shift, table, head]}
+    ids = torch.randint(10, (3, 5))
+    with hetero.Pipeline(spec, in_process=True) as pipeline:
+        for _ in range(3):  # the last are no longer folded in
+            pipeline.load_state_dict(plain.state_dict())
+            assert_close(infer(pipeline, x=-ids), plain["y"](plain["rows"](ids)))
+            for weight in plain.parameters():
+                nn.init.normal_(weight)
+        for bad in (-1, 10):
+            with pytest.raises(ModuleError, match=f"id {bad} is out of range in row 0"):
+                infer(pipeline, x=torch.full((3, 5), -bad))
