@@ -17,12 +17,12 @@ FORMAT, VERSION = "hetero-profile", 1
 
 # What decides the work that the modules do, wherever they run.
 _OF_THE_WORK: dict[str, Any] = {
-    **dict.fromkeys(["name", "dtype", "outputs", "loss", "optimizer"], True),
+    **dict.fromkeys(["name", "dtype", "autocast", "outputs", "loss", "optimizer"], True),
     "inputs": {"__all__": {"dtype", "shape", "ragged"}},
     "modules": {
         "__all__": {
             *("name", "type", "function", "args", "inputs"),
-            *("dtype", "frozen", "optimizer", "shards"),
+            *("dtype", "autocast", "quantize", "frozen", "optimizer", "shards"),
         }
     },
 }
@@ -87,7 +87,7 @@ ProfileSource = Profile | str | os.PathLike[str]
 
 
 def digest_of(spec: PipelineSpec) -> str:
-    """The same for a spec and for what `hetero tune` makes of it."""
+    """The same for a spec and for what `hetero tune` makes of it without a tolerance."""
     fields = spec.model_dump(include=_OF_THE_WORK, exclude_defaults=True)
     return hashlib.sha256(json.dumps(fields, default=_spell).encode()).hexdigest()
 

@@ -214,6 +214,7 @@ def test_the_plan_counts_a_byte_a_weight():
     spec = spec_of(type="Linear", args={"in_features": WIDTH, "out_features": 10})
     footprint = estimate_footprints(Blueprint(load_spec(spec))).modules["net"]
     assert footprint.weight_bytes == 10 * (WIDTH + 4 + 4)
+    assert Blueprint(load_spec(spec)).weight_bytes == 10 * (WIDTH + 1) * 4  # an upload's size
 
 
 def test_a_partial_build_quantizes_only_what_is_wanted():

@@ -23,7 +23,7 @@ from hetero.modules.analysis.sizes import bytes_of, own_weights
 from hetero.modules.analysis.tracing import Trace, is_beyond_measure
 from hetero.modules.construction.building import check_module_arguments, construct
 from hetero.modules.construction.catalogue import is_foreign, is_pretrained, resolve
-from hetero.modules.int8.layers import quantized
+from hetero.modules.int8.layers import bytes_spared, quantized
 from hetero.modules.training.optimizers import check_optimizers
 from hetero.spec import ModuleSpec, PipelineSpec
 
@@ -41,8 +41,10 @@ class Blueprint:
 
     @cached_property
     def weight_bytes(self) -> int:
-        """Parameters and buffers, for one replica of each worker."""
-        return sum(map(bytes_of, own_weights(self.modules).values()))
+        """Parameters and buffers, for one replica of each worker, as they are built and saved."""
+        held = [self.modules.get(module.name) for module in self.spec.modules if module.quantize]
+        spared = sum(bytes_spared(module) for module in held if module is not None)
+        return sum(map(bytes_of, own_weights(self.modules).values())) + spared
 
     def check(self) -> None:
         """Raise a `SpecError` for whatever is sure to fail once the actors have started."""

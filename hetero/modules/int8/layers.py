@@ -68,6 +68,17 @@ def quantized(built: nn.Module, module: ModuleSpec, spec: PipelineSpec) -> nn.Mo
     return built
 
 
+def bytes_spared(root: nn.Module) -> int:
+    """How much larger its weights are as floats."""
+    weights = dict(root.named_parameters())
+    return sum(
+        values.numel() * (scale.itemsize - 1) - scale.nbytes
+        for name, values in weights.items()
+        if name.endswith(_INT8)
+        and (scale := weights.get(name.removesuffix(_INT8) + _SCALE)) is not None
+    )
+
+
 def _layers_of(root: nn.Module) -> dict[nn.Module, _Layout]:
     layouts = {layer: _layout_of(layer) for layer in root.modules()}
     weights = {
