@@ -218,6 +218,6 @@ def _digest_in_version_1(spec: PipelineSpec) -> str:
     left_out: Any = dict.fromkeys(
         ["workers", "fallback", "batching", "max_memory", "weights"], True
     )
-    left_out["modules"] = {"__all__": {"overlap"}}
+    left_out["modules"] = {"__all__": {"overlap", "compile"}}
     fields = spec.model_dump_json(exclude=left_out, exclude_defaults=True)
     return hashlib.sha256(fields.encode()).hexdigest()

@@ -81,6 +81,8 @@ class _Penalty(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
         (x,) = context.saved_tensors
+        if upstream.dtype is torch.float16:  # which may not hold a scaled slope as `alpha`
+            return upstream + x.sign() * context.slope, None
         return upstream.add(x.sign(), alpha=context.slope), None
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,9 +33,14 @@ class Invocation:
         self._keywords = tuple(spec.inputs) if isinstance(spec.inputs, dict) else None
         self._is_foreign = is_foreign(spec.type)
 
-    def call(self, module: Callable[..., Any], arguments: list[Any]) -> Any:
+    def call(
+        self, module: Callable[..., Any], arguments: list[Any], autocast: torch.dtype | None = None
+    ) -> Any:
         """`arguments` are in the order of the module's references."""
-        if self._type_in is not None or self._device is not None:
+        if autocast is not None:
+            module = partial(self._under_autocast, autocast, module)
+            arguments = map_tensors(partial(self._spare, autocast), arguments, strict=False)
+        elif self._type_in is not None or self._device is not None:
             for value in arguments:
                 if (
                     type(value) is not Tensor
@@ -52,6 +58,19 @@ class Invocation:
         if self._type_out is None:
             return result
         return adapt(result, None, self._type_out, strict=False)
+
+    def _spare(self, low: torch.dtype, tensor: Tensor) -> Tensor:
+        """What autocast has made stays in its type, as it would between torch's own modules."""
+        return adapt(tensor, self._device, None if tensor.dtype is low else self._type_in)
+
+    def _under_autocast(
+        self, low: torch.dtype, module: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        try:
+            with torch.autocast("cpu" if self._device is None else self._device.type, low):
+                return module(*args, **kwargs)
+        finally:
+            torch.clear_autocast_cache()  # a caller in this process may hold an outer autocast
 
 
 def _from_numpy(value: np.ndarray | list[Any]) -> Any:

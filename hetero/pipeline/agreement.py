@@ -29,10 +29,15 @@ def agree(one: Any, other: Any, tolerance: float) -> bool:
 def tolerance_for(
     spec: PipelineSpec, references: Iterable[str], plans: Iterable[Plan] = ()
 ) -> float:
-    """By the coarsest type on the way, and by the precision in force on the `plans`' GPUs."""
+    """By the coarsest type on the way, and by the precision in force on the `plans`' GPUs.
+
+    With no plans it is for a trial, which leaves autocast off.
+    """
     needed = spec.needed(references)
     modules = [module for module in spec.modules if module.name in needed]
     dtypes = {spec.dtype, *(module.dtype for module in modules if module.dtype)}
+    if plans := list(plans):
+        dtypes |= spec.autocast_types(needed)
     has_gpu = any(worker.device != "cpu" for plan in plans for worker in plan.workers)
     convolves = any(_MAY_CONVOLVE.search(module.type) for module in modules)
     if "float32" in dtypes and has_gpu and rounds_float32(convolves):

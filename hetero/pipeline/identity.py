@@ -23,7 +23,7 @@ VERSION = "1"
 
 MODEL = ("module", "input", "dtype", "loss", "optimizer", "shapes", "pretrained")
 """If any of these differs, the weights are another model's."""
-CODE = ("code", "built")
+CODE = ("code", "built", "arithmetic")
 """If these differ, the weights still fit, but what was computed cannot be computed again."""
 START = ("seed", "start")
 """Where training began."""
@@ -40,6 +40,7 @@ _NAMES = {
     "pretrained": "the pretrained files of module '{}'",
     "code": "the code of module '{}'",
     "built": "the buffers or attributes that module '{}' is built with",
+    "arithmetic": "the autocast or quantize of module '{}'",
     "initial": "the weights that module '{}' is built with",
     "seed": "the seed",
     "start": "the initial weights",
@@ -67,6 +68,8 @@ def identity_of_spec(spec: PipelineSpec) -> Identity:
             own["function"] = module.function
         if is_pretrained(module.type):  # the commit that it leads to is what counts
             own["args"] = {key: value for key, value in module.args.items() if key != "revision"}
+        if any(arithmetic := (spec.autocast_of(module), module.quantize)):
+            fields[f"arithmetic:{module.name}"] = arithmetic
     return {"version": VERSION} | {key: digest(value) for key, value in fields.items()}
 
 
@@ -92,13 +95,19 @@ def differences(
     old: Mapping[str, str], new: Mapping[str, str], kinds: Iterable[str], among: Collection[str]
 ) -> str | None:
     """In words: those of these kinds, for the modules and inputs `among`. None if there is none."""
-    found = []
+    found, old, new = [], _with_plain_arithmetic(old), _with_plain_arithmetic(new)
     for kind in kinds:
         for key in sorted(old.keys() & new.keys()):
             own_kind, _, name = key.partition(":")
             if own_kind == kind and old[key] != new[key] and (not name or name in among):
                 found.append(_NAMES[kind].format(name))
     return ", and ".join(found[:2]) or None
+
+
+def _with_plain_arithmetic(identity: Mapping[str, str]) -> Identity:
+    """A module that has no entry for it uses neither `autocast` nor `quantize`."""
+    names = [key.removeprefix("module:") for key in identity if key.startswith("module:")]
+    return {f"arithmetic:{name}": "" for name in names} | dict(identity)
 
 
 def differences_of_models(

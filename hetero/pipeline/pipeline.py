@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from hetero import compat
+from hetero.adapters import adapt
 from hetero.data.batches import Batch
 from hetero.data.writing import check_writable
 from hetero.errors import SpecError
-from hetero.modules import resolve
+from hetero.modules import Blueprint, resolve
 from hetero.pipeline.identity import pinned
 from hetero.pipeline.planning import Planner, SpecSource
 from hetero.pipeline.requests import Requests
@@ -107,6 +108,7 @@ class Pipeline(OnWorkers):
         if not in_process:
             deployment.check_fits_here(address)
         self.blueprint = planner.checked_blueprint()
+        self._served_types = _types_without_autocast(self.blueprint)
         self._timeout = NO_TIMEOUT if in_process else timeout
         self._retry = retry
         self._forwards_in_training = itertools.count()
@@ -257,9 +259,16 @@ class Pipeline(OnWorkers):
 
         The server has checked the inputs. The deadline counts from `since`, by `time.monotonic()`.
         """
+        if self._served_types:
+            on_end = partial(self._end_in_served_types, on_end)
         run = self._inference.run_for(inputs, outputs, Deadline(self._timeout, since))
         self.driver.on_loop.submit(run, on_end)
         return partial(self.driver.on_loop.withdraw, run)
+
+    def _end_in_served_types(self, on_end: Ending, results: Any, error: Any) -> None:
+        for name in self._served_types.keys() & (results or ()):
+            results[name] = adapt(results[name], None, self._served_types[name], strict=False)
+        on_end(results, error)
 
     def submit_gradients(
         self,
@@ -286,6 +295,8 @@ class Pipeline(OnWorkers):
         A step that raises has changed nothing. One that meets the loss of a worker waits for the
         replacement and goes on. A `key` that was used before gives that step's answer again.
         Where micro-batches would change the gradient, the batch stays whole, and a `note` says why.
+        Under float16 autocast it also gives the `loss_scale`, and whether that was too high, so
+        that the update was `skipped`.
         """
         batch = self.requests.training_batch(inputs, micro_batches)
         return self._trainer.train_step(batch, micro_batches, key, self._deadline(timeout))
@@ -371,3 +382,12 @@ class Pipeline(OnWorkers):
 
     def _deadline(self, timeout: float | None) -> Deadline:
         return Deadline(self._timeout if timeout is None else timeout)
+
+
+def _types_without_autocast(blueprint: Blueprint) -> dict[str, torch.dtype]:
+    """Of the outputs that it may lower. A server keeps to these, which its metadata states."""
+    spec = blueprint.spec
+    lowered = [name for name in spec.outputs if spec.autocast_types([name])]
+    known = blueprint.outputs() if lowered else {}
+    types = {name: getattr(torch, known[name][0] or spec.dtype, None) for name in lowered}
+    return {name: dtype for name, dtype in types.items() if dtype and dtype.is_floating_point}

@@ -33,7 +33,11 @@ _BY_COMMAND_LINE = (
 )
 _OF_A_STEP: dict[str, Any] = {
     "optimizer": True,
-    "modules": {"__all__": {"name", "frozen", "reduction", "optimizer"}},
+    "autocast": True,
+    "modules": {
+        "__all__": {"name", "frozen", "reduction", "optimizer"}
+        | {"autocast", "quantize", "compile"}
+    },
 }
 
 

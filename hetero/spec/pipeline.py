@@ -80,6 +80,20 @@ class PipelineSpec(Section):
                 names.update(map(source_of, module.references))
         return names
 
+    def autocast_of(self, module: ModuleSpec) -> AutocastDtype | None:
+        return module.autocast or (None if module.dtype else self.autocast)
+
+    def autocast_types(self, references: Iterable[str]) -> set[str]:
+        """Of the modules that these references depend on."""
+        needed = self.needed(references)
+        modules = (module for module in self.modules if module.name in needed)
+        return {dtype for module in modules if (dtype := self.autocast_of(module))}
+
+    @property
+    def scales_loss(self) -> bool:
+        """Small gradients would vanish in float16, which has a narrow range."""
+        return "float16" in self.autocast_types(self.loss)
+
     def unbatched_class(self, references: Iterable[str]) -> ModuleSpec | None:
         """A user's class among these, unless `batching` claims that its rows are independent."""
         needed = () if self.batching else self.needed(references)
@@ -119,8 +133,18 @@ class PipelineSpec(Section):
         }
         self._check_results()
         self._resolve_workers()
+        self._check_autocast()
         self._check_updating_during_backward()
         return self
+
+    def _check_autocast(self) -> None:
+        for module in self.modules:
+            if self.autocast_of(module) and (module.dtype or self.dtype) == "float64":
+                raise SpecError.at(
+                    f"modules.{module.name}.autocast" if module.autocast else "autocast",
+                    f"module '{module.name}' is in float64, which autocast leaves as it is; "
+                    "drop autocast, or use dtype: float32",
+                )
 
     def _check_results(self) -> None:
         names = {*self.inputs, *(module.name for module in self.modules)}
@@ -187,6 +211,12 @@ class PipelineSpec(Section):
         if not (self.optimizer and self.optimizer.update_during_backward):
             return
         field = "optimizer.update_during_backward"
+        if self.scales_loss:
+            raise SpecError.at(
+                field,
+                "under autocast: float16 a step is skipped if any gradient overflows, so no weight "
+                "can be updated early; use autocast: bfloat16, or drop one of the two",
+            )
         for name, worker in self.workers.items():
             if worker.replicas > 1:
                 raise SpecError.at(

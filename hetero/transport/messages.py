@@ -25,6 +25,8 @@ class RunMeta(Struct, array_like=True, gc=False):
     settings: bytes = b""  # the caller's, from `worker.torch_settings`
     steps_before: int = 0  # of training
     first_row: int = 0  # of this micro-batch, in the whole batch
+    loss_scale: float = 1.0  # a factor on every gradient
+    measures: bool = False  # each worker ends its part by sending its gradients' squares
 
     @property
     def is_inference(self) -> bool:
@@ -55,6 +57,10 @@ class Backward(Struct, tag=1, array_like=True, gc=False):
     target: int
     reaches_weights: bool
     keeps_graph: bool = False
+
+
+MEASURED = -1
+"""In the place of a micro-batch, in the `Backward` that carries a worker's sum of squares."""
 
 
 class Release(Struct, tag=2, array_like=True, gc=False):

@@ -15,6 +15,7 @@ from torch.backends import cuda, cudnn, mkldnn
 
 from hetero import compat
 from hetero.adapters.types import dtype_name
+from hetero.errors import SpecError
 
 
 class _Setting(NamedTuple):
@@ -79,6 +80,17 @@ def autocast_in(settings: bytes, device: str) -> torch.dtype | None:
     """A caller with no GPU can only autocast "cpu", so either kind counts for any worker."""
     types = settings and msgpack.decode(settings)[-1]
     return getattr(torch, types.get(device) or next(iter(types.values()))) if types else None
+
+
+def check_autocast(module: str, dtype: str | None, device: torch.device) -> None:
+    """Any processor computes both types, if slowly. torch would have an older GPU emulate one."""
+    is_asked = dtype == "bfloat16" and device.type == "cuda"
+    if is_asked and not torch.cuda.is_bf16_supported(including_emulation=False):
+        raise SpecError(
+            f"module '{module}' has autocast: bfloat16, a type that its GPU lacks; "
+            "use autocast: float16, or a GPU of compute capability 8.0 or more",
+            f"modules.{module}.autocast",
+        )
 
 
 def rounds_float32(convolves: bool) -> bool:

@@ -72,6 +72,7 @@ def column(name, key="y"):
         (("mine.py", "+ self.shift", "- self.shift"), "the code of module 'y'"),
         (("helping.py", "2", "3"), "the code of module 'y'"),
         (("shift", "0", "5"), "buffers or attributes"),
+        (("s.yaml", "loss:", "autocast: bfloat16\nloss:"), "autocast or quantize of module 'y'"),
         (("s.yaml", "loss:", "seed: 1\nloss:"), "the weights"),
         (("mine.py", "import os", "# a comment\nimport os"), None),
         (("s.yaml", '"mine:Model"', '"mine:Model", worker: other'), None),

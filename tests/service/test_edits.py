@@ -124,6 +124,19 @@ def test_a_new_weights_file_is_rolled_out_unless_it_would_discard_training(clien
     assert client.replace("p", spec)["step"] == 1
 
 
+def test_autocast_keeps_what_was_learned_and_the_types_that_are_served(client):
+    client.create(spec_of())
+    client.train("p", {"x": X})
+    expected = client.run("p", {"x": X})["y"]
+    client.replace("p", spec_of(autocast="bfloat16"))
+    found = client.run("p", {"x": X})["y"]
+    assert found.dtype is torch.float32 and not torch.equal(found, expected)
+    assert_close(found, expected, rtol=0.05, atol=0.02)
+    client.replace("p", spec_of(autocast="float16"))
+    result = client.train("p", {"x": X})
+    assert (result["step"], result["loss_scale"], result["skipped"]) == (2, 2**16, True)
+
+
 def test_no_step_is_lost_while_the_pipeline_is_replaced(client):
     client.create(spec_of())
     start = client.state_dict("p")

@@ -167,7 +167,7 @@ class StateManager:
                 raise of_another_model(folder, found)
             with self._replacing_state():
                 self.workers.load(checkpoint)
-                self.workers.step = manifest.step
+                self.workers.go_to(manifest.step, checkpoint)
                 if not keeps_start:
                     self.workers.take_start_from(manifest.identity)
 

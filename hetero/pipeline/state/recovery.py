@@ -72,7 +72,8 @@ class Recovery:
             self._workers.check_fit(weights, "its snapshot", strict=changes is None)
         if base or changes:
             self._workers.load(base, changes, addresses)
-        self._workers.step, self._snapshots.journal = step, Cost()
+        self._workers.go_to(step, changes or base)
+        self._snapshots.journal = Cost()
         self._replay(self._history.entries(after=step))
 
     def _check_recorded(self, addresses: Collection[str]) -> None:

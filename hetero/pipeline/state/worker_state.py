@@ -7,6 +7,7 @@ from typing import Any
 
 from hetero.modules.training.optimizers import describe_optimizers
 from hetero.pipeline.identity import Identity, differences_of_models
+from hetero.pipeline.state.loss_scale import LossScale
 from hetero.pipeline.state.replicas import Replicas
 from hetero.runtime.driver import Driver
 from hetero.runtime.remote_state import RemoteStateDict
@@ -37,6 +38,7 @@ class WorkerState:
     def __init__(self, driver: Driver, spec: PipelineSpec) -> None:
         self.spec = spec
         self.step = 0
+        self.loss_scale = LossScale() if spec.scales_loss else None
         self.loads = 0  # how often the weights were replaced by others, since they were opened
         self.identity: Identity = {}
         self.layout = ShardLayout(spec)
@@ -59,8 +61,16 @@ class WorkerState:
         return Joined(self.weights(), self.ask_modules(ModuleState.extra_state))
 
     def optimizer_state(self) -> Source:
-        """With the attributes and unsaved buffers that have changed."""
-        return Joined(self._whole(Optimizers.state, None), self.ask_modules(ModuleState.changes))
+        """With the loss's scale, and the attributes and unsaved buffers that have changed."""
+        further = self.ask_modules(ModuleState.changes)
+        further |= self.loss_scale.tensors() if self.loss_scale else {}
+        return Joined(self._whole(Optimizers.state, None), further)
+
+    def go_to(self, step: int, saved: Checkpoint | SavedChanges | None) -> None:
+        """The part of a load that lies in this process."""
+        self.step = step
+        if self.loss_scale:
+            self.loss_scale = LossScale.saved_in(saved.optimizer_state if saved else None)
 
     def ask_modules(self, method: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
         """A method of `ModuleState`, on the first replica of each worker that has any."""

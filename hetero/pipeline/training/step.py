@@ -4,7 +4,7 @@ import math
 import time
 import zlib
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from hetero.data.batches import Batch
@@ -16,10 +16,12 @@ from hetero.pipeline.rows.micro_batches import BatchSplitter, MicroBatch
 from hetero.pipeline.running.inference import divisible_rows, out_of_memory
 from hetero.pipeline.setup import frozen_in
 from hetero.pipeline.state.manager import StateManager
-from hetero.pipeline.training.step_run import StepRun
+from hetero.pipeline.training.step_run import StepRun, measuring_workers
 from hetero.runtime.driver import Driver
 from hetero.runtime.runs import Deadline
 from hetero.runtime.waiting import Waiter
+from hetero.scheduler.shards import whole_name
+from hetero.spec import source_of
 from hetero.storage.history import Entry, Receipt, digest_of_request
 from hetero.worker.state.module_state import ModuleState
 from hetero.worker.state.weights import Weights
@@ -56,6 +58,8 @@ class Trainer:
         self._rows = rows
         self._workers, self._snapshots = state.workers, state.snapshots
         self._spec, self._replicas = state.workers.spec, state.workers.replicas
+        self._measuring = cache(partial(measuring_workers, self._spec, driver.plan))
+        self._idle_steps = 0  # at the start of training, with no gradient to apply
 
     def train_step(
         self, batch: Batch, micro_batches: int, key: str | None, deadline: Deadline
@@ -91,11 +95,14 @@ class Trainer:
                 finally:
                     terms = running.wait()  # a step can only be taken back once it has ended
                 loss, norm = self._sum_and_check_gradients(run, terms)
-
-                is_updating = True
-                self._update(norm)
+                self._check_weights_can_move(norm)
 
                 result = {"loss": loss, "step": step, "terms": terms, "grad_norm": norm}
+                if scale := self._workers.loss_scale:
+                    result |= {"loss_scale": scale.factor, "skipped": math.isinf(norm)}
+                is_updating = True
+                self._update(run, norm)
+
                 result |= {"note": note} if note else {}
                 receipt = None if key is None else Receipt(key, digest, dict(result))
                 history.append(Entry(step, stored, micro_batches, receipt, (loss, norm)))
@@ -105,6 +112,10 @@ class Trainer:
                 raise
         return result
 
+    @property
+    def _loss_factor(self) -> float:
+        return scale.factor if (scale := self._workers.loss_scale) else 1.0
+
     def _start_forward_and_backward(
         self, cut: list[MicroBatch], settings: bytes, deadline: Deadline
     ) -> tuple[StepRun, Waiter[dict[str, float]]]:
@@ -112,7 +123,10 @@ class Trainer:
         spec, step = self._spec, self._workers.step
         seeds = [randomness(spec.seed, step, number) for number in range(len(cut))]
         caller, plan = self._requests.caller(cut[0].scalars), self._driver.plan
-        run = StepRun(caller, deadline, plan, spec.loss, cut, step, seeds, settings)
+        scale, measuring = self._loss_factor, self._measuring(cut[0].scalars)
+        run = StepRun(
+            caller, deadline, plan, spec.loss, cut, step, seeds, settings, scale, measuring
+        )
         running = self._driver.start(run, is_exclusive=True)
         if self._driver.workers.is_near:
             stop_idle_threads()  # after this process's own operators they would spin for 20 ms
@@ -121,7 +135,7 @@ class Trainer:
     def _sum_and_check_gradients(
         self, run: StepRun, terms: dict[str, float]
     ) -> tuple[float, float]:
-        """Gives the loss and the gradients' norm, and raises unless both are finite."""
+        """The loss, and the gradients' norm: infinite only if the loss's scale was too high."""
         driver, trainable, step = self._driver, self._replicas.trainable, self._workers.step
         loss = sum(weight * terms[term] for term, weight in self._spec.loss.items())
         if not math.isfinite(loss):
@@ -131,26 +145,56 @@ class Trainer:
                 "was changed; check the batch and the learning rate",
                 field=f"loss.{culprit}",
             )
-        for group in trainable.replicated:  # some replicas may have had no rows
-            driver.call_each(group, TrainingStep.begin, run.id, step)
-        self._replicas.sum_gradients()
-        squares = driver.call_each(trainable.firsts, TrainingStep.measure, run.id, step)
-        for address, square in zip(trainable.firsts, squares, strict=True):
-            if not math.isfinite(square):
-                raise ModuleError(
-                    f"a gradient on worker '{address}' is not finite, so no weight was changed; "
-                    "check the batch and the learning rate"
-                )
+        squares = run.squares
+        if not squares:
+            for group in trainable.replicated:  # some replicas may have had no rows
+                driver.call_each(group, TrainingStep.begin, run.id, step)
+            self._replicas.sum_gradients()
+            measured = driver.call_each(trainable.firsts, TrainingStep.measure, run.id, step)
+            squares = dict(zip(trainable.firsts, measured, strict=True))
         driver.workers.transport.meter.note("gradients", run.started, run=run.id)
-        return loss, math.sqrt(sum(squares))
+        for address in (address for address in squares if not math.isfinite(squares[address])):
+            if (scale := self._workers.loss_scale) and scale.can_shrink:
+                return loss, math.inf
+            raise ModuleError(
+                f"a gradient on worker '{address}' is not finite, so no weight was changed; "
+                "check the batch and the learning rate"
+            )
+        return loss, math.sqrt(sum(squares.values())) / self._loss_factor
 
-    def _update(self, gradient_norm: float) -> None:
-        started = time.perf_counter()
+    def _gradient_scale(self, norm: float) -> float:
+        """It undoes the loss's scale, and clips as torch does."""
         limit = self._spec.optimizer and self._spec.optimizer.clip_norm
-        scale = min(1.0, limit / (gradient_norm + 1e-6)) if limit else 1.0  # as torch does
+        return (min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / self._loss_factor
+
+    def _check_weights_can_move(self, norm: float) -> None:
+        """Only at the first update: later ones may vanish as training converges or slows down."""
+        if self._workers.step > self._idle_steps:
+            return
+        if norm in (0, math.inf):
+            self._idle_steps = self._workers.step + 1
+            return
+        firsts, scale = self._replicas.trainable.firsts, self._gradient_scale(norm)
+        shares = self._driver.call_each(firsts, TrainingStep.stuck_weights, scale)
+        stuck = [weight for share in shares for weight in (share or {}).items()]
+        if stuck and None not in shares:
+            module, dtype = whole_name(source_of(stuck[0][0])), stuck[0][1]
+            raise ModuleError(
+                f"every update would be rounded away, as the weights of module '{module}' are in "
+                f"{dtype}, so nothing was changed; use dtype: float32 with autocast: {dtype}, "
+                "which keeps the weights exact and computes as fast",
+                field=f"modules.{module}.dtype",
+            )
+
+    def _update(self, run: StepRun, norm: float) -> None:
+        started, workers, has_overflowed = time.perf_counter(), self._workers, math.isinf(norm)
+        scale = None if has_overflowed else self._gradient_scale(norm)
         self._replicas.share_written_weights()
-        self._driver.call_each(self._replicas.stateful.all, TrainingStep.commit, scale)
+        everyone = self._replicas.stateful.all
+        self._driver.call_each(everyone, TrainingStep.commit, run.id, workers.step, scale)
         self._replicas.share_buffers()
+        if workers.loss_scale:
+            workers.loss_scale = workers.loss_scale.after_step(has_overflowed)
         self._driver.workers.transport.meter.note("update", started)
 
     def _take_back(self, is_refusal: bool) -> None:
@@ -208,7 +252,7 @@ class Trainer:
             if is_exact and entry.outcome is not None:
                 _check_repeated(entry.step, entry.outcome, (loss, norm), tolerance)
                 is_exact = entry.outcome == (loss, norm)
-            self._update(norm)
+            self._update(run, norm)
             self._snapshots.count_step(entry.batch, started)
 
 

@@ -14,9 +14,9 @@ from hetero.errors import ConversionError, ModuleError, TooLargeError, Unavailab
 from hetero.modules.construction.generators import seed_python
 from hetero.scheduler.plan import CALLER, Plan
 from hetero.spec import PipelineSpec
-from hetero.transport.messages import Backward, Forward, RunMeta, StateChanged
+from hetero.transport.messages import MEASURED, Backward, Forward, RunMeta, StateChanged
 from hetero.transport.transport import CALLER_ADDRESS
-from hetero.transport.values import FlatValue
+from hetero.transport.values import FlatValue, pack
 from hetero.worker.context import WorkerContext
 from hetero.worker.stages.graphs import derived_among
 from hetero.worker.stages.progress import Progress
@@ -26,6 +26,7 @@ from hetero.worker.state.module_state import ModuleState
 from hetero.worker.tasks.coroutines import Coroutine
 from hetero.worker.tasks.overlap import Overlap, OverlappingTask, WeightUses
 from hetero.worker.tasks.schedule import Direction
+from hetero.worker.torch_settings import check_autocast
 from hetero.worker.training.step import TrainingStep
 
 _REMEMBERED_RELEASES = 4096  # far more than the runs that the caller's window lets be under way
@@ -48,6 +49,9 @@ class StageRunner:
         state: ModuleState,
         max_result_bytes: int | None,
     ) -> None:
+        for module in spec.modules:
+            if module.name in context.weights.modules:
+                check_autocast(module.name, spec.autocast_of(module), context.device)
         self._context = context
         self._transport = context.transport
         self._runs: dict[int, dict[int, Progress]] = context.held
@@ -250,6 +254,19 @@ class StageRunner:
         if not cause.keeps_graph:
             del progress.held[number]
         self._finish_if_done(progress)
+        if is_last and meta.measures:
+            self._measure_if_done(meta)
+
+    def _measure_if_done(self, meta: RunMeta) -> None:
+        """Unasked, which saves the step a round trip."""
+        stages = self._stages_for(meta.wanted)
+        if self._step.count_finished_stage() == len(stages):
+            first = min(stages)
+            is_last_to_work = self._plan.stages[first].depth == self._plan.stages[0].depth
+            at_once = self._at_once[first] * meta.takes_turns * is_last_to_work
+            squares = self._step.measure(meta.run, meta.steps_before, at_once)
+            header = Backward(meta.run, MEASURED, first, CALLER, reaches_weights=True)
+            self._transport.send(CALLER_ADDRESS, header, pack(squares))
 
     def _prepare(self, stage: Stage, meta: RunMeta, arrivals: dict[int, FlatValue]) -> None:
         self._set_modes(stage, meta)

@@ -1,6 +1,7 @@
 """A stage's arithmetic: its modules forward, and torch's own graph backward."""
 
 import contextlib
+import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from hetero.worker.stages.wiring import StageWiring
 from hetero.worker.state.dry_run import dry_run
 from hetero.worker.tasks.overlap import WeightUses
 from hetero.worker.torch_settings import autocast_in
+
+_ABOUT_A_LOW_TYPE = re.compile("Half|BFloat16|bf16|autocast|primitive descriptor")  # or oneDNN's
 
 
 @dataclass(slots=True)
@@ -55,6 +58,7 @@ class _Step:
     type: str
     module: nn.Module
     invocation: Invocation
+    autocast: torch.dtype | None  # the spec's, which wins over the caller's
     references: tuple[str, ...]
     is_foreign: bool
     gets_copies: bool  # it may write to its input, and something else could see that
@@ -119,6 +123,7 @@ class Stage:
                 module.type,
                 modules[module.name],
                 Invocation(module, getattr(torch, spec.dtype), device),
+                getattr(torch, low) if (low := spec.autocast_of(module)) else None,
                 module.references,
                 is_foreign(module.type),
                 getattr(modules[module.name], "inplace", False)
@@ -153,9 +158,11 @@ class Stage:
             if meta.differentiable or self._is_on_gpu:
                 payload = FlatValue(payload.skeleton, list(map(self._enter, payload.tensors)))
             values.update(zip(edge.references, payload.unpack(), strict=True))
-        # A trial compares in the weights' own types, which are the more exact.
-        autocast = None if meta.is_dry else autocast_in(meta.settings, self._device_type)
+        callers = autocast_in(meta.settings, self._device_type)
         for step in self._steps:
+            autocast = step.autocast or (None if step.spec.dtype else callers)
+            if meta.is_dry:  # a trial compares in the weights' own types, which are the more exact
+                autocast = None
             compute = step.module if meta.randomness is None else self._in_training(step, meta)
             arguments = [*map(read, step.references)]
             try:
@@ -163,10 +170,7 @@ class Stage:
                     arguments = map_tensors(Tensor.clone, arguments, strict=False)
                 if self._has_ragged_inputs and len(arguments) > 1:
                     arguments = ragged.aligned(arguments)
-                if autocast is None or step.spec.dtype:
-                    values[step.name] = step.invocation.call(compute, arguments)
-                else:
-                    values[step.name] = self._in_autocast(step.spec, compute, arguments, autocast)
+                values[step.name] = step.invocation.call(compute, arguments, autocast)
             except Exception as error:
                 raise self._failure(step, arguments, meta, error) from error
             for name in step.spent:
@@ -184,7 +188,9 @@ class Stage:
                 pair
                 for reference in self._for_caller
                 if meta.seeds and reference in meta.seeds
-                for pair in _seed(reference, values[reference], meta.seeds[reference])
+                for pair in _seed(
+                    reference, values[reference], meta.seeds[reference] * meta.loss_scale
+                )
             ],
         )
 
@@ -235,29 +241,17 @@ class Stage:
             inputs = " or ".join(f"'{source}'" for source in self._spec.inputs if source in needed)
             place = f" in row {meta.first_row + bad.row} of input {inputs}" if inputs else ""
             cause = f"IndexError: {bad.sentence(place)}"
+        elif step.autocast and _ABOUT_A_LOW_TYPE.search(str(error)):
+            cause += (
+                f"; if the {self._device_type} cannot compute it in "
+                f"{self._spec.autocast_of(step.spec)}, give it `dtype: float32` and no autocast"
+            )
         return ModuleError(f"module '{name}' ({step.type}) raised {cause}", f"modules.{name}")
 
     def _enter(self, tensor: Tensor) -> Tensor:
         if tensor.requires_grad:
             tensor = _Entry.apply(tensor)
         return adapt(tensor, self._device)
-
-    def _in_autocast(
-        self, spec: ModuleSpec, module: Callable[..., Any], arguments: list[Any], low: torch.dtype
-    ) -> Any:
-        """What autocast has made stays in its type, as it would between torch's own modules."""
-        usual = getattr(torch, self._spec.dtype)
-
-        def cast(tensor: Tensor) -> Tensor:
-            is_spared = tensor.dtype is low or not spec.cast_in
-            return adapt(tensor, self._device, None if is_spared else usual)
-
-        uncast = Invocation(spec.model_copy(update={"cast_in": False}), usual)
-        try:
-            with torch.autocast(self._device_type, low):
-                return uncast.call(module, map_tensors(cast, arguments, strict=False))
-        finally:
-            torch.clear_autocast_cache()  # a caller in this process may hold an outer autocast
 
     def _in_training(self, step: _Step, meta: RunMeta) -> Callable[..., Any]:
         """Seeds the module's random numbers, and gives what is to be called for it."""
@@ -268,9 +262,9 @@ class Stage:
         if step.is_foreign:
             seed_python(seed)
         module = step.module
-        if meta.share != 1 and isinstance(module, L1Penalty) and module.size_average:
-            return _share_of_penalty(module.weight * meta.share)
-        return module
+        if meta.share == meta.loss_scale == 1 or not isinstance(module, L1Penalty):
+            return module
+        return _penalty_in_step(module, meta)
 
 
 def _reads(wiring: StageWiring) -> list[str]:
@@ -297,9 +291,13 @@ def _is_chain(wiring: StageWiring) -> bool:
     return arriving <= 1 and len(reads) == len(set(map(source_of, reads)))
 
 
-def _share_of_penalty(weight: float) -> Any:
-    """An averaged penalty divides by a micro-batch's size, where the whole batch's is meant."""
-    return lambda input: l1_penalty(input, weight, True)
+def _penalty_in_step(penalty: L1Penalty, meta: RunMeta) -> Any:
+    """Its gradient comes from no loss, so it must take on the loss's scale by itself.
+
+    An averaged one divides by a micro-batch's size, where the whole batch's is meant.
+    """
+    weight = penalty.weight * meta.loss_scale * (meta.share if penalty.size_average else 1)
+    return lambda input: l1_penalty(input, weight, penalty.size_average)
 
 
 def _seed(reference: str, value: Any, scale: float) -> list[tuple[Tensor, Tensor]]:
@@ -311,4 +309,7 @@ def _seed(reference: str, value: Any, scale: float) -> list[tuple[Tensor, Tensor
             "reduce it with a loss module first",
             field=f"modules.{source_of(reference)}",
         )
-    return [(value, torch.full_like(value, scale))] if value.requires_grad and scale else []
+    if not (value.requires_grad and scale):
+        return []
+    wide = torch.promote_types(value.dtype, torch.float32)  # torch refuses to fill with an overflow
+    return [(value, torch.full_like(value, scale, dtype=wide).to(value.dtype))]

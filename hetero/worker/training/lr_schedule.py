@@ -26,6 +26,13 @@ class Schedule:
             settings | {"lr": settings["lr"] * (step + 1) / warmup} if step < warmup else settings
         )
 
+    def settings_at_peak(self) -> dict[str, Any]:
+        """With the highest rate that the spec names."""
+        settings = self.settings_at(self._spec.warmup_steps)
+        highest = self._spec.args.get("max_lr", 0)
+        rates = highest if isinstance(highest, list | tuple) else [highest]
+        return settings | {"lr": max(settings["lr"], settings.get("initial_lr", 0), *rates)}
+
     def _start(self) -> None:
         kind, spec = getattr(torch.optim, self._optimizer_spec.type), self._spec
         self._optimizer = kind([torch.zeros(2, 2, requires_grad=True)], **self._optimizer_spec.args)

@@ -15,6 +15,8 @@ from hetero.worker.state.changed_rows import ChangedRows
 from hetero.worker.training.lr_schedule import Schedule
 from hetero.worker.training.optimizer_shard import Group, OptimizerShard
 
+_TRIAL_STEPS = 30  # after which a momentum of 0.9 has nearly its full effect
+
 
 class _Optimizer:
     """For the weights that have one type and the same args."""
@@ -41,6 +43,22 @@ class _Optimizer:
 
     def settings_at(self, step: int) -> dict[str, Any]:
         return {} if self._schedule is None else self._schedule.settings_at(step)
+
+    def moves(self, weight: Tensor, gradient: Tensor) -> bool:
+        """Whether this gradient would change a copy of the weight, at the schedule's highest rate.
+
+        It is applied several times, since a momentum takes some steps to build up.
+        """
+        copy = weight.clone()
+        copy.grad = gradient
+        kind, group = getattr(torch.optim, self._spec.type), Group({}, {0: ""})
+        trial = OptimizerShard(kind, self._spec.args, [group], {"": copy})
+        settings = {} if self._schedule is None else self._schedule.settings_at_peak()
+        for _ in range(_TRIAL_STEPS):
+            trial.step_only([copy], settings)
+            if not torch.equal(copy, weight):
+                return True
+        return False
 
     def state(self) -> dict[str, Any]:
         state, names = self._shard.state() if self._shard else {}, list(self.parameters)
@@ -104,6 +122,19 @@ class Optimizers:
         for optimizer in self._optimizers:
             if own := [weight for name, weight in optimizer.parameters.items() if name in names]:
                 optimizer.shard.step_only(own, optimizer.settings_at(step))
+
+    def is_rounded_away(self, name: str, gradient: Tensor) -> bool | None:
+        """Whether this gradient's update is too small for the weight's type. None if it is nil."""
+        optimizer = next(found for found in self._optimizers if name in found.parameters)
+        weight = optimizer.parameters[name].detach()
+        if gradient.is_sparse:  # a table of the named rows alone
+            weight, values = weight[gradient.indices()[0]], gradient.values()
+            places = gradient.indices().clone()
+            places[0] = torch.arange(len(weight))
+            gradient = torch.sparse_coo_tensor(places, values, weight.shape, check_invariants=False)
+        if optimizer.moves(weight, gradient):
+            return False
+        return optimizer.moves(weight.float(), gradient.float()) or None
 
     def state(self) -> ChunkedStateDict:
         """As tensors named `<parameter>/<entry>`."""

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from hetero import compat
+from hetero.adapters.types import dtype_name
 from hetero.errors import HeteroError, ModuleError, summarize
 from hetero.modules.sparse import coalesced
 from hetero.scheduler.shards import whole_name
 from hetero.spec import source_of
 from hetero.worker.context import WorkerContext
 from hetero.worker.state.module_state import named_parts
-from hetero.worker.state.weights import numbers_in
+from hetero.worker.state.weights import norm_of, numbers_in
 from hetero.worker.training.optimizers import Optimizers
 
 _TAKE_SPARSE_GRADIENTS = ("SGD", "Adagrad", "SparseAdam")
@@ -48,6 +49,8 @@ class TrainingStep:
         self._buffers_before: dict[str, Tensor] = {}
         self._versions_before: list[int] = []
         self._squares_so_far: list[Tensor] = []
+        self._finished_stages = 0
+        self._stuck: dict[str, str] | None = {}  # None once an update is known to move a weight
         self._all_parameters = [
             weight for weight in weights.parameters().values() if not is_lazy(weight)
         ]
@@ -56,6 +59,7 @@ class TrainingStep:
         """Whichever message of a step comes first begins it."""
         if run != self._run:
             self._run, self._steps_before, self._squares_so_far = run, steps_before, []
+            self._finished_stages, self._stuck = 0, {}
             self._drop_gradients()
             self._versions_before = list(map(compat.version_of, self._all_parameters))
             self._overflows_before = self._overflows()
@@ -69,20 +73,35 @@ class TrainingStep:
             return self._updating_at_once()
         return contextlib.nullcontext()
 
-    def measure(self, run: int, steps_before: int) -> float:
+    def count_finished_stage(self) -> int:
+        """Gives how many of this worker's stages have now done their last backward."""
+        self._finished_stages += 1
+        return self._finished_stages
+
+    def measure(self, run: int, steps_before: int, at_once: int = 0) -> float:
         """The sum of the squares of this step's gradients. Raises if they cannot be applied."""
         self.begin(run, steps_before)
         self._optimizers.check_schedule(steps_before)
-        self._context.choose_threads(is_inference=False)  # all workers do this at once
+        self._context.choose_threads(is_inference=False, at_once=at_once)
         squares = [self._squares(name, weight) for name, weight in self._parameters.items()]
         return sum(numbers_in(chain(self._squares_so_far, *squares)))
 
-    def commit(self, gradient_scale: float) -> None:
+    def stuck_weights(self, gradient_scale: float) -> dict[str, str] | None:
+        """Those whose update would be rounded away, with their types. None if any would move."""
+        for name in sorted(self._parameters, key=lambda name: -self._parameters[name].itemsize):
+            self._try_update(name, gradient_scale)
+        return self._stuck
+
+    def commit(self, run: int, steps_before: int, gradient_scale: float | None) -> None:
+        """Without a scale the update is skipped, and only what the forward has changed stays."""
+        self.begin(run, steps_before)
+        if gradient_scale is None:
+            self._drop_gradients()
         self._context.choose_threads(is_inference=False)
         gradients = {
             n: weight.grad for n, weight in self._parameters.items() if weight.grad is not None
         }
-        if gradient_scale != 1:
+        if gradient_scale is not None and gradient_scale != 1:
             for name, gradient in gradients.items():
                 self._parameters[name].grad = _summed(gradient).mul_(gradient_scale)
         self._update(gradients)
@@ -108,6 +127,8 @@ class TrainingStep:
 
         def update(name: str, parameter: nn.Parameter) -> None:
             self._squares_so_far += self._squares(name, parameter)
+            if not self._steps_before:
+                self._try_update(name, 1.0)
             self._update([name])
 
         with contextlib.ExitStack() as hooks:
@@ -139,9 +160,32 @@ class TrainingStep:
             flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
         return [torch.vdot(piece, piece) for piece in flat.split(MOST_BLAS_ELEMENTS)]
 
+    def _try_update(self, name: str, gradient_scale: float) -> None:
+        weight = self._parameters[name]
+        if self._stuck is None or weight.grad is None:
+            return
+        gradient = _summed(weight.grad)
+        if weight.itemsize > 2:
+            is_stuck = False if norm_of(gradient) > 0 else None
+        else:
+            with self._explaining_errors():
+                scaled = _summed(gradient * gradient_scale)
+                is_stuck = self._optimizers.is_rounded_away(name, scaled)
+        if is_stuck:
+            self._stuck[name] = dtype_name(weight.dtype)
+        elif is_stuck is not None:
+            self._stuck = None
+
     def _update(self, names: Collection[str]) -> None:
-        try:
+        with self._explaining_errors():
             self._optimizers.update(names, self._steps_before)
+        for name in names:
+            self._parameters[name].grad = None
+
+    @contextlib.contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
         except HeteroError:
             raise
         except Exception as error:
@@ -150,8 +194,6 @@ class TrainingStep:
                 + ", ".join(f"'{name}'" for name in self._weights.modules),
                 field="optimizer",
             ) from error
-        for name in names:
-            self._parameters[name].grad = None
 
     def _overflows(self) -> list[float]:
         """How many values of each float16 weight are not finite. A sparse table is not read."""
@@ -164,7 +206,7 @@ class TrainingStep:
         for name in (name for name, before, now in counts if now > before):
             raise ModuleError(
                 f"the update would leave '{name}' not finite in float16, so no weight was changed; "
-                "train in float32 or bfloat16, or raise the optimizer's eps",
+                "use dtype: float32 with autocast: float16, or raise the optimizer's eps",
                 field="optimizer",
             )
 
