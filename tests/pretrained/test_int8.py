@@ -70,3 +70,19 @@ def test_generating_and_planning(tmp_path):
         hetero.plan(spec_of(module | INT8, optimizer="SGD", **fields), in_process=True)
     with pytest.raises(SpecError, match="no Linear or expert weights"):
         hetero.plan(spec_of(hf("t", "Tokenizer", tmp_path) | INT8), in_process=True)
+
+
+@pytest.mark.long
+def test_compiled_experts_take_new_lengths_and_new_weights(tmp_path):
+    plain = save(tmp_path, "MixtralForCausalLM", **EXPERTS)
+    module = hf("m", "Model", tmp_path, {"input_ids": "ids"}) | INT8 | {"compile": True}
+    fields = {"inputs": {"ids": {"dtype": "int64", "shape": [-1, -1]}}, "outputs": "m.logits"}
+    with running(module, **fields) as pipeline, torch.no_grad():
+        for _ in range(2):
+            weights = pipeline.state_dict()
+            plain.load_state_dict({k.removeprefix("m.model."): v for k, v in weights.items()})
+            for shape, stance in [((2, 3), "default"), ((5, 20), "fail_on_recompile")]:
+                ids = torch.randint(20, shape)
+                with torch.compiler.set_stance(stance):
+                    assert_close(pipeline(ids)["m.logits"], plain(ids).logits, rtol=1e-3, atol=1e-3)
+            pipeline.load_state_dict({"m.model.lm_head.weight": torch.randn(24, 16)}, strict=False)
