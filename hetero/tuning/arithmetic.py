@@ -33,16 +33,13 @@ class Arithmetic:
         """Where an optimizer trains, the weights keep their type, and so checkpoints their fit."""
         modules = [module for module in self._modules(spec) if module.cast_in]
         own = {module.name: module.dtype or spec.dtype for module in modules}
+        autocasts = {module.name: spec.autocast_of(module) for module in modules}
         lows = ["bfloat16", *["float16"] * has_gpu]
         for dtype in ["float32", *lows] if spec.optimizer is None else []:
-            names = [name for name in own if own[name] != dtype]
+            names = [name for name in own if own[name] != dtype or autocasts[name]]
             yield from _change(names, dtype=dtype, autocast=None)
         for dtype in lows:
-            names = [
-                module.name
-                for module in modules
-                if own[module.name] == "float32" and (module.autocast or spec.autocast) != dtype
-            ]
+            names = [name for name in own if own[name] == "float32" and autocasts[name] != dtype]
             yield from _change(names, autocast=dtype)
 
     def quantizing(self, spec: PipelineSpec) -> Change | None:

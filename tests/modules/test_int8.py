@@ -186,6 +186,17 @@ def test_floats_load_by_every_way_and_what_is_saved_loads_to_the_bit(tmp_path):
             pipeline.load_state_dict(given | {"net.first.weight": torch.ones(WIDTH, WIDTH) / 0})
 
 
+@pytest.mark.parametrize("field", ["autocast", "dtype"])
+def test_in_a_16_bit_type(field):
+    torch.manual_seed(0)
+    x = torch.randn(3, WIDTH)
+    with hetero.Pipeline(spec_of(**{field: "bfloat16"}), in_process=True) as pipeline:
+        plain = plain_like(pipeline).to(torch.bfloat16 if field == "dtype" else torch.float32)
+        with torch.autocast("cpu", torch.bfloat16, enabled=field == "autocast"):
+            expected = plain(x).float()
+        assert (pipeline(x)["net"] - expected).norm() < 0.03 * expected.norm()
+
+
 def test_adapters_train_beside_weights_that_do_not():
     spec = spec_of({"loss": "cost", "optimizer": {"type": "SGD", "args": {"lr": 1e-3}}})
     spec["modules"] = [spec["modules"][0] | {"args": {"adapts": True}}]

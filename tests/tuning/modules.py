@@ -1,6 +1,5 @@
 """Modules whose costs and sizes are known."""
 
-import math
 import time
 
 import torch
@@ -21,22 +20,14 @@ class Sleep(nn.Module):
         return x * 2
 
 
-class Picky(nn.Module):
-    """It takes half the time for each kind of arithmetic that it `likes`, and else twice."""
-
-    def __init__(self, likes=(), picks=False):
-        super().__init__()
-        self.linear, self.likes, self.picks = nn.Linear(4, 64), likes, picks
+class Dense(nn.Linear):
+    def __init__(self, gives_integers=False):
+        super().__init__(4, 64)
+        self.gives_integers = gives_integers
 
     def forward(self, x):
-        kinds = {
-            "dtype": self.linear.bias.dtype is torch.bfloat16,
-            "autocast": torch.is_autocast_enabled("cpu"),
-            "quantize": hasattr(self.linear, "weight_int8"),
-        }
-        used = [kind for kind in kinds if kinds[kind]]
-        time.sleep(0.02 * math.prod(0.5 if kind in self.likes else 2 for kind in used))
-        return (self.linear(x) * 1e4).long() if self.picks else self.linear(x)
+        result = super().forward(x)
+        return (result * 1e4).long() if self.gives_integers else result
 
 
 class SlowBackward(nn.Module):

@@ -1,9 +1,11 @@
-"""`hetero tune --tolerance`, on a module that sleeps by its arithmetic."""
+"""`hetero tune --tolerance`, with real answers and made-up rates."""
 
+import contextlib
 import json
 import math
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,24 +21,32 @@ from hetero.tuning import tuner
 from hetero.tuning.answers import relative_error
 from hetero.tuning.drafts import Draft
 from hetero.tuning.sample import Sample
+from hetero.tuning.workload import Workload
 
 IN_PROCESS = partial(hetero.Pipeline, in_process=True)
 FIELDS = ("dtype", "autocast", "quantize", "compile")
 
 
 @pytest.fixture(autouse=True)
-def briefly(monkeypatch):
-    monkeypatch.setattr(tuner, "_MOST_SECONDS", 0.05)
-    monkeypatch.setattr(tuner, "_WORTH_OTHER_ARITHMETIC", 1.3)
+def made_up_rates(monkeypatch):
+    """Each field that the pipeline's name has doubles its rate, and any other halves it."""
+
+    def measure_rate(self, pipeline, *_):
+        (module,), likes = pipeline.spec.modules, pipeline.spec.name.split("_")
+        used = [field for field in FIELDS if getattr(module, field) not in (None, False, "float32")]
+        return 1e3 * math.prod(2 if field in likes else 0.5 for field in used)
+
+    monkeypatch.setattr(Workload, "measure_rate", measure_rate)
+    monkeypatch.setattr(tuner, "_MOST_SECONDS", 0.02)
     monkeypatch.setattr(tuner, "_LEAST_COMPILING_SECONDS", math.inf)
     monkeypatch.setattr(tuner.Tuner, "_try_sizings", lambda self: None)
     monkeypatch.setattr("hetero.cli.tune.exit_on_stop_signals", lambda: None)
 
 
-def spec_of(*likes, picks=False, own=None, **fields):
-    args = {"likes": list(likes), "picks": picks}
-    module = {"name": "a", "type": "tests.tuning.modules:Picky", "args": args} | (own or {})
-    return {"inputs": {"x": {"shape": [-1, 4], "columns": "a:d"}}, "modules": [module], **fields}
+def spec_of(*likes, own=None, **fields):
+    module = {"name": "a", "type": "tests.tuning.modules:Dense"} | (own or {})
+    inputs = {"x": {"shape": [-1, 4], "columns": "a:d"}}
+    return {"name": "_".join(["likes", *likes]), "inputs": inputs, "modules": [module], **fields}
 
 
 def tune(fields, data, tolerance, start=IN_PROCESS):
@@ -61,11 +71,13 @@ def command(data, fields, *flags):
     ("fields", "tolerance", "chosen"),
     [
         (spec_of(), 0.05, {}),
+        (spec_of("autocast"), 0.05, {"autocast": "bfloat16"}),
         (spec_of("dtype", "quantize"), 0.05, {"dtype": "bfloat16", "quantize": "int8"}),
         (spec_of(own={"dtype": "bfloat16"}), 0.05, {"dtype": "float32"}),
+        (spec_of(own={"autocast": "bfloat16"}), 0.05, {"dtype": "float32"}),
         (spec_of("dtype", "quantize"), 1e-4, {}),
         (spec_of("dtype", "quantize"), None, {}),
-        (spec_of("dtype", "quantize", picks=True), 0.05, {}),
+        (spec_of("dtype", "quantize", own={"args": {"gives_integers": True}}), 0.05, {}),
         (spec_of("dtype", "quantize", optimizer="SGD"), 0.05, {}),
     ],
 )
@@ -76,28 +88,28 @@ def test_it_keeps_what_is_faster_and_near_enough(data, fields, tolerance, chosen
     assert "`compile: true` for 'a': not tried, for want of time" in told
 
 
-@pytest.mark.parametrize("likes", [True, False])
-def test_compiling_needs_no_tolerance_and_its_failure_is_told(data, monkeypatch, likes):
+def test_a_failure_to_compile_is_told(data, monkeypatch):
     def start(spec):
-        if not spec.modules[0].compile:
-            return IN_PROCESS(spec)
-        if not likes:
+        if spec.modules[0].compile:
             raise ModuleError("there is no compiler")
-        return IN_PROCESS(spec_of("quick"))
+        return IN_PROCESS(spec)
 
-    def sleep_less(self, x):
-        time.sleep(0.005 if self.likes else 0.02)
-        return self.linear(x)
-
-    monkeypatch.setattr("tests.tuning.modules.Picky.forward", sleep_less)
     monkeypatch.setattr(tuner, "_LEAST_COMPILING_SECONDS", 0)
-    found, _, told = tune(spec_of(), data, None, start)
-    assert found == ({"compile": True} if likes else {})
-    assert likes or "`compile: true` for 'a': failed: there is no compiler" in told
+    found, _, told = tune(spec_of("compile"), data, None, start)
+    assert not found and "`compile: true` for 'a': failed: there is no compiler" in told
 
 
-@pytest.mark.slow
-def test_the_command_prints_the_error_of_what_it_writes(ray_cluster, data):
+@pytest.mark.long
+def test_compiling_needs_no_tolerance(data, monkeypatch):
+    monkeypatch.setattr(tuner, "_LEAST_COMPILING_SECONDS", 0)
+    found, _, told = tune(spec_of("compile", "quantize"), data, None)
+    assert found == {"compile": True}, told
+
+
+def test_the_command_prints_the_error_of_what_it_writes(data, monkeypatch):
+    here = SimpleNamespace(resources=partial(find_resources, None, True, with_memory=False))
+    monkeypatch.setattr("hetero.actors.cluster.connect", lambda _: contextlib.nullcontext(here))
+    monkeypatch.setattr("hetero.pipeline.pipeline.Pipeline", IN_PROCESS)
     data.write_text("a,b,c,d\n1,2,3,4\n")
     result, output = command(data, spec_of("quantize"), "--tolerance", "0.02")
     assert result.exit_code == 0, result.exception
