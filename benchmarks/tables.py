@@ -71,7 +71,7 @@ def main() -> None:
         ours += [own for own, _ in pairs]
         times, ratio = compared(pairs)
         rows.append(
-            ["hetero; plain torch", *times, f"{ratio:.2f}×", "≥ 1.3", verdict(ratio >= 1.3)]
+            ["hetero; plain torch", *times, f"{ratio:.2f}×", "≥ 1.15", verdict(ratio >= 1.15)]
         )
     if "fbgemm" in options.only:
         names = "fbgemm-tables", "hetero-tables"

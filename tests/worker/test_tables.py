@@ -66,6 +66,30 @@ def test_an_update_is_torchs(kind, args, dtype):
             assert_close(state[f"table.weight/{entry}"], value)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+@pytest.mark.parametrize("kind", ["SGD", "Adagrad", "SparseAdam"])
+def test_tables_that_are_updated_together_get_torchs_very_bits(kind):
+    torch.manual_seed(0)
+    widths = enumerate([32, 32, 5, 32, 5, 8])
+    own = nn.ModuleDict({f"t{n}": nn.Embedding(3000, width, sparse=True) for n, width in widths})
+    plain, args = copy.deepcopy(own), {"lr": 0.1} | ({"lr_decay": 0.2} if kind == "Adagrad" else {})
+    oracle, weights = getattr(torch.optim, kind)(plain.parameters(), **args), Weights(dict(own))
+    specs = dict.fromkeys(weights.trainable(), ModuleOptimizerSpec(type=kind, args=args))
+    optimizers = Optimizers(weights.trainable(), specs, None, ChangedRows(weights))
+    for step in range(4):
+        own.zero_grad()
+        plain.zero_grad()
+        for name in list(own)[step % 2 :]:  # so that their counts of steps differ
+            count = 0 if (step, name) == (2, "t1") else 2500
+            ids = torch.randperm(3000)[:count] if kind == "SGD" else torch.randint(3000, (count,))
+            gradient = torch.randn(count, own[name].embedding_dim)
+            own[name](ids).backward(gradient)
+            plain[name](ids).backward(gradient)
+        optimizers.update(specs, step)
+        oracle.step()
+    assert_close(own.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("since_base", [False, True])
 def test_a_snapshot_has_the_changed_rows_as_they_were_when_it_began(monkeypatch, since_base):
     monkeypatch.setattr(changed_rows, "_BLOCK_BYTES", 200)

@@ -262,8 +262,7 @@ class StageRunner:
         stages = self._stages_for(meta.wanted)
         if self._step.count_finished_stage() == len(stages):
             first = min(stages)
-            is_last_to_work = self._plan.stages[first].depth == self._plan.stages[0].depth
-            at_once = self._at_once[first] * meta.takes_turns * is_last_to_work
+            at_once = self._at_once[first] * meta.takes_turns
             squares = self._step.measure(meta.run, meta.steps_before, at_once)
             header = Backward(meta.run, MEASURED, first, CALLER, reaches_weights=True)
             self._transport.send(CALLER_ADDRESS, header, pack(squares))

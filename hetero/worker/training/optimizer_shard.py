@@ -17,7 +17,7 @@ from hetero.modules.sparse import coalesced
 from hetero.storage.packing import pack
 from hetero.worker.context import WorkerContext
 from hetero.worker.state.weights import norm_of, numbers_in
-from hetero.worker.training.row_updates import row_update_for
+from hetero.worker.training.row_updates import TableGradient, is_updated_by_rows, update_rows
 
 ChangingRows = Callable[[Tensor, Tensor], contextlib.AbstractContextManager[None]]
 """Wraps each update of some rows of a table."""
@@ -119,26 +119,28 @@ class OptimizerShard:
         every = [group["params"] for group in groups]
         try:
             for group, weights in zip(groups, chosen, strict=True):
-                group["params"] = [
-                    weight for weight in weights if not self._step_rows(group, weight)
-                ]
+                group["params"] = self._step_rows(group, weights)
             if any(group["params"] for group in groups):
                 self.optimizer.step()
         finally:
             for group, weights in zip(groups, every, strict=True):
                 group["params"] = weights
 
-    def _step_rows(self, group: dict[str, Any], weight: Tensor) -> bool:
-        """False if the weight is left to torch."""
-        update = row_update_for(type(self.optimizer), group, weight)
-        if update is None or weight.grad is None:
-            return False
-        gradient = coalesced(weight.grad)
-        rows, values = gradient.indices()[0], gradient.values()
-        state = {} if type(self.optimizer) is torch.optim.SGD else self.optimizer.state[weight]
-        with self._changing(weight, rows):
-            update(group, state, weight.detach(), rows, -values if group["maximize"] else values)
-        return True
+    def _step_rows(self, group: dict[str, Any], weights: list[Tensor]) -> list[Tensor]:
+        """Gives the weights that are left to torch."""
+        kind, tables, left = type(self.optimizer), [], []
+        with contextlib.ExitStack() as changing:
+            for weight in weights:
+                if weight.grad is None or not is_updated_by_rows(kind, group, weight):
+                    left.append(weight)
+                    continue
+                gradient = coalesced(weight.grad)
+                rows, values = gradient.indices()[0], gradient.values()
+                state = {} if kind is torch.optim.SGD else self.optimizer.state[weight]
+                changing.enter_context(self._changing(weight, rows))
+                tables.append(TableGradient(weight.detach(), state, rows, values))
+            update_rows(kind, group, tables)
+        return left
 
     def _take(self, group: Group) -> dict[str, Any]:
         own = {

@@ -38,6 +38,8 @@ class TrainingStep:
             part for _, part in named_parts(weights.modules) if getattr(part, "sparse", False)
         )
         sparse = {id(weight) for table in tables for weight in table.parameters()}
+        self._has_tables = any(id(weight) in sparse for weight in self._parameters.values())
+        self._at_once = 0
         self._halves = {
             name: weight
             for name, weight in self._parameters.items()
@@ -59,7 +61,7 @@ class TrainingStep:
         """Whichever message of a step comes first begins it."""
         if run != self._run:
             self._run, self._steps_before, self._squares_so_far = run, steps_before, []
-            self._finished_stages, self._stuck = 0, {}
+            self._finished_stages, self._at_once, self._stuck = 0, 0, {}
             self._drop_gradients()
             self._versions_before = list(map(compat.version_of, self._all_parameters))
             self._overflows_before = self._overflows()
@@ -79,10 +81,15 @@ class TrainingStep:
         return self._finished_stages
 
     def measure(self, run: int, steps_before: int, at_once: int = 0) -> float:
-        """The sum of the squares of this step's gradients. Raises if they cannot be applied."""
+        """The sum of the squares of this step's gradients. Raises if they cannot be applied.
+
+        Other workers do this and the update at the same time, so each keeps to its share of the
+        cores. Tables, which are most of that work, get the threads of a stage that has `at_once`.
+        """
         self.begin(run, steps_before)
         self._optimizers.check_schedule(steps_before)
-        self._context.choose_threads(is_inference=False, at_once=at_once)
+        self._at_once = at_once * self._has_tables
+        self._context.choose_threads(is_inference=False, at_once=self._at_once)
         squares = [self._squares(name, weight) for name, weight in self._parameters.items()]
         return sum(numbers_in(chain(self._squares_so_far, *squares)))
 
@@ -97,7 +104,7 @@ class TrainingStep:
         self.begin(run, steps_before)
         if gradient_scale is None:
             self._drop_gradients()
-        self._context.choose_threads(is_inference=False)
+        self._context.choose_threads(is_inference=False, at_once=self._at_once)
         gradients = {
             n: weight.grad for n, weight in self._parameters.items() if weight.grad is not None
         }
