@@ -163,7 +163,7 @@ class BatchRunner:
         if isinstance(result, Exception) and not isinstance(result, ModuleError | InputError):
             raise result
         if not isinstance(result, Exception) and split_rows(result, [count]) is not None:
-            yield Computed(rows.numbers, result)
+            yield Computed(rows.numbers, self._pipeline.in_stated_types(result))
         elif count > 1:
             for half in rows.halves():
                 yield from self._settled(half, self._compute(half))

@@ -47,7 +47,7 @@ class RunInMemory:
 
     def compute(self, pipeline: Pipeline, after_batch: Callable[[], None]) -> None:
         if self._batch_size is None:
-            self.outputs = pipeline.submit(self._inputs).result()
+            self.outputs = pipeline.in_stated_types(pipeline.submit(self._inputs).result())
             return
         numbers, parts = [], []
         for result in BatchRunner(pipeline, self._batch_size).run(self._dataset):

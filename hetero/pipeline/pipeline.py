@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 
 from hetero import compat
-from hetero.adapters import adapt
 from hetero.data.batches import Batch
 from hetero.data.writing import check_writable
 from hetero.errors import SpecError
-from hetero.modules import Blueprint, resolve
+from hetero.modules import resolve
 from hetero.pipeline.identity import pinned
 from hetero.pipeline.planning import Planner, SpecSource
 from hetero.pipeline.requests import Requests
@@ -30,6 +29,7 @@ from hetero.pipeline.running.inference import Inference
 from hetero.pipeline.setup import PipelineSetup
 from hetero.pipeline.state.load_warnings import warn_of_untrained_weights
 from hetero.pipeline.state.manager import StateManager
+from hetero.pipeline.stated_types import StatedTypes
 from hetero.pipeline.training.custom_loop import CustomLoop
 from hetero.pipeline.training.step import Trainer, randomness
 from hetero.runtime.autograd import OnWorkers
@@ -55,7 +55,7 @@ class Pipeline(OnWorkers):
     """Its weights live in the actors, so `parameters()` is empty; `state_dict()` fetches them.
 
     Any thread may call it. Close it, or use it as a context manager. `driver`, `state_manager`,
-    `requests`, `rows` and `custom_loop` are for hetero's own tools.
+    `requests`, `rows`, `custom_loop` and `in_stated_types` are for hetero's own tools.
 
     Args:
         spec: a dict, the path of a YAML or JSON file, or a `PipelineSpec`.
@@ -108,7 +108,7 @@ class Pipeline(OnWorkers):
         if not in_process:
             deployment.check_fits_here(address)
         self.blueprint = planner.checked_blueprint()
-        self._served_types = _types_without_autocast(self.blueprint)
+        self.in_stated_types = StatedTypes(self.blueprint)
         self._timeout = NO_TIMEOUT if in_process else timeout
         self._retry = retry
         self._forwards_in_training = itertools.count()
@@ -259,16 +259,14 @@ class Pipeline(OnWorkers):
 
         The server has checked the inputs. The deadline counts from `since`, by `time.monotonic()`.
         """
-        if self._served_types:
-            on_end = partial(self._end_in_served_types, on_end)
+        if self.in_stated_types.lowered:
+            on_end = partial(self._end_in_stated_types, on_end)
         run = self._inference.run_for(inputs, outputs, Deadline(self._timeout, since))
         self.driver.on_loop.submit(run, on_end)
         return partial(self.driver.on_loop.withdraw, run)
 
-    def _end_in_served_types(self, on_end: Ending, results: Any, error: Any) -> None:
-        for name in self._served_types.keys() & (results or ()):
-            results[name] = adapt(results[name], None, self._served_types[name], strict=False)
-        on_end(results, error)
+    def _end_in_stated_types(self, on_end: Ending, results: Any, error: Any) -> None:
+        on_end(self.in_stated_types(results), error)
 
     def submit_gradients(
         self,
@@ -382,12 +380,3 @@ class Pipeline(OnWorkers):
 
     def _deadline(self, timeout: float | None) -> Deadline:
         return Deadline(self._timeout if timeout is None else timeout)
-
-
-def _types_without_autocast(blueprint: Blueprint) -> dict[str, torch.dtype]:
-    """Of the outputs that it may lower. A server keeps to these, which its metadata states."""
-    spec = blueprint.spec
-    lowered = [name for name in spec.outputs if spec.autocast_types([name])]
-    known = blueprint.outputs() if lowered else {}
-    types = {name: getattr(torch, known[name][0] or spec.dtype, None) for name in lowered}
-    return {name: dtype for name, dtype in types.items() if dtype and dtype.is_floating_point}

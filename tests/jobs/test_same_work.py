@@ -151,6 +151,17 @@ def test_training_refuses_another_model_and_tells_of_edited_code(command):
     assert command(f"{TRAIN} --epochs 2").result["new_steps"] == 0
 
 
+def test_training_goes_on_under_autocast_and_a_jobs_file_keeps_its_types(command):
+    assert command(TRAIN).status == 0
+    edit("s.yaml", "loss:", "autocast: float16\nloss:")
+    linear = "{name: g, type: Linear, args: {in_features: 1, out_features: 1}, inputs: x}"
+    resumed = command(f"{TRAIN} --epochs 3")
+    assert resumed.result["step"] == 3 and "note: the autocast or quantize" in resumed.stderr
+    edit("s.yaml", "outputs: [y]", f"  - {linear}\noutputs: [g]")
+    assert command(RUN.replace("jsonl", "safetensors")).status == 0
+    assert load_file("o.safetensors")["g"].dtype is torch.float32
+
+
 def test_training_refuses_other_initial_weights_but_does_not_need_its_own(command):
     for value in (1.0, 2.0):
         save_file({"y.weight": torch.full((1, 1), value), "y.bias": torch.zeros(1)}, f"w{value}")

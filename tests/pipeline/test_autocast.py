@@ -159,6 +159,24 @@ def test_the_scale_survives_a_lost_worker_and_a_checkpoint(ray_cluster, monkeypa
         assert_close(weights_of(pipeline), weights_of(plain), **EXACTLY)
 
 
+def test_the_scale_lies_in_a_snapshot_of_changed_rows():
+    table = {"num_embeddings": 9, "embedding_dim": 4, "sparse": True}
+    spec = spec_of(a={"type": "Embedding", "args": table, "shards": 2}, autocast="float16")
+    spec["inputs"]["x"], spec["optimizer"] = {"dtype": "int64"}, "Adagrad"
+    batch, results = {"x": torch.arange(16) % 7, "y": 100 * X}, []
+    for is_undone in (False, True):
+        with hetero.Pipeline(spec, in_process=True) as pipeline:
+            for step in range(9):
+                result = pipeline.train_step(batch)
+                if is_undone and step == 1:
+                    pipeline.state_manager.settle()
+                if is_undone and step == 2:
+                    pipeline.driver.supervisor.exclusively(pipeline.driver.supervisor.undo)
+            results.append([result, weights_of(pipeline)])
+    assert result["loss_scale"] < 2**14 and not result["skipped"]
+    assert_close(*results, **EXACTLY)
+
+
 def test_it_changes_results_but_not_the_model(tmp_path):
     specs = spec_of(), spec_of(autocast="float16"), spec_of(a={"quantize": "int8"})
     plain, *others = (identity_of_spec(load_spec(spec)) for spec in specs)
