@@ -1,14 +1,29 @@
 """Modules for the tests of `compile`, and a back end that takes no time."""
 
+import logging
 import time
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
+from hetero.worker.compiling import compat
 
-def cheap_back_end(graph, inputs, options):
-    return graph.forward
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Those that were compiled, by a back end that runs them as they are."""
+    found = []
+
+    def back_end(graph, inputs, options):
+        found.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(compat, "compile_graph", back_end)
+    # Or pytest would listen to it, and torch would take the time to describe all that it traces.
+    monkeypatch.setattr("torch._logging._internal.trace_log", logging.Logger("unheard"))
+    return found
 
 
 class Block(nn.Module):
@@ -40,7 +55,13 @@ class Counting(nn.Module):
 
     def forward(self, x):
         self.calls += 1
-        return x * [1, 2, 3, 4, 5][self.calls]
+        return x * [1, 2, 3, 4, 5, 6][self.calls]
+
+
+class Scaling(Counting):
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
 
 
 class Picky(nn.Module):
@@ -57,7 +78,6 @@ class SlowToCompile(nn.Module):
         super().__init__()
         self.linear = nn.Linear(4, 4)
         if not self.linear.weight.is_meta:
-            from hetero.worker.compiling import compat
 
             def back_end(graph, inputs, options):
                 time.sleep(seconds if torch.is_grad_enabled() else 0)

@@ -12,25 +12,15 @@ from hetero.errors import ModuleError, SpecError
 from hetero.pipeline.running.warm_up import warm_up
 from hetero.worker.compiling import compat, modules
 from tests.pipeline import compiled
+from tests.pipeline.compiled import graphs
+
+__all__ = ["graphs"]
 
 HERE = compiled.__name__
 IDS = {"ids": {"dtype": "int64", "shape": [-1, -1]}}
 ROWS = {"x": {"shape": [-1, 4]}}
 SQUARE = {"type": "Linear", "args": {"in_features": 4, "out_features": 4}}
 TAGGER = {"type": f"{HERE}:Tagger"}
-
-
-@pytest.fixture
-def graphs(monkeypatch):
-    """Those that were compiled, by a back end that runs them as they are."""
-    found = []
-
-    def back_end(graph, inputs, options):
-        found.append(graph)
-        return compiled.cheap_back_end(graph, inputs, options)
-
-    monkeypatch.setattr(compat, "compile_graph", back_end)
-    return found
 
 
 def start(module, inputs=ROWS, compile=True, trains=False, **fields):
@@ -82,14 +72,21 @@ def test_after_a_warm_up_no_size_compiles_again(graphs):
 
 
 def test_a_warm_up_leaves_no_trace_and_the_limit_is_an_error(graphs, monkeypatch):
-    monkeypatch.setattr(modules, "MOST_COMPILATIONS", 4)
+    monkeypatch.setattr(modules, "MOST_COMPILATIONS", 5)
     x = torch.ones(2, 4)
     with start({"type": f"{HERE}:Counting"}) as pipeline:
         warm_up(pipeline.driver, pipeline.requests)
-        assert_close(infer(pipeline, x=x), x * 2)
-        assert_close(infer(pipeline, x=x), x * 3)
-        with pytest.raises(ModuleError, match=r"module 'y'.*compiled 4 times.*remove its"):
+        for factor in (2, 3, 4):  # as the warm-up compiled them
+            assert_close(infer(pipeline, x=x), x * factor)
+        with pytest.raises(ModuleError, match=r"module 'y'.*compiled 5 times.*remove its"):
             infer(pipeline, x=x)
+
+
+def test_a_counter_does_not_compile_for_each_value(graphs):
+    with start({"type": f"{HERE}:Scaling"}) as pipeline:
+        for calls in range(1, 8):
+            assert_close(infer(pipeline, x=torch.ones(2, 4)), torch.full((2, 4), float(calls)))
+    assert len(graphs) <= 3
 
 
 def test_a_function_may_break_its_graph(graphs):
@@ -145,3 +142,12 @@ def test_with_inductor_new_weights_take_effect_and_bad_ids_are_refused(monkeypat
         for bad in (-1, 10):
             with pytest.raises(ModuleError, match=f"id {bad} is out of range in row 0"):
                 infer(pipeline, x=torch.full((3, 5), -bad))
+
+
+def test_with_inductor_a_tables_gradient_has_torchs_own_bits():
+    table = {"num_embeddings": 10, "embedding_dim": 64, "padding_idx": -1}
+    ids, gradient = torch.randint(10, (200, 50)), torch.randn(200, 50, 64)
+    with both({"type": "Embedding", "args": table}, IDS) as (fast, plain):
+        for pipeline in (fast, plain):
+            pipeline(ids=ids)["y"].backward(gradient)
+        assert_close(fast.gradients(), plain.gradients(), atol=0, rtol=0)

@@ -18,7 +18,7 @@ from hetero.worker.rehearsal import NOT_COMPILED, Rehearsal
 logger = logging.getLogger(__name__)
 
 # Rows, and any other free size. torch compiles a size of 1 apart from all others.
-_SIZES = (3, 24), (5, 40), (1, 24), (1, 40)
+_SIZES = (3, 24), (5, 40), (4, 32), (1, 24), (1, 40)
 
 
 class _RoutedRun(ForwardRun):
@@ -94,7 +94,9 @@ def _made_up(spec: PipelineSpec, wanted: tuple[str, ...], rows: int, other: int)
     for name, shape in made_up_shapes(spec, rows, other).items():
         if name in spec.needed(wanted):
             if (dtype := spec.inputs[name].dtype) == "string":
-                inputs[name] = [" ".join(["a"] * (other + row)) for row in range(shape[0])]
+                # An even number of texts has one length, for which a model may drop its mask.
+                lengths = [other + row * (rows % 2) for row in range(shape[0])]
+                inputs[name] = [" ".join(["a"] * length) for length in lengths]
             else:
                 inputs[name] = torch.ones(shape, dtype=getattr(torch, dtype))
     return inputs

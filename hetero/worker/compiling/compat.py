@@ -1,10 +1,9 @@
 """The private names of torch's compiler that hetero uses. See `hetero.compat`."""
 
-import contextlib
 import threading
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any
 
@@ -24,17 +23,18 @@ options_of_mode = _inductor.list_mode_options
 _NO_LIMIT = 1 << 30  # dynamo counts for all modules together, and at its limit stops compiling
 
 
-@contextlib.contextmanager
-def compiler_settings(freezes: bool) -> Iterator[None]:
-    """Around each call of a compiled function, since any may compile."""
-    with (
+def compiler_settings(freezes: bool) -> tuple[Any, Any, Any]:
+    """Contexts for each call of a compiled function, since any may compile. Keep them."""
+    return (
         _dynamo.config.patch(
-            recompile_limit=_NO_LIMIT, accumulated_recompile_limit=_NO_LIMIT, suppress_errors=False
+            recompile_limit=_NO_LIMIT,
+            accumulated_recompile_limit=_NO_LIMIT,
+            suppress_errors=False,
+            allow_unspec_int_on_nn_module=True,  # a counter compiles twice, not for each value
         ),
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         inductor_config.patch(freezing=freezes),
-    ):
-        yield
+    )
 
 
 def compile_graph(

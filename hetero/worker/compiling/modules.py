@@ -94,13 +94,18 @@ class _Graphs:
 
     def __init__(self, compiler: Compiler, freezes: bool) -> None:
         mode = compiler.spec.compile
-        self.freezes = freezes
+        self._settings = compat.compiler_settings(freezes)
         self.built = self.runs = self.compilations = 0
         self._is_on_gpu = compiler.context.is_on_gpu
         self._options = compat.options_of_mode(mode if isinstance(mode, str) else "default")
         # dynamo keeps graphs on the code object, and the sizes that it has seen by the code's name.
         self.code = _call.__code__.replace(co_name=f"call_{id(self)}")
-        self.call = torch.compile(FunctionType(self.code, globals()), backend=self._build)
+        self._compiled = torch.compile(FunctionType(self.code, globals()), backend=self._build)
+
+    def call(self, *arguments: Any) -> Any:
+        tracing, shapes, lowering = self._settings
+        with tracing, shapes, lowering:
+            return self._compiled(*arguments)
 
     def _build(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if self.compilations >= MOST_COMPILATIONS:
@@ -162,8 +167,7 @@ class _Forward:
         graphs = self._choose_graphs()
         built, runs = graphs.built, graphs.runs
         try:
-            with compat.compiler_settings(graphs.freezes):
-                result = graphs.call(self._eager, args, kwargs)
+            result = graphs.call(self._eager, args, kwargs)
         except compat.CompilerError as error:
             refusal = self._refusal(graphs, error)
         except Exception as error:
