@@ -108,8 +108,8 @@ def test_weights_are_read_and_written_in_pieces_that_cut_rows(shape, is_transpos
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("width", [WIDTH, 21])
-@pytest.mark.parametrize("rows", [(), (0,), (1,), (2, 3), (50,)])
+@pytest.mark.parametrize("width", [WIDTH, 21, 1])
+@pytest.mark.parametrize("rows", [(), (0,), (1,), (2, 3), (50,), (70,)])
 def test_every_kernel_gives_plain_torchs_product(dtype, width, rows, monkeypatch):
     monkeypatch.setattr(products, "_CACHED_ELEMENTS", 300)
     monkeypatch.setattr(products, "_MOST_ELEMENTS", 500)
@@ -123,13 +123,27 @@ def test_every_kernel_gives_plain_torchs_product(dtype, width, rows, monkeypatch
     assert_close(ours.bias.grad, plain.bias.grad, rtol=near, atol=near * 10)
 
 
+@pytest.mark.parametrize("has_integer_kernel", [False, True])
+@pytest.mark.parametrize("outputs", [1, 30])
+def test_rows_of_any_size_stay_apart_and_exact(has_integer_kernel, outputs, monkeypatch):
+    monkeypatch.setattr(products.compat, "is_int_mm_fast", lambda: has_integer_kernel)
+    torch.manual_seed(0)
+    values, scale = quantize(torch.randn(outputs, WIDTH))
+    x = torch.randn(WIDTH, 6).T * torch.tensor([0, 1e-20, 1, 1, 1e20, torch.nan])[:, None]
+    x[2, 0] = 1e4
+    found = products.linear(x, values, scale, None)
+    expected = x.double() @ dequantize(values, scale).double().T
+    assert ((found - expected)[:5].abs() <= 1e-5 * x[:5].double().norm(dim=1, keepdim=True)).all()
+    assert found[5].isnan().all()
+
+
 def test_autocast_and_second_derivatives():
     torch.manual_seed(0)
     plain = nn.Linear(WIDTH, 8)
     ours = in_8_bits(copy.deepcopy(plain))
     plain.load_state_dict(ours.state_dict())
     with torch.autocast("cpu", torch.bfloat16):
-        for rows in (1, 50):
+        for rows in (1, 50, 70):
             assert_same_with_gradients(ours, plain, torch.randn(rows, WIDTH), rtol=0.02, atol=0.02)
     x = torch.randn(2, 3, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradgradcheck(in_8_bits(nn.Linear(3, 2).double()), x)

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hetero.modules.int8.compat import int8_weight_mm
+from hetero.modules.int8 import compat
 from hetero.modules.int8.weights import dequantize
 
-_FEW_ROWS = 16  # up to which reading the weights is most of a product's cost
+_FEW_ROWS = 64  # up to which reading the weights is most of a product's cost
 _CACHED_ELEMENTS = 1 << 18  # as floats, these stay in a core's cache
-_MOST_ELEMENTS = 1 << 24  # that are ever dequantized at once
+_MOST_ELEMENTS = 1 << 22  # that a forward dequantizes at once
+_MOST_TERMS = 1 << 16  # whose sum is sure to fit 32 bits
+_BASE = 254  # what rounding leaves, times this, lies within ±127
 
 
 def linear(
@@ -51,26 +53,34 @@ def _product(
 
 
 def _forward(x: Tensor, values: Tensor, scale: Tensor) -> Tensor:
-    width = values.shape[1]
-    if x.is_cpu and 0 < len(x) <= _FEW_ROWS:
-        # The kernel is vectorized for bfloat16 alone, and reads whole, aligned vectors.
-        if x.dtype is torch.bfloat16 and width % 16 == 0:
-            aligned = x.clone(memory_format=torch.contiguous_format)
-            return int8_weight_mm(aligned, values, scale.to(x.dtype))
-        if x.dtype.itemsize > 2:  # else the sums could overflow before they are scaled
-            blocks = values.split(max(_CACHED_ELEMENTS // width, 1))
-            return _joined([functional.linear(x, block.to(x.dtype)) for block in blocks]) * scale
-    count = max(_MOST_ELEMENTS // width, 1)
+    rows, width = x.shape
+    has_few_rows = x.is_cpu and 0 < rows <= _FEW_ROWS
+    # This kernel is vectorized for bfloat16 alone, and reads whole, aligned vectors.
+    if has_few_rows and rows <= _FEW_ROWS // 4 and x.dtype is torch.bfloat16 and width % 16 == 0:
+        aligned = x.clone(memory_format=torch.contiguous_format)
+        return compat.int8_weight_mm(aligned, values, scale.to(x.dtype))
+    if has_few_rows and x.itemsize <= 4 and 1 < width <= _MOST_TERMS and compat.is_int_mm_fast():
+        return _by_digits(x.float(), values).mul_(scale).to(x.dtype)
+    count = max((_CACHED_ELEMENTS if has_few_rows else _MOST_ELEMENTS) // width, 1)
     pairs = zip(values.split(count), scale.split(count), strict=True)
-    return _joined([functional.linear(x, dequantize(*pair).to(x.dtype)) for pair in pairs])
+    columns = [functional.linear(x, dequantize(*pair).to(x.dtype)) for pair in pairs]
+    return columns[0] if len(columns) == 1 else torch.cat(columns, 1)
+
+
+def _by_digits(x: Tensor, values: Tensor) -> Tensor:
+    """In integers. Three 8-bit digits hold a row as exactly as float32 holds its largest number."""
+    step = x.abs().amax(1, keepdim=True).div_(127).clamp_(min=torch.finfo(x.dtype).tiny)
+    rest = x / step
+    high = rest.round()
+    middle = rest.sub_(high).mul_(_BASE).round()
+    low = rest.sub_(middle).mul_(_BASE).round_()
+    digits = torch.cat([high, middle, low]).to(torch.int8, memory_format=torch.contiguous_format)
+    high, middle, low = compat.int_mm(digits, values.T).float().chunk(3)
+    return high.add(middle, alpha=1 / _BASE).add_(low, alpha=_BASE**-2).mul_(step)
 
 
 def _backward(gradient: Tensor, values: Tensor, scale: Tensor) -> Tensor:
     return gradient @ dequantize(values, scale).to(gradient.dtype)
-
-
-def _joined(columns: list[Tensor]) -> Tensor:
-    return columns[0] if len(columns) == 1 else torch.cat(columns, 1)
 
 
 def _like_product(
