@@ -303,7 +303,7 @@ class Tuner:
         except HeteroError as failure:
             self._tell(f"{change.words}: failed: {failure}")
             return False
-        rate, verdict = statistics.median(rates), "kept" if is_faster else "no clear gain"
+        rate, verdict = statistics.median(rates), "kept" if is_faster else "not kept"
         self._tell(f"{change.words}: {rate:,.1f} rows/s{with_error}; {verdict}")
         if is_faster:
             self._best = Outcome(draft, best.before, rates[0], rate, error)
