@@ -113,7 +113,9 @@ def export(model: Model, engine: str, rows: list[Any], folder: Path) -> None:
     names, plain = ["first", "mask"][: len(inputs)], str(folder / "float32.onnx")
     free = {0: "rows", 1: "tokens"} if model.max_length else {0: "rows"}
     axes = dict.fromkeys(names, free)
-    torch.onnx.export(network, inputs, plain, input_names=names, dynamic_axes=axes, dynamo=False)
+    network.model.set_attn_implementation("eager")  # the form that ONNX Runtime can fuse
+    options = {"input_names": names, "dynamic_axes": axes, "opset_version": 17, "dynamo": False}
+    torch.onnx.export(network, inputs, plain, **options)
     optimizer.optimize_model(plain, opt_level=0).save_model_to_file(str(folder / "fused.onnx"))
     quantization.quantize_dynamic(
         plain, folder / "int8.onnx", op_types_to_quantize=["MatMul"], per_channel=True
