@@ -56,7 +56,7 @@ from hetero.jobs.run_job import JobOptions, RunJob
 LEAST_COSINE, TARGET = 0.999, 1.3
 BATCH, OTHER_BATCHES, SERVED_BATCHES = 16, (4, 8, 32), (1, 4)
 BLOCK = max(OTHER_BATCHES)
-ROWS = {"minilm": 640, "distilbert": 192, "resnet": 64}
+ROWS = {"minilm": 1024, "distilbert": 384, "resnet": 160}
 
 Turn = Callable[[], tuple[float, Tensor]]
 """Gives the seconds for all the rows, and their results."""
