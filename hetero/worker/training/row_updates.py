@@ -16,7 +16,6 @@ from torch import Tensor
 Settings = dict[str, Any]
 
 _LEFT_TO_TORCH = ("momentum", "weight_decay", "fused", "differentiable")
-_WIDEST = torch.complex128
 
 
 class TableGradient(NamedTuple):
@@ -70,23 +69,10 @@ class _Rows:
 
     def write(self, matrix: Tensor, entry: str | None = None) -> None:
         for (table, state, rows, _), part in self._parts_of(matrix):
-            _scatter(state[entry] if entry else table, rows, part)
+            (state[entry] if entry else table).index_copy_(0, rows, part)
 
     def _parts_of(self, matrix: Tensor) -> Iterable[tuple[TableGradient, Tensor]]:
         return zip(self._gradients, matrix.split(self._counts), strict=True)
-
-
-def _scatter(target: Tensor, rows: Tensor, values: Tensor) -> None:
-    """On the CPU torch copies element by element, so it is given the widest that there are."""
-    if target.is_cpu and len(rows) and _has_wide_rows(target):
-        target, values = target.view(_WIDEST), values.view(_WIDEST)
-    target.index_copy_(0, rows, values)
-
-
-def _has_wide_rows(table: Tensor) -> bool:
-    sizes = table.shape[-1] * table.itemsize, table.storage_offset() * table.itemsize
-    is_plain = table.dim() == 2 and table.is_contiguous()
-    return is_plain and not any(size % _WIDEST.itemsize for size in (*sizes, table.data_ptr()))
 
 
 def _sgd(settings: Settings, rows: _Rows, gradient: Tensor) -> None:
