@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import hetero
 
-WIDTH, ROWS, TABLES = 32, 500, ("users", "films", "shops")
+WIDTH, ROWS, TABLES = 32, 5000, ("users", "films", "shops")
 
 
 def linear(name):
@@ -81,10 +81,10 @@ def test_the_tables_update_is_torchs(ray_cluster, device):
     torch.manual_seed(0)
     plain = nn.ModuleDict({name: nn.Embedding(**args) for name in TABLES}).to(device, torch.float64)
     optimizers = [getattr(torch.optim, kinds[name])(plain[name].parameters()) for name in TABLES]
-    with hetero.Pipeline(spec, in_process=device == "cpu") as pipeline:
+    with hetero.Pipeline(spec) as pipeline:
         plain.load_state_dict(pipeline.state_dict())
         for _ in range(3):
-            batch = {name: torch.randint(ROWS, (300,)) for name in spec["inputs"]}
+            batch = {name: torch.randint(ROWS, (2000,)) for name in spec["inputs"]}
             users, films, shops = (plain[name](batch[f"{name}_ids"].to(device)) for name in TABLES)
             plain.zero_grad()
             nn.functional.mse_loss(users * films, shops).backward()

@@ -1,6 +1,7 @@
 """Updates by rows, snapshots of changed rows, and schedules: each against plain torch."""
 
 import copy
+import threading
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from hetero.worker.state.changed_rows import ChangedRows
 from hetero.worker.state.weights import Weights
 from hetero.worker.training.lr_schedule import Schedule
 from hetero.worker.training.optimizers import Optimizers
+from hetero.worker.training.table_threads import side_by_side
 
 
 class Learner:
@@ -66,9 +68,30 @@ def test_an_update_is_torchs(kind, args, dtype):
             assert_close(state[f"table.weight/{entry}"], value)
 
 
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    assert torch.get_num_threads() == 2
+    torch.set_num_threads(before)
+
+
+def test_an_error_on_any_thread_is_raised(two_threads):
+    both = threading.Barrier(2, timeout=30)
+
+    def job():
+        both.wait()
+        if threading.current_thread().name.startswith("hetero-tables"):
+            raise MemoryError
+
+    with pytest.raises(MemoryError):
+        side_by_side([job, job])
+
+
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 @pytest.mark.parametrize("kind", ["SGD", "Adagrad", "SparseAdam"])
-def test_tables_that_are_updated_together_get_torchs_very_bits(kind):
+def test_tables_that_are_updated_together_get_torchs_very_bits(kind, two_threads):
     torch.manual_seed(0)
     widths = enumerate([32, 32, 5, 32, 5, 8])
     own = nn.ModuleDict({f"t{n}": nn.Embedding(3000, width, sparse=True) for n, width in widths})
@@ -85,7 +108,7 @@ def test_tables_that_are_updated_together_get_torchs_very_bits(kind):
             gradient = torch.randn(count, own[name].embedding_dim)
             own[name](ids).backward(gradient)
             plain[name](ids).backward(gradient)
-        optimizers.update(specs, step)
+        optimizers.update(specs, step, side_by_side)
         oracle.step()
     assert_close(own.state_dict(), plain.state_dict(), rtol=0, atol=0)
 

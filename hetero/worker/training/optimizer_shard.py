@@ -17,7 +17,8 @@ from hetero.modules.sparse import coalesced
 from hetero.storage.packing import pack
 from hetero.worker.context import WorkerContext
 from hetero.worker.state.weights import norm_of, numbers_in
-from hetero.worker.training.row_updates import TableGradient, is_updated_by_rows, update_rows
+from hetero.worker.training.row_updates import row_update_for
+from hetero.worker.training.table_threads import RunJobs, one_by_one
 
 ChangingRows = Callable[[Tensor, Tensor], contextlib.AbstractContextManager[None]]
 """Wraps each update of some rows of a table."""
@@ -74,10 +75,12 @@ class OptimizerShard:
             for old, now in zip(before, groups, strict=True)
         ]
 
-    def step_only(self, parameters: list[Tensor], settings: Mapping[str, Any]) -> None:
+    def step_only(
+        self, parameters: list[Tensor], settings: Mapping[str, Any], run_jobs: RunJobs = one_by_one
+    ) -> None:
         """For a shard of one group, whose `settings` a schedule may have changed."""
         self.optimizer.param_groups[0].update(settings)
-        self._step([parameters])
+        self._step([parameters], run_jobs)
 
     def check(self) -> None:
         """Does nothing, but as a `ShardCall` it raises wherever a `step` would for lost state."""
@@ -113,33 +116,37 @@ class OptimizerShard:
         } | copy.deepcopy(_of_no_weight(state))
         self.optimizer.load_state_dict(whole)
 
-    def _step(self, chosen: Sequence[list[Tensor]]) -> None:
+    def _step(self, chosen: Sequence[list[Tensor]], run_jobs: RunJobs = one_by_one) -> None:
         """These weights of each group: tables by their rows, and the others as torch does."""
         groups = self.optimizer.param_groups
         every = [group["params"] for group in groups]
         try:
             for group, weights in zip(groups, chosen, strict=True):
-                group["params"] = self._step_rows(group, weights)
+                group["params"] = self._step_rows(group, weights, run_jobs)
             if any(group["params"] for group in groups):
                 self.optimizer.step()
         finally:
             for group, weights in zip(groups, every, strict=True):
                 group["params"] = weights
 
-    def _step_rows(self, group: dict[str, Any], weights: list[Tensor]) -> list[Tensor]:
+    def _step_rows(
+        self, group: dict[str, Any], weights: list[Tensor], run_jobs: RunJobs
+    ) -> list[Tensor]:
         """Gives the weights that are left to torch."""
-        kind, tables, left = type(self.optimizer), [], []
+        kind, jobs, left = type(self.optimizer), [], []
         with contextlib.ExitStack() as changing:
             for weight in weights:
-                if weight.grad is None or not is_updated_by_rows(kind, group, weight):
+                update = row_update_for(kind, group, weight)
+                if update is None or weight.grad is None:
                     left.append(weight)
                     continue
                 gradient = coalesced(weight.grad)
                 rows, values = gradient.indices()[0], gradient.values()
                 state = {} if kind is torch.optim.SGD else self.optimizer.state[weight]
                 changing.enter_context(self._changing(weight, rows))
-                tables.append(TableGradient(weight.detach(), state, rows, values))
-            update_rows(kind, group, tables)
+                values = -values if group["maximize"] else values
+                jobs.append(partial(update, group, state, weight.detach(), rows, values))
+            run_jobs(jobs)
         return left
 
     def _take(self, group: Group) -> dict[str, Any]:

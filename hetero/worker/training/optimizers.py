@@ -14,6 +14,7 @@ from hetero.storage.state_dicts import ChunkedStateDict, TensorInfo
 from hetero.worker.state.changed_rows import ChangedRows
 from hetero.worker.training.lr_schedule import Schedule
 from hetero.worker.training.optimizer_shard import Group, OptimizerShard
+from hetero.worker.training.table_threads import RunJobs, one_by_one
 
 _TRIAL_STEPS = 30  # after which a momentum of 0.9 has nearly its full effect
 
@@ -117,11 +118,11 @@ class Optimizers:
         for optimizer in self._optimizers:
             optimizer.settings_at(step)
 
-    def update(self, names: Collection[str], step: int) -> None:
+    def update(self, names: Collection[str], step: int, run_jobs: RunJobs = one_by_one) -> None:
         """Apply these weights' gradients, as the step that follows `step` others."""
         for optimizer in self._optimizers:
             if own := [weight for name, weight in optimizer.parameters.items() if name in names]:
-                optimizer.shard.step_only(own, optimizer.settings_at(step))
+                optimizer.shard.step_only(own, optimizer.settings_at(step), run_jobs)
 
     def is_rounded_away(self, name: str, gradient: Tensor) -> bool | None:
         """Whether this gradient's update is too small for the weight's type. None if it is nil."""

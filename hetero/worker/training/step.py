@@ -1,7 +1,8 @@
 """A worker's part in a training step: gather gradients, then update, or leave no trace."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from itertools import chain
 
 import torch
@@ -18,9 +19,11 @@ from hetero.worker.context import WorkerContext
 from hetero.worker.state.module_state import named_parts
 from hetero.worker.state.weights import norm_of, numbers_in
 from hetero.worker.training.optimizers import Optimizers
+from hetero.worker.training.table_threads import Job, RunJobs, one_by_one, side_by_side
 
 _TAKE_SPARSE_GRADIENTS = ("SGD", "Adagrad", "SparseAdam")
 MOST_BLAS_ELEMENTS = 2**30  # BLAS counts them in 32 bits
+LEAST_SHARED_ELEMENTS = 2**16  # with fewer, waking a thread takes as long as the work
 
 
 class TrainingStep:
@@ -38,7 +41,7 @@ class TrainingStep:
             part for _, part in named_parts(weights.modules) if getattr(part, "sparse", False)
         )
         sparse = {id(weight) for table in tables for weight in table.parameters()}
-        self._has_tables = any(id(weight) in sparse for weight in self._parameters.values())
+        self._tables = [weight for weight in self._parameters.values() if id(weight) in sparse]
         self._at_once = 0
         self._halves = {
             name: weight
@@ -83,13 +86,13 @@ class TrainingStep:
     def measure(self, run: int, steps_before: int, at_once: int = 0) -> float:
         """The sum of the squares of this step's gradients. Raises if they cannot be applied.
 
-        Other workers do this and the update at the same time, so each keeps to its share of the
-        cores. Tables, which are most of that work, get the threads of a stage that has `at_once`.
+        Tables get the threads of a stage that has `at_once`, here and in the update.
         """
         self.begin(run, steps_before)
         self._optimizers.check_schedule(steps_before)
-        self._at_once = at_once * self._has_tables
-        self._context.choose_threads(is_inference=False, at_once=self._at_once)
+        self._context.choose_threads(is_inference=False)  # all workers do this at once
+        self._at_once = at_once
+        self._run_table_jobs([partial(_sum_gradient, table) for table in self._tables])
         squares = [self._squares(name, weight) for name, weight in self._parameters.items()]
         return sum(numbers_in(chain(self._squares_so_far, *squares)))
 
@@ -104,14 +107,14 @@ class TrainingStep:
         self.begin(run, steps_before)
         if gradient_scale is None:
             self._drop_gradients()
-        self._context.choose_threads(is_inference=False, at_once=self._at_once)
+        self._context.choose_threads(is_inference=False)
         gradients = {
             n: weight.grad for n, weight in self._parameters.items() if weight.grad is not None
         }
         if gradient_scale is not None and gradient_scale != 1:
             for name, gradient in gradients.items():
                 self._parameters[name].grad = _summed(gradient).mul_(gradient_scale)
-        self._update(gradients)
+        self._update(gradients, self._run_table_jobs)
         self._check_half_precision()
         self.forget()
 
@@ -183,9 +186,23 @@ class TrainingStep:
         elif is_stuck is not None:
             self._stuck = None
 
-    def _update(self, names: Collection[str]) -> None:
+    def _run_table_jobs(self, jobs: Sequence[Job]) -> None:
+        """Only an actor shares them out: the threads of a caller's process are the caller's."""
+        context = self._context
+        if not jobs or context.threads is None or context.is_on_gpu or self._has_few_rows():
+            one_by_one(jobs)
+            return
+        context.choose_threads(is_inference=False, at_once=self._at_once)
+        side_by_side(jobs)
+        context.choose_threads(is_inference=False)
+
+    def _has_few_rows(self) -> bool:
+        sparse = (t.grad for t in self._tables if t.grad is not None and t.grad.is_sparse)
+        return sum(compat.sparse_parts(grad)[1].numel() for grad in sparse) < LEAST_SHARED_ELEMENTS
+
+    def _update(self, names: Collection[str], run_jobs: RunJobs = one_by_one) -> None:
         with self._explaining_errors():
-            self._optimizers.update(names, self._steps_before)
+            self._optimizers.update(names, self._steps_before, run_jobs)
         for name in names:
             self._parameters[name].grad = None
 
@@ -220,6 +237,11 @@ class TrainingStep:
     def _drop_gradients(self) -> None:
         for parameter in self._parameters.values():
             parameter.grad = None
+
+
+def _sum_gradient(table: Tensor) -> None:
+    if table.grad is not None:
+        table.grad = _summed(table.grad)
 
 
 def _summed(gradient: Tensor) -> Tensor:
