@@ -29,6 +29,7 @@ from hetero.pipeline.running.inference import Inference
 from hetero.pipeline.setup import PipelineSetup
 from hetero.pipeline.state.load_warnings import warn_of_untrained_weights
 from hetero.pipeline.state.manager import StateManager
+from hetero.pipeline.stated_types import StatedTypes
 from hetero.pipeline.training.custom_loop import CustomLoop
 from hetero.pipeline.training.step import Trainer, randomness
 from hetero.runtime.autograd import OnWorkers
@@ -54,7 +55,7 @@ class Pipeline(OnWorkers):
     """Its weights live in the actors, so `parameters()` is empty; `state_dict()` fetches them.
 
     Any thread may call it. Close it, or use it as a context manager. `driver`, `state_manager`,
-    `requests`, `rows` and `custom_loop` are for hetero's own tools.
+    `requests`, `rows`, `custom_loop` and `in_stated_types` are for hetero's own tools.
 
     Args:
         spec: a dict, the path of a YAML or JSON file, or a `PipelineSpec`.
@@ -107,6 +108,7 @@ class Pipeline(OnWorkers):
         if not in_process:
             deployment.check_fits_here(address)
         self.blueprint = planner.checked_blueprint()
+        self.in_stated_types = StatedTypes(self.blueprint)
         self._timeout = NO_TIMEOUT if in_process else timeout
         self._retry = retry
         self._forwards_in_training = itertools.count()
@@ -257,9 +259,14 @@ class Pipeline(OnWorkers):
 
         The server has checked the inputs. The deadline counts from `since`, by `time.monotonic()`.
         """
+        if self.in_stated_types.lowered:
+            on_end = partial(self._end_in_stated_types, on_end)
         run = self._inference.run_for(inputs, outputs, Deadline(self._timeout, since))
         self.driver.on_loop.submit(run, on_end)
         return partial(self.driver.on_loop.withdraw, run)
+
+    def _end_in_stated_types(self, on_end: Ending, results: Any, error: Any) -> None:
+        on_end(self.in_stated_types(results), error)
 
     def submit_gradients(
         self,
@@ -286,6 +293,8 @@ class Pipeline(OnWorkers):
         A step that raises has changed nothing. One that meets the loss of a worker waits for the
         replacement and goes on. A `key` that was used before gives that step's answer again.
         Where micro-batches would change the gradient, the batch stays whole, and a `note` says why.
+        Under float16 autocast it also gives the `loss_scale`, and whether that was too high, so
+        that the update was `skipped`.
         """
         batch = self.requests.training_batch(inputs, micro_batches)
         return self._trainer.train_step(batch, micro_batches, key, self._deadline(timeout))

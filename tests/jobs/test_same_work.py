@@ -72,6 +72,7 @@ def column(name, key="y"):
         (("mine.py", "+ self.shift", "- self.shift"), "the code of module 'y'"),
         (("helping.py", "2", "3"), "the code of module 'y'"),
         (("shift", "0", "5"), "buffers or attributes"),
+        (("s.yaml", "loss:", "autocast: bfloat16\nloss:"), "autocast or quantize of module 'y'"),
         (("s.yaml", "loss:", "seed: 1\nloss:"), "the weights"),
         (("mine.py", "import os", "# a comment\nimport os"), None),
         (("s.yaml", '"mine:Model"', '"mine:Model", worker: other'), None),
@@ -148,6 +149,17 @@ def test_training_refuses_another_model_and_tells_of_edited_code(command):
     resumed = command(f"{TRAIN} --epochs 2")
     assert resumed.result["step"] == 2 and "note: the code of module 'y' changed" in resumed.stderr
     assert command(f"{TRAIN} --epochs 2").result["new_steps"] == 0
+
+
+def test_training_goes_on_under_autocast_and_a_jobs_file_keeps_its_types(command):
+    assert command(TRAIN).status == 0
+    edit("s.yaml", "loss:", "autocast: float16\nloss:")
+    linear = "{name: g, type: Linear, args: {in_features: 1, out_features: 1}, inputs: x}"
+    resumed = command(f"{TRAIN} --epochs 3")
+    assert resumed.result["step"] == 3 and "note: the autocast or quantize" in resumed.stderr
+    edit("s.yaml", "outputs: [y]", f"  - {linear}\noutputs: [g]")
+    assert command(RUN.replace("jsonl", "safetensors")).status == 0
+    assert load_file("o.safetensors")["g"].dtype is torch.float32
 
 
 def test_training_refuses_other_initial_weights_but_does_not_need_its_own(command):

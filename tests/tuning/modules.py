@@ -20,6 +20,16 @@ class Sleep(nn.Module):
         return x * 2
 
 
+class Dense(nn.Linear):
+    def __init__(self, gives_integers=False):
+        super().__init__(4, 64)
+        self.gives_integers = gives_integers
+
+    def forward(self, x):
+        result = super().forward(x)
+        return (result * 1e4).long() if self.gives_integers else result
+
+
 class SlowBackward(nn.Module):
     def forward(self, x):
         result = x * 2
