@@ -168,6 +168,15 @@ set_fp32_precision = torch._C._set_fp32_precision_setter
 
 # Operators.
 
+int8_weight_mm = torch._weight_int8pack_mm
+int_mm = torch._int_mm
+
+
+def is_int_mm_fast() -> bool:
+    """On the CPU. Without oneDNN and AVX-512's VNNI instructions, it is three plain loops."""
+    return bool(torch.backends.mkldnn.enabled) and torch.cpu._is_vnni_supported()
+
+
 below_autograd = torch._C._AutoDispatchBelowAutograd
 """A context in which an operator goes straight to its device's kernel."""
 

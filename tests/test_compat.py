@@ -12,7 +12,6 @@ from torch import nn
 import hetero
 from hetero import compat
 
-PACKAGES = ["actors", "adapters", "kernels", "modules"]
 PRIVATE_NAME = re.compile(
     r"\b(torch|nn|Tensor)(\.\w+)*\._(?!_|dynamo)|from torch\S* import .*\b_\w"
     r"|(?<!self)\._(cdata|version|schema|ragged_idx|nnz|indices|values|\w+_hooks)\b"
@@ -21,9 +20,9 @@ PRIVATE_NAME = re.compile(
 
 def test_no_other_source_file_uses_a_private_name():
     root = Path(hetero.__file__).parent
-    sources = [root / "compat.py", *(path for p in PACKAGES for path in (root / p).rglob("*.py"))]
-    users = [path for path in sources if PRIVATE_NAME.search(path.read_text())]
-    assert users == [sources[0], root / "modules/int8/compat.py"]
+    users = {path for path in root.rglob("*.py") if PRIVATE_NAME.search(path.read_text())}
+    # The compiler's names lie apart, since importing them takes seconds.
+    assert users == {root / "compat.py", root / "worker/compiling/compat.py"}
 
 
 @pytest.mark.parametrize(

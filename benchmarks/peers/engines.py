@@ -1,7 +1,7 @@
 """A model on torch, ONNX Runtime or OpenVINO, in each of the settings that may be the fastest.
 
-sentence-transformers reaches the last two through Optimum, which needs another transformers. So
-here its steps are taken directly: tokenize, run the exported model, pool and normalize.
+sentence-transformers reaches the last two through Optimum. Here its steps are taken directly:
+ tokenize, run the exported model, pool and normalize.
 """
 
 import io

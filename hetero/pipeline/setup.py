@@ -13,6 +13,7 @@ from hetero.modules.builtin.shards import build_part
 from hetero.modules.construction.catalogue import Factory
 from hetero.modules.construction.generators import seeding_python
 from hetero.modules.hf.wiring import fit_to_spec
+from hetero.modules.int8.layers import quantized
 from hetero.pipeline.split_modules import Compile, set_up_share
 from hetero.scheduler import Plan
 from hetero.scheduler.shards import TablePart, with_shards_as_modules
@@ -88,7 +89,7 @@ class PipelineSetup:
             return build_part(module, seed=seed, dtype=dtype)
         with seeding_python(zlib.crc32(f"{seed}/{module.name}".encode())):
             built = build(module, self.factories[module.name], seed=seed, dtype=dtype)
-        return fit_to_spec(built, module, self.spec)
+        return quantized(fit_to_spec(built, module, self.spec), module, self.spec)
 
     def _optimizers(
         self, modules: Sequence[ModuleSpec], weights: Weights, changes: ChangedRows

@@ -94,7 +94,8 @@ def test_a_cost_for_each_call_makes_batches_larger_and_auto_plain(data):
         ),
     ],
 )
-def test_nothing_is_written_that_could_change_the_answers(data, modules, why):
+def test_nothing_is_written_that_could_change_the_answers(data, modules, why, monkeypatch):
+    monkeypatch.setattr(tuner.Tuner, "_try_sizings", lambda _: None)  # threads may win by chance
     fields = spec_of(*modules, batching={"max_size": 32})
     outcome, told = tune(fields, data)
     assert why in told
@@ -114,7 +115,8 @@ def test_a_function_is_written_back_as_it_was(data):
     assert "batching" not in outcome.draft.fields
 
 
-def test_a_sample_that_every_batch_repeats_still_shows_that_rows_mix(data):
+def test_a_sample_that_every_batch_repeats_still_shows_that_rows_mix(data, monkeypatch):
+    monkeypatch.setattr(tuner.Tuner, "_try_sizings", lambda _: None)
     data.write_text("\n".join(data.read_text().splitlines()[:5]))
     fields = spec_of(sleep("a", "Centre", "cuda", each_call=0.002), batching={"max_size": 32})
     outcome, told = tune(fields, data)

@@ -1,4 +1,4 @@
-"""What an `hf.*` module must know of the modules around it, and any module's 8-bit weights."""
+"""What an `hf.*` module must know of the modules around it."""
 
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,6 @@ from hetero.modules.hf.generation import Generate
 from hetero.modules.hf.model import PROBLEM_TYPES, Model
 from hetero.modules.hf.postprocessing import Decode, Labels, Pool
 from hetero.modules.hf.preprocessing import Tokenizer
-from hetero.modules.int8.layers import quantized
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
 from hetero.spec.fields import canonical_dtype
 
@@ -51,7 +50,7 @@ def fit_to_spec(built: nn.Module, module: ModuleSpec, spec: PipelineSpec) -> nn.
         _refuse_to_train_ties(built, module, spec)
         if not isinstance(built, Generate):
             _tell_of_padding(built, module, spec)
-    return quantized(built, module, spec)
+    return built
 
 
 def _tell_of_padding(built: Model, module: ModuleSpec, spec: PipelineSpec) -> None:

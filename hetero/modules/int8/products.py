@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hetero.modules.int8 import compat
+from hetero import compat
 from hetero.modules.int8.weights import dequantize
 
 _FEW_ROWS = 64  # up to which reading the weights is most of a product's cost
