@@ -173,10 +173,10 @@ class Launcher:
                 max_result_bytes=settings.max_result_bytes,
                 in_process=settings.in_process,
             )
+            return ServedPipeline(record, settings, pipeline)  # which compiles, and may fail too
         except Exception:
             self._store.purge(spec.name)
             raise
-        return ServedPipeline(record, settings, pipeline)
 
     @contextmanager
     def discarding_on_error(self, served: ServedPipeline) -> Iterator[None]:
