@@ -10,6 +10,7 @@ from hetero.scheduler.placement import place
 from hetero.scheduler.plan import CALLER, Crossing, LinkKind, Plan, Resources, Stage, Worker
 from hetero.scheduler.shards import whole_name, with_shards_as_modules
 from hetero.spec import ModuleSpec, PipelineSpec, WorkerSpec, source_of
+from hetero.spec.fields import device_of_place
 
 # A value, with the stage that sends it and the stage that receives it.
 Edge = tuple[str, int, int]
@@ -76,11 +77,11 @@ def worker_requests(spec: PipelineSpec) -> list[WorkerRequest]:
 def _requests_of_parts(spec: PipelineSpec, module: ModuleSpec) -> Iterator[WorkerRequest]:
     """Each reserves what its device's worker would, and has a replica for each of its caller's."""
     replicas = spec.workers.get(module.worker, WorkerSpec()).replicas
-    for device, name in module.part_workers.items():
-        keys = [
-            key for key, its_device in (module.device_map or {}).items() if its_device == device
-        ]
-        asked = spec.workers.get(device, WorkerSpec()).model_copy(update={"replicas": replicas})
+    for target, name in module.part_workers.items():
+        keys = [key for key, value in module.places.items() if value == target]
+        device = device_of_place(target)
+        settings = spec.workers.get(target) or spec.workers.get(device, WorkerSpec())
+        asked = settings.model_copy(update={"replicas": replicas})
         yield WorkerRequest(
             name,
             device,

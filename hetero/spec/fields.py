@@ -3,13 +3,15 @@
 import contextlib
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter
+from pydantic import AfterValidator, BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter
 
 from hetero.errors import did_you_mean
 
 AUTO = "auto"
+HOST = "host"
+"""In a device map: on the CPU, but in the process of the module around it."""
 
 FLOATING_DTYPES = ("float16", "bfloat16", "float32", "float64")
 INPUT_DTYPES = (
@@ -33,6 +35,7 @@ _DTYPE_ALIASES = {
 _NAME = re.compile(r"\w[\w-]{0,99}")
 _SIZE = re.compile(r"\d+(\.\d+)?(e\+\d+|\s*([kmgtp]i?)?b)?", re.IGNORECASE)
 _DEVICE = re.compile(r"cpu(?::0)?|(?:cuda|gpu)(?::([0-9]{1,6}))?")
+_FURTHER_CPU = re.compile(r"cpu:[1-9][0-9]{0,2}")
 
 
 def source_of(reference: str) -> str:
@@ -58,6 +61,32 @@ def canonical_device(text: str) -> str | None:
     if match[0].startswith("cpu"):
         return "cpu"
     return f"cuda:{index}" if (index := int(match[1] or 0)) else "cuda"
+
+
+def canonical_place(text: str) -> str | None:
+    """A device map's value: a device, `host`, or `cpu:N`, which is a further CPU worker."""
+    place = text.strip().lower()
+    return place if place == HOST or _FURTHER_CPU.fullmatch(place) else canonical_device(place)
+
+
+def device_of_place(place: str) -> str:
+    return "cpu" if place == HOST or place.startswith("cpu") else place
+
+
+def checked_place(text: str) -> str:
+    if place := canonical_place(text):
+        return place
+    hint = did_you_mean(text, ["cpu", "cuda", HOST]) or "; use cpu, cuda, cuda:N or host"
+    raise ValueError(f"{text!r:.60} is not a device{hint}")
+
+
+def _map_or_auto(value: Any) -> Any:
+    """By itself, the union would report one fault once for each of its members."""
+    if not isinstance(value, str):
+        return _PLACES.validate_python(value)
+    if lowered(value) != AUTO:
+        raise ValueError(f"expected auto, or a map such as {{encoder: cuda}}, not {value!r:.60}")
+    return AUTO
 
 
 def _device(text: str) -> str:
@@ -129,7 +158,7 @@ def _worker_name(text: str) -> str:
     """A worker is named like anything else, or after its device."""
     if is_auto_worker(text):
         return auto_worker(_name(text.partition(":")[2]))
-    return _device(text) if ":" in text else _name(text)
+    return checked_place(text) if ":" in text else _name(text)
 
 
 def _type_name(text: str) -> str:
@@ -196,7 +225,9 @@ _TorchName = Annotated[str, BeforeValidator(_spell_torch_object)]
 Device = Annotated[_TorchName, AfterValidator(_device)]
 DeviceOrAuto = Annotated[_TorchName, AfterValidator(_device_or_auto)]
 MemoryLimits = Annotated[dict[str, int], BeforeValidator(memory_limits)]
-DeviceMap = dict[str, Annotated[Device, BeforeValidator(_spell_gpu_number)]]
+Place = Annotated[_TorchName, AfterValidator(checked_place), BeforeValidator(_spell_gpu_number)]
+_PLACES = TypeAdapter(dict[str, Place], config=ConfigDict(coerce_numbers_to_str=True))
+DeviceMap = Annotated[dict[str, Place] | Literal["auto"], BeforeValidator(_map_or_auto)]
 FloatingDtype = Annotated[_TorchName, _dtype_among(FLOATING_DTYPES, "a floating type")]
 InputDtype = Annotated[_TorchName, _dtype_among(INPUT_DTYPES, "a type of input")]
 Missing = Annotated[bool | int | float | str, BeforeValidator(_scalar)]

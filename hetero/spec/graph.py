@@ -127,7 +127,8 @@ def _assign_workers(ordered: Sequence[ModuleSpec]) -> None:
         first = placed.get(source_of(module.references[0])) if module.references else None
         if not module.worker and module.device_map:
             module.worker = module.name
-            device_of_worker[module.name] = module.device or (first.device if first else "cpu")
+            usual = AUTO if module.device_map == AUTO else first.device if first else "cpu"
+            device_of_worker[module.name] = module.device or usual
         elif not module.worker and module.device == AUTO:
             module.worker = auto_worker(module.name)
             device_of_worker[module.worker] = AUTO

@@ -17,6 +17,7 @@ from pydantic import (
 
 from hetero.errors import SpecError, did_you_mean
 from hetero.spec.fields import (
+    HOST,
     DeviceMap,
     DeviceOrAuto,
     FloatingDtype,
@@ -204,7 +205,7 @@ class ModuleSpec(Section, _Connected):
         1, ge=1, le=MAX_SHARDS, description="The CPU workers that share a table's rows."
     )
     device_map: DeviceMap | None = Field(
-        None, description="Submodules that move to workers of their own, each with its device."
+        None, description="Submodules, by name or pattern, each with a device or host. Or auto."
     )
     overlap: bool = Field(
         False,
@@ -239,9 +240,14 @@ class ModuleSpec(Section, _Connected):
         return f"modules.{self.name}.{'type' if self.function is None else 'function'}"
 
     @property
+    def places(self) -> dict[str, str]:
+        """Its `device_map`, which is empty for as long as it is still to be chosen."""
+        return self.device_map if isinstance(self.device_map, dict) else {}
+
+    @property
     def part_workers(self) -> dict[str, str]:
-        """By device: the workers that hold what its `device_map` names."""
-        return {device: f"{self.name}/{device}" for device in (self.device_map or {}).values()}
+        """By their place in its `device_map`: the workers that hold its parts."""
+        return {place: f"{self.name}/{place}" for place in self.places.values() if place != HOST}
 
     @property
     def is_table(self) -> bool:

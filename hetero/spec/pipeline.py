@@ -17,6 +17,7 @@ from hetero.spec.fields import (
     Reference,
     WorkerName,
     canonical_device,
+    device_of_place,
     is_auto_worker,
     listed,
     lowered,
@@ -64,13 +65,13 @@ class PipelineSpec(Section):
     weights: str | None = Field(None, description="A safetensors file, relative to the spec.")
     batching: BatchingSpec | None = None
     max_memory: MemoryLimits | None = Field(
-        None, description="The most that `device: auto` may put on each device, as {cuda: 20GiB}."
+        None, description="The most that `auto` may put on each device, as {cuda: 20GiB}."
     )
 
     @property
     def has_auto(self) -> bool:
         """Whether any device is still to be chosen."""
-        return any(module.device == AUTO for module in self.modules)
+        return any(AUTO in (module.device, module.device_map) for module in self.modules)
 
     def needed(self, references: Iterable[str]) -> set[str]:
         """The modules and inputs that these references depend on, their own sources included."""
@@ -173,9 +174,8 @@ class PipelineSpec(Section):
         }
         if self.has_auto:  # it may choose any device, whose worker then has these settings
             own = {device: device for device in map(canonical_device, self.workers) if device} | own
-        devices = {
-            device: device for module in self.modules for device in module.part_workers
-        } | own
+        places = (place for module in self.modules for place in module.part_workers)
+        devices = {place: device_of_place(place) for place in places} | own
         resolved = {}
         for written, worker in self.workers.items():
             field = f"workers.{written}"
@@ -225,7 +225,7 @@ class PipelineSpec(Section):
                     "theirs; drop one of the two",
                 )
         for module in self.modules:
-            if module.device_map:
+            if module.part_workers or module.device_map == AUTO:
                 raise SpecError.at(
                     field,
                     f"module '{module.name}' has a device_map, and its parts cannot tell when "

@@ -129,7 +129,7 @@ def _footprint(
         activation_bytes=0 if copies is None else result_bytes,  # only training keeps all results
         cpu_seconds=cpu_seconds,
         gpu_seconds=gpu_seconds,
-        part_bytes=_part_bytes(spec.device_map or {}, module, copies),
+        part_bytes=_part_bytes(spec.places, module, copies),
     )
 
 
