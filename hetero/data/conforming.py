@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hetero.adapters import ragged
+from hetero.data.conversations import conversations, is_conversation
 from hetero.data.input_errors import ElementError, element_error, error_at, input_error
 from hetero.data.jsonable import to_array
 from hetero.data.labels import positions_of
@@ -18,7 +19,7 @@ from hetero.errors import InputError, did_you_mean
 from hetero.spec import InputSpec, PipelineSpec
 
 Value = Tensor | list[Any]
-"""A list holds a text, a file or a list of texts for each row."""
+"""A list holds a text, a file, a conversation or a list of texts for each row."""
 
 
 def conform_inputs(
@@ -66,6 +67,8 @@ def conform(name: str, declared: InputSpec, value: Any) -> Value:
         return as_texts(name, declared, value)
     if declared.dtype == "bytes":
         return _files(name, declared, value)
+    if declared.dtype == "messages":
+        return _conversations(name, declared, value)
     dtype = getattr(torch, declared.dtype)
     if declared.classes is not None:
         is_labels = not isinstance(value, Tensor)
@@ -190,6 +193,18 @@ def _files(name: str, declared: InputSpec, value: Any) -> list[bytes]:
             raise element_error(name, shape, index, items[index], reason)
     _check_is_flat(name, declared, shape, "files")
     return list(map(bytes, files))
+
+
+def _conversations(name: str, declared: InputSpec, value: Any) -> list[Any]:
+    """A lone conversation is a batch of one, as a lone text is."""
+    if hasattr(value, "tolist") and not isinstance(value, Tensor):
+        value = value.tolist()
+    if not isinstance(value, Sequence) or isinstance(value, str | bytes):
+        fix = "pass a list of conversations, each a list of {role, content}"
+        raise input_error(name, f"is a {type(value).__name__}; {fix}")
+    rows = [value] if is_conversation(value) else value
+    _check_is_flat(name, declared, [len(rows)], "conversations")
+    return conversations(name, rows)
 
 
 def _check_is_flat(name: str, declared: InputSpec, shape: list[int], items: str) -> None:

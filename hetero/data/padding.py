@@ -11,11 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from hetero.data.conversations import is_conversation
+
 CPU_BUDGET = 32  # suits a transformer on a CPU
 
 _TOKEN = re.compile(r"[A-Za-z0-9]{1,12}|\S")
 _SAMPLE_CHARACTERS = 2048
 _BYTES_FOR_A_TOKEN = 1024
+_TOKENS_AROUND_A_MESSAGE = 5
 _BATCHES_KEPT, _BATCHES_BETWEEN_FITS = 128, 8
 _LEAST_CALL_SECONDS = 0.001  # so that a model which takes less always merges
 
@@ -64,8 +67,10 @@ class MeasuredBudget:
                 self.tokens = max(call, _LEAST_CALL_SECONDS) / token / 2 if token > 0 else math.inf
 
 
-def _guess_tokens(item: str | bytes | list[str]) -> int:
+def _guess_tokens(item: Any) -> int:
     """A text's words and marks tell twice as well as its characters."""
+    if is_conversation(item):
+        return sum(_TOKENS_AROUND_A_MESSAGE + _guess_tokens(turn["content"]) for turn in item)
     if isinstance(item, list):
         return 0  # a ragged row, which nothing pads
     if isinstance(item, bytes) or not item:

@@ -8,6 +8,7 @@ import torch
 
 from hetero.data.batches import Batch, count_rows, take_rows
 from hetero.data.padding import CPU_BUDGET, count_within, guess_lengths
+from hetero.modules.construction.catalogue import TOKENIZERS
 from hetero.pipeline.pipeline import Pipeline
 
 _COUNTED_AT_ONCE = 128
@@ -39,7 +40,7 @@ def _count_tokens(pipeline: Pipeline, inputs: Batch, order: list[int]) -> list[i
     That is little beside a model on the CPU. Beside one on a GPU, the tokenizer may set the pace.
     """
     spec, needed = pipeline.spec, pipeline.spec.needed(pipeline.spec.outputs)
-    tokenizers = [module.name for module in spec.modules if module.type == "hf.Tokenizer"]
+    tokenizers = [module.name for module in spec.modules if module.type in TOKENIZERS]
     masks = tuple(f"{name}.attention_mask" for name in tokenizers if name in needed)
     if not masks or any(worker.device != "cpu" for worker in pipeline.plan.workers):
         return None

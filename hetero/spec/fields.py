@@ -17,7 +17,7 @@ FLOATING_DTYPES = ("float16", "bfloat16", "float32", "float64")
 INPUT_DTYPES = (
     *FLOATING_DTYPES,
     *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-    *("bool", "complex64", "complex128", "string", "bytes"),
+    *("bool", "complex64", "complex128", "string", "bytes", "messages"),
 )
 _DTYPE_ALIASES = {
     "half": "float16",

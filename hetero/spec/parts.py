@@ -84,7 +84,7 @@ class InputSpec(Section):
     """One input of the pipeline."""
 
     dtype: InputDtype = Field(
-        "", description="A torch type, string or bytes. Default: the pipeline's."
+        "", description="A torch type, string, bytes or messages. Default: the pipeline's."
     )
     shape: list[Annotated[Integer, Field(ge=-1, lt=2**63)]] | None = Field(
         None, max_length=64, description="-1 is any size."
@@ -99,8 +99,12 @@ class InputSpec(Section):
 
     @property
     def is_list(self) -> bool:
-        """Whether a module gets a list, of texts or of files, rather than a tensor."""
-        return self.dtype in ("string", "bytes")
+        """Whether a module gets a list, of texts, files or conversations, rather than a tensor."""
+        return self.dtype in ("string", "bytes", "messages")
+
+    @property
+    def _item(self) -> str:
+        return {"string": "text", "bytes": "file", "messages": "conversation"}[self.dtype]
 
     @property
     def is_written_as_text(self) -> bool:
@@ -111,16 +115,19 @@ class InputSpec(Section):
     def _check_texts_are_a_flat_batch(self) -> "InputSpec":
         is_flat = self.is_list and not self.ragged and self.classes is None
         if is_flat and self.shape is not None and self.shape[1:] not in ([], [1]):
-            item = "text" if self.dtype == "string" else "file"
             raise ValueError(
-                f"a {self.dtype} input holds one {item} a row, not {self.shape}; use [-1]"
+                f"a {self.dtype} input holds one {self._item} a row, not {self.shape}; use [-1]"
             )
         return self
 
     @model_validator(mode="after")
     def _check_features(self) -> "InputSpec":
-        if self.dtype == "bytes" and (self.ragged or self.classes or self.missing is not None):
-            raise ValueError("a bytes input holds one file a row; drop ragged, classes and missing")
+        has_features = self.ragged or self.classes or self.missing is not None
+        if self.dtype in ("bytes", "messages") and has_features:
+            raise ValueError(
+                f"a {self.dtype} input holds one {self._item} a row; "
+                "drop ragged, classes and missing"
+            )
         if self.separator is not None and not self.ragged:
             raise ValueError("a separator divides a row's items; add `ragged: true`, or drop it")
         if self.ragged and self.shape is not None and set(self.shape[:2]) != {-1}:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 
 import numpy as np
 import pytest
@@ -15,6 +16,13 @@ transformers = pytest.importorskip("transformers")
 # transformers reads stop strings with the help of the last.
 WORDS = ["<start>", "<pad>", "<end>", "<unknown>", *"abcdefghijklmnopqrs", "abcdef"]
 TEXTS = ["a b c d e f g", "h", "i j k", "l m n", "o p q r s"]
+# A role is written as one of the last letters.
+CHAT = {
+    "chat_template": "{% set roles = {'system': 'p', 'user': 'q', 'assistant': 'r', 'tool': 's'} %}"
+    "{% for m in messages %}<start> {{ roles[m.role] }} {{ m.content }} <end> {% endfor %}"
+    "{% if add_generation_prompt %}<start> r {% endif %}"
+}
+MESSAGES = {"messages": {"dtype": "messages"}}
 SIZES = {
     "vocab_size": len(WORDS),
     "hidden_size": 16,
@@ -51,6 +59,12 @@ def save(folder, kind, tokenizer=None, **sizes):
 
 def ids_of(text):
     return torch.tensor([[WORDS.index(word) for word in text.split()]])
+
+
+def talk(*texts):
+    """The user and the assistant in turns."""
+    roles = itertools.cycle(["user", "assistant"])
+    return [{"role": role, "content": text} for text, role in zip(texts, roles, strict=False)]
 
 
 def hf(name, kind, model, inputs=None, **args):

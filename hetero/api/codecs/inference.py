@@ -77,7 +77,8 @@ def admit_texts(request: Request, spec: PipelineSpec, name: str, count: int) -> 
     declared = declared_input(spec, name)
     if not declared.is_written_as_text:
         raise input_error(name, f"is {declared.dtype}, but it was sent as texts; send numbers")
-    if declared.is_list and declared.shape and declared.shape[0] not in (-1, count):
+    is_one_a_row = declared.dtype in ("string", "bytes")
+    if is_one_a_row and declared.shape and declared.shape[0] not in (-1, count):
         raise input_error(
             name, f"has {count:,} texts, but the spec declares {declared.shape}; send that many"
         )

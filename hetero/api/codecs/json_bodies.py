@@ -34,6 +34,7 @@ _STRINGS = re.compile(STRING, re.DOTALL)
 _STRING_OR_MEMBER_ARRAY = re.compile(rb'%b|"|:\s*+(\[)' % STRING, re.DOTALL)
 _ONE_ELEMENT = re.compile(rb"%b,?" % _ELEMENT, re.DOTALL)
 _WHOLE_ELEMENTS = re.compile(rb"(?:%b,)*+" % _ELEMENT, re.DOTALL)
+_PLACEHOLDER = re.compile(rb'\[\["[0-9a-f]{32}"\]\]')
 _RAW = msgspec.json.Decoder(msgspec.Raw)
 
 
@@ -150,10 +151,13 @@ def _length_of(match: re.Match[bytes] | None) -> int:
 def _put_back(value: Any, arrays: dict[bytes, msgspec.Raw]) -> Any:
     """Replace each placeholder by its array.
 
-    One that is nested within a `Raw` stays: it lies in an object, so that tensor is refused anyway.
+    One within a `Raw` that is an object stays, since no input is an object. A list of conversations
+    may hold one anywhere.
     """
     if isinstance(value, msgspec.Raw):
-        return arrays.get(bytes(value), value)
+        if (text := bytes(value)) in arrays or not text.startswith(b"["):
+            return arrays.get(text, value)
+        return msgspec.Raw(_PLACEHOLDER.sub(lambda at: bytes(arrays.get(at[0], at[0])), text))
     if isinstance(value, msgspec.Struct):
         return type(value)(*[_put_back(part, arrays) for part in msgspec.structs.astuple(value)])
     if isinstance(value, dict):

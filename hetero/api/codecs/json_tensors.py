@@ -33,7 +33,7 @@ def tensor_from_json(
     name: str, declared: InputSpec, raw: msgspec.Raw, max_depth: int, admit: AdmitTexts = admit_any
 ) -> Value:
     """Nested JSON lists as the declared input. `raw` is known to be valid JSON."""
-    if declared.ragged or declared.classes is not None:
+    if declared.ragged or declared.classes is not None or declared.dtype == "messages":
         return conform(name, declared, _decode_whole(name, raw, admit))
     if declared.is_list:
         # An object may be short only because `decode_body` has taken out its lists.

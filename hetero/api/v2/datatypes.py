@@ -24,7 +24,7 @@ SPEC_NAME_BY_DATATYPE = {BYTES: "string"} | {
     datatype: str(dtype).removeprefix("torch.") for datatype, dtype in DTYPE_BY_DATATYPE.items()
 }
 _DATATYPE_BY_SPEC_NAME = {name: datatype for datatype, name in SPEC_NAME_BY_DATATYPE.items()}
-_DATATYPE_BY_SPEC_NAME["bytes"] = BYTES
+_DATATYPE_BY_SPEC_NAME |= {"bytes": BYTES, "messages": BYTES}  # a conversation is a text of JSON
 
 
 def datatype_of(dtype: object) -> str | None:

@@ -11,6 +11,8 @@ import safetensors.torch
 
 from hetero.data.batches import Batch, count_rows, take_rows
 from hetero.data.cells import conform_written
+from hetero.data.conversations import conversations
+from hetero.data.input_errors import ElementError
 from hetero.data.reading.files import DataFile, format_of
 from hetero.data.reading.pieces import WHOLE, Piece, Place, Reading, numbered
 from hetero.data.stores import Location
@@ -68,6 +70,12 @@ def piece_of_bare_rows(
     files = _conformed(rows, str(path), reading.inputs) if reading.file_inputs else {}
 
     def convert(start: int, stop: int) -> Batch:
+        if [declared.dtype for declared in reading.inputs.values()] == ["messages"]:
+            try:
+                return {name: conversations(name, rows[start:stop]) for name in reading.inputs}
+            except ElementError as error:
+                where = place(start + error.position[0])
+                raise InputError(f"{where}: {error.fault}", error.field) from None
         where = place(start) if stop - start == 1 else str(path)
         return _conformed(rows[start:stop], where, reading.inputs)
 

@@ -34,7 +34,7 @@ def check_output(path: Location, find_dtypes: Callable[[], Mapping[str, str]]) -
     if encode is encode_json:
         return
     for name, dtype in find_dtypes().items():
-        if dtype in ("string", "bytes"):
+        if dtype in ("string", "bytes", "messages"):
             what = "text" if dtype == "string" else dtype
             raise ConversionError(
                 f"{path}: output '{name}' is {what}, and this format holds only tensors; "

@@ -17,6 +17,11 @@ from hetero.spec import ModuleSpec, PipelineSpec, source_of
 from hetero.spec.fields import AUTO
 
 _TAKE_THEIR_WEIGHTS_TYPE = (nn.Linear, ConvBase, nn.RNNBase, nn.RNNCellBase)
+_READERS = {
+    "string": ("text", "put an hf.Tokenizer in between, or a Hash for ids"),
+    "bytes": ("files", "put an hf.Processor in between"),
+    "messages": ("conversations", "give it to an hf.Chat first"),
+}
 
 
 def check_wiring(spec: PipelineSpec, modules: Mapping[str, nn.Module], probes: Probes) -> None:
@@ -26,14 +31,13 @@ def check_wiring(spec: PipelineSpec, modules: Mapping[str, nn.Module], probes: P
         field = f"modules.{module.name}.inputs"
         for reference in module.references:
             _check_pick(reference, field, modules, probes)
-            if reference in lists and not _may_take_text(module):
-                is_text = lists[reference] == "string"
-                what, reader = ("text", "Tokenizer") if is_text else ("files", "Processor")
+            if reference in lists and not _may_take(module, lists[reference]):
+                what, fix = _READERS[lists[reference]]
                 raise SpecError.at(
-                    field,
-                    f"{module.type} cannot take '{reference}', which is {what}; "
-                    f"put an hf.{reader} in between{', or a Hash for ids' * is_text}",
+                    field, f"{module.type} cannot take '{reference}', which is {what}; {fix}"
                 )
+            if module.type == "hf.Chat" and reference in spec.inputs:
+                _check_is_messages(reference, spec)
         if module.name in modules:
             _check_call_fits(module, modules[module.name])
             _check_dtype(module, modules[module.name], probes)
@@ -46,7 +50,7 @@ def check_wiring(spec: PipelineSpec, modules: Mapping[str, nn.Module], probes: P
 
 
 def list_values(spec: PipelineSpec) -> dict[str, str]:
-    """The values that are known to be lists, each with its dtype: "string" or "bytes"."""
+    """The values that are known to be lists, each with its dtype, such as "string"."""
     lists = {name: declared.dtype for name, declared in spec.inputs.items() if declared.is_list}
     for module in spec.modules:
         if module.type == "hf.Decode":
@@ -81,10 +85,19 @@ def check_shards(spec: PipelineSpec) -> None:
             raise SpecError.at(field, "shards take no `_weight`; give the spec a `weights` file")
 
 
-def _may_take_text(module: ModuleSpec) -> bool:
-    return (
-        module.type in ("Identity", "Hash") or is_foreign(module.type) or is_pretrained(module.type)
-    )
+def _may_take(module: ModuleSpec, dtype: str) -> bool:
+    if module.type == "Identity" or is_foreign(module.type):
+        return True
+    if dtype == "messages":
+        return module.type == "hf.Chat"
+    return module.type == "Hash" or is_pretrained(module.type)
+
+
+def _check_is_messages(name: str, spec: PipelineSpec) -> None:
+    if (dtype := spec.inputs[name].dtype) != "messages":
+        raise SpecError.at(
+            f"inputs.{name}.dtype", f"hf.Chat takes conversations, not {dtype}; write messages"
+        )
 
 
 def _check_pick(

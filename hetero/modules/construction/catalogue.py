@@ -12,7 +12,10 @@ from hetero.spec import ModuleSpec
 
 Factory = Callable[..., nn.Module]
 
-_HUGGING_FACE = ("Tokenizer", "Processor", "Model", "Generate", "Pool", "Decode", "Labels")
+TOKENIZERS = ("hf.Tokenizer", "hf.Chat")
+"""The types that pad each row to the longest, and give an attention mask."""
+
+_HUGGING_FACE = ("Tokenizer", "Chat", "Processor", "Model", "Generate", "Pool", "Decode", "Labels")
 _BUILT_IN_HOMES = {
     **dict.fromkeys(["L1Cost", "L1Penalty"], "hetero.kernels"),
     **dict.fromkeys(

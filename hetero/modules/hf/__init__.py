@@ -5,9 +5,10 @@ Specs may come from strangers. So the arguments are a closed list in which only 
 transformers is imported in the constructors, which run on workers: a caller only reads signatures.
 """
 
+from hetero.modules.hf.chat import Chat
 from hetero.modules.hf.generation import Generate
 from hetero.modules.hf.model import Model
 from hetero.modules.hf.postprocessing import Decode, Labels, Pool
 from hetero.modules.hf.preprocessing import Processor, Tokenizer
 
-__all__ = ["Decode", "Generate", "Labels", "Model", "Pool", "Processor", "Tokenizer"]
+__all__ = ["Chat", "Decode", "Generate", "Labels", "Model", "Pool", "Processor", "Tokenizer"]

@@ -39,6 +39,7 @@ class Model(nn.Module):
     # `fit_to_spec` sets these.
     is_tokenized = False  # its attention mask is an hf.Tokenizer's
     has_tokenized_labels = False
+    drops_labels = False  # it gets all of an hf.Chat's result, but is no language model
     hands_on_mask = False
     hides_pooler = False
 
@@ -99,6 +100,8 @@ class Model(nn.Module):
         """A lone dict, such as a tokenizer's, stands for keywords."""
         if args and isinstance(args[0], Mapping):
             args, kwargs = args[1:], {**args[0], **kwargs}
+        if self.drops_labels:
+            kwargs.pop("labels", None)
         if self._is_whole and len(args) <= len(self._parameters_in_order):
             inputs = dict(**dict(zip(self._parameters_in_order, args, strict=False)), **kwargs)
             takes_mask = "attention_mask" in self._parameters_in_order  # FNet does not

@@ -7,6 +7,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from hetero.errors import ModuleError, SpecError
+from hetero.modules.construction.catalogue import TOKENIZERS
+from hetero.modules.hf.chat import Chat
 from hetero.modules.hf.checkpoints import listed, without_optional
 from hetero.modules.hf.generation import Generate
 from hetero.modules.hf.model import PROBLEM_TYPES, Model
@@ -32,6 +34,11 @@ def fit_to_spec(built: nn.Module, module: ModuleSpec, spec: PipelineSpec) -> nn.
         generators = [other.name for other in spec.modules if other.type == "hf.Generate"]
         if module.name in spec.needed(generators):
             built.tokenizer.truncation_side = "left"  # a prompt ends with its question
+    if isinstance(built, Chat):
+        readers = {other.type for other in spec.modules if module in _sources(other, spec)}
+        is_shown = module.name in map(source_of, [*spec.outputs, *spec.evaluated])
+        built.gives_labels = is_shown or readers != {"hf.Generate"}
+        built.is_learned = is_learned(module, spec)
     if isinstance(built, Decode):
         before = [other for other in spec.modules if other.name in spec.needed([module.name])]
         built.shows_timestamps = any(other.args.get("return_timestamps") for other in before)
@@ -53,12 +60,23 @@ def fit_to_spec(built: nn.Module, module: ModuleSpec, spec: PipelineSpec) -> nn.
     return built
 
 
+def is_learned(chat: ModuleSpec, spec: PipelineSpec) -> bool:
+    """Whether the loss reads an hf.Chat's labels."""
+    trained = [module for module in spec.modules if module.name in spec.needed(spec.loss)]
+    read = {*spec.loss, *(reference for module in trained for reference in module.references)}
+    return f"{chat.name}.labels" in read or any(
+        chat.name in module.references and f"{module.name}.loss" in read for module in trained
+    )
+
+
 def _tell_of_padding(built: Model, module: ModuleSpec, spec: PipelineSpec) -> None:
     if built.own_loss is None:
         return
     built.is_tokenized = _is_tokenized(module, spec)
-    tokenizers = [s.name for s in _sources(module, spec) if s.type == "hf.Tokenizer"]
-    ids = [f"{tokenizer}.input_ids" for tokenizer in tokenizers]
+    tokenizers = [source for source in _sources(module, spec) if source.type in TOKENIZERS]
+    chats = [source.name for source in tokenizers if source.type == "hf.Chat"]
+    built.drops_labels = any(map(module.references.count, chats)) and not built.model.can_generate()
+    ids = [f"{tokenizer.name}.input_ids" for tokenizer in tokenizers]
     built.has_tokenized_labels = argument_of(module, "labels") in ids
     if tokenizers and not built.is_tokenized:
         built.own_loss = replace(built.own_loss, is_certain=False)
@@ -151,12 +169,12 @@ def argument_of(module: ModuleSpec, keyword: str) -> str | None:
 
 
 def _is_tokenized(module: ModuleSpec, spec: PipelineSpec) -> bool:
-    """Whether it is an hf.Model that gets an hf.Tokenizer's attention mask."""
+    """Whether it is an hf.Model that gets a tokenizer's attention mask."""
     return module.type == "hf.Model" and any(
         reference in (source.name, f"{source.name}.attention_mask")
         for source in _sources(module, spec)
         for reference in module.references
-        if source.type == "hf.Tokenizer"
+        if source.type in TOKENIZERS
     )
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from hetero.adapters import ragged
 from hetero.data.batches import Batch, count_rows, has_rows, take_rows
+from hetero.data.conversations import is_conversation
 from hetero.data.jsonable import to_array, to_jsonable
 
 Trait = tuple[str, float | None]
@@ -77,7 +78,7 @@ def altered(part: Batch) -> Batch:
 
     def alter(value: Any) -> Any:
         if isinstance(value, list):
-            return [_of_another_length(row) if type(row) is str else row for row in value]
+            return list(map(_of_another_length, value))
         if not (has_rows(value) and _is_floating(value) and value.layout is torch.strided):
             return value
         noise = torch.rand(value.shape, generator=generator, device="cpu").to(value.dtype)
@@ -86,8 +87,12 @@ def altered(part: Batch) -> Batch:
     return {name: alter(value) for name, value in part.items()}
 
 
-def _of_another_length(text: str) -> str:
-    return text[: len(text) // 4] if len(text) > _SHORT_TEXT else f"{text} and a few more words"
+def _of_another_length(row: Any) -> Any:
+    if is_conversation(row):
+        return [turn | {"content": _of_another_length(turn["content"])} for turn in row]
+    if type(row) is not str:
+        return row
+    return row[: len(row) // 4] if len(row) > _SHORT_TEXT else f"{row} and a few more words"
 
 
 def _filled(chosen: set[int], others: range, size: int) -> list[int]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from hetero.adapters import ragged, tensors_in
 from hetero.data.batches import Batch, count_rows, join_rows, split_rows
 from hetero.errors import ModuleError, UserError
+from hetero.modules.construction.catalogue import TOKENIZERS
 from hetero.pipeline.agreement import agree, tolerance_for
 from hetero.pipeline.requests import Requests
 from hetero.pipeline.rows.micro_batches import BatchSplitter, MicroBatch
@@ -142,7 +143,7 @@ class Trials:
             if not differing:
                 break
             module = self._modules[source_of(differing[0])]
-        pads = ", which pads each text to the longest" if module.type == "hf.Tokenizer" else ""
+        pads = ", which pads each text to the longest" if module.type in TOKENIZERS else ""
         return f"from {self._label(module.name)} on{pads}"
 
     def _is_joined_from(self, joined: Any, alone: Sequence[Any], reference: str) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 from hetero.data.batches import Batch, count_rows, has_rows, join_rows, shape_of, take_rows
 from hetero.errors import InputError, ModuleError, SpecError
 from hetero.modules import is_foreign
+from hetero.modules.construction.catalogue import TOKENIZERS
 from hetero.modules.hf.losses import DIVISOR
 from hetero.modules.rows.independence import AVERAGE_OVER_TARGETS, targets_of
 from hetero.modules.training.metrics import Metric
@@ -130,7 +131,7 @@ class BatchingCheck:
             needed = spec.needed([reference])
             types = [module.type for module in spec.modules if module.name in needed]
             return not own.is_certain or any(map(is_foreign, types))
-        tokenizers = {module.name for module in spec.modules if module.type == "hf.Tokenizer"}
+        tokenizers = {module.name for module in spec.modules if module.type in TOKENIZERS}
         if all(tokenizers.intersection(spec.needed([name])) for name in loss.references):
             return True  # with no target to say otherwise, it may count the padding
         return bool(is_foreign(loss.type) or loss.reduction or not splitter.reduction_of(reference))

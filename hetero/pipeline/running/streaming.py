@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from hetero.data.batches import Batch, size_in_bytes
+from hetero.data.conversations import is_conversation
 from hetero.errors import InputError
 from hetero.spec import PipelineSpec
 
@@ -116,8 +117,11 @@ def inputs_in(item: Any, spec: PipelineSpec, needed: list[str]) -> Mapping[str, 
         item = item.to_pydict()
     if hasattr(item, "keys"):  # a dict, or a pandas frame
         return {name: item[name] for name in needed if name in item}
-    is_flat = isinstance(item, list | tuple) and any(isinstance(part, str | bytes) for part in item)
-    if not isinstance(item, list | tuple) or is_flat:
+    takes_messages = any(spec.inputs[name].dtype == "messages" for name in needed)
+    if not isinstance(item, list | tuple) or any(
+        isinstance(part, str | bytes) or (takes_messages and _is_of_one_conversation(part))
+        for part in item
+    ):
         item = [item]
     names = list(spec.inputs)
     if len(item) < len(needed):
@@ -127,6 +131,10 @@ def inputs_in(item: Any, spec: PipelineSpec, needed: list[str]) -> Mapping[str, 
             "inputs",
         )
     return dict(zip(names if len(item) >= len(names) else needed, item, strict=False))
+
+
+def _is_of_one_conversation(part: Any) -> bool:
+    return isinstance(part, Mapping) or is_conversation(part)
 
 
 def copied(inputs: Batch) -> Batch:

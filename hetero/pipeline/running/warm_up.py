@@ -86,17 +86,19 @@ def _outputs_to_compile(spec: PipelineSpec) -> tuple[str, ...]:
 
 def _can_make_up(declared: InputSpec) -> bool:
     is_tensor = declared.shape is not None and hasattr(torch, declared.dtype)
-    return not declared.ragged and (is_tensor or declared.dtype == "string")
+    return not declared.ragged and (is_tensor or declared.dtype in ("string", "messages"))
 
 
 def _made_up(spec: PipelineSpec, wanted: tuple[str, ...], rows: int, other: int) -> Batch:
     inputs: Batch = {}
     for name, shape in made_up_shapes(spec, rows, other).items():
         if name in spec.needed(wanted):
-            if (dtype := spec.inputs[name].dtype) == "string":
+            if (dtype := spec.inputs[name].dtype) in ("string", "messages"):
                 # An even number of texts has one length, for which a model may drop its mask.
                 lengths = [other + row * (rows % 2) for row in range(shape[0])]
-                inputs[name] = [" ".join(["a"] * length) for length in lengths]
+                texts = [" ".join(["a"] * length) for length in lengths]
+                questions = [[{"role": "user", "content": text}] for text in texts]
+                inputs[name] = texts if dtype == "string" else questions
             else:
                 inputs[name] = torch.ones(shape, dtype=getattr(torch, dtype))
     return inputs

@@ -137,7 +137,11 @@ def _encode_batch(batch: dict[str, Any]) -> tuple[str, bytes]:
 
 
 def _decode_batch(texts: str, tensors: bytes) -> dict[str, Any]:
-    batch = json.loads(texts, object_hook=bytes_from_json) | unpack_tensors(tensors)
+    batch: dict[str, Any] = {  # only a whole row is a file; a conversation may hold any object
+        name: [bytes_from_json(row) if isinstance(row, dict) else row for row in rows]
+        for name, rows in json.loads(texts).items()
+    }
+    batch |= unpack_tensors(tensors)
     for key in [key for key in batch if key.endswith(_OFFSETS)]:
         name = key.removesuffix(_OFFSETS)
         batch[name] = ragged.jagged(batch[name], batch.pop(key))
