@@ -93,6 +93,7 @@ class Generate(Model):
         if not inputs or not all(isinstance(value, Tensor) for value in inputs.values()):
             raise ModuleError("hf.Generate takes the result of an hf.Tokenizer or an hf.Processor")
         inputs.pop("token_type_ids", None)
+        inputs.pop("labels", None)  # an hf.Chat's
         if "input_ids" in inputs:
             inputs = self._aligned(inputs)
         made: dict[int, Tensor] = {}
