@@ -7,6 +7,7 @@ own `_parameters`, `_buffers`, `_modules` and `_apply` are used where they are n
 
 import logging
 from collections.abc import Callable
+from datetime import timedelta
 from operator import attrgetter
 from typing import Any
 
@@ -165,6 +166,17 @@ def transform_of(tensor: Tensor) -> str | None:
 
 get_fp32_precision = torch._C._get_fp32_precision_getter
 set_fp32_precision = torch._C._set_fp32_precision_setter
+
+# Process groups.
+
+
+def gloo_options(host: str, timeout: timedelta) -> Any:
+    """For a group that listens at this address alone, whatever the host's name stands for."""
+    gloo: Any = torch.distributed.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(host, lazy_init=False)], timeout
+    return options
+
 
 # Operators.
 

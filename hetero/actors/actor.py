@@ -153,7 +153,10 @@ class CpuActor:
         if config.copies_directly and device.type == "cuda":
             copies = DirectCopies(device)
             copies.check()
-        context = WorkerContext(config.name, config.replica, self._transport, device, copies)
+        host = ray.util.get_node_ip_address()
+        context = WorkerContext(
+            config.name, config.replica, self._transport, device, copies, host=host
+        )
         context.threads = adaptive_threads(config.threads, self._cores, context.is_on_gpu)
         context.tell_of_compiling = self._tell_of_compiling
         self._worker = Worker(context)

@@ -150,7 +150,9 @@ class InProcessGroup(WorkerGroup):
 
     def _end(self, addresses: Collection[str]) -> None:
         for address in self._workers.keys() & addresses:
-            self._workers.pop(address).context.transport.close()
+            context = self._workers.pop(address).context
+            context.member.leave()
+            context.transport.close()
 
 
 def resources_of_process() -> Resources:

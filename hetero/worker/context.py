@@ -12,6 +12,7 @@ from hetero.transport.direct_copies import DirectCopies
 from hetero.transport.messages import RunMeta
 from hetero.transport.transport import Transport
 from hetero.transport.values import FlatValue
+from hetero.worker.replicas.member import Member
 from hetero.worker.state.weights import Weights
 from hetero.worker.tasks.overlap import Overlap
 from hetero.worker.threads.choosing import Threads
@@ -29,6 +30,7 @@ class WorkerContext:
     settings: TorchSettings = field(default_factory=TorchSettings)
     threads: Threads | None = None
     is_in_process: bool = False  # in the caller's, where it has no thread of its own
+    host: str = "127.0.0.1"  # its node's address, at which the other replicas reach it
     overlap: Overlap = field(default_factory=Overlap)
     called_for: RunMeta | None = None  # the run, while it does a call from another worker's stage
     tell_of_compiling: Callable[[bool], None] = lambda is_compiling: None
@@ -42,6 +44,8 @@ class WorkerContext:
     def __post_init__(self) -> None:
         self.is_on_gpu = self.device.type != "cpu"
         self.transport.downloader = self.direct_copies
+        may_wait = not self.is_in_process
+        self.member = Member(self.weights, self.replica, self.host, self.device, may_wait)
 
     def choose_threads(self, is_inference: bool, at_once: int = 0) -> None:
         """Call it before a task computes, with the arguments of `Threads.choose`."""
@@ -68,5 +72,5 @@ class WorkerContext:
         """Wait for the device, so that its errors are charged to the task that caused them."""
         if self.direct_copies is not None:
             self.direct_copies.wait_for_compute()
-        elif self.is_on_gpu:
-            torch.cuda.synchronize(self.device)
+        elif self.is_on_gpu:  # not for every stream: a collective may be waiting for other replicas
+            torch.cuda.current_stream(self.device).synchronize()

@@ -47,11 +47,15 @@ class Worker:
         self._task_id = -1
         self.peers = Peers(context, self._answer_peer)
         self.add_part(context.weights)
+        self.add_part(context.member)
         self.add_part(OptimizerShards(context))
 
     def add_part(self, part: object) -> None:
         """Calls of the methods of its class will run on it."""
         self._parts[type(part)] = part
+
+    def part(self, kind: type[Result]) -> Result:
+        return self._parts[kind]
 
     def drop_parts(self, *kinds: type) -> None:
         for kind in kinds:

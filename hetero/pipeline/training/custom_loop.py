@@ -4,9 +4,10 @@ No journal can replay such a loop. A worker lost in the middle of one is therefo
 is never replaced with older weights.
 """
 
+import contextlib
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import chain, compress
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -82,8 +83,10 @@ class CustomLoop:
 
     def gradients(self) -> dict[str, Tensor | None]:
         def collect() -> dict[str, Tensor | None]:
-            groups = map(self._replicas.gradients_of, self._trainable.groups)
-            return {name: gradient for group in groups for name, gradient in group.items()}
+            if not self._trainable.replicated:
+                return self._driver.collect(self._trainable.all, Weights.gradients)
+            with self._summed_gradients():
+                return self._driver.collect(self._trainable.firsts, Weights.gradients)
 
         gradients = self._exclusively(collect)
         self._check_gradients_are_whole()
@@ -107,22 +110,17 @@ class CustomLoop:
     def update(self, call: ShardCall | None) -> list[Any]:
         """On every replica that can learn, between runs. It is never repeated.
 
-        Each replica sees the summed gradients, and the first then keeps them. None only sums.
+        Each replica sees the summed gradients. None only sums.
         """
         everyone = self._trainable.all
 
         def change() -> list[Any]:
-            with self._driver.dispatcher.paused(self._driver.supervisor.long_deadline()):
-                self._check_gradients_are_whole()
+            with self._summed_gradients():
                 self._snapshots.expect_unrecorded_change(everyone)
-                self._replicas.sum_gradients()
-                results = []
-                if call is not None:
-                    self._replicas.share_written_weights()
-                    results = self._driver.call_each(everyone, OptimizerShards.perform, call)
-                others = set(everyone) - set(self._trainable.firsts)
-                self._driver.call_each(others, Weights.set_gradients, {})
-                return results
+                if call is None:
+                    return []
+                self._replicas.share_written_weights()
+                return self._driver.call_each(everyone, OptimizerShards.perform, call)
 
         self._check_gradients_are_whole()
         return self._exclusively(change, may_repeat=False)
@@ -136,6 +134,18 @@ class CustomLoop:
         """Raise what an `update` would for lost gradients, or what the call does on a replica."""
         self._call_exclusively(self._trainable.all, OptimizerShards.perform, call)
         self._check_gradients_are_whole()
+
+    @contextlib.contextmanager
+    def _summed_gradients(self) -> Iterator[None]:
+        """Afterwards the first replica alone keeps them, or the next sum would count them again."""
+        with self._driver.dispatcher.paused(self._driver.supervisor.long_deadline()):
+            self._check_gradients_are_whole()
+            self._replicas.sum_gradients()
+            try:
+                yield
+            finally:
+                others = set(self._trainable.all) - set(self._trainable.firsts)
+                self._driver.call_each(others, Weights.set_gradients, {})
 
     def _call_exclusively(
         self,

@@ -5,10 +5,18 @@ import time
 import zlib
 from collections.abc import Iterable
 from functools import cache, partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 from hetero.data.batches import Batch
-from hetero.errors import CheckpointError, GpuMemoryError, HeteroError, ModuleError, UserError
+from hetero.errors import (
+    CheckpointError,
+    ClusterError,
+    GpuMemoryError,
+    HeteroError,
+    ModuleError,
+    UserError,
+)
 from hetero.pipeline.agreement import tolerance_for
 from hetero.pipeline.requests import Requests
 from hetero.pipeline.rows import RowSafety
@@ -108,7 +116,8 @@ class Trainer:
                 history.append(Entry(step, stored, micro_batches, receipt, (loss, norm)))
                 self._snapshots.count_step(batch, started)
             except BaseException as error:
-                self._take_back(is_refusal=isinstance(error, UserError) and not is_updating)
+                is_refusal = isinstance(error, UserError | ClusterError)
+                self._take_back(is_refusal and not is_updating)
                 raise
         return result
 
@@ -147,8 +156,8 @@ class Trainer:
             )
         squares = run.squares
         if not squares:
-            for group in trainable.replicated:  # some replicas may have had no rows
-                driver.call_each(group, TrainingStep.begin, run.id, step)
+            replicas = chain(*trainable.replicated)  # some may have had no rows
+            driver.call_each(replicas, TrainingStep.begin, run.id, step)
             self._replicas.sum_gradients()
             measured = driver.call_each(trainable.firsts, TrainingStep.measure, run.id, step)
             squares = dict(zip(trainable.firsts, measured, strict=True))

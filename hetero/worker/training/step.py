@@ -16,7 +16,7 @@ from hetero.modules.sparse import coalesced
 from hetero.scheduler.shards import whole_name
 from hetero.spec import source_of
 from hetero.worker.context import WorkerContext
-from hetero.worker.state.module_state import named_parts
+from hetero.worker.replicas.gradient_sum import sparse_tables
 from hetero.worker.state.weights import norm_of, numbers_in
 from hetero.worker.training.optimizers import Optimizers
 from hetero.worker.training.table_threads import Job, RunJobs, one_by_one, side_by_side
@@ -37,10 +37,7 @@ class TrainingStep:
         self._optimizers = optimizers
         self._updates_at_once = updates_at_once
         self._parameters = weights.trainable()
-        tables = (
-            part for _, part in named_parts(weights.modules) if getattr(part, "sparse", False)
-        )
-        sparse = {id(weight) for table in tables for weight in table.parameters()}
+        sparse = sparse_tables(weights.modules)
         self._tables = [weight for weight in self._parameters.values() if id(weight) in sparse]
         self._at_once = 0
         self._halves = {
@@ -65,6 +62,7 @@ class TrainingStep:
         if run != self._run:
             self._run, self._steps_before, self._squares_so_far = run, steps_before, []
             self._finished_stages, self._at_once, self._stuck = 0, 0, {}
+            self._context.member.drop_unfinished()
             self._drop_gradients()
             self._versions_before = list(map(compat.version_of, self._all_parameters))
             self._overflows_before = self._overflows()
@@ -74,9 +72,11 @@ class TrainingStep:
 
     def during_backward(self, is_last: bool) -> contextlib.AbstractContextManager[None]:
         """Wraps a stage's backward; `is_last` if it completes a step's gradients there."""
-        if is_last and self._updates_at_once:
+        if not is_last:
+            return contextlib.nullcontext()
+        if self._updates_at_once:
             return self._updating_at_once()
-        return contextlib.nullcontext()
+        return self._context.member.during_last_backward()
 
     def count_finished_stage(self) -> int:
         """Gives how many of this worker's stages have now done their last backward."""
@@ -130,6 +130,7 @@ class TrainingStep:
     def forget(self) -> None:
         """No step is under way any more."""
         self._run, self._buffers_before = None, {}
+        self._context.member.drop_unfinished()
 
     @contextlib.contextmanager
     def _updating_at_once(self) -> Iterator[None]:

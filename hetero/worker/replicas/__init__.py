@@ -1,0 +1,1 @@
+"""What the replicas of one worker do together, through `torch.distributed`."""
