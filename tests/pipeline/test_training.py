@@ -154,9 +154,10 @@ def test_a_busy_replica_is_passed_over(classifier, monkeypatch):
     assert_close(slow.result(60), quick.result(60))
 
 
-def test_a_stage_holds_no_more_micro_batches_than_there_are_stages(classifier):
+def test_a_stage_holds_a_micro_batch_for_each_stage_and_each_replica_that_it_feeds(classifier):
     classifier.train_step(labelled(0, rows=64), micro_batches=32)
-    assert max(stage.most_held for stage in classifier.statistics().stages.values()) == 2
+    stages = classifier.statistics().stages
+    assert (stages[0].most_held, stages[1].most_held) == (2 * 2, 1)
 
 
 def test_inference_needs_no_label(classifier):

@@ -1,5 +1,6 @@
 """A worker's stages: each computes when its inputs are in, and pushes its results on."""
 
+import math
 import time
 import zlib
 from collections import Counter
@@ -65,7 +66,7 @@ class StageRunner:
             len(worker.replicas) for worker in plan.workers if worker.name == context.name
         )
         self._addresses = Addresses(plan)
-        self._depth = _most_held(plan)
+        self._depth = _most_held(plan, self._replicas)
         self._at_once = _stages_at_once(plan)
         self._stages_for = lru_cache(maxsize=64)(self._wire_stages)
         self._active: dict[Progress, None] = {}  # those that may have something to do
@@ -362,9 +363,10 @@ def _await_earlier_gradients(
     overlap.await_earlier_gradients(weights)
 
 
-def _most_held(plan: Plan) -> int:
-    """The stages on the longest path, and the workers that they call."""
-    return len({stage.depth for stage in plan.stages}) + sum(bool(e.part_of) for e in plan.workers)
+def _most_held(plan: Plan, own_replicas: int) -> int:
+    """The stages on the longest path and the workers that they call, for each replica it feeds."""
+    path = len({stage.depth for stage in plan.stages}) + sum(bool(e.part_of) for e in plan.workers)
+    return path * math.ceil(max(len(worker.replicas) for worker in plan.workers) / own_replicas)
 
 
 def _stages_at_once(plan: Plan) -> list[int]:
