@@ -189,6 +189,11 @@ def is_int_mm_fast() -> bool:
     return bool(torch.backends.mkldnn.enabled) and torch.cpu._is_vnni_supported()
 
 
+def is_bfloat16_fast() -> bool:
+    """On the CPU, for products of matrices. Without these instructions oneDNN emulates it."""
+    return bool(torch.backends.mkldnn.enabled) and torch.cpu._is_avx512_bf16_supported()
+
+
 below_autograd = torch._C._AutoDispatchBelowAutograd
 """A context in which an operator goes straight to its device's kernel."""
 

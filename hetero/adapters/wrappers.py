@@ -61,7 +61,7 @@ class _Wrapper(nn.Module):
 
     def _note_cast(self, change: Change) -> None:
         # Only a cast makes two different types alike, and one probe would miss a cast to its own.
-        single, double = _probe(change, torch.float32), _probe(change, torch.float64)
+        single, double = probe(change, torch.float32), probe(change, torch.float64)
         if single is None or double is None:
             return
         if single.dtype == double.dtype and single.is_floating_point():
@@ -72,7 +72,7 @@ class _Wrapper(nn.Module):
         return self.outer_type or (floating[0] if floating else None)
 
     def _call_without_autocast(self, device: torch.device, args: tuple, kwargs: dict) -> Any:
-        if not _is_autocasting(device):
+        if not is_autocasting(device):
             return self.module(*args, **kwargs)
         with torch.autocast(device.type, enabled=False):
             return self.module(*args, **kwargs)
@@ -106,7 +106,7 @@ class DontCast(_Wrapper):
         inputs = tensors_in((args, kwargs))
         device = inputs[0].device if inputs else _CPU
         # Autocast lowers the inputs unasked, and is off inside, so they must be raised again.
-        if self.cast_in or _is_autocasting(device):
+        if self.cast_in or is_autocasting(device):
             args, kwargs = adapt((args, kwargs), dtype=self.module_type, strict=self.cast_in)
         output = self._call_without_autocast(device, args, kwargs)
         return adapt(output, dtype=self._output_type(inputs)) if self.cast_out else output
@@ -116,10 +116,10 @@ class DontCast(_Wrapper):
 
     def _apply(self, fn: Change, recurse: bool = True) -> Self:
         def keep_type(tensor: Tensor) -> Tensor:
-            probe = _probe(fn, tensor.dtype, tensor.device)
-            if probe is None or probe.dtype == tensor.dtype:
+            changed = probe(fn, tensor.dtype, tensor.device)
+            if changed is None or changed.dtype == tensor.dtype:
                 return fn(tensor)
-            return tensor.to(probe.device)
+            return tensor.to(changed.device)
 
         super()._apply(keep_type, recurse)
         self._note_cast(fn)
@@ -166,27 +166,28 @@ class CudaAdapter(_Wrapper):
 
     def _apply(self, fn: Change, recurse: bool = True) -> Self:
         def keep_type_and_device(tensor: Tensor) -> Tensor:
-            probe = _probe(fn, tensor.dtype, tensor.device)
-            if probe is None or (probe.dtype, probe.device) != (tensor.dtype, tensor.device):
+            changed = probe(fn, tensor.dtype, tensor.device)
+            if changed is None or (changed.dtype, changed.device) != (tensor.dtype, tensor.device):
                 return tensor
             return fn(tensor)  # neither a cast nor a move: share_memory(), for one
 
         super()._apply(keep_type_and_device, recurse)
         self._note_cast(fn)
-        self._note_move(fn)
+        self.outer_device = outer_device_after(fn, self.outer_device)
         return self
 
-    def _note_move(self, change: Change) -> None:
-        # Starting from the outer device tells `.cpu()` from a change that moves nothing.
-        for start in (self.outer_device or _CPU, _CPU):
-            probe = _probe(change, torch.float32, start)
-            if probe is not None:
-                if self.outer_device is not None or not probe.is_cpu:
-                    self.outer_device = probe.device
-                return
+
+def outer_device_after(change: Change, before: torch.device | None) -> torch.device | None:
+    """None for as long as the model has not been moved."""
+    # Starting from the outer device tells `.cpu()` from a change that moves nothing.
+    for start in (before or _CPU, _CPU):
+        changed = probe(change, torch.float32, start)
+        if changed is not None:
+            return None if before is None and changed.is_cpu else changed.device
+    return before
 
 
-def _probe(change: Change, dtype: torch.dtype, device: torch.device = _CPU) -> Tensor | None:
+def probe(change: Change, dtype: torch.dtype, device: torch.device = _CPU) -> Tensor | None:
     """What `change` makes of an empty tensor, or None if it cannot be done.
 
     Whether that is an error is for a module with weights to move to say: in torch, `.cuda()` on a
@@ -206,7 +207,7 @@ def _layers_outside(kind: type, module: nn.Module) -> Iterator[nn.Module]:
             yield from _layers_outside(kind, child)
 
 
-def _is_autocasting(device: torch.device) -> bool:
+def is_autocasting(device: torch.device) -> bool:
     # The first test spares torch 2.11's compiler the second, which it cannot trace.
     has_autocast = device.type in ("cpu", "cuda") or torch.amp.is_autocast_available(device.type)
     return has_autocast and torch.is_autocast_enabled(device.type)

@@ -12,13 +12,13 @@ from hetero.modules.construction.building import construct
 from hetero.modules.construction.partial import build_hollow
 from hetero.modules.hf.model import empty_model
 from hetero.spec import ModuleSpec
-from hetero.split.placement.device_map import Roots, assign, check_stand_alone, divide
-from hetero.split.sharing.inventory import dotted
+from hetero.spec.device_maps import dotted
+from hetero.split.placement.device_map import Roots, assign, check_stand_alone, divide, host_parts
 
 
 def check_device_maps(blueprint: Blueprint) -> None:
     """Refuse a key that matches nothing, or a tie across workers, before any worker starts."""
-    for module in (module for module in blueprint.spec.modules if module.device_map):
+    for module in (module for module in blueprint.spec.modules if module.places):
         with _naming(module):
             if (model := _without_weights(module, blueprint)) is not None:
                 divide(model, module.device_map)
@@ -26,9 +26,7 @@ def check_device_maps(blueprint: Blueprint) -> None:
 
 def parts_of(module: ModuleSpec, built: nn.Module) -> dict[str, Roots]:
     """By worker, and then by their names in the pipeline. `built` is on the CPU."""
-    prefix, model = module.name, built
-    if is_pretrained(module.type):  # its keys are those of the pretrained model itself
-        prefix, model = f"{prefix}.model", built.get_submodule("model")
+    prefix, model = _mapped(module, built)
     with _naming(module):
         assigned = assign(model, module.device_map)
         check_stand_alone(model, assigned)
@@ -39,6 +37,22 @@ def parts_of(module: ModuleSpec, built: nn.Module) -> dict[str, Roots]:
         }
         for device, worker in module.part_workers.items()
     }
+
+
+def host_parts_of(module: ModuleSpec, built: nn.Module) -> list[nn.Module]:
+    if not module.places:
+        return []
+    _, model = _mapped(module, built)
+    with _naming(module):
+        divide(model, module.places)  # for its refusals, which planning may have had no means of
+        return list(host_parts(model, module.places).values())
+
+
+def _mapped(module: ModuleSpec, built: nn.Module) -> tuple[str, nn.Module]:
+    """A pretrained model's keys are its own."""
+    if is_pretrained(module.type):
+        return f"{module.name}.model", built.get_submodule("model")
+    return module.name, built
 
 
 def _without_weights(module: ModuleSpec, blueprint: Blueprint) -> nn.Module | None:

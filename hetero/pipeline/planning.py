@@ -19,6 +19,7 @@ from hetero.scheduler.auto import Placed, most_rows, place_automatically
 from hetero.scheduler.footprints import Footprints
 from hetero.scheduler.profile import ProfileSource, load_profile
 from hetero.spec import PipelineSpec, load_spec
+from hetero.spec.fields import device_of_place
 from hetero.spec.loading import SpecSource
 
 
@@ -56,7 +57,8 @@ class Planner:
 
     @property
     def may_use_gpu(self) -> bool:
-        return any({module.device, *module.part_workers} != {"cpu"} for module in self.spec.modules)
+        places = (place for module in self.spec.modules for place in module.part_workers)
+        return {*map(device_of_place, places), *(m.device for m in self.spec.modules)} != {"cpu"}
 
     def choose_devices(self, resources: Resources) -> Placed | None:
         """None if the spec has no `auto`. The resources' memory must have been measured."""
@@ -73,7 +75,7 @@ class Planner:
 
     def schedule(self, resources: Resources) -> Plan:
         choices = self._placed.choices if self._placed else ()
-        return replace(self._within_gpu_memory(resources), choices=choices)
+        return replace(self._within_memory(resources), choices=choices)
 
     def checked_blueprint(self) -> Blueprint:
         blueprint = Blueprint(self.spec, self._blueprint.modules)
@@ -89,9 +91,10 @@ class Planner:
         label, requests = f"pipeline '{self.spec.name}'", worker_requests(self.spec)
         return Deployment(label, requests, self.spec.fallback, schedule_now, setup)
 
-    def _within_gpu_memory(self, resources: Resources) -> Plan:
+    def _within_memory(self, resources: Resources) -> Plan:
         """With room to train, or else, since a spec that trains may only be served, with a note."""
-        if not any(node.gpu_memory for node in resources.nodes):
+        has_maps = any(module.device_map for module in self.spec.modules)
+        if not (has_maps or any(node.gpu_memory for node in resources.nodes)):
             return schedule(self.spec, resources)  # sizes can take seconds to find
         try:
             return schedule(self.spec, resources, self._footprints.by_worker(self.spec))

@@ -3,6 +3,7 @@
 import gc
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,8 +13,10 @@ from hetero.modules import build
 from hetero.modules.builtin.shards import build_part
 from hetero.modules.construction.catalogue import Factory
 from hetero.modules.construction.generators import seeding_python
+from hetero.modules.construction.lazy_reading import reading_lazily
 from hetero.modules.hf.wiring import fit_to_spec
 from hetero.modules.int8.layers import quantized
+from hetero.pipeline.device_maps import host_parts_of
 from hetero.pipeline.split_modules import Compile, set_up_share
 from hetero.scheduler import Plan
 from hetero.scheduler.shards import TablePart, with_shards_as_modules
@@ -21,7 +24,7 @@ from hetero.spec import ModuleSpec, PipelineSpec, source_of
 from hetero.split.calling.host import ModuleHost
 from hetero.split.weights.hosted import HostedWeights
 from hetero.worker.context import WorkerContext
-from hetero.worker.gpu_modules import prepare_for_gpu
+from hetero.worker.placing import put_on_device
 from hetero.worker.rehearsal import Rehearsal
 from hetero.worker.stages.runner import StageRunner
 from hetero.worker.state.changed_rows import ChangedRows
@@ -68,11 +71,11 @@ class PipelineSetup:
 
     def _set_up(self, module: ModuleSpec, worker: Worker) -> nn.Module:
         compile = self._compiler(module, worker) if module.compile else None
-        if module.device_map:
-            return set_up_share(worker, module, partial(self._build, module), compile)
-        built = self._build(module).to(worker.context.device)
-        if worker.context.is_on_gpu:
-            prepare_for_gpu([built], worker.context.device)
+        with reading_lazily() if module.device_map or module.quantize else nullcontext():
+            if module.part_workers:
+                return set_up_share(worker, module, partial(self._build, module), compile)
+            built = self._build(module)
+            put_on_device(built, host_parts_of(module, built), worker.context)
         if compile is not None:
             compile(built)
         return built

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from hetero.adapters import map_tensors
 from hetero.modules.construction.partial import build_partly
-from hetero.pipeline.device_maps import parts_of
+from hetero.modules.experts.implementation import lay_out_for_cpu, use_cpu_kernels
+from hetero.pipeline.device_maps import host_parts_of, parts_of
 from hetero.spec import ModuleSpec
 from hetero.split.calling.caller import ModuleCaller
 from hetero.split.calling.chains import let_loops_chain
@@ -33,6 +34,7 @@ from hetero.split.weights.remote_tensors import readable
 from hetero.split.weights.remote_weights import RemoteWeights
 from hetero.split.workers.parts import PartWorkers
 from hetero.worker.gpu_modules import prepare_for_gpu
+from hetero.worker.placing import adapt_host_parts
 from hetero.worker.state.dry_run import undoing
 from hetero.worker.state.weights import ELSEWHERE
 from hetero.worker.worker import Worker
@@ -57,13 +59,18 @@ def set_up_share(
     parts = parts_of(module, model)
     modules, weights = _share_of(name, model, parts)
     own = set(map(id, weights))
+    on_host = [part for part in host_parts_of(module, model) if part in modules]
+    staying = set(map(id, _weights_of(on_host)))
     for weight in _weights_of([model]):
-        if id(weight) in own:
-            weight.data = weight.data.to(device)
-        else:
+        if id(weight) not in own:
             weight.data = no_data(weight.dtype, weight.shape, device)
+        elif id(weight) not in staying:
+            weight.data = weight.data.to(device)
+    adapt_host_parts(on_host, worker.context)
     if worker.context.is_on_gpu:
         prepare_for_gpu([model], device, only=set(modules))
+    use_cpu_kernels([model])
+    lay_out_for_cpu(modules)
     if compile is not None:
         compile(model, partial(_is_here, set(modules), own), _with_its_data)
     if name in parts:

@@ -1,19 +1,21 @@
-"""`device: auto`: from a spec that leaves devices open to one that names them all."""
+"""`auto`: from a spec that leaves devices open to one that names them all."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from hetero.errors import PlacementError
+from hetero.errors import PlacementError, SpecError
 from hetero.scheduler.amounts import in_bytes
+from hetero.scheduler.auto_parts import choose_places, rooms_for
 from hetero.scheduler.capacities import capacities
 from hetero.scheduler.choosing import choose, connected
 from hetero.scheduler.costs import CPU, Edge, Problem, Unit, cost, crossing_seconds
 from hetero.scheduler.footprints import Footprints
 from hetero.scheduler.plan import Choice, Resources
 from hetero.spec import ModuleSpec, PipelineSpec, WorkerSpec, source_of
-from hetero.spec.fields import AUTO, is_auto_worker
+from hetero.spec.device_maps import Whereabouts
+from hetero.spec.fields import AUTO, HOST, device_of_place, is_auto_worker
 
 _CROSSING_OVERHEAD_SECONDS = 50e-6  # it counts only beside measured times, which have their own
 _UNKNOWN_VALUE_BYTES = 1024
@@ -30,6 +32,7 @@ class Placed:
 
 def place_automatically(spec: PipelineSpec, footprints: Footprints, resources: Resources) -> Placed:
     room = _room(spec, resources)
+    spec, of_parts = _with_device_maps(spec, footprints, room, resources)
     kept = _kept_on_cpu(spec, footprints)
     problem = Problem(
         list(_units(spec, footprints, kept)),
@@ -43,7 +46,9 @@ def place_automatically(spec: PipelineSpec, footprints: Footprints, resources: R
     chosen |= {name: Choice(name, CPU, sizes[name], reason) for name, reason in kept.items()}
     choices = tuple(chosen[module.name] for module in spec.modules if module.name in chosen)
     placed = {unit.name: unit.pinned or chosen[unit.name].device for unit in problem.units}
-    return Placed(_with_devices(spec, placed, footprints), choices, cost(problem, placed))
+    return Placed(
+        _with_devices(spec, placed, footprints), (*choices, *of_parts), cost(problem, placed)
+    )
 
 
 def most_rows(
@@ -68,9 +73,52 @@ def most_rows(
 def _room(spec: PipelineSpec, resources: Resources) -> dict[str, float]:
     devices = {module.worker: module.device for module in spec.modules}
     on_gpus = (
-        worker.replicas for name, worker in spec.workers.items() if devices.get(name, name) != CPU
+        worker.replicas
+        for name, worker in spec.workers.items()
+        if device_of_place(devices.get(name, name)) != CPU
     )
     return capacities(spec.max_memory, resources, max(on_gpus, default=1))
+
+
+def _with_device_maps(
+    spec: PipelineSpec, footprints: Footprints, room: Mapping[str, float], resources: Resources
+) -> tuple[PipelineSpec, list[Choice]]:
+    """Each is chosen in turn, for the room that declared modules and earlier ones leave."""
+    choices = []
+    for module in [module for module in spec.modules if module.device_map == AUTO]:
+        own = footprints.modules[module.name]
+        if not own.is_known:
+            raise SpecError.at(
+                f"modules.{module.name}.device_map",
+                "its size cannot be told without building it here; write the map yourself",
+            )
+        others = [other for other in spec.modules if other.device_map != AUTO]
+        left = dict(room)
+        for unit in _units(spec.model_copy(update={"modules": others}), footprints, {}):
+            if unit.pinned in left:
+                left[unit.pinned] -= unit.bytes
+        gpus = sorted(left.keys() - {CPU})
+        device = (
+            max(gpus, key=left.__getitem__, default=CPU) if module.device == AUTO else module.device
+        )
+        rooms, total = rooms_for(device, left, resources), own.lasting_bytes + own.activation_bytes
+        places, of_parts = choose_places(module.name, own.pieces, total, rooms)
+        staying = total - sum(piece.bytes for piece in own.pieces if piece.paths[0] in places)
+        reason = f"{'the rest of it' if places else 'it'} needs {in_bytes(staying)}"
+        if HOST in list(rooms)[:1] and module.device != CPU:
+            reason = "there is no GPU to plan for, by max_memory or else by the cluster"
+        choices.append(Choice(module.name, device, staying, reason))
+        choices += [replace(part, module=f"{module.name}.{part.module}") for part in of_parts]
+        fields = {"device_map": places or None, "overlap": module.overlap and bool(places)}
+        followers = {other.name for other in spec.modules if other.worker == module.worker}
+        modules = [
+            other.model_copy(update={"device": device} | (fields if other is module else {}))
+            if other.name in followers
+            else other
+            for other in spec.modules
+        ]
+        spec = spec.model_copy(update={"modules": modules})
+    return spec, choices
 
 
 def _kept_on_cpu(spec: PipelineSpec, footprints: Footprints) -> dict[str, str]:
@@ -104,10 +152,13 @@ def _units(spec: PipelineSpec, footprints: Footprints, kept: Mapping[str, str]) 
     for module in spec.modules:
         own = footprints.modules[module.name]
         pinned = CPU if module.name in kept else None if module.device == AUTO else module.device
-        size = max(own.lasting_bytes, 0) + own.activation_bytes
+        shares = own.divided(module.places)
+        size = shares[Whereabouts()] + own.activation_bytes
         yield Unit(module.name, size, own.cpu_seconds, own.gpu_seconds, pinned)
-        for device, part in module.part_workers.items():
-            yield Unit(part, own.part_bytes.get(device, 0), 0.0, 0.0, device)
+        for place, part in module.part_workers.items():
+            yield Unit(part, shares[Whereabouts(place)], 0.0, 0.0, device_of_place(place))
+        if on_host := sum(size for where, size in shares.items() if where.is_on_host):
+            yield Unit(f"{module.name}/{HOST}", on_host, 0.0, 0.0, CPU)
 
 
 def _edges(spec: PipelineSpec, footprints: Footprints) -> Iterator[Edge]:
@@ -154,7 +205,7 @@ def _with_devices(
         )
 
     modules = [placed(module) if module.device == AUTO else module for module in spec.modules]
-    in_use = {device: device for module in modules for device in module.part_workers}
+    in_use = {place: device_of_place(place) for module in modules for place in module.part_workers}
     in_use |= {module.worker: module.device for module in modules}
     workers = {
         name: _for_device(worker, in_use[name])

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from hetero.errors import PlacementError
+from hetero.scheduler.plan import Memory
 
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
 
@@ -34,6 +35,16 @@ class WorkerRequest:
     spread: str | None = None  # workers with the same one go to different nodes, as far as may be
     part_of: str | None = None
     held: Mapping[str, int] = field(default_factory=dict)  # one replica's bytes by module, if known
+    on_host: int | None = None  # the bytes of its host parts; None if a node's memory is no concern
+
+    @property
+    def memory(self) -> Memory | None:
+        if self.on_host is None:
+            return None
+        held = sum(self.held.values())
+        return (
+            Memory(0, self.on_host + held) if self.device == "cpu" else Memory(held, self.on_host)
+        )
 
     @property
     def selector(self) -> dict[str, str]:
@@ -67,6 +78,10 @@ class BundleRequest:
     @cached_property
     def gpu_bytes(self) -> int:
         return sum(sum(actor.worker.held.values()) for actor in self.actors) if self.gpus else 0
+
+    @cached_property
+    def host_bytes(self) -> int:
+        return sum(actor.worker.memory.host for actor in self.actors if actor.worker.memory)
 
     @property
     def spread(self) -> str | None:

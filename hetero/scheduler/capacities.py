@@ -8,7 +8,7 @@ from hetero.scheduler.costs import CPU
 from hetero.scheduler.gpus import free_units
 from hetero.scheduler.plan import Node, Resources
 
-# Left free on a GPU by default, for the CUDA context, workspaces and unmeasured activations.
+# Left free by default, for the CUDA context or the process, workspaces and unmeasured activations.
 _RESERVE_BYTES, _RESERVE_SHARE = 512 << 20, 0.1
 
 
@@ -22,7 +22,7 @@ def capacities(
     if max_memory is None:
         count = max(len(free) // replicas, min(len(free), 1))
         limits = {f"cuda:{number}".removesuffix(":0"): math.inf for number in range(count)}
-        free = [max(size * (1 - _RESERVE_SHARE) - _RESERVE_BYTES, 0) for size in free]
+        free = list(map(usable, free))
     else:
         limits = {device: size for device, size in max_memory.items() if device != CPU}
         on_cpu = max_memory.get(CPU, on_cpu)
@@ -32,6 +32,10 @@ def capacities(
     largest_first = sorted(limits, key=lambda gpu: -limits[gpu])
     on_gpus = {gpu: min(limits[gpu], next(real, math.inf)) / sharing for gpu in largest_first}
     return {CPU: on_cpu} | on_gpus
+
+
+def usable(memory: float) -> float:
+    return max(memory * (1 - _RESERVE_SHARE) - _RESERVE_BYTES, 0)
 
 
 def _free_gpus(resources: Resources) -> list[float]:

@@ -1,11 +1,14 @@
 """What each module of a spec needs, and what that comes to for each worker."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
+from hetero.scheduler.auto_parts import Piece
 from hetero.scheduler.profile import ModuleProfile, Profile
 from hetero.spec import PipelineSpec
+from hetero.spec.device_maps import Whereabouts, whereabouts
 
 _GPU_SPEEDUP = 20  # where only one kind of device was timed
 
@@ -21,12 +24,29 @@ class Footprint:
     gpu_seconds: float = 0.0
     is_known: bool = True  # whether its weights could be counted
     needs_cpu: str | None = None  # the reason
-    part_bytes: Mapping[str, int] = field(default_factory=dict)  # by device, under a `device_map`
+    # Only with a `device_map`:
+    submodule_bytes: Mapping[str, int] = field(default_factory=dict)  # without their children
+    pieces: Sequence[Piece] = ()
 
     @property
     def lasting_bytes(self) -> int:
-        """What its own worker holds, whatever the batch."""
-        return self.weight_bytes + self.training_bytes - sum(self.part_bytes.values())
+        """What it holds, whatever the batch."""
+        return self.weight_bytes + self.training_bytes
+
+    def divided(self, places: Mapping[str, str]) -> Counter[Whereabouts]:
+        """Its lasting bytes, by where this device map has them."""
+        shares: Counter[Whereabouts] = Counter()
+        for path, size in self.submodule_bytes.items():
+            shares[whereabouts(path, places)] += size
+        shares[Whereabouts()] += max(self.lasting_bytes - shares.total(), 0)
+        return shares
+
+
+class Held(NamedTuple):
+    """The lasting bytes of one replica of a worker."""
+
+    on_device: Counter[str]  # by module
+    on_host: int | None  # in its host parts. None if no module of it has a `device_map`
 
 
 @dataclass(frozen=True)
@@ -59,15 +79,16 @@ class Footprints:
             is_measured=True,
         )
 
-    def by_worker(self, spec: PipelineSpec) -> dict[str, Counter[str]]:
-        """The lasting bytes of one replica, by module."""
-        held: dict[str, Counter[str]] = {}
+    def by_worker(self, spec: PipelineSpec) -> dict[str, Held]:
+        on_device: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        on_host: Counter[str] = Counter()
         for module in spec.modules:
-            own = self.modules[module.name]
-            held.setdefault(module.worker, Counter())[module.name] = own.lasting_bytes
-            for device, worker in module.part_workers.items():
-                held[worker] = Counter({module.name: own.part_bytes.get(device, 0)})
-        return held
+            shares = self.modules[module.name].divided(module.places)
+            for place, worker in [(None, module.worker), *module.part_workers.items()]:
+                on_device[worker][module.name] = shares[Whereabouts(place)]
+                if module.device_map:
+                    on_host[worker] += shares[Whereabouts(place, is_on_host=True)]
+        return {worker: Held(sizes, on_host.get(worker)) for worker, sizes in on_device.items()}
 
 
 def _measured(estimate: Footprint, measured: ModuleProfile, growth: float) -> Footprint:

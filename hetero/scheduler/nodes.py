@@ -1,5 +1,6 @@
 """Chooses a node for each bundle, in time that grows with bundles plus nodes, not their product."""
 
+import math
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -28,6 +29,7 @@ class _Room:
         self.cpus = to_units(node.free_cpus)
         self.gpus = free_units(node)  # the emptiest first
         self.gpu_memory = sorted(node.gpu_memory)
+        self.memory = node.memory or math.inf
 
     @property
     def most_of_one_gpu(self) -> int:
@@ -37,10 +39,12 @@ class _Room:
         has_gpu = bundle.gpus <= max(self.gpus.count(WHOLE) * WHOLE, self.most_of_one_gpu)
         if bundle.gpu_bytes and self.node.gpu_memory:
             has_gpu = has_gpu and bundle.gpu_bytes <= max(self.gpu_memory, default=0)
-        return bundle.cpus <= self.cpus and has_gpu and matches(self.node, bundle.selector)
+        has_room = bundle.cpus <= self.cpus and bundle.host_bytes <= self.memory
+        return has_room and has_gpu and matches(self.node, bundle.selector)
 
     def take(self, bundle: BundleRequest) -> None:
         self.cpus -= bundle.cpus
+        self.memory -= bundle.host_bytes
         if bundle.gpu_bytes and self.gpu_memory:  # two bundles are meant for two GPUs
             del self.gpu_memory[bisect_left(self.gpu_memory, bundle.gpu_bytes)]
         if bundle.gpus >= WHOLE:
@@ -71,7 +75,7 @@ class _Rooms:
         """Room only shrinks, so a search goes on from where the last one like it ended."""
         pairs = tuple(bundle.selector.items())
         rooms = min((self._by_label[pair] for pair in pairs), key=len, default=self._all)
-        kind = (bundle.cpus, bundle.gpus, bundle.gpu_bytes, pairs)
+        kind = (bundle.cpus, bundle.gpus, bundle.gpu_bytes, bundle.host_bytes, pairs)
         for index in range(self._first_candidate.get(kind, 0), len(rooms)):
             if rooms[index].fits(bundle):
                 self._first_candidate[kind] = index
@@ -100,7 +104,7 @@ def choose_nodes(
 
 
 def _ease(bundle: BundleRequest) -> tuple[int, ...]:
-    return -len(bundle.selector), -bundle.gpus, -bundle.gpu_bytes, -bundle.cpus
+    return -len(bundle.selector), -bundle.gpus, -bundle.gpu_bytes, -bundle.host_bytes, -bundle.cpus
 
 
 def _node_for_all(bundles: Sequence[BundleRequest], nodes: Sequence[Node]) -> Node | None:

@@ -41,6 +41,7 @@ def place(
             modules=tuple(declared.modules),
             replicas=tuple(replicas[declared.name, index] for index in range(declared.replicas)),
             part_of=declared.part_of,
+            memory=declared.memory,
         )
         for declared, actual in zip(requests, running, strict=True)
     )
@@ -80,6 +81,9 @@ def _fit(
             return bundles, choose_nodes(bundles, _adjacent(bundles, requests, pairs), resources)
         except NoRoom as no_room:
             left_out = no_room.bundle
+    if any(worker.memory for worker in requests):
+        _fit([replace(worker, on_host=None) for worker in requests], pairs, resources)
+        raise _host_memory_refusal(left_out, bundles, resources)
     if any(worker.held for worker in requests):
         _fit([replace(worker, held={}) for worker in requests], pairs, resources)  # or its refusal
         raise _memory_refusal(left_out, bundles, resources)
@@ -185,9 +189,25 @@ def _memory_refusal(
         f"{copies}, counting weights and, if the spec trains, gradients and optimizer state (its "
         f"largest module, '{module}', needs {in_bytes(size)})"
         f"{f', and the other workers need {in_bytes(others)}' if others else ''}, but the "
-        f"cluster's GPUs have {', '.join(map(in_bytes, free[:8]))} free; use `device: auto` or a "
-        "smaller dtype, or free some memory",
+        f"cluster's GPUs have {', '.join(map(in_bytes, free[:8]))} free; use `device: auto`, "
+        "`device_map: auto` or a smaller dtype, or free some memory",
         f"workers.{next(iter(workers))}",
+    )
+
+
+def _host_memory_refusal(
+    left_out: BundleRequest, bundles: Sequence[BundleRequest], resources: Resources
+) -> PlacementError:
+    worker = left_out.actors[0].worker.name
+    nodes = [node for node in resources.nodes if matches(node, left_out.selector)]
+    sizes = sorted((node.memory for node in nodes if node.gpus or not left_out.gpus), reverse=True)
+    others = sum(bundle.host_bytes for bundle in bundles) - left_out.host_bytes
+    return PlacementError(
+        f"worker '{worker}' fits nowhere: it needs {in_bytes(left_out.host_bytes)} of one node's "
+        f"memory{f', and the other workers need {in_bytes(others)}' if others else ''}, but the "
+        f"nodes that could take it have {', '.join(map(in_bytes, sizes[:8]))}; use "
+        "`quantize: int8` or a smaller dtype, or add nodes and use `device_map: auto`",
+        f"workers.{worker}",
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import orjson
 
+from hetero.scheduler.amounts import in_bytes
 from hetero.scheduler.shards import whole_name
 
 LinkKind = Literal["shared-memory", "ray", "in-process"]
@@ -70,6 +71,14 @@ class Replica:
 
 
 @dataclass(frozen=True)
+class Memory:
+    """The bytes of one replica's weights, with gradients and optimizer state if the spec trains."""
+
+    gpu: int
+    host: int
+
+
+@dataclass(frozen=True)
 class Worker:
     """`device` is where it computes, which differs from `declared_device` under a fallback."""
 
@@ -79,6 +88,7 @@ class Worker:
     modules: tuple[str, ...]
     replicas: tuple[Replica, ...]
     part_of: str | None = None  # if it holds parts of a `device_map`: the worker that calls them
+    memory: Memory | None = None  # as declared, if it has a share of a module with a `device_map`
 
     def describe(self, replica: Replica) -> dict[str, Any]:
         return {
@@ -191,6 +201,7 @@ def to_table(plan: Plan) -> str:
             [[str(stage.index), stage.worker, ", ".join(stage.modules)] for stage in plan.stages],
         ),
         _parts_table(plan),
+        _memory_table(plan),
         choices_table(plan.choices),
         columns(
             ["Crossing", "From", "To", "Link", "Cast"],
@@ -217,6 +228,15 @@ def _parts_table(plan: Plan) -> str:
         for part in worker.modules
     ]
     return columns(["Part", "Worker", "Called by"], rows) if rows else ""
+
+
+def _memory_table(plan: Plan) -> str:
+    rows = [
+        [worker.name, in_bytes(worker.memory.gpu), in_bytes(worker.memory.host)]
+        for worker in plan.workers
+        if worker.memory
+    ]
+    return columns(["Memory of", "On its GPU", "On the host"], rows) if rows else ""
 
 
 def _gpu_labels(plan: Plan) -> dict[int, str]:

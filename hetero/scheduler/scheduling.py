@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from hetero.scheduler.bundles import WorkerRequest
 from hetero.scheduler.casts import Casts
+from hetero.scheduler.footprints import Held
 from hetero.scheduler.placement import place
 from hetero.scheduler.plan import CALLER, Crossing, LinkKind, Plan, Resources, Stage, Worker
 from hetero.scheduler.shards import whole_name, with_shards_as_modules
@@ -17,11 +18,11 @@ Edge = tuple[str, int, int]
 
 
 def schedule(
-    spec: PipelineSpec, resources: Resources, held: Mapping[str, Mapping[str, int]] | None = None
+    spec: PipelineSpec, resources: Resources, held: Mapping[str, Held] | None = None
 ) -> Plan:
     """The plan for a spec with no `auto` left on this cluster, or a `PlacementError`.
 
-    `held` has the bytes of each worker's modules, which a GPU must have free.
+    `held` has each worker's bytes, for which its GPU and its node must have room.
     """
     spec = with_shards_as_modules(spec)
     stages = _fuse(spec)
@@ -34,9 +35,12 @@ def schedule(
     neighbours += [
         (module.worker, part) for module in spec.modules for part in module.part_workers.values()
     ]
-    requests = worker_requests(spec)
-    if held is not None:
-        requests = [replace(worker, held=held.get(worker.name, {})) for worker in requests]
+    requests = [
+        replace(worker, held=own.on_device, on_host=own.on_host)
+        if (own := (held or {}).get(worker.name))
+        else worker
+        for worker in worker_requests(spec)
+    ]
     workers, bundles = place(requests, resources, fallback=spec.fallback, neighbours=neighbours)
     by_name = {worker.name: worker for worker in workers}
     worker_of = {stage.index: by_name[stage.worker] for stage in stages}

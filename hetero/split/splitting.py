@@ -3,6 +3,8 @@
 import copy
 import logging
 from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -10,16 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from hetero.adapters import dtype_of
+from hetero.adapters.host import keep_on_host, release_from_host
 from hetero.errors import SpecError, summarize
 from hetero.modules.analysis.sizes import most_copies
 from hetero.modules.construction.casting import cast_module, is_fp8
+from hetero.modules.experts.implementation import use_cpu_kernels, use_default_kernels
 from hetero.runtime.resources import find_resources
 from hetero.scheduler.capacities import capacities
 from hetero.spec.fields import memory_limits
-from hetero.split.calling.proxies import splits_in
+from hetero.split.calling.proxies import Proxy, close, splits_in
 from hetero.split.placement.auto_map import DeviceMap, check_gpu_memory, choose_device_map
 from hetero.split.placement.delivery import HOOK_TABLES
-from hetero.split.placement.device_map import assign
+from hetero.split.placement.device_map import assign, host_parts
 from hetero.split.placement.moving import Split
 from hetero.split.sharing.changes import parts_of
 from hetero.split.weights.plain_optimizers import note_original
@@ -48,9 +52,10 @@ def distribute(
     After an error the model is as it was. End the actors with `gather` or `close`.
 
     Args:
-        device_map: names as in `named_modules()`, each with "cpu", "cuda" or "cuda:N". The longest
-            name that matches decides. What no name covers stays in this process. With "auto",
-            `auto_device_map` chooses, by `max_memory` and `optimizer`.
+        device_map: names as in `named_modules()`, or patterns with `*`, each with "cpu", "cuda",
+            "cuda:N" or "host". The longest name that matches decides. What no name covers stays in
+            this process. A "host" part computes on the CPU, in the process of the module around it.
+            With "auto", `auto_device_map` chooses, by `max_memory` and `optimizer`.
         fallback: "cpu" runs a cuda worker on the CPU if the cluster has no GPU.
         address: the Ray cluster to join, as for `Pipeline`.
         timeout: seconds after which a busy worker counts as hung.
@@ -69,9 +74,18 @@ def distribute(
         raise SpecError(
             "max_memory and optimizer only guide the device map 'auto'; pass that, or drop them"
         )
-    assigned = assign(model, device_map)
-    check_gpu_memory(assigned, options)
-    Split(model, assigned, options)
+    assigned, on_host = assign(model, device_map), host_parts(model, device_map)
+    check_gpu_memory(assigned, options, on_host)
+    with ExitStack() as undo:
+        use_cpu_kernels([model])
+        undo.callback(use_default_kernels, model)
+        if assigned:
+            Split(model, assigned, options, on_host=on_host)
+        undo.pop_all()
+    for part in on_host.values():
+        if not isinstance(part, Proxy):
+            keep_on_host(part)
+    _add_close(model)
     return model
 
 
@@ -99,7 +113,7 @@ def auto_device_map(
         raise SpecError(f"max_memory: {error}", "max_memory") from None
     copies = None if optimizer is None else most_copies(optimizer)
     resources = find_resources(address, in_process, with_memory=True)
-    return choose_device_map(model, capacities(limits, resources), copies)
+    return choose_device_map(model, capacities(limits, resources), copies, resources)
 
 
 def remote(
@@ -121,7 +135,8 @@ def remote(
     own_dtype = None if dtype is None else dtype_of(dtype)
     if own_dtype is not None and not own_dtype.is_floating_point:
         raise SpecError(f"dtype is {own_dtype}; pass a floating type such as float16", "dtype")
-    assign(module, {"": device})
+    if not assign(module, {"": device}):
+        raise SpecError("'host' stands for no worker; pass cpu, or use distribute", "device")
     proxy = _copy_sharing_memory(module)
     if own_dtype is not None:
         cast_module(proxy, own_dtype)
@@ -130,7 +145,7 @@ def remote(
     outer_dtype = next(types, torch.get_default_dtype())
     options = SplitOptions(fallback, address, timeout, in_process)
     assigned = assign(proxy, {"": device})
-    check_gpu_memory(assigned, options)
+    check_gpu_memory(assigned, options, {})
     Split(proxy, assigned, options, own_dtype, outer_dtype)
     for original, remote_tensor in zip(module.parameters(), proxy.parameters(), strict=True):
         note_original(original, remote_tensor)
@@ -141,6 +156,11 @@ def gather(model: Model) -> Model:
     """Bring every remote module of `model` back, with its weights, and end the actors."""
     for split in splits_in(model):
         split.gather()
+    release_from_host(model)
+    use_default_kernels(model)
+    for module in model.modules():
+        if getattr(vars(module).get("close"), "func", None) is close:
+            del module.close
     return model
 
 
@@ -149,6 +169,11 @@ def workers(model: nn.Module) -> list[dict[str, Any]]:
     return [
         worker for split in splits_in(model) for worker in split.workers.driver.workers.describe()
     ]
+
+
+def _add_close(model: nn.Module) -> None:
+    if not hasattr(model, "close"):
+        vars(model)["close"] = partial(close, model)
 
 
 def _check_is_module(value: Any, function: str) -> None:

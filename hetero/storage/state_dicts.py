@@ -50,10 +50,11 @@ class ChunkedStateDict:
             if isinstance(tensor, Int8Weight):
                 tensor.write(start, stop, elements)
                 continue
-            flat = tensor.reshape(-1)
-            flat[start:stop] = elements
-            if not tensor.is_contiguous():
-                tensor.copy_(flat.view(tensor.shape))
+            rows, within = _rows_with(tensor, start, stop)
+            flat = rows.reshape(-1)
+            flat[within] = elements
+            if not rows.is_contiguous():
+                rows.copy_(flat.view(rows.shape))
 
     @classmethod
     def empty(cls, infos: Mapping[str, TensorInfo]) -> "ChunkedStateDict":
@@ -65,7 +66,17 @@ class ChunkedStateDict:
 def _read(tensor: Tensor, start: int, stop: int) -> Tensor:
     if isinstance(tensor, Int8Weight):
         return tensor.read(start, stop)
-    return tensor.detach().reshape(-1)[start:stop]
+    rows, within = _rows_with(tensor.detach(), start, stop)
+    return rows.reshape(-1)[within]
+
+
+def _rows_with(tensor: Tensor, start: int, stop: int) -> tuple[Tensor, slice]:
+    """To flatten a tensor that is not contiguous copies it, so only a piece's own rows are."""
+    if tensor.is_contiguous():
+        return tensor, slice(start, stop)
+    width = prod(tensor.shape[1:])
+    first = start // width
+    return tensor[first : -(-stop // width)], slice(start - first * width, stop - first * width)
 
 
 class Without:

@@ -31,6 +31,9 @@ class StandInTensor(torch.Tensor):
     def __repr__(self):
         return f"StandInTensor({self.stored})"
 
+    def tolist(self):
+        return self.stored.tolist()
+
     @classmethod
     def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
@@ -68,3 +71,8 @@ def _empty(size, dtype=None, **_):
 def _copy_from(source, target, non_blocking=False):
     _unwrap(target).copy_(_unwrap(source))
     return target
+
+
+@torch.library.impl("aten::arange", "PrivateUse1")
+def _arange(end, dtype=None, **_):
+    return StandInTensor(torch.arange(end, dtype=dtype))

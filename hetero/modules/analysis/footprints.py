@@ -11,6 +11,7 @@ from hetero.adapters import tensors_in
 from hetero.compat import ConvBase, NormBase
 from hetero.errors import SpecError
 from hetero.modules.analysis import sizes
+from hetero.modules.analysis.blocks import pieces_of
 from hetero.modules.analysis.blueprint import Blueprint
 from hetero.modules.analysis.checks import list_values
 from hetero.modules.analysis.tracing import made_up_shapes, trace_quietly
@@ -94,7 +95,7 @@ def _without_values(spec: ModuleSpec, blueprint: Blueprint) -> nn.Module | None:
     try:
         model = empty_model(spec.type, spec.args)
     except SpecError as error:
-        if spec.device == AUTO:
+        if AUTO in (spec.device, spec.device_map):
             raise SpecError.at(f"modules.{spec.name}.args", str(error)) from error
         return None  # only its worker's node may have its files
     cast_module(model, getattr(torch, spec.dtype or blueprint.spec.dtype))
@@ -129,18 +130,16 @@ def _footprint(
         activation_bytes=0 if copies is None else result_bytes,  # only training keeps all results
         cpu_seconds=cpu_seconds,
         gpu_seconds=gpu_seconds,
-        part_bytes=_part_bytes(spec.places, module, copies),
+        submodule_bytes=_submodule_bytes(module, copies) if spec.device_map else {},
+        pieces=pieces_of(module, copies) if spec.device_map == AUTO else (),
     )
 
 
-def _part_bytes(
-    device_map: Mapping[str, str], module: nn.Module, copies: sizes.Copies | None
-) -> Counter[str]:
-    """By device. The longest key that matches a weight decides."""
+def _submodule_bytes(module: nn.Module, copies: sizes.Copies | None) -> Counter[str]:
     held: Counter[str] = Counter()
     for name, weight in (*module.named_parameters(), *module.named_buffers()):
-        if keys := [key for key in device_map if not key or name.startswith(f"{key}.")]:
-            held[device_map[max(keys, key=len)]] += sizes.held_bytes(module, [weight], copies)
+        path = name.rpartition(".")[0]
+        held[path] += sizes.held_bytes(module.get_submodule(path), [weight], copies)
     return held
 
 

@@ -8,7 +8,6 @@ which are wanted.
 
 import contextlib
 import gc
-import mmap
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -19,10 +18,10 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from hetero.compat import DispatchMode, schema_of, storage_id, tree_leaves, tree_map_only
 from hetero.modules.construction.generators import DRAWN_AT_ONCE, generator_lock
+from hetero.modules.construction.untouched import RawReads, needs_no_values, untouched
 
 aten = torch.ops.aten
 
@@ -30,7 +29,6 @@ _LEAST_HOLLOW_BYTES = 4096
 _DRAW_EACH_ELEMENT = (aten.normal_.default, aten.uniform_.default)
 _OVERWRITE = (*_DRAW_EACH_ELEMENT, aten.fill_.Scalar, aten.zero_.default)
 _COPY = (aten.clone.default, aten._to_copy.default)
-_BYPASS_OPERATORS = (Tensor.numpy, Tensor.__array__, Tensor.tolist)
 
 
 def build_partly(
@@ -110,7 +108,7 @@ class _Hollowing(DispatchMode):
             generator_lock,
             patch.object(nn.Parameter, "__new__", new),
             patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # or it reads all weights ahead
-            _RawReads(self),
+            RawReads(self.miss),
             self,
         ):
             yield
@@ -122,7 +120,7 @@ class _Hollowing(DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, schema = kwargs or {}, schema_of(func)
         hollows = [*filter(None, map(self._hollow_of, tree_leaves((args, kwargs))))]
-        if not hollows or _needs_no_values(func):
+        if not hollows or needs_no_values(func):
             return func(*args, **kwargs)
         if first := self._hollow_of(args[0]):
             if func in _COPY and torch.device(kwargs.get("device") or "cpu").type == "cpu":
@@ -147,13 +145,10 @@ class _Hollowing(DispatchMode):
         return self._new_hollow(data, None, {number})
 
     def _new_hollow(self, like: Tensor, dtype: torch.dtype | None, parameters: set[int]) -> Tensor:
-        """Mapped anew, as the allocator may hand out pages that are in use already."""
-        layout = torch.empty_like(like, dtype=dtype, device="meta")
-        pages = mmap.mmap(-1, max(layout.nbytes, layout.itemsize), flags=mmap.MAP_PRIVATE)
-        flat = torch.frombuffer(pages, dtype=layout.dtype)
-        vars(flat.untyped_storage())["is_hollow"] = True  # for what can do without its values
-        self._hollows[storage_id(flat)] = _Hollow(flat.untyped_storage(), parameters)
-        return flat.as_strided(layout.shape, layout.stride())
+        tensor = untouched(torch.empty_like(like, dtype=dtype, device="meta"))
+        vars(tensor.untyped_storage())["is_hollow"] = True  # for what can do without its values
+        self._hollows[storage_id(tensor)] = _Hollow(tensor.untyped_storage(), parameters)
+        return tensor
 
     def _hollow_of(self, value: Any) -> _Hollow | None:
         if type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided:
@@ -185,23 +180,6 @@ class _Hollowing(DispatchMode):
         for write in hollow.writes or ():
             write.repeat_on(memory)
         return _same_view(tensor, memory)
-
-
-class _RawReads(TorchFunctionMode):
-    def __init__(self, hollowing: _Hollowing) -> None:
-        super().__init__()
-        self._hollowing = hollowing
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _BYPASS_OPERATORS:
-            self._hollowing.miss(args[0])
-        return func(*args, **kwargs or {})
-
-
-def _needs_no_values(operator: Any) -> bool:
-    name = operator.overloadpacket.__name__
-    is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
-    return is_view or name.endswith("_like") or name.startswith(("new_", "_has_"))
 
 
 def _pieces_to_draw(operator: Any, view: Tensor) -> Iterator[Tensor]:

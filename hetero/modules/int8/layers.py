@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from hetero.compat import tree_leaves
 from hetero.errors import SpecError
+from hetero.modules.experts.routing import has_usual_forward, is_experts, route, stacks_of
 from hetero.modules.int8.products import linear
 from hetero.modules.int8.weights import Int8Weight, dequantize, quantize
 from hetero.spec import ModuleSpec, PipelineSpec
@@ -106,10 +107,9 @@ def _layout_of(layer: Any) -> _Layout:
         return _Layout(("weight",), False, _linear_forward if is_plain else None)
     if (type(layer).__module__, type(layer).__name__) == ("transformers.pytorch_utils", "Conv1D"):
         return _Layout(("weight",), True, _linear_forward)
-    if hasattr(layer, "_apply_gate") and hasattr(layer, "is_transposed"):
-        names = "gate_up_proj" if layer.has_gate else "up_proj", "down_proj"
-        is_plain = type(layer).forward.__globals__["__name__"] == "transformers.integrations.moe"
-        return _Layout(names, layer.is_transposed, _experts_forward if is_plain else None)
+    if is_experts(layer):
+        forward = _experts_forward if has_usual_forward(layer) else None
+        return _Layout(stacks_of(layer), layer.is_transposed, forward)
     return _Layout()
 
 
@@ -159,22 +159,7 @@ def _linear_forward(self: Any, input: Tensor) -> Tensor:
 def _experts_forward(
     self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    """As transformers' `grouped_mm_experts_forward`: each expert takes all its tokens at once."""
-    experts, order = top_k_index.flatten().sort(stable=True)
-    numbers = torch.arange(len(self.down_proj_scale), device=experts.device)
-    ends = torch.searchsorted(experts, numbers, right=True)
+    def project(rows: Tensor, name: str, experts: Tensor) -> Tensor:
+        return linear(rows, *_held(self, name), None, experts)
 
-    def project(rows: Tensor, name: str) -> Tensor:
-        bias = getattr(self, f"{name}_bias")[experts] if self.has_bias else None
-        return linear(rows, *_held(self, name), bias, ends)
-
-    rows = hidden_states[order // top_k_index.shape[-1]]
-    if self.has_gate:
-        rows = self._apply_gate(project(rows, "gate_up_proj"))
-    else:
-        rows = self.act_fn(project(rows, "up_proj"))
-    rows = project(rows, "down_proj")
-    if getattr(self, "has_post_expert_norm", False):
-        rows = self._apply_post_expert_norm(rows, experts)
-    by_token = rows[order.argsort()].unflatten(0, top_k_index.shape)
-    return (by_token * top_k_weights.unsqueeze(-1)).sum(-2).to(hidden_states.dtype)
+    return route(self, project, hidden_states, top_k_index, top_k_weights)

@@ -1,6 +1,5 @@
 """Products with 8-bit weights, which equal those with the dequantized ones but for rounding."""
 
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hetero import compat
+from hetero.modules.experts.routing import runs_of
 from hetero.modules.int8.weights import dequantize
 
 _FEW_ROWS = 64  # up to which reading the weights is most of a product's cost
@@ -18,20 +18,20 @@ _BASE = 254  # what rounding leaves, times this, lies within ±127
 
 
 def linear(
-    x: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None, ends: Tensor | None = None
+    x: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None, experts: Tensor | None = None
 ) -> Tensor:
-    """With `ends`, the weights are a stack, and each takes the rows of `x` up to its own end."""
+    """With `experts`, the weights are a stack, and these say which of them each row takes."""
     device, dtype = x.device.type, scale.dtype
     if device != "meta" and torch.is_autocast_enabled(device) and dtype is not torch.float64:
         dtype = torch.get_autocast_dtype(device)
         x = x.to(dtype)
     if x.is_nested or x.is_meta or x.dtype is not dtype or x.shape[-1] != values.shape[-1]:
-        if ends is None:  # torch's own handles these, or names the fault
+        if experts is None:  # torch's own handles these, or names the fault
             return functional.linear(x, dequantize(values, scale), bias)
         x = x.to(dtype)
     is_traced = torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled())
     product = _operator if is_traced else _product
-    result = product(x.reshape(-1, x.shape[-1]), values, scale, ends, False)
+    result = product(x.reshape(-1, x.shape[-1]), values, scale, experts, False)
     result = result.view(*x.shape[:-1], values.shape[-2])
     if bias is None:
         return result
@@ -39,17 +39,13 @@ def linear(
 
 
 def _product(
-    x: Tensor, values: Tensor, scale: Tensor, ends: Tensor | None, is_backward: bool
+    x: Tensor, values: Tensor, scale: Tensor, experts: Tensor | None, is_backward: bool
 ) -> Tensor:
     multiply = _backward if is_backward else _forward
-    if ends is None:
+    if experts is None:
         return multiply(x, values, scale)
-    parts = [
-        multiply(x[start:end], values[number], scale[number])
-        for number, (start, end) in enumerate(pairwise([0, *ends.tolist()]))
-        if start < end
-    ]
-    return torch.cat(parts) if parts else _like_product(x, values, scale, ends, is_backward)
+    parts = [multiply(x[own], values[expert], scale[expert]) for expert, own in runs_of(experts)]
+    return torch.cat(parts) if parts else _like_product(x, values, scale, experts, is_backward)
 
 
 def _forward(x: Tensor, values: Tensor, scale: Tensor) -> Tensor:
@@ -84,7 +80,7 @@ def _backward(gradient: Tensor, values: Tensor, scale: Tensor) -> Tensor:
 
 
 def _like_product(
-    x: Tensor, values: Tensor, scale: Tensor, ends: Tensor | None, is_backward: bool
+    x: Tensor, values: Tensor, scale: Tensor, experts: Tensor | None, is_backward: bool
 ) -> Tensor:
     return x.new_empty(x.shape[0], values.shape[-1 if is_backward else -2])
 

@@ -16,6 +16,7 @@ from hetero import compat
 from hetero.adapters import adapt
 from hetero.errors import ConversionError, HeteroError, summarize
 from hetero.runtime.derived_results import separated
+from hetero.spec.device_maps import dotted
 from hetero.split.calling.host import ModuleHost
 from hetero.split.calling.limits import refuse_overlap, refuse_saved_tensor_hooks, refuse_transforms
 from hetero.split.calling.messages import (
@@ -38,7 +39,7 @@ from hetero.split.results.held import HeldTensors, info_of
 from hetero.split.results.kept_results import Claim, KeptResults, Maker
 from hetero.split.sharing.attributes import Attributes, Change
 from hetero.split.sharing.hugging_face import is_idle_recorder
-from hetero.split.sharing.inventory import Callee, Inventory, dotted
+from hetero.split.sharing.inventory import Callee, Inventory
 from hetero.split.sharing.pickling import Pickled
 from hetero.split.weights.buffers import refuse_local_buffers, update_buffers
 from hetero.split.weights.hosted import BufferState, HostedWeights

@@ -7,19 +7,21 @@ from itertools import pairwise
 from torch import nn
 
 from hetero.modules.analysis import sizes
+from hetero.modules.analysis.blocks import blocks_of, pieces_of
 from hetero.modules.analysis.families import TABLES
 from hetero.runtime.resources import find_resources
-from hetero.scheduler import WorkerRequest, place
+from hetero.scheduler import Resources, WorkerRequest, place
 from hetero.scheduler.auto import check_fit_on_cpu
+from hetero.scheduler.auto_parts import Use, choose_places, rooms_for
 from hetero.scheduler.choosing import choose
 from hetero.scheduler.costs import CPU, Edge, Problem, Unit, crossing_seconds
 from hetero.scheduler.plan import Choice, choices_table
+from hetero.spec.device_maps import dotted
+from hetero.spec.fields import device_of_place
 from hetero.split.placement.device_map import Roots
-from hetero.split.sharing.inventory import dotted
 from hetero.split.workers.driver import SplitOptions
 
 _POSITIONS = 64  # that a call is taken to have, since its inputs are not known
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 class DeviceMap(dict[str, str]):
@@ -32,11 +34,30 @@ class DeviceMap(dict[str, str]):
 
 
 def choose_device_map(
-    model: nn.Module, capacities: Mapping[str, float], copies: sizes.Copies | None
+    model: nn.Module,
+    capacities: Mapping[str, float],
+    copies: sizes.Copies | None,
+    resources: Resources,
 ) -> DeviceMap:
     """`copies` are the optimizer's, or None for inference."""
+    pieces = pieces_of(model, copies)
+    if capacities.keys() - {CPU} and any(piece.use is Use.EXPERTS for piece in pieces):
+        total = sizes.held_bytes(model, sizes.weights_of(model), copies)
+        gpu = max(sorted(capacities.keys() - {CPU}), key=capacities.__getitem__)
+        rooms = rooms_for(gpu, capacities, resources)
+        places, of_parts = choose_places(type(model).__name__, pieces, total, rooms)
+        device_map = DeviceMap({"": gpu} | places)
+        staying = total - sum(piece.bytes for piece in pieces if piece.paths[0] in places)
+        device_map.choices = Choice("", gpu, staying, "every token uses it, or it fits"), *of_parts
+        return device_map
+    return _by_cost(model, capacities, copies)
+
+
+def _by_cost(
+    model: nn.Module, capacities: Mapping[str, float], copies: sizes.Copies | None
+) -> DeviceMap:
     on_gpus = [size for device, size in capacities.items() if device != CPU]
-    blocks = _blocks(model, max(on_gpus, default=capacities[CPU]), copies)
+    blocks = blocks_of(model, max(on_gpus, default=capacities[CPU]), copies)
     weights = sizes.own_weights(blocks)
     units = [
         Unit(
@@ -72,15 +93,17 @@ def choose_device_map(
     return device_map
 
 
-def check_gpu_memory(assigned: Mapping[str, Roots], options: SplitOptions) -> None:
+def check_gpu_memory(assigned: Mapping[str, Roots], options: SplitOptions, on_host: Roots) -> None:
     """Refuse weights that the GPUs have no room for, before any worker starts."""
-    if set(assigned) <= {CPU}:
+    if set(map(device_of_place, assigned)) <= {CPU}:
         return
     resources = find_resources(options.address, options.in_process, with_memory=True)
     if any(node.gpu_memory for node in resources.nodes):
         requests = [
-            WorkerRequest(device, device, tuple(roots), held=_weight_bytes(roots))
-            for device, roots in assigned.items()
+            WorkerRequest(
+                name, device_of_place(name), tuple(roots), held=_weight_bytes(roots, on_host)
+            )
+            for name, roots in assigned.items()
         ]
         # Whether Ray has a GPU free is for the start to find, which waits for one to be released.
         idle = (
@@ -90,30 +113,12 @@ def check_gpu_memory(assigned: Mapping[str, Roots], options: SplitOptions) -> No
         place(requests, replace(resources, nodes=tuple(idle)), fallback=options.fallback)
 
 
-def _weight_bytes(roots: Roots) -> dict[str, int]:
+def _weight_bytes(roots: Roots, on_host: Roots) -> dict[str, int]:
+    apart = {id(weight) for part in on_host.values() for weight in sizes.weights_of(part)}
     return {
-        path or type(roots[path]).__name__: sizes.bytes_of(weights)
+        path or type(roots[path]).__name__: sizes.bytes_of(w for w in weights if id(w) not in apart)
         for path, weights in sizes.own_weights(roots).items()
     }
-
-
-def _blocks(model: nn.Module, most_bytes: float, copies: sizes.Copies | None) -> Roots:
-    """The submodules that move as a whole, by their paths."""
-    # A transformers model names the classes of its blocks.
-    unsplit = {
-        name for part in model.modules() for name in getattr(part, "_no_split_modules", None) or ()
-    }
-
-    def blocks_in(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
-        fits = sizes.held_bytes(module, sizes.weights_of(module), copies) <= most_bytes
-        if _is_block(module, unsplit, fits, is_root=not path):
-            yield path, module
-            return
-        for name, child in module._modules.items():
-            if child is not None:
-                yield from blocks_in(child, dotted(path, name))
-
-    return dict(blocks_in(model, ""))
 
 
 def _edges(blocks: Roots) -> Iterator[Edge]:
@@ -122,21 +127,6 @@ def _edges(blocks: Roots) -> Iterator[Edge]:
     for path, following in pairwise(blocks):
         width = _width_of(blocks[path]) or width
         yield Edge(path, following, crossing_seconds(4 * _POSITIONS * width))
-
-
-def _is_block(module: nn.Module, unsplit: set[str], fits: bool, is_root: bool) -> bool:
-    """Whether it moves as a whole. Torch's own layers read their children's weights directly."""
-    parts = list(module.modules())[1:]
-    if not parts or type(module).__name__ in unsplit:
-        return True
-    if is_root or isinstance(module, _CONTAINERS):
-        return False
-    holds_blocks = any(isinstance(part, (*_CONTAINERS, *TABLES)) for part in parts)
-    has_own_weights = bool(list(module.parameters(recurse=False)))
-    is_torchs = type(module).__module__.startswith("torch.nn.")
-    if is_torchs:
-        return not holds_blocks
-    return fits and (has_own_weights or not holds_blocks)
 
 
 def _width_of(block: nn.Module) -> int:

@@ -1,8 +1,10 @@
 """From a device map to the modules that each worker is to hold, or to a refusal that names one."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -11,9 +13,9 @@ from torch import Tensor, nn
 from hetero import compat
 from hetero.errors import SpecError, did_you_mean
 from hetero.runtime.autograd import OnWorkers
-from hetero.spec.fields import canonical_device
+from hetero.spec.device_maps import dotted, expand, is_pattern
+from hetero.spec.fields import HOST, canonical_place
 from hetero.split.sharing.attributes import plain_attributes
-from hetero.split.sharing.inventory import dotted
 from hetero.split.weights.remote_tensors import RemoteTensor
 
 Roots = dict[str, nn.Module]
@@ -32,19 +34,37 @@ def assign(model: nn.Module, device_map: Any) -> dict[str, Roots]:
 
 
 def divide(model: nn.Module, device_map: Any) -> dict[str, Roots]:
-    """By device. The longest key wins, and a module that is divided stays in the caller."""
+    """By worker. The longest key wins, and a module that is divided stays in the caller."""
+    places = _places(model, device_map)
+    workers = {path: place for path, place in places.items() if place != HOST}
+    assigned: defaultdict[str, Roots] = defaultdict(dict)
+    for path, module, place in _undivided(model, "", None, workers):
+        assigned[place][path] = module
+    _check_nothing_is_on_two_workers(assigned)
+    if HOST in places.values():
+        _check_no_tie_leaves_the_host(model, host_parts(model, device_map))
+    return dict(assigned)
+
+
+def host_parts(model: nn.Module, device_map: Any) -> Roots:
+    """Each stays in the process that `divide` gives it to, by the other keys."""
+    parts = _undivided(model, "", None, _places(model, device_map))
+    return {path: module for path, module, place in parts if place == HOST}
+
+
+def _places(model: nn.Module, device_map: Any) -> dict[str, str]:
+    """With each pattern replaced by the paths that it stands for."""
     if not isinstance(device_map, Mapping) or not device_map:
         raise SpecError(
             f"device_map is {device_map!r:.60}; pass a dict from names of submodules to devices, "
             "such as {'encoder': 'cuda'}",
             "device_map",
         )
-    devices = {_known_key(model, key): _device(key, value) for key, value in device_map.items()}
-    assigned: defaultdict[str, Roots] = defaultdict(dict)
-    for path, module, device in _undivided(model, "", None, devices):
-        assigned[device][path] = module
-    _check_nothing_is_on_two_workers(assigned)
-    return dict(assigned)
+    paths = [path for path, _ in model.named_modules(remove_duplicate=False)]
+    places = {_known_key(model, paths, key): _place(key, to) for key, to in device_map.items()}
+    if not any(map(is_pattern, places)):
+        return places
+    return {key: place for path in paths for key, place in expand(path, places).items()}
 
 
 def check_stand_alone(model: nn.Module, assigned: Mapping[str, Roots]) -> None:
@@ -82,11 +102,15 @@ def _identity_of(part: Any) -> int:
     return compat.storage_id(part) if is_dense else id(part)
 
 
-def _known_key(model: nn.Module, key: Any) -> str:
-    paths = [path for path, _ in model.named_modules(remove_duplicate=False)]
+def _known_key(model: nn.Module, paths: list[str], key: Any) -> str:
     if key in paths:
         return key
-    if key in (name for name, _ in _weights(model, "")):
+    if isinstance(key, str) and is_pattern(key):
+        if any(fnmatchcase(path, key) for path in paths if path):
+            return key
+        nearest = ", ".join(f"'{name}'" for name in _nearest(key, paths[1:]))
+        hint = f"; the nearest names are {nearest}" if nearest else "; it has none"
+    elif key in (name for name, _ in _weights(model, "")):
         hint = f"; it is a weight, so name its module '{key.rpartition('.')[0]}'"
     elif longer := [path for path in paths if path.endswith(f".{key}")]:
         hint = f"; did you mean '{min(longer, key=len)}'?"
@@ -100,13 +124,25 @@ def _known_key(model: nn.Module, key: Any) -> str:
     )
 
 
-def _device(key: str, value: Any) -> str:
+def _nearest(pattern: str, paths: list[str]) -> list[str]:
+    """By how alike their endings are, and only one of those that differ in a number alone."""
+    wanted = pattern.replace("*", "").strip(".")[-200:]
+    first_of_kind = {re.sub(r"\d+", "0", path): path for path in reversed(paths)}
+
+    def likeness(path: str) -> float:
+        ending = ".".join(path.split(".")[-wanted.count(".") - 1 :])
+        return SequenceMatcher(None, wanted, ending).ratio()
+
+    return sorted(first_of_kind.values(), key=likeness, reverse=True)[:4]
+
+
+def _place(key: str, value: Any) -> str:
     text = f"cuda:{value}" if type(value) is int else str(value)
-    device = canonical_device(text)
-    if device is None:
-        hint = did_you_mean(text, ["cpu", "cuda"]) or "; use cpu, cuda or cuda:N"
+    place = canonical_place(text)
+    if place is None:
+        hint = did_you_mean(text, ["cpu", "cuda", HOST]) or "; use cpu, cuda, cuda:N or host"
         raise SpecError(f"{value!r:.60}, given for {_label(key)}, is not a device{hint}", key)
-    return device
+    return place
 
 
 def _undivided(
@@ -136,6 +172,20 @@ def _check_nothing_is_on_two_workers(assigned: Mapping[str, Roots]) -> None:
                         "which cannot be on two workers; give them the same device",
                         name,
                     )
+
+
+def _check_no_tie_leaves_the_host(model: nn.Module, on_host: Roots) -> None:
+    inside = {
+        name: weight for path, part in on_host.items() for name, weight in _weights(part, path)
+    }
+    names = {id(weight): name for name, weight in inside.items()}
+    for name, weight in _weights(model, ""):
+        if id(weight) in names and name not in inside:
+            raise SpecError(
+                f"'{names[id(weight)]}' on the host and '{name}' are one tied weight, which cannot "
+                "lie in two memories; put both on the host, or neither",
+                name,
+            )
 
 
 def _check_movable(path: str, module: nn.Module) -> None:

@@ -16,7 +16,6 @@ from hetero.split.calling.proxies import (
     Proxy,
     ProxyLocation,
     SplitModel,
-    close,
     make_proxy,
 )
 from hetero.split.placement.delivery import Delivery, delivery_of, install
@@ -51,10 +50,12 @@ class Split:
         options: SplitOptions,
         dtype: torch.dtype | None = None,
         outer_dtype: torch.dtype | None = None,
+        on_host: Roots | None = None,
     ) -> None:
         inventories = {device: Inventory(roots) for device, roots in assigned.items()}
         deliveries = {
-            device: delivery_of(model, inventory) for device, inventory in inventories.items()
+            device: delivery_of(model, inventory, on_host or {})
+            for device, inventory in inventories.items()
         }
         views = views_in(model, [inventory.weights for inventory in inventories.values()])
         paths = {device: list(roots) for device, roots in assigned.items()}
@@ -168,9 +169,6 @@ class Split:
             if isinstance(module, Proxy) or _remote_parameters(module):
                 self._undo.enter_context(module.register_state_dict_post_hook(save_plain_tensors))
         self._undo.enter_context(model.register_load_state_dict_pre_hook(check_shapes_first))
-        if not hasattr(model, "close"):
-            vars(model)["close"] = partial(close, model)
-            self._undo.callback(vars(model).pop, "close", None)
 
 
 def hollow_out(

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+from hetero.adapters.host import OUTER_DEVICE
 from hetero.compat import version_of
 from hetero.errors import ModuleError
+from hetero.spec.device_maps import dotted
 from hetero.split.results.kept_tensors import KeptTensor
 from hetero.split.sharing.changes import (
     Contents,
@@ -21,7 +23,7 @@ from hetero.split.sharing.changes import (
     parts_of,
 )
 from hetero.split.sharing.hugging_face import HOOKS_INSTALLED_FLAG
-from hetero.split.sharing.inventory import Callee, Inventory, Paths, dotted
+from hetero.split.sharing.inventory import Callee, Inventory, Paths
 from hetero.split.sharing.pickling import SharedObjects
 
 PROXY_ATTRIBUTE = "_hetero_place"
@@ -30,6 +32,7 @@ _OF_ONE_SIDE = {
     *(vars(nn.Module()).keys() - {"training"}),
     *("_compiled_call_impl", "_flat_weights", "_flat_weight_refs"),  # torch derives these
     HOOKS_INSTALLED_FLAG,
+    OUTER_DEVICE,
     PROXY_ATTRIBUTE,
 }
 

@@ -52,7 +52,3 @@ class Inventory:
             parameters = (weight for block in blocks for weight in block.parameters)
             self._callees[paths] = Callee(paths, modules, parameters)
         return self._callees[paths]
-
-
-def dotted(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hetero.spec.device_maps import dotted
 from hetero.split.sharing.attributes import replaced
-from hetero.split.sharing.inventory import Callee, Inventory, dotted
+from hetero.split.sharing.inventory import Callee, Inventory
 from hetero.split.weights.empty_tensors import no_data, set_data
 from hetero.split.weights.hosted import BufferState
 from hetero.split.weights.remote_tensors import Location, RemoteTensor, make_remote_tensor

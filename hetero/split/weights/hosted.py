@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from hetero.adapters import adapt
+from hetero.adapters.host import OnHost
+from hetero.spec.device_maps import dotted, is_within
 from hetero.split.results.held import Held, HeldTensors, info_of
-from hetero.split.sharing.inventory import Inventory, dotted
+from hetero.split.sharing.inventory import Inventory
 from hetero.storage.state_dicts import ChunkedStateDict, TensorInfo
 from hetero.worker.gpu_modules import flatten_recurrent_weights
 from hetero.worker.state.weights import note_write
@@ -63,10 +65,10 @@ class HostedWeights:
         for name, (dtype, shape) in infos.items():
             path, _, key = name.rpartition(".")
             if name not in self._tensors:
-                buffer = self._tensors[name] = torch.empty(0, device=self._device)
+                buffer = self._tensors[name] = torch.empty(0, device=self._device_of(path))
                 self._modules[path].register_buffer(key, buffer, persistent=name not in unsaved)
             if info_of(self._tensors[name]) != (dtype, shape):
-                self._tensors[name].data = torch.empty(shape, dtype=dtype, device=self._device)
+                self._tensors[name].data = self._tensors[name].new_empty(shape, dtype=dtype)
         flatten_recurrent_weights(self._modules.values())
         self._buffers.clear()
         return self.changed_buffers(self._modules)
@@ -125,7 +127,7 @@ class HostedWeights:
     def set_gradient(self, name: str, gradient: Tensor | None, accumulates: bool) -> None:
         weight = self._tensors[name]
         if gradient is not None:
-            gradient = adapt(gradient.detach(), self._device)
+            gradient = adapt(gradient.detach(), weight.device)
             earlier = weight.grad if accumulates else None
             if earlier is None:
                 gradient = gradient.clone()  # off the link's buffer
@@ -134,3 +136,8 @@ class HostedWeights:
             else:
                 gradient = earlier.add_(gradient)
         weight.grad = gradient
+
+    def _device_of(self, path: str) -> torch.device:
+        around = (outer for outer in self._modules if is_within(path, outer))
+        is_on_host = any(isinstance(self._modules[outer], OnHost) for outer in around)
+        return torch.device("cpu") if is_on_host else self._device

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from hetero.compat import storage_id
 from hetero.errors import SpecError
+from hetero.spec.device_maps import dotted
 from hetero.split.sharing.attributes import plain_attributes
 from hetero.split.sharing.changes import parts_of
-from hetero.split.sharing.inventory import dotted
 
 
 def views_in(model: nn.Module, moving: Iterable[Mapping[str, Tensor]]) -> dict[int, list[Tensor]]:

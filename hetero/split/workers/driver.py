@@ -14,6 +14,7 @@ from hetero.runtime.deployment import Deployment
 from hetero.runtime.driver import Driver
 from hetero.runtime.worker_group import NO_TIMEOUT, GroupOptions
 from hetero.scheduler import Plan, Resources, WorkerRequest, fallback_notes, place
+from hetero.spec.fields import device_of_place
 from hetero.split.workers.parts import PartWorkers
 from hetero.worker.threads.choosing import stop_idle_threads
 from hetero.worker.training.optimizer_shard import OptimizerShards, ShardCall
@@ -123,7 +124,9 @@ class SplitWorkers(PartWorkers):
 
 def _deployment_of(modules: Mapping[str, Sequence[str]], fallback: str | None) -> Deployment:
     """The model's own code is the schedule, so its plan has no stages."""
-    requests = [WorkerRequest(name, name, tuple(paths)) for name, paths in modules.items()]
+    requests = [
+        WorkerRequest(name, device_of_place(name), tuple(paths)) for name, paths in modules.items()
+    ]
     neighbours = list(pairwise(modules))
 
     def schedule(resources: Resources) -> Plan:

@@ -85,6 +85,10 @@ class Threads:
         self._task_seconds = 0.0
         self._next_review = 0.0
 
+    def note_host_parts(self) -> None:
+        """A GPU worker that has some needs cores as a CPU worker does."""
+        self._is_on_gpu, self._is_always_fixed = False, self._plan.is_declared
+
     def choose(self, is_inference: bool, at_once: int = 0) -> None:
         """Call it before a task computes.
 

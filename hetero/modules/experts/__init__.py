@@ -1,0 +1,1 @@
+"""The experts of transformers' mixture-of-experts models, quick on a CPU."""
