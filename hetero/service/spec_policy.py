@@ -112,9 +112,24 @@ def _allowed_module(module: ModuleSpec, settings: Settings) -> ModuleSpec:
     if is_foreign(module.type):
         _check_import(module, settings.allow_import)
     elif is_pretrained(module.type):
-        name = _allowed_model(str(module.args.get("name", "")), settings, module.name)
-        return module.model_copy(update={"args": {**module.args, "name": name}})
+        field, args = f"modules.{module.name}.args", dict(module.args)
+        for key in ["name", "adapter"] if args.get("adapter") is not None else ["name"]:
+            args[key] = _allowed_model(str(args.get(key, "")), settings, f"{field}.{key}")
+        _check_has_no_patterns(args.get("lora"), f"{field}.lora")
+        return module.model_copy(update={"args": args})
     return module
+
+
+def _check_has_no_patterns(value: Any, field: str) -> None:
+    """peft takes many of its texts for regular expressions, and one of those can run for hours."""
+    if isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            _check_has_no_patterns(item, field)
+    elif isinstance(value, str) and not re.fullmatch(r"[\w.-]*", value):
+        raise NotAllowedError(
+            f"{field}: {value!r:.60} is a pattern, which is not allowed; list the layers' names",
+            field,
+        )
 
 
 def _check_compile(module: ModuleSpec, settings: Settings) -> None:
@@ -151,9 +166,8 @@ def _check_import(module: ModuleSpec, packages: list[str]) -> None:
         )
 
 
-def _allowed_model(name: str, settings: Settings, module: str) -> str:
+def _allowed_model(name: str, settings: Settings, field: str) -> str:
     """transformers prefers a local folder to the hub, so a name that is one counts as one."""
-    field = f"modules.{module}.args.name"
     flags = "--allow-folder, or hub models with --allow-hub"
     is_local = any(os.path.exists(folder / name) for folder in [Path(), *settings.allow_folder])
     if is_local or not _HUB_NAME.fullmatch(name):
