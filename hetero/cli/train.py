@@ -41,6 +41,10 @@ def train(
             metavar="PATH", help="Data to evaluate after each epoch. The best weights are kept."
         ),
     ] = None,
+    patience: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Stop after N validations with no improvement."),
+    ] = None,
     data_memory: Annotated[
         int, Option(min=1, metavar="MIB", help="Data that takes more memory is streamed.")
     ] = 256,
@@ -61,6 +65,8 @@ def train(
     for field in ("loss", "optimizer"):
         if not getattr(loaded, field):
             raise SpecError(f"{spec}: training needs `{field}` in the spec; add it", field)
+    if patience is not None and validation is None:
+        raise SpecError("--patience counts validations; add --validation, or leave it out")
     folder = checkpoint or Path("checkpoints", loaded.name)
     check_outlives_job("--checkpoint", folder)
     source, held_out_source = locate(data), locate(validation) if validation else None
@@ -92,17 +98,20 @@ def train(
     if held_out_source is not None:
         check_can_evaluate(loaded)
         held_out = TrainingData(loaded, loaded.evaluated, held_out_source, table, most_bytes // 4)
-    read = partial(TrainingData, loaded, loaded.loss, source, table)
+    read = partial(
+        TrainingData, loaded, loaded.loss, source, table, is_checked=bool(saved and saved.position)
+    )
     position = saved.position if saved else {}
     batches = open_epochs(read, most_bytes, position, batch_size, drop_last, loaded.seed, folder)
     if window := batches.order.window:
         tell(f"note: the data is streamed {window:,} rows at a time (--data-memory), from {folder}")
     # Whatever a module or Ray prints must not end up inside the JSON.
     with locked_folder(folder, "training run"), redirect_stdout(sys.stderr):
-        loop = TrainLoop(loaded, batches, epochs, folder, held_out)
+        loop = TrainLoop(loaded, batches, epochs, folder, held_out, patience)
         if loop.is_finished and not loop.owes_validation:
             done = loop.position.epoch
-            tell(f"nothing to do: {folder} has reached epoch {done}; raise --epochs to go on")
+            flag = "--patience" if loop.has_stopped_early else "--epochs"
+            tell(f"nothing to do: {folder} has reached epoch {done}; raise {flag} to go on")
         else:
             if loop.is_resumed:
                 tell(f"resuming from step {loop.step}, saved in {folder}")
@@ -120,6 +129,8 @@ def train(
                 stop = StopRequest()
                 with showing_steps(loop) as show:
                     loop.train(pipeline, micro_batches, checkpoint_every, show, stop.is_set)
+            if loop.has_stopped_early:
+                tell(f"stopping early: the last {patience} validation(s) brought no improvement")
             advice = "" if loop.is_finished else "; run the same command to resume"
             tell(f"saved step {loop.step} in {folder}{advice}")
     echo(dump_json(loop.summary()))

@@ -50,10 +50,12 @@ class TrainLoop:
         epochs: int,
         folder: Path,
         held_out: TrainingData | None = None,
+        patience: int | None = None,
     ) -> None:
         checkpoint = open_checkpoint(folder)
         self.data = data
         self.epochs = epochs
+        self.patience = patience
         self.folder = folder
         self.is_resumed = checkpoint is not None
         self.spec, self._saved = spec, checkpoint.manifest.identity if checkpoint else {}
@@ -61,18 +63,24 @@ class TrainLoop:
             self.spec = pinned(spec, self._saved).model_copy(update={"weights": None})
         self.position = data.resume(checkpoint.manifest.position if checkpoint else {}, folder)
         self.step = checkpoint.manifest.step if checkpoint else 0
+        size = data.order.batch_size
+        self.validation = Validation(held_out, size, folder, self.step) if held_out else None
         if checkpoint:
             _check_is_same_work(spec, checkpoint, folder, self.is_finished)
         self.history = LossHistory(folder, spec.loss, self.step)
-        size = data.order.batch_size
-        self.validation = Validation(held_out, size, folder, self.step) if held_out else None
         self._first_step = self.step
         self._saved_at = time.monotonic()
         self._saving_seconds = 0.0
 
     @property
     def is_finished(self) -> bool:
-        return self.position.epoch >= self.epochs
+        return self.position.epoch >= self.epochs or self.has_stopped_early
+
+    @property
+    def has_stopped_early(self) -> bool:
+        if self.validation is None or self.patience is None or self.position.epoch >= self.epochs:
+            return False
+        return self.validation.since_best >= self.patience
 
     @property
     def owes_validation(self) -> bool:
@@ -103,6 +111,8 @@ class TrainLoop:
             if self.owes_validation:
                 self._validate(pipeline)
                 self._draw()
+            if self.is_finished:
+                return
             for batch, after in self.data.batches(self.position, self.epochs):
                 self._train_on(pipeline, batch, micro_batches)
                 self.position = after
@@ -119,6 +129,7 @@ class TrainLoop:
         return {
             "pipeline": self.spec.name,
             "finished": self.is_finished,
+            **({"stopped_early": self.has_stopped_early} if self.patience else {}),
             "epochs": self.position.epoch,
             "step": self.step,
             "new_steps": self.step - self._first_step,

@@ -2,12 +2,12 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import msgspec
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hetero.adapters import ragged
 from hetero.data import TableOptions, read_data
@@ -17,7 +17,9 @@ from hetero.data.reading.pieces import Limits, Piece, Reading
 from hetero.data.reading.read_ahead import read_ahead
 from hetero.data.reading.whole import joined
 from hetero.data.stores import Location
-from hetero.errors import InputError
+from hetero.errors import InputError, ModuleError, SpecError
+from hetero.modules import build, resolve
+from hetero.modules.hf.wiring import fit_to_spec
 from hetero.modules.ids import IdOutOfRange, check_ids, limits_on_ids
 from hetero.spec import PipelineSpec
 from hetero.storage.tensor_file import bytes_of
@@ -36,16 +38,20 @@ class TrainingData:
         path: Location,
         table: TableOptions,
         most_bytes: float,
+        is_checked: bool = False,
     ) -> None:
+        """`is_checked` spares conversations a pass through their tokenizer."""
         needed = spec.needed(references)
         self._path = path
         self._inputs = {name: spec.inputs[name] for name in spec.inputs if name in needed}
         self._limits = limits_on_ids(spec, needed)
         self._dataset = Dataset(path, Reading(self._inputs, (), table, _PIECE))
+        self._chats = [] if is_checked else list(_chats_among(spec, needed))
         self.rows = self.bytes = 0
         self.whole: Batch | None = None
         if {(declared.shape or [-1])[0] for declared in self._inputs.values()} == {-1}:
             self.digest = self._survey(most_bytes)
+            self._chats.clear()
         else:  # its number of rows is declared, so no part of it would fit
             self.whole = read_data(path, spec, needed, table)
             self.rows, self.digest = count_rows(self.whole), _Digest([self.whole]).hex()
@@ -72,7 +78,16 @@ class TrainingData:
         for piece in read_ahead(self._dataset.pieces()):
             for start, part in piece.in_parts():
                 self._check_ids(part, piece, start)
+                self._check_conversations(part, piece, start)
                 yield part
+
+    def _check_conversations(self, part: Batch, piece: Piece, start: int) -> None:
+        for name, chat in self._chats:
+            for row, conversation in enumerate(part[name], start):
+                try:
+                    chat([conversation])
+                except ModuleError as error:
+                    raise InputError(f"{piece.place(row)}: {error}", f"inputs.{name}") from None
 
     def _check_ids(self, part: Batch, piece: Piece, start: int) -> None:
         """Once the rows are shuffled, the table could not say where in the file one came from."""
@@ -86,6 +101,19 @@ class TrainingData:
                     raise InputError(
                         f"{piece.place(start + bad.row)}: {sentence}", f"inputs.{name}"
                     ) from None
+
+
+def _chats_among(spec: PipelineSpec, needed: Collection[str]) -> Iterator[tuple[str, nn.Module]]:
+    """Each hf.Chat that reads an input, after that one's name, and in train mode."""
+    for module in spec.modules:
+        name = "".join(module.references)
+        is_read = name in spec.inputs and spec.inputs[name].dtype == "messages"
+        if module.type == "hf.Chat" and module.name in needed and is_read:
+            try:
+                chat = build(module, resolve(module), seed=spec.seed, dtype=spec.dtype)
+            except SpecError:  # only its worker's node may have its files, so that will judge
+                continue
+            yield name, fit_to_spec(chat, module, spec).train()
 
 
 def regrouped(parts: Iterable[Batch], size: int, place: object) -> Iterator[Batch]:

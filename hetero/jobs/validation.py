@@ -40,6 +40,12 @@ class Validation:
     def latest(self) -> dict[str, Any] | None:
         return self._own[-1]["results"] if self._own else None
 
+    @property
+    def since_best(self) -> int:
+        """How many validations have brought no improvement."""
+        losses = list(map(_loss_of, self._own))
+        return len(losses) - 1 - losses.index(min(losses)) if losses else 0
+
     def has_seen(self, step: int) -> bool:
         return any(line["step"] == step for line in self._own)
 
