@@ -41,7 +41,7 @@ def try_commands():
 
 
 def try_every_type_in_safetensors():
-    names = set(INPUT_DTYPES) - {"string", "bytes", "complex128"}  # which the format lacks
+    names = set(INPUT_DTYPES) - {"string", "bytes", "messages", "complex128"}  # the format lacks
     tensors = {name: torch.ones(2).to(getattr(torch, name)) for name in names}
     tensors["empty"] = torch.ones(0, 4)
     torch.testing.assert_close(unpack_tensors(pack_tensors(tensors)), tensors)

@@ -22,8 +22,11 @@ def export(
     module: Annotated[
         str | None, Option(help="Which hf.Model or hf.Generate, if the spec has several.")
     ] = None,
+    merge: Annotated[
+        bool, Option("--merge", help="Add the adapters to their base, and write the whole model.")
+    ] = False,
 ) -> None:
-    """Write a fine-tuned hf.Model and its tokenizer as a folder that from_pretrained loads."""
+    """Write a fine-tuned hf.Model, or its adapters, as a folder that from_pretrained loads."""
     loaded = open_spec(spec)
     check_outlives_job("--output", output)
     if checkpoint is not None and weights is not None:
@@ -31,6 +34,7 @@ def export(
 
     from hetero.jobs.export import export_pretrained, trained_weights
 
-    source = local_copy(weights) if weights else trained_weights(loaded, checkpoint)
-    name = export_pretrained(loaded, source, output, module)
-    echo(f"wrote module '{name}', with the weights of {weights or source}, to {output}", err=True)
+    source = local_copy(weights) if weights else trained_weights(loaded, checkpoint, module)
+    name = export_pretrained(loaded, source, output, module, merge)
+    origin = weights or source or "its adapter"
+    echo(f"wrote module '{name}', with the weights of {origin}, to {output}", err=True)

@@ -1,4 +1,4 @@
-"""A spec's fine-tuned `hf.Model`, as a folder that transformers loads without hetero."""
+"""A spec's fine-tuned `hf.Model`, as a folder that transformers or peft loads without hetero."""
 
 import json
 import tempfile
@@ -15,6 +15,7 @@ from hetero.errors import (
     explaining_os_errors,
 )
 from hetero.modules import build, resolve
+from hetero.modules.construction.catalogue import TOKENIZERS
 from hetero.modules.hf.loading import (
     SENTENCE_SETTINGS,
     find_tokenizer,
@@ -25,34 +26,45 @@ from hetero.modules.hf.loading import (
 from hetero.modules.hf.model import PROBLEM_TYPES
 from hetero.modules.hf.padding import NO_PADDING_TOKEN
 from hetero.modules.hf.wiring import classes_of, problem_type_of
+from hetero.pipeline.identity import bases_in, check_same_bases, pinned
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
-from hetero.storage.checkpoint import open_checkpoint
+from hetero.storage.checkpoint import open_checkpoint, saved_manifest
 from hetero.storage.state_dicts import ChunkedStateDict, Without, check_fit, copy
 from hetero.storage.tensor_file import TensorFile
 
 
-def trained_weights(spec: PipelineSpec, checkpoint: Path | None) -> Path:
-    """The checkpoint's; without one, those of `hetero train`'s usual folder, or the spec's."""
+def trained_weights(spec: PipelineSpec, checkpoint: Path | None, name: str | None) -> Path | None:
+    """The checkpoint's; without one, those of `hetero train`'s usual folder, or the spec's.
+
+    None if the module's `adapter` is all that there is to export.
+    """
     folder = checkpoint or Path("checkpoints", spec.name)
     if (saved := open_checkpoint(folder)) is not None:
         return saved.weights.path
     if checkpoint is None and spec.weights is not None:
         return Path(spec.weights)
+    if checkpoint is None and not spec.optimizer and _chosen(spec, name).args.get("adapter"):
+        return None
     raise CheckpointError(
         f"{folder} holds no checkpoint; name the trained weights with --checkpoint or --weights"
     )
 
 
-def export_pretrained(spec: PipelineSpec, weights: Path, output: Path, name: str | None) -> str:
+def export_pretrained(
+    spec: PipelineSpec, weights: Path | None, output: Path, name: str | None, merges: bool = False
+) -> str:
     """The folder appears whole or not at all. Gives the name of the module that it holds."""
-    module, saved = _chosen(spec, name), TensorFile(weights)
+    saved = TensorFile(weights) if weights else None
+    module = _chosen(spec, name)
+    if saved and bases_in(saved.metadata) and (manifest := saved_manifest(saved.path.parent)):
+        module = _chosen(pinned(spec, manifest.identity), name)  # the hub's may have moved on
     with explaining_os_errors(f"write {output}"):
         if output.exists() and (output.is_file() or any(output.iterdir())):
             raise ConflictError(f"{output} exists already; give --output a new or empty folder")
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{output.name}-", dir=output.parent) as scratch:
             draft = Path(scratch, "model")
-            _save(spec, module, _trained(spec, module, saved), draft)
+            _save(spec, module, _trained(spec, module, saved), draft, merges)
             draft.replace(output)
     return module.name
 
@@ -79,13 +91,10 @@ def _chosen(spec: PipelineSpec, name: str | None) -> ModuleSpec:
     return module
 
 
-def _trained(spec: PipelineSpec, module: ModuleSpec, saved: TensorFile) -> Any:
+def _trained(spec: PipelineSpec, module: ModuleSpec, saved: TensorFile | None) -> Any:
     built: Any = build(module, resolve(module), seed=spec.seed, dtype=spec.dtype)
-    weights = ChunkedStateDict(built.state_dict(prefix=f"{module.name}."))
-    own = Without(saved, {name for name in saved.describe() if source_of(name) != module.name})
-    check_fit(own.describe(), weights.describe(), str(saved.path), strict=True)
-    with torch.no_grad():
-        copy(own, weights)
+    if saved is not None:
+        _load(built, module.name, saved)
     config = built.model.config
     if hasattr(config, "use_cache"):  # which hetero switches off for its own runs
         config.use_cache = pretrained(type(config), *_origin(module)).use_cache
@@ -97,7 +106,18 @@ def _trained(spec: PipelineSpec, module: ModuleSpec, saved: TensorFile) -> Any:
         ("TokenClassification", "FrameClassification")
     ):
         config.problem_type = _problem_type(spec, module, config)
-    return built.model
+    return built
+
+
+def _load(built: Any, name: str, saved: TensorFile) -> None:
+    if built.adapters is not None:
+        base = {f"base:{name}": built.adapters.identity["base"]}
+        check_same_bases(saved.metadata, base, saved.path)
+    weights = ChunkedStateDict(built.state_dict(prefix=f"{name}."))
+    own = Without(saved, {key for key in saved.describe() if source_of(key) != name})
+    check_fit(own.describe(), weights.describe(), str(saved.path), strict=True)
+    with torch.no_grad():
+        copy(own, weights)
 
 
 def _problem_type(spec: PipelineSpec, module: ModuleSpec, config: Any) -> str | None:
@@ -121,10 +141,10 @@ def _has_one_class_a_row(spec: PipelineSpec, config: Any) -> bool:
     )
 
 
-def _save(spec: PipelineSpec, module: ModuleSpec, model: Any, folder: Path) -> None:
+def _save(spec: PipelineSpec, module: ModuleSpec, built: Any, folder: Path, merges: bool) -> None:
     """With the tokenizer or processor that feeds it. If token ids come from elsewhere, its own."""
-    before = spec.needed([module.name])
-    readers = (m for m in spec.modules if m.type in ("hf.Tokenizer", "hf.Processor"))
+    model, before = built.model, spec.needed([module.name])
+    readers = (m for m in spec.modules if m.type in (*TOKENIZERS, "hf.Processor"))
     reader = next((m for m in readers if m.name in before), module)
     if reader.type == "hf.Processor":
         preprocessor = load_processor(*_origin(reader))
@@ -138,7 +158,12 @@ def _save(spec: PipelineSpec, module: ModuleSpec, model: Any, folder: Path) -> N
         padding = getattr(preprocessor, "pad_token_id", None)
         is_free = padding is not None and padding not in preprocessor("")["input_ids"][-1:]
         config.pad_token_id = padding if is_free else None
-    model.save_pretrained(folder)
+    if built.adapters is None:
+        model.save_pretrained(folder)
+    elif merges:
+        built.adapters.peft.merge_and_unload(safe_merge=True).save_pretrained(folder)
+    else:
+        built.adapters.save(folder)
     if preprocessor is not None:
         preprocessor.save_pretrained(folder)
     if (settings := sentence_settings(*_origin(reader))) is not None:

@@ -31,6 +31,7 @@ from hetero.jobs.run_batches import BadRow, BatchRunner
 from hetero.jobs.run_data import open_dataset
 from hetero.pipeline.identity import (
     CODE,
+    PRETRAINED,
     Identity,
     differences,
     digest,
@@ -45,7 +46,7 @@ _CHUNK_BYTES = 8 << 20
 _MOST_KEPT_BYTES = 32 << 20  # in memory
 _KINDS = (
     *("data", "partitions", "module", "input", "columns", "dtype", "outputs"),
-    *("pretrained", *CODE, "weights"),
+    *(*PRETRAINED, *CODE, "weights"),
 )
 _FAILED = "stopped at a bad row"
 

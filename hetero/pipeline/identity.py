@@ -10,6 +10,7 @@ import json
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from hetero.errors import OtherModelError
 from hetero.modules import is_foreign, is_pretrained
 from hetero.modules.construction.sources import digest_of_code
 from hetero.modules.training.optimizers import describe_optimizers
@@ -21,7 +22,9 @@ Identity = dict[str, str]
 
 VERSION = "1"
 
-MODEL = ("module", "input", "dtype", "loss", "optimizer", "shapes", "pretrained")
+PRETRAINED = ("pretrained", "base", "adapter")
+"""The files that `hf.*` modules are built from."""
+MODEL = ("module", "input", "dtype", "loss", "optimizer", "shapes", *PRETRAINED)
 """If any of these differs, the weights are another model's."""
 CODE = ("code", "built", "arithmetic")
 """If these differ, the weights still fit, but what was computed cannot be computed again."""
@@ -38,6 +41,8 @@ _NAMES = {
     "outputs": "the spec's outputs",
     "shapes": "the names or shapes of the weights of module '{}'",
     "pretrained": "the pretrained files of module '{}'",
+    "base": "the pretrained weights under the adapters of module '{}'",
+    "adapter": "the adapter that module '{}' begins with",
     "code": "the code of module '{}'",
     "built": "the buffers or attributes that module '{}' is built with",
     "arithmetic": "the autocast or quantize of module '{}'",
@@ -49,6 +54,7 @@ _NAMES = {
     "partitions": "the names of the data's folders",
 }
 _OF_A_MODULE = {"type", "args", "inputs", "dtype", "cast_in", "cast_out"}
+_WITHOUT_EFFECT = {"revision", "gradient_checkpointing"}  # of a revision, its commit counts
 _OF_AN_INPUT = {"dtype", "ragged", "missing", "classes"}
 
 
@@ -66,8 +72,8 @@ def identity_of_spec(spec: PipelineSpec) -> Identity:
         own = fields[f"module:{module.name}"] = {k: getattr(module, k) for k in _OF_A_MODULE}
         if module.function:  # only then, so that the digests of types stay as they were stored
             own["function"] = module.function
-        if is_pretrained(module.type):  # the commit that it leads to is what counts
-            own["args"] = {key: value for key, value in module.args.items() if key != "revision"}
+        if is_pretrained(module.type):
+            own["args"] = {k: v for k, v in module.args.items() if k not in _WITHOUT_EFFECT}
         if any(arithmetic := (spec.autocast_of(module), module.quantize)):
             fields[f"arithmetic:{module.name}"] = arithmetic
     return {"version": VERSION} | {key: digest(value) for key, value in fields.items()}
@@ -82,6 +88,20 @@ def identity_of_code(spec: PipelineSpec, among: Collection[str] | None = None) -
     ]
     by_type = {kind: digest_of_code(kind) for kind in {module.type for module in own}}
     return {f"code:{module.name}": found for module in own if (found := by_type[module.type])}
+
+
+def bases_in(identity: Mapping[str, str]) -> Identity:
+    """A file of adapters holds these among its metadata, since it is nothing without its bases."""
+    return {key: value for key, value in identity.items() if key.startswith("base:")}
+
+
+def check_same_bases(saved: Mapping[str, str], own: Mapping[str, str], origin: object) -> None:
+    for key, base in bases_in(own).items():
+        if saved.get(key, base) != base:
+            raise OtherModelError(
+                f"{origin} holds adapters of another base than module '{key.partition(':')[2]}' "
+                "has; give it the `name` and the `revision` that they were trained on"
+            )
 
 
 def identity_of_shapes(weights: Mapping[str, TensorInfo]) -> Identity:

@@ -22,7 +22,7 @@ from hetero.pipeline.identity import pinned
 from hetero.pipeline.planning import Planner, SpecSource
 from hetero.pipeline.requests import Requests
 from hetero.pipeline.rows import RowSafety, Trials
-from hetero.pipeline.rows.micro_batches import BatchSplitter, own_losses
+from hetero.pipeline.rows.micro_batches import BatchSplitter, dry_results, own_losses
 from hetero.pipeline.running.autograd import RecordedRun, run_with_autograd
 from hetero.pipeline.running.evaluation import BatchingCheck, Evaluation
 from hetero.pipeline.running.inference import Inference
@@ -127,7 +127,11 @@ class Pipeline(OnWorkers):
             for note in driver.plan.notes:
                 logger.warning("%s: %s", deployment.label, note)
             self.requests = Requests(self.spec, driver.plan)
-            self._splitter = BatchSplitter(self.spec, self.blueprint, own_losses(self.spec, driver))
+            losses, compute = (
+                own_losses(self.spec, driver),
+                partial(dry_results, driver, self.requests),
+            )
+            self._splitter = BatchSplitter(self.spec, self.blueprint, losses, compute)
             state = self.state_manager = StateManager(driver, setup, history, self.blueprint)
             stack.callback(state.snapshots.cancel)
             trials = Trials(driver, self.requests, self._splitter)

@@ -5,6 +5,7 @@ counts, and whoever comes next finishes the renaming. Until then the old files a
 """
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,14 +47,19 @@ class Checkpoint:
 
 
 def write_checkpoint(
-    folder: Path, manifest: Manifest, weights: Source, optimizer_state: Source
+    folder: Path,
+    manifest: Manifest,
+    weights: Source,
+    optimizer_state: Source,
+    metadata: Mapping[str, str] = {},
 ) -> None:
     draft = folder / f"{MANIFEST}.draft"
     with writing(draft):
         folder.mkdir(parents=True, exist_ok=True)
         _finish_save(folder)
         for name, source in {WEIGHTS: weights, OPTIMIZER: optimizer_state}.items():
-            manifest.files[name] = FileSum(*write_tensor_file(_next(folder, name), source))
+            written = write_tensor_file(_next(folder, name), source, metadata=metadata)
+            manifest.files[name] = FileSum(*written)
         write_manifest(draft, FORMAT, VERSION, manifest)
         draft.replace(_next(folder, MANIFEST))
         _finish_save(folder)

@@ -5,7 +5,7 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from math import prod
 from pathlib import Path
 from typing import BinaryIO
@@ -67,7 +67,7 @@ class TensorFile:
                 f"{path} is not a readable safetensors file ({error}); save the weights with "
                 "safetensors.torch.save_file"
             ) from error
-        entries.pop("__metadata__", None)
+        self.metadata: dict[str, str] = entries.pop("__metadata__", None) or {}
         self._infos: dict[str, TensorInfo] = {}
         for name, entry in entries.items():
             if entry["dtype"] not in _DTYPES:
@@ -113,11 +113,13 @@ def _identity_of(file: BinaryIO) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def write_tensor_file(path: Path, source: Source, flushes: bool = True) -> tuple[int, int]:
+def write_tensor_file(
+    path: Path, source: Source, flushes: bool = True, metadata: Mapping[str, str] = {}
+) -> tuple[int, int]:
     """Write, and flush to the disk. Returns the file's size and CRC-32."""
     checksum = 0
     with writing(path), path.open("wb") as file:
-        for data in encoded(source):
+        for data in encoded(source, metadata):
             checksum = zlib.crc32(data, checksum)
             file.write(data)
         file.flush()
@@ -126,10 +128,10 @@ def write_tensor_file(path: Path, source: Source, flushes: bool = True) -> tuple
         return file.tell(), checksum
 
 
-def encoded(source: Source) -> Iterator[bytes | memoryview]:
+def encoded(source: Source, metadata: Mapping[str, str] = {}) -> Iterator[bytes | memoryview]:
     """The parts of a safetensors file. The widest types come first, so that all are aligned."""
     infos = dict(sorted(source.describe().items(), key=lambda item: -item[1][0].itemsize))
-    yield _header(infos)
+    yield _header(infos, metadata)
     for chunk in chunks(infos):
         yield from map(bytes_of, source.read(chunk))
 
@@ -146,8 +148,8 @@ def writing(path: Path) -> Iterator[None]:
         raise
 
 
-def _header(infos: dict[str, TensorInfo]) -> bytes:
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+def _header(infos: dict[str, TensorInfo], metadata: Mapping[str, str]) -> bytes:
+    entries: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     start = 0
     for name, (dtype, shape) in infos.items():
         if dtype not in _CODES:

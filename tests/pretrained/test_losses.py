@@ -63,7 +63,7 @@ def test_texts_as_their_own_labels_count_no_padding(tmp_path, side):
         for size in 1, 2, 5:
             assert pipeline.evaluate(batches_of({"text": TEXTS}, size))["loss"] == expected
         step = pipeline.train_step({"text": TEXTS}, micro_batches=2)
-    assert step["loss"] == expected and "a number of tokens that no input shows" in step["note"]
+    assert step["loss"] == expected and "note" not in step
 
 
 class MeanOverRows(nn.Module):

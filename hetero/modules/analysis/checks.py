@@ -13,6 +13,8 @@ from hetero.modules.builtin import operations as builtin
 from hetero.modules.calling import pick
 from hetero.modules.construction.arguments import refusing_inputs
 from hetero.modules.construction.catalogue import is_foreign, is_pretrained
+from hetero.modules.hf.lora import check_adapter_arguments
+from hetero.modules.hf.wiring import check_adapters_fit
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
 from hetero.spec.fields import AUTO
 
@@ -38,6 +40,8 @@ def check_wiring(spec: PipelineSpec, modules: Mapping[str, nn.Module], probes: P
                 )
             if module.type == "hf.Chat" and reference in spec.inputs:
                 _check_is_messages(reference, spec)
+        if module.type in ("hf.Model", "hf.Generate"):
+            _check_adapters(module)
         if module.name in modules:
             _check_call_fits(module, modules[module.name])
             _check_dtype(module, modules[module.name], probes)
@@ -91,6 +95,15 @@ def _may_take(module: ModuleSpec, dtype: str) -> bool:
     if dtype == "messages":
         return module.type == "hf.Chat"
     return module.type == "Hash" or is_pretrained(module.type)
+
+
+def _check_adapters(module: ModuleSpec) -> None:
+    lora, adapter, submodule = map(module.args.get, ("lora", "adapter", "submodule"))
+    try:
+        check_adapter_arguments(lora, adapter, submodule)
+    except SpecError as error:
+        raise SpecError.at(f"modules.{module.name}.args", str(error)) from None
+    check_adapters_fit(module, lora and lora.get("target_parameters"))
 
 
 def _check_is_messages(name: str, spec: PipelineSpec) -> None:

@@ -99,7 +99,7 @@ def _without_values(spec: ModuleSpec, blueprint: Blueprint) -> nn.Module | None:
             raise SpecError.at(f"modules.{spec.name}.args", str(error)) from error
         return None  # only its worker's node may have its files
     cast_module(model, getattr(torch, spec.dtype or blueprint.spec.dtype))
-    return quantized(model.requires_grad_(not spec.frozen), spec, blueprint.spec)
+    return quantized(model.requires_grad_(False) if spec.frozen else model, spec, blueprint.spec)
 
 
 def _copies(module: ModuleSpec, spec: PipelineSpec) -> sizes.Copies:

@@ -51,11 +51,11 @@ def construct(module: ModuleSpec, factory: Factory, dtype: str) -> nn.Module:
     try:
         built = factory(**prepare_arguments(factory, module.args), **loads_in_type)
     except Exception as error:
-        cause = str(error) if isinstance(error, HeteroError) else summarize(error)
+        cause = str(error) if isinstance(error, HeteroError) else f"{summarize(error):.300}"
         may_be_plain = isinstance(error, TypeError) and not isinstance(factory, type)
         raise SpecError.at(
             field,
-            f"{module.type} cannot be built with these args ({cause:.300})"
+            f"{module.type} cannot be built with these args ({cause:.500})"
             + f"; {_IF_PLAIN}" * may_be_plain,
         ) from error
     if not isinstance(built, nn.Module):

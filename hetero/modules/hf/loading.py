@@ -83,7 +83,7 @@ def load_tokenizer(name: str, revision: str | None) -> Any:
 def load_processor(name: str, revision: str | None) -> Any:
     """With its tokenizer, unless the model has none, as a classifier of sound does not."""
     transformers = import_transformers()
-    settings = _read_json(name, revision, "preprocessor_config.json")
+    settings = read_json(name, revision, "preprocessor_config.json")
     if settings is None:
         return pretrained(transformers.AutoProcessor, name, revision)
     with contextlib.suppress(OSError, TypeError, ValueError):
@@ -97,15 +97,15 @@ def load_processor(name: str, revision: str | None) -> Any:
 
 def sentence_settings(name: str, revision: str | None) -> dict[str, Any] | None:
     """How sentence-transformers reads texts for it. None unless that library saved it."""
-    settings = _read_json(name, revision, SENTENCE_SETTINGS)
-    if settings is None and _find_file(name, revision, "modules.json"):
+    settings = read_json(name, revision, SENTENCE_SETTINGS)
+    if settings is None and find_file(name, revision, "modules.json"):
         files = (f"sentence_{model}_config.json" for model in _OLDER_SENTENCE_MODELS)
-        return next(filter(None, (_read_json(name, revision, file) for file in files)), {})
+        return next(filter(None, (read_json(name, revision, file) for file in files)), {})
     return settings
 
 
-def _read_json(name: str, revision: str | None, file: str) -> dict[str, Any] | None:
-    path = _find_file(name, revision, file)
+def read_json(name: str, revision: str | None, file: str) -> dict[str, Any] | None:
+    path = find_file(name, revision, file)
     try:
         return None if path is None else dict(json.loads(Path(path).read_bytes()))
     except (TypeError, ValueError) as error:
@@ -113,10 +113,10 @@ def _read_json(name: str, revision: str | None, file: str) -> dict[str, Any] | N
 
 
 def _has_any(name: str, revision: str | None, files: Iterable[str]) -> bool:
-    return any(_find_file(name, revision, file) for file in files)
+    return any(find_file(name, revision, file) for file in files)
 
 
-def _find_file(name: str, revision: str | None, file: str) -> str | None:
+def find_file(name: str, revision: str | None, file: str) -> str | None:
     check_revision(name, revision)
     return import_transformers().utils.cached_file(
         name, file, revision=revision, _raise_exceptions_for_missing_entries=False

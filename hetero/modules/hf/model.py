@@ -16,11 +16,11 @@ from hetero.modules.hf.loading import (
     load_model,
     meta_model,
 )
-from hetero.modules.hf.losses import OwnLoss, own_loss
+from hetero.modules.hf.lora import Adapters, add_adapters, check_adapter_arguments, lora_keywords
+from hetero.modules.hf.losses import ROUTING, OwnLoss, own_loss, routing_of
 from hetero.modules.hf.padding import (
     PaddingRules,
     check_length,
-    labels_without_padding,
     positions_of,
     without_padding,
 )
@@ -34,11 +34,11 @@ class Model(nn.Module):
 
     Without a `task` it is the class that was saved. `num_labels` gives a task a new head.
     `dtype` is the type to load in, which a spec gives beside the module's type.
+    With `lora` or an `adapter`, its `state_dict` leaves out the frozen base.
     """
 
     # `fit_to_spec` sets these.
     is_tokenized = False  # its attention mask is an hf.Tokenizer's
-    has_tokenized_labels = False
     drops_labels = False  # it gets all of an hf.Chat's result, but is no language model
     hands_on_mask = False
     hides_pooler = False
@@ -51,11 +51,17 @@ class Model(nn.Module):
         num_labels: int | None = None,
         problem_type: str | None = None,
         revision: str | None = None,
+        lora: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
+        gradient_checkpointing: bool = False,
         *,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         config = _configured(name, revision, task, num_labels, problem_type)
+        check_adapter_arguments(lora, adapter, submodule)
+        keywords = lora_keywords(lora, adapter)
+        self.adapters = None if keywords is None else Adapters(name, revision, keywords, adapter)
         random_state = torch.get_rng_state()
         model, info = load_model(name, revision, config, task, dtype)
         self.model = model if submodule is None else _submodule(model, submodule)
@@ -67,6 +73,11 @@ class Model(nn.Module):
             torch.set_rng_state(random_state)
             drawn = load_model(name, revision, config, task, None)[0].state_dict()
             model.load_state_dict({key: drawn[key] for key in self.untrained}, strict=False)
+        if self.adapters is not None:
+            self.untrained = self.adapters.add_to(model, self.untrained)
+            self.register_state_dict_post_hook(_leave_out_base)
+        if gradient_checkpointing:
+            _recompute_in_backward(model)
         self._is_whole = hasattr(self.model, "main_input_name")
         takes_text = self._is_whole or hasattr(self.model, "position_embeddings")
         self._positions = positions_of(model, "encoder") if takes_text else None
@@ -118,14 +129,15 @@ class Model(nn.Module):
         assert self.own_loss is not None
         check_length(inputs.get("input_ids"), self._positions)
         inputs = self._padding.applied(inputs, self.is_tokenized)
-        if self.has_tokenized_labels:
-            is_causal = self.own_loss.over == "next tokens"
-            inputs["labels"] = labels_without_padding(inputs, self.model.config, is_causal)
+        if "labels" in inputs:
+            inputs["labels"] = self.own_loss.labels_in(inputs)
         result = _plain(self.model(**inputs))
         if not isinstance(result, dict):
             return result
         if "loss" in result:
             result |= self.own_loss.parts(inputs, result, self.is_tokenized and not self.training)
+            if self.own_loss.balances and not self.training:
+                result["loss" + ROUTING] = routing_of(self.model, inputs, result)
         if self.hides_pooler:
             result.pop("pooler_output", None)
         if self.hands_on_mask:
@@ -141,18 +153,35 @@ class Model(nn.Module):
         return joined(results)
 
 
+def _leave_out_base(module: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
+    module.adapters.leave_out_base(state, f"{prefix}model.")
+
+
+def _recompute_in_backward(model: Any) -> None:
+    if not model.supports_gradient_checkpointing:
+        raise SpecError(f"{type(model).__name__} has no gradient_checkpointing; leave it out")
+    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    enable({"use_reentrant": False})
+    if hasattr(model, "_require_grads_hooks"):  # which only the reentrant kind needs
+        model.disable_input_require_grads()
+
+
 def _plain(result: Any) -> Any:
     """A plain dict, so that no other process needs transformers to read it."""
     return dict(result) if isinstance(result, Mapping) else result
 
 
 def empty_model(type_name: str, args: Mapping[str, Any]) -> nn.Module:
-    """The `model` of an `hf.Model` or an `hf.Generate`, on the meta device, from its config."""
+    """The `model` of an `hf.Model` or an `hf.Generate`, with any adapters, on the meta device."""
     name, revision, submodule = args["name"], args.get("revision"), args.get("submodule")
     try:
         task = generating_task(name, revision) if type_name == "hf.Generate" else args.get("task")
         config = _configured(name, revision, task, args.get("num_labels"), args.get("problem_type"))
         model = meta_model(config, task)
+        check_adapter_arguments(args.get("lora"), args.get("adapter"), submodule)
+        if (keywords := lora_keywords(args.get("lora"), args.get("adapter"))) is not None:
+            with torch.device("meta"):  # some ways to begin need the base's values
+                add_adapters(model, keywords | {"init_lora_weights": False})
     except SpecError:
         raise
     except Exception as error:

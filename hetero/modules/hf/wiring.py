@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from hetero.modules.construction.catalogue import TOKENIZERS
 from hetero.modules.hf.chat import Chat
 from hetero.modules.hf.checkpoints import listed, without_optional
 from hetero.modules.hf.generation import Generate
+from hetero.modules.hf.losses import Padding
 from hetero.modules.hf.model import PROBLEM_TYPES, Model
 from hetero.modules.hf.postprocessing import Decode, Labels, Pool
 from hetero.modules.hf.preprocessing import Tokenizer
@@ -55,9 +57,21 @@ def fit_to_spec(built: nn.Module, module: ModuleSpec, spec: PipelineSpec) -> nn.
     if isinstance(built, Model):
         _refuse_random_answers(built, module, spec)
         _refuse_to_train_ties(built, module, spec)
+        if built.adapters is not None:
+            check_adapters_fit(module, built.adapters.peft.active_peft_config.target_parameters)
         if not isinstance(built, Generate):
             _tell_of_padding(built, module, spec)
     return built
+
+
+def check_adapters_fit(module: ModuleSpec, target_parameters: Any) -> None:
+    """peft adds an adapter of a bare parameter to the weight itself, for each forward."""
+    if module.quantize and target_parameters:
+        raise SpecError.at(
+            f"modules.{module.name}.quantize",
+            "adapters on experts' weights need those as floats; drop quantize, or give "
+            "target_modules only Linear layers, such as q_proj and v_proj",
+        )
 
 
 def is_learned(chat: ModuleSpec, spec: PipelineSpec) -> bool:
@@ -77,7 +91,9 @@ def _tell_of_padding(built: Model, module: ModuleSpec, spec: PipelineSpec) -> No
     chats = [source.name for source in tokenizers if source.type == "hf.Chat"]
     built.drops_labels = any(map(module.references.count, chats)) and not built.model.can_generate()
     ids = [f"{tokenizer.name}.input_ids" for tokenizer in tokenizers]
-    built.has_tokenized_labels = argument_of(module, "labels") in ids
+    if argument_of(module, "labels") in ids:
+        padding = Padding(*(getattr(built.model.config, key, None) for key in Padding._fields))  # type: ignore[arg-type]
+        built.own_loss = replace(built.own_loss, padding=padding)
     if tokenizers and not built.is_tokenized:
         built.own_loss = replace(built.own_loss, is_certain=False)
     readers = [other.type for other in spec.modules if other.references == (module.name,)]

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from hetero.compat import tree_leaves
 from hetero.errors import SpecError
 from hetero.modules.experts.routing import has_usual_forward, is_experts, route, stacks_of
+from hetero.modules.hf.lora import is_of_adapters
 from hetero.modules.int8.products import linear
 from hetero.modules.int8.weights import Int8Weight, dequantize, quantize
 from hetero.spec import ModuleSpec, PipelineSpec
@@ -81,7 +82,7 @@ def bytes_spared(root: nn.Module) -> int:
 
 
 def _layers_of(root: nn.Module) -> dict[nn.Module, _Layout]:
-    layouts = {layer: _layout_of(layer) for layer in root.modules()}
+    layouts = {layer: _layout_of(layer) for layer in root.modules() if not is_of_adapters(layer)}
     weights = {
         layer: [layer._parameters.get(name) for name in layout.names]
         for layer, layout in layouts.items()

@@ -17,7 +17,7 @@ from hetero.adapters import tensors_in
 from hetero.modules.analysis.families import is_reducing
 from hetero.modules.analysis.tracing import Rows, trace_quietly
 from hetero.modules.builtin import operations as builtin
-from hetero.modules.construction.catalogue import is_foreign, is_pretrained
+from hetero.modules.construction.catalogue import TOKENIZERS, is_foreign, is_pretrained
 from hetero.modules.rows.rules import (
     ATTENTION,
     BROADCASTING,
@@ -185,6 +185,8 @@ class RowAnalysis:
             return False
         if spec.type not in AVERAGE_OVER_TARGETS:
             return True
+        if has_tokens(self._spec, spec):  # which a step computes first, to count them
+            return False
         origin, casts = origin_of_targets(self._spec, spec)
         if origin in self._spec.inputs:
             dtypes = [getattr(torch, self._spec.inputs[origin].dtype)]
@@ -212,6 +214,12 @@ def origin_of_targets(spec: PipelineSpec, loss: ModuleSpec) -> tuple[str, list[s
             casts.append(origin)
         origin = modules[origin].references[0]
     return origin, casts
+
+
+def has_tokens(spec: PipelineSpec, loss: ModuleSpec) -> bool:
+    """Whether a loss's targets come from a tokenizer."""
+    needed = spec.needed([targets_of(loss)])
+    return any(module.type in TOKENIZERS and module.name in needed for module in spec.modules)
 
 
 def targets_of(loss: ModuleSpec) -> str:

@@ -3,16 +3,17 @@
 Whether a batch may be cut at all is for `safety.py` to say. A journal's steps are cut as they were.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hetero.data.batches import Batch, count_rows, take_rows
-from hetero.errors import SpecError
+from hetero.data.batches import Batch, count_rows, join_rows, take_rows
+from hetero.errors import ModuleError, SpecError
 from hetero.modules import Blueprint
 from hetero.modules.hf import Model
 from hetero.modules.hf.losses import OwnLoss
@@ -20,11 +21,18 @@ from hetero.modules.hf.wiring import argument_of
 from hetero.modules.rows.independence import (
     AVERAGE_OVER_TARGETS,
     LINEAR_IN_LOSSES,
+    has_tokens,
     origin_of_targets,
 )
+from hetero.pipeline.requests import Requests
 from hetero.runtime.driver import Driver
+from hetero.runtime.runs import ForwardRun
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
+from hetero.transport.messages import RunMeta
 from hetero.worker.worker import Worker
+
+Compute = Callable[[Sequence[Batch], tuple[str, ...]], list[Batch]]
+"""Gives these references' values for each part of a batch, and changes nothing."""
 
 
 @dataclass(frozen=True)
@@ -58,9 +66,14 @@ class MicroBatch:
 
 class BatchSplitter:
     def __init__(
-        self, spec: PipelineSpec, blueprint: Blueprint, own: Mapping[str, OwnLoss] | None = None
+        self,
+        spec: PipelineSpec,
+        blueprint: Blueprint,
+        own: Mapping[str, OwnLoss] | None = None,
+        compute: Compute | None = None,
     ) -> None:
-        """`own` is what `own_losses` gives."""
+        """`own` is what `own_losses` gives. `compute` gets targets that modules make."""
+        self._compute = compute
         self._spec = spec
         self._modules = {module.name: module for module in spec.modules}
         self._built = blueprint.modules
@@ -84,9 +97,11 @@ class BatchSplitter:
             MicroBatch(part, size / rows, {}, end - size)
             for part, size, end in zip(parts, sizes, accumulate(sizes), strict=True)
         ]
+        known = self._with_targets(parts)
         for term in self._spec.loss:
             for reference, factor in self.summands(term):
-                for micro_batch, share in zip(cut, self._shares(reference, cut), strict=True):
+                shares = self._shares(reference, known, sizes)
+                for micro_batch, share in zip(cut, shares, strict=True):
                     factors = micro_batch.terms.setdefault(term, {})
                     factors[reference] = factors.get(reference, 0.0) + factor * share
         return cut
@@ -115,23 +130,49 @@ class BatchSplitter:
         """Why the parts of a batch cannot be weighed before they have run."""
         for reference, _ in chain.from_iterable(map(self.summands, self._spec.loss)):
             own = self.own_loss(reference)
-            if own and own.is_over_tokens and None in self._counted_inputs(reference, own):
-                return (
-                    f"module '{source_of(reference)}' (hf.Model) averages over a number of tokens "
-                    "that no input shows"
-                )
+            label = f"module '{source_of(reference)}' (hf.Model)"
+            if own and own.balances:
+                return f"{label} balances its experts over the whole batch (output_router_logits)"
+            if own and own.is_over_tokens and None in self._counted(reference, own).values():
+                return f"{label} averages over a number of tokens that no input shows"
         return None
 
-    def _counted_inputs(self, reference: str, own: OwnLoss) -> list[str | None]:
-        """The spec's inputs that hold its targets, and that show how many tokens a row has."""
+    def _with_targets(self, parts: Sequence[Batch]) -> Sequence[Batch]:
+        """Each part's inputs, and the values that show what its means divide by."""
+        needed: list[str | None] = []
+        for reference, _ in chain.from_iterable(map(self.summands, self._spec.loss)):
+            own, loss = self.own_loss(reference), self._modules.get(source_of(reference))
+            if own and own.is_over_tokens:
+                needed += self._counted(reference, own).values()
+            elif loss and loss.type in AVERAGE_OVER_TARGETS and has_tokens(self._spec, loss):
+                needed.append(origin_of_targets(self._spec, loss)[0])
+        wanted = tuple(dict.fromkeys(n for n in needed if n and n not in self._spec.inputs))
+        if self._compute is None or len(parts) == 1 or not wanted:
+            return parts
+        try:
+            found = self._compute(parts, wanted)
+        except ModuleError:
+            self._compute([join_rows(parts)], wanted)  # whose error counts rows as the caller does
+            raise
+        return [part | values for part, values in zip(parts, found, strict=True)]
+
+    def _counted(self, reference: str, own: OwnLoss) -> dict[str, str | None]:
+        """By the model's arguments: the references that hold its targets, or show their number."""
         name, _, key = reference.partition(".")
-        found: list[str | None] = []
-        for keyword in own.means[key], "input_ids" if own.over == "spans" else own.means[key]:
-            origin = argument_of(self._modules[name], keyword)
+        module, keywords = self._modules[name], [own.means[key]]
+        keywords += ["input_ids"] * (own.over == "spans")
+        keywords += ["attention_mask"] * bool(own.padding and argument_of(module, "attention_mask"))
+        found: dict[str, str | None] = {}
+        for keyword in keywords:
+            origin = argument_of(module, keyword)
+            if len(module.positional_inputs) == 1:  # a dict that stands for keywords
+                origin = f"{module.references[0]}.{keyword}"
             while origin in self._modules and self._modules[origin].type in ("Identity", "Cast"):
                 origin = self._modules[origin].references[0]
-            is_dense = origin in self._spec.inputs and not self._spec.inputs[origin].ragged
-            found.append(origin if is_dense else None)
+            declared = self._spec.inputs.get(origin or "")
+            # Where an answer's span may lie depends on the padding, and so on the cut.
+            is_countable = not declared.ragged if declared else own.over != "spans"
+            found[keyword] = origin if is_countable else None
         return found
 
     def reduction_of(self, reference: str) -> str | None:
@@ -144,32 +185,45 @@ class BatchSplitter:
         reduction = module and (module.reduction or own)
         return {"sum": "sum", "mean": "mean", "batchmean": "mean"}.get(reduction or "")
 
-    def _divisor_of(self, reference: str, batch: Batch) -> float:
+    def _divisor_of(self, reference: str, batch: Batch, rows: int) -> float:
         """What a mean divides by: the rows, or the weight of the targets that are not ignored."""
         loss, own = self._modules[source_of(reference)], self.own_loss(reference)
         if own is not None:
-            targets, ids = (batch.get(name or "") for name in self._counted_inputs(reference, own))
-            if targets is not None and ids is not None:
-                return int(own.divisor(targets, count_rows(batch), ids.shape[-1]))
+            given: Batch = {k: batch.get(v or "") for k, v in self._counted(reference, own).items()}
+            if all(isinstance(value, Tensor) for value in given.values()):
+                targets = own.labels_in(given) if "labels" in given else next(iter(given.values()))
+                return int(own.divisor(targets, rows, given.get("input_ids", targets).shape[-1]))
         if loss.type in AVERAGE_OVER_TARGETS:
             targets = batch.get(origin_of_targets(self._spec, loss)[0])
             if targets is not None and not targets.is_floating_point():
                 return weight_of_targets(loss, targets)
-        return count_rows(batch)
+        return rows
 
-    def _shares(self, reference: str, cut: list[MicroBatch]) -> list[float]:
+    def _shares(self, reference: str, parts: Sequence[Batch], sizes: list[int]) -> list[float]:
         reduction = self.reduction_of(reference)
         if reduction == "sum":
-            return [1.0] * len(cut)
+            return [1.0] * len(parts)
         if reduction is None:
             raise SpecError(
                 f"micro-batches need to know how the loss '{reference}' reduces over rows; give "
                 "that module `reduction: mean` or `reduction: sum`, or use one micro-batch",
                 field=f"modules.{source_of(reference)}.reduction",
             )
-        counts = [self._divisor_of(reference, part.inputs) for part in cut]
-        total = sum(counts)
-        return [count / total for count in counts] if total else [part.share for part in cut]
+        counts = list(map(partial(self._divisor_of, reference), parts, sizes))
+        weights = counts if sum(counts) else sizes
+        return [weight / sum(weights) for weight in weights]
+
+
+def dry_results(
+    driver: Driver, requests: Requests, parts: Sequence[Batch], wanted: tuple[str, ...]
+) -> list[Batch]:
+    """A `Compute`, in train mode. Call it within `Supervisor.exclusively`."""
+    deadline, runs = driver.supervisor.long_deadline(), []
+    for part in parts:
+        meta = RunMeta(-1, wanted, randomness=0, is_dry=True)
+        runs.append(ForwardRun(requests.caller(wanted), deadline, meta, part))
+    with driver.dispatcher.paused(deadline):
+        return [driver.start(run, is_exclusive=True).wait() for run in runs]
 
 
 def own_losses(spec: PipelineSpec, driver: Driver) -> dict[str, OwnLoss]:

@@ -12,7 +12,7 @@ from hetero.data.batches import Batch, count_rows, has_rows, join_rows, shape_of
 from hetero.errors import InputError, ModuleError, SpecError
 from hetero.modules import is_foreign
 from hetero.modules.construction.catalogue import TOKENIZERS
-from hetero.modules.hf.losses import DIVISOR
+from hetero.modules.hf.losses import DIVISOR, ROUTING, balancing_loss
 from hetero.modules.rows.independence import AVERAGE_OVER_TARGETS, targets_of
 from hetero.modules.training.metrics import Metric
 from hetero.pipeline.agreement import tolerance_for
@@ -38,14 +38,17 @@ class _Sum(NamedTuple):
 
     total: float = 0.0
     divisor: float | None = None  # of a mean
+    routing: Tensor = torch.zeros(2, 1)  # of a mixture of experts' balancing loss, which is no mean
 
     def plus(self, other: "_Sum") -> "_Sum":
         divisor = None if other.divisor is None else (self.divisor or 0.0) + other.divisor
-        return _Sum(self.total + other.total, divisor)
+        return _Sum(self.total + other.total, divisor, self.routing + other.routing)
 
     @property
     def value(self) -> float:
-        return self.total if self.divisor is None else self.total / (self.divisor or math.nan)
+        if self.divisor is None:
+            return self.total
+        return self.total / (self.divisor or math.nan) + balancing_loss(self.routing)
 
 
 class Evaluation:
@@ -66,7 +69,11 @@ class Evaluation:
         modules = {module.name: module for module in spec.modules}
         self.losses = {reference: modules[source_of(reference)] for reference in self._factors}
         targets = [targets_of(m) for m in self.losses.values() if m.type in AVERAGE_OVER_TARGETS]
-        divisors = [name + DIVISOR for name in self.losses if splitter.own_loss(name)]
+        own = {name: loss for name in self.losses if (loss := splitter.own_loss(name))}
+        divisors = [name + DIVISOR for name in own]
+        divisors += [
+            name + ROUTING for name in own if own[name].balances and name.endswith(".loss")
+        ]
         self.wanted = tuple(dict.fromkeys([*self._factors, *targets, *divisors, *of_metrics]))
 
     def add(self, batch: Batch, outputs: Batch) -> None:
@@ -84,7 +91,9 @@ class Evaluation:
             divisor = outputs[reference + DIVISOR].item()
         else:
             divisor = _divisor_of(self.losses[reference], batch, outputs)
-        return _Sum(value * divisor if divisor else 0.0, divisor)
+        routing = outputs.get(reference + ROUTING, _Sum().routing).double()
+        mean = value - balancing_loss(routing)
+        return _Sum(mean * divisor if divisor else 0.0, divisor, routing)
 
     def results(self) -> dict[str, Any]:
         if not self._batches:

@@ -11,6 +11,7 @@ from hetero.modules import Blueprint, is_foreign, is_pretrained
 from hetero.modules.construction.sources import version_of_pretrained
 from hetero.pipeline.identity import (
     CODE,
+    PRETRAINED,
     Identity,
     differences,
     digest,
@@ -98,7 +99,7 @@ class Builds:
         }
 
     def _difference_in(self, builds: Mapping[str, _Build]) -> tuple[str, str] | None:
-        kinds = "pretrained", *CODE, "initial"
+        kinds = *PRETRAINED, *CODE, "initial"
         for group in self._driver.replicas:
             first = self._identity_of(self._first[group[0]])
             for address in builds.keys() & group:
@@ -120,7 +121,7 @@ class Builds:
         return {name for name, value in values.items() if value[1] or value == here.get(name)}
 
 
-def digest_of(checksums: Iterable[Checksums]) -> str:
+def digest_of(checksums: Iterable[Mapping[str, int | str]]) -> str:
     items = sorted(item for share in checksums for item in share.items())
     return hashlib.sha256(repr(items).encode()).hexdigest()
 
@@ -143,4 +144,6 @@ def _files_and_weights(
         is_asked = module.name in own and is_pretrained(module.type)
         if is_asked and name and (version := version_of_pretrained(str(name), revision)):
             files[f"pretrained:{module.name}"] = version
+        if is_asked and (adapters := getattr(weights.modules[module.name], "adapters", None)):
+            files |= {f"{kind}:{module.name}": found for kind, found in adapters.identity.items()}
     return files, Weights.digest(weights) if own and with_weights else None

@@ -11,7 +11,7 @@ from torch import Tensor
 from hetero.errors import InputError, OtherModelError
 from hetero.modules import Blueprint
 from hetero.modules.training.optimizers import describe_optimizers
-from hetero.pipeline.identity import MODEL, Identity, identity_of_shapes
+from hetero.pipeline.identity import MODEL, Identity, bases_in, identity_of_shapes
 from hetero.pipeline.setup import PipelineSetup
 from hetero.pipeline.state.builds import Builds, digest_of
 from hetero.pipeline.state.recovery import Recovery, Replay
@@ -95,7 +95,8 @@ class StateManager:
             is_as_built = is_untouched and not (self.loads or self.step)
             known = self._builds.initial_checksums() if is_as_built else {}
             unknown = [address for address in self._driver.first_replicas if address not in known]
-            return digest_of([*known.values(), *self._driver.call_each(unknown, Weights.digest)])
+            taken = self._driver.call_each(unknown, Weights.digest)
+            return digest_of([*known.values(), *taken, bases_in(self.identity)])
 
         return self._exclusively(take)
 
@@ -112,7 +113,7 @@ class StateManager:
         draft = Path(f"{path}.draft")
 
         def save() -> None:
-            write_tensor_file(draft, self.workers.saved_weights())
+            write_tensor_file(draft, self.workers.saved_weights(), metadata=bases_in(self.identity))
             with writing(draft):  # while still alone, or another thread's draft could be taken
                 draft.replace(path)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hetero.modules.training.optimizers import describe_optimizers
-from hetero.pipeline.identity import Identity, differences_of_models
+from hetero.pipeline.identity import Identity, bases_in, check_same_bases, differences_of_models
 from hetero.pipeline.state.loss_scale import LossScale
 from hetero.pipeline.state.replicas import Replicas
 from hetero.runtime.driver import Driver
@@ -24,6 +24,7 @@ from hetero.storage.state_dicts import (
     copy,
     fetch,
 )
+from hetero.storage.tensor_file import TensorFile
 from hetero.storage.weight_checks import check_finite
 from hetero.worker.state.changed_rows import ChangedRows
 from hetero.worker.state.module_state import ModuleState, is_extra_state, is_module_state
@@ -79,7 +80,8 @@ class WorkerState:
     def write_checkpoint(self, folder: Path, position: dict[str, Any] | None = None) -> None:
         name, optimizers = self.spec.name, describe_optimizers(self.spec)
         manifest = Manifest(name, self.step, optimizers, position or {}, {}, self.identity)
-        write_checkpoint(folder, manifest, self.saved_weights(), self.optimizer_state())
+        weights, state = self.saved_weights(), self.optimizer_state()
+        write_checkpoint(folder, manifest, weights, state, bases_in(self.identity))
 
     def check_fit(self, source: Source, origin: str, strict: bool = True) -> None:
         """A file need not have extra state, for which safetensors has no place of its own."""
@@ -88,6 +90,8 @@ class WorkerState:
 
     def check_weights(self, source: Source, origin: str, strict: bool = True) -> None:
         """Their names, shapes and values."""
+        if isinstance(source, TensorFile):
+            check_same_bases(source.metadata, self.identity, origin)
         self.check_fit(source, origin, strict)
         buffers = self._driver.call_each(self._driver.first_replicas, Weights.buffer_names)
         check_finite(source, self.weights(), set(chain(*buffers)), origin)

@@ -213,6 +213,10 @@ class Stage:
         leaves = activations.leaves()
         if pairs and (reaches_weights or leaves):
             roots, gradients = zip(*pairs, strict=True)
+            if activations.meta.is_dry:
+                # Given tensors, torch would suspend the dry run's modes, and a checkpoint's second
+                # forward would differ from its first.
+                roots = tuple(map(torch.autograd.graph.get_gradient_edge, roots))
             inputs = None if reaches_weights else leaves
             try:
                 with self._leaving_no_trace(activations.meta):

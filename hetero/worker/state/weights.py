@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from hetero.modules.hf.lora import is_of_adapters
 from hetero.modules.int8.weights import Int8Weight
 from hetero.storage.state_dicts import ChunkedStateDict, TensorInfo
 from hetero.storage.weight_checks import checksums_of
@@ -134,7 +135,7 @@ class Weights:
 def is_users(module: nn.Module) -> bool:
     """Whether its class has code of which hetero knows nothing."""
     kind: type = type(module)
-    return _is_users_class(kind)
+    return _is_users_class(kind) and not is_of_adapters(module)
 
 
 @cache
