@@ -46,12 +46,14 @@ class Generate(Model):
         self,
         name: str,
         revision: str | None = None,
+        adapter: str | None = None,
         *,
         dtype: torch.dtype | None = None,
         **keywords: Any,
     ) -> None:
         _check_keywords(keywords)
-        super().__init__(name, generating_task(name, revision), revision=revision, dtype=dtype)
+        task = generating_task(name, revision)
+        super().__init__(name, task, revision=revision, adapter=adapter, dtype=dtype)
         if not self.model.can_generate():
             raise SpecError(f"{type(self.model).__name__} cannot generate; name a model that can")
         self._is_seq2seq = self.model.config.is_encoder_decoder
