@@ -1,6 +1,7 @@
 """Checks what a caller asks of a pipeline, and turns it into a run or a batch."""
 
 from collections.abc import Mapping, Sequence
+from datetime import date
 from functools import lru_cache
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from hetero.adapters import adapt
 from hetero.data import conform_inputs
 from hetero.errors import InputError, SpecError, did_you_mean
+from hetero.modules.hf.chat import DATE
 from hetero.runtime.runs import Deadline, GradientRun
 from hetero.scheduler.plan import CALLER, Plan
 from hetero.spec import PipelineSpec
@@ -94,6 +96,14 @@ class Requests:
                 field="micro_batches",
             )
         return _detached(self.inputs_for(tuple(self.spec.loss), inputs))
+
+    def dated(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """A chat template may write today's date, and a step may be replayed on another day."""
+        chats = [module for module in self.spec.modules if module.type == "hf.Chat"]
+        today, dated = {DATE: date.today().isoformat()}, dict(batch)
+        for name in batch.keys() & {name for chat in chats for name in chat.references}:
+            dated[name] = [[first | today, *rest] for first, *rest in batch[name]]
+        return dated
 
     def _check_among(self, name: str, names: Sequence[str], kind: str, field: str) -> None:
         if name not in names:

@@ -74,7 +74,7 @@ class Trainer:
     ) -> dict[str, Any]:
         """Decide how to cut the batch, wait for the weights, and take the step."""
         digest = "" if key is None else digest_of_request(batch, micro_batches)
-        request = _Request(batch, key, digest, current_settings(), deadline)
+        request = _Request(self._requests.dated(batch), key, digest, current_settings(), deadline)
         why_whole = self._rows.why_not_cut(batch, micro_batches, deadline)
         step = partial(self._step, request, 1 if why_whole else micro_batches, why_whole)
         try:
