@@ -15,7 +15,6 @@ from hetero.errors import (
     explaining_os_errors,
 )
 from hetero.modules import build, resolve
-from hetero.modules.construction.catalogue import TOKENIZERS
 from hetero.modules.hf.loading import (
     SENTENCE_SETTINGS,
     find_tokenizer,
@@ -24,7 +23,7 @@ from hetero.modules.hf.loading import (
     sentence_settings,
 )
 from hetero.modules.hf.model import PROBLEM_TYPES
-from hetero.modules.hf.padding import NO_PADDING_TOKEN
+from hetero.modules.hf.padding import NO_PADDING_TOKEN, TOKENIZERS
 from hetero.modules.hf.wiring import classes_of, problem_type_of
 from hetero.pipeline.identity import bases_in, check_same_bases, pinned
 from hetero.spec import ModuleSpec, PipelineSpec, source_of

@@ -8,7 +8,7 @@ import torch
 
 from hetero.data.batches import Batch, count_rows, take_rows
 from hetero.data.padding import CPU_BUDGET, count_within, guess_lengths
-from hetero.modules.construction.catalogue import TOKENIZERS
+from hetero.modules.hf.padding import TOKENIZERS
 from hetero.pipeline.pipeline import Pipeline
 
 _COUNTED_AT_ONCE = 128

@@ -12,9 +12,6 @@ from hetero.spec import ModuleSpec
 
 Factory = Callable[..., nn.Module]
 
-TOKENIZERS = ("hf.Tokenizer", "hf.Chat")
-"""The types that pad each row to the longest, and give an attention mask."""
-
 _HUGGING_FACE = ("Tokenizer", "Chat", "Processor", "Model", "Generate", "Pool", "Decode", "Labels")
 _BUILT_IN_HOMES = {
     **dict.fromkeys(["L1Cost", "L1Penalty"], "hetero.kernels"),

@@ -177,7 +177,7 @@ class Adapters:
         }
         self._has_base_layers = any("lora_" not in key for key in saved.keys() - own.keys())
         try:
-            result = peft.set_peft_model_state_dict(self.peft, new | saved)
+            result: Any = peft.set_peft_model_state_dict(self.peft, new | saved)
         except KeyError as error:
             raise _of_another_base(adapter, f"it lacks {error}") from error
         except (RuntimeError, ValueError) as error:

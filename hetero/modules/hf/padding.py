@@ -12,6 +12,8 @@ from hetero.errors import ModuleError
 IGNORED = -100
 """In the place of a token: no loss counts it, and hf.Decode leaves it out."""
 NO_PADDING_TOKEN = -1
+TOKENIZERS = ("hf.Tokenizer", "hf.Chat")
+"""The types that pad each row to the longest, and give an attention mask."""
 
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids")
 

@@ -8,12 +8,12 @@ import numpy as np
 from torch import Tensor, nn
 
 from hetero.errors import ModuleError, SpecError
-from hetero.modules.construction.catalogue import TOKENIZERS
 from hetero.modules.hf.chat import Chat
 from hetero.modules.hf.checkpoints import listed, without_optional
 from hetero.modules.hf.generation import Generate
 from hetero.modules.hf.losses import Padding
 from hetero.modules.hf.model import PROBLEM_TYPES, Model
+from hetero.modules.hf.padding import TOKENIZERS
 from hetero.modules.hf.postprocessing import Decode, Labels, Pool
 from hetero.modules.hf.preprocessing import Tokenizer
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
@@ -89,10 +89,11 @@ def _tell_of_padding(built: Model, module: ModuleSpec, spec: PipelineSpec) -> No
     built.is_tokenized = _is_tokenized(module, spec)
     tokenizers = [source for source in _sources(module, spec) if source.type in TOKENIZERS]
     chats = [source.name for source in tokenizers if source.type == "hf.Chat"]
-    built.drops_labels = any(map(module.references.count, chats)) and not built.model.can_generate()
+    model: Any = built.model
+    built.drops_labels = any(map(module.references.count, chats)) and not model.can_generate()
     ids = [f"{tokenizer.name}.input_ids" for tokenizer in tokenizers]
     if argument_of(module, "labels") in ids:
-        padding = Padding(*(getattr(built.model.config, key, None) for key in Padding._fields))  # type: ignore[arg-type]
+        padding = Padding._make(getattr(model.config, key, None) for key in Padding._fields)
         built.own_loss = replace(built.own_loss, padding=padding)
     if tokenizers and not built.is_tokenized:
         built.own_loss = replace(built.own_loss, is_certain=False)

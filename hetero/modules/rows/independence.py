@@ -17,7 +17,8 @@ from hetero.adapters import tensors_in
 from hetero.modules.analysis.families import is_reducing
 from hetero.modules.analysis.tracing import Rows, trace_quietly
 from hetero.modules.builtin import operations as builtin
-from hetero.modules.construction.catalogue import TOKENIZERS, is_foreign, is_pretrained
+from hetero.modules.construction.catalogue import is_foreign, is_pretrained
+from hetero.modules.hf.padding import TOKENIZERS
 from hetero.modules.rows.rules import (
     ATTENTION,
     BROADCASTING,

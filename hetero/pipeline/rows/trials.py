@@ -10,7 +10,7 @@ from torch import Tensor
 from hetero.adapters import ragged, tensors_in
 from hetero.data.batches import Batch, count_rows, join_rows, split_rows
 from hetero.errors import ModuleError, UserError
-from hetero.modules.construction.catalogue import TOKENIZERS
+from hetero.modules.hf.padding import TOKENIZERS
 from hetero.pipeline.agreement import agree, tolerance_for
 from hetero.pipeline.requests import Requests
 from hetero.pipeline.rows.micro_batches import BatchSplitter, MicroBatch

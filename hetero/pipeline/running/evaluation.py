@@ -11,8 +11,8 @@ from torch import Tensor
 from hetero.data.batches import Batch, count_rows, has_rows, join_rows, shape_of, take_rows
 from hetero.errors import InputError, ModuleError, SpecError
 from hetero.modules import is_foreign
-from hetero.modules.construction.catalogue import TOKENIZERS
 from hetero.modules.hf.losses import DIVISOR, ROUTING, balancing_loss
+from hetero.modules.hf.padding import TOKENIZERS
 from hetero.modules.rows.independence import AVERAGE_OVER_TARGETS, targets_of
 from hetero.modules.training.metrics import Metric
 from hetero.pipeline.agreement import tolerance_for
