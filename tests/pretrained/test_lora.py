@@ -111,7 +111,12 @@ def write_talks(path, rows):
         ({}, {}),
         ({}, {"gradient_checkpointing": True}),
         ({"device_map": {"model.layers.1": "cpu"}}, {"gradient_checkpointing": True}),
-        ({"device_map": {"model.layers.0.block_sparse_moe.experts": "cpu"}}, {}),
+        ({"device_map": {"*.experts": "cpu"}}, {}),
+        ({"device_map": {"*.experts": "host"}}, {"gradient_checkpointing": True}),
+        (
+            {"device_map": {"*.experts": "host"}},
+            {"lora": LORA | {"target_parameters": ["down_proj"]}},
+        ),
         ({}, {"lora": LORA | {"use_dora": True, "modules_to_save": ["input_layernorm"]}}),
         ({}, {"lora": LORA | {"target_parameters": ["experts.down_proj"]}}),
     ],
