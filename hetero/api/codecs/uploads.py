@@ -28,7 +28,7 @@ def inputs_from_form(
 ) -> dict[str, Value]:
     """A field that is repeated gives a row each time. File names are ignored."""
     inputs = {}
-    for name, parts in _fields(body, content_type).items():
+    for name, parts in form_fields(body, content_type).items():
         declared = declared_input(spec, name)
         if declared.dtype == "bytes":
             inputs[name] = conform(name, declared, parts)
@@ -40,7 +40,7 @@ def inputs_from_form(
     return inputs
 
 
-def _fields(body: bytes | bytearray, content_type: str) -> dict[str, list[bytes]]:
+def form_fields(body: bytes | bytearray, content_type: str) -> dict[str, list[bytes]]:
     fields: defaultdict[str, list[bytes]] = defaultdict(list)
     count = 0
 

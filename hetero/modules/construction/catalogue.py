@@ -12,7 +12,10 @@ from hetero.spec import ModuleSpec
 
 Factory = Callable[..., nn.Module]
 
-_HUGGING_FACE = ("Tokenizer", "Chat", "Processor", "Model", "Generate", "Pool", "Decode", "Labels")
+_HUGGING_FACE = (
+    *("Tokenizer", "Chat", "Processor", "Model", "Generate"),
+    *("Pool", "Layer", "Decode", "Labels"),
+)
 _BUILT_IN_HOMES = {
     **dict.fromkeys(["L1Cost", "L1Penalty"], "hetero.kernels"),
     **dict.fromkeys(

@@ -10,5 +10,16 @@ from hetero.modules.hf.generation import Generate
 from hetero.modules.hf.model import Model
 from hetero.modules.hf.postprocessing import Decode, Labels, Pool
 from hetero.modules.hf.preprocessing import Processor, Tokenizer
+from hetero.modules.hf.sentence_layers import Layer
 
-__all__ = ["Chat", "Decode", "Generate", "Labels", "Model", "Pool", "Processor", "Tokenizer"]
+__all__ = [
+    "Chat",
+    "Decode",
+    "Generate",
+    "Labels",
+    "Layer",
+    "Model",
+    "Pool",
+    "Processor",
+    "Tokenizer",
+]

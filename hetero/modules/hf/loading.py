@@ -104,10 +104,11 @@ def sentence_settings(name: str, revision: str | None) -> dict[str, Any] | None:
     return settings
 
 
-def read_json(name: str, revision: str | None, file: str) -> dict[str, Any] | None:
+def read_json(name: str, revision: str | None, file: str, kind: type = dict) -> Any:
+    """None if the model has no such file."""
     path = find_file(name, revision, file)
     try:
-        return None if path is None else dict(json.loads(Path(path).read_bytes()))
+        return None if path is None else kind(json.loads(Path(path).read_bytes()))
     except (TypeError, ValueError) as error:
         raise SpecError(f"its {file} is damaged ({error}); download or save it again") from None
 

@@ -15,7 +15,7 @@ from hetero.modules.hf.losses import Padding
 from hetero.modules.hf.model import PROBLEM_TYPES, Model
 from hetero.modules.hf.padding import TOKENIZERS
 from hetero.modules.hf.postprocessing import Decode, Labels, Pool
-from hetero.modules.hf.preprocessing import Tokenizer
+from hetero.modules.hf.preprocessing import Processor, Tokenizer
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
 from hetero.spec.fields import canonical_dtype
 
@@ -41,6 +41,9 @@ def fit_to_spec(built: nn.Module, module: ModuleSpec, spec: PipelineSpec) -> nn.
         is_shown = module.name in map(source_of, [*spec.outputs, *spec.evaluated])
         built.gives_labels = is_shown or readers != {"hf.Generate"}
         built.is_learned = is_learned(module, spec)
+    if isinstance(built, Processor):
+        readers = {other.type for other in spec.modules if module in _sources(other, spec)}
+        built.feeds_generation = readers == {"hf.Generate"}
     if isinstance(built, Decode):
         before = [other for other in spec.modules if other.name in spec.needed([module.name])]
         built.shows_timestamps = any(other.args.get("return_timestamps") for other in before)

@@ -5,6 +5,7 @@ import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from hetero.transport.values import FlatValue, pack
 from hetero.worker.stages.wiring import StageWiring
 from hetero.worker.state.dry_run import dry_run
 from hetero.worker.tasks.overlap import WeightUses
-from hetero.worker.torch_settings import autocast_in
+from hetero.worker.torch_settings import autocast_in, keywords_in
 
 _ABOUT_A_LOW_TYPE = re.compile("Half|BFloat16|bf16|autocast|primitive descriptor")  # or oneDNN's
 
@@ -159,11 +160,14 @@ class Stage:
                 payload = FlatValue(payload.skeleton, list(map(self._enter, payload.tensors)))
             values.update(zip(edge.references, payload.unpack(), strict=True))
         callers = autocast_in(meta.settings, self._device_type)
+        keywords = keywords_in(meta.settings)
         for step in self._steps:
             autocast = step.autocast or (None if step.spec.dtype else callers)
             if meta.is_dry:  # a trial compares in the weights' own types, which are the more exact
                 autocast = None
             compute = step.module if meta.randomness is None else self._in_training(step, meta)
+            if step.name in keywords:
+                compute = partial(compute, **keywords[step.name])
             arguments = [*map(read, step.references)]
             try:
                 if step.gets_copies:
