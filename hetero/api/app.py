@@ -2,7 +2,7 @@
 
 from starlette.types import Receive, Scope, Send
 
-from hetero.api import openapi
+from hetero.api import openapi, standard
 from hetero.api.access import AccessPolicy
 from hetero.api.budgets import Budgets
 from hetero.api.errors import reply_to_error
@@ -55,6 +55,6 @@ class App:
 def create_app(service: Service) -> App:
     """The caller starts and closes the service."""
     # Routes are tried in order, so the busiest come first.
-    modules = compute, v2, pipelines, weights, health, metrics, pages
+    modules = compute, v2, standard, pipelines, weights, health, metrics, pages
     routes = [route for module in modules for route in module.routes]
     return App(service, [*routes, openapi.document_route(routes, schemas)])

@@ -8,7 +8,8 @@ from typing import Any
 
 from hetero import __version__
 from hetero.api.access import is_public
-from hetero.api.errors import has_error_codes
+from hetero.api.dialects import dialect_of
+from hetero.api.errors import status_on
 from hetero.api.replies import JSON, Reply
 from hetero.api.request import Request
 from hetero.api.routing import Operation, Route, Schema
@@ -27,13 +28,14 @@ TAGS = {
     "pipelines": f"Start here: Create makes the pipeline `{EXAMPLE_NAME}` that the examples use.",
     "compute": "Run and train a pipeline.",
     "weights": "Download a pipeline's weights, and choose that file to upload them again.",
+    "standard": "For OpenAI's clients. Serve a model by its name, or a spec that has a `task`.",
     "Open Inference Protocol": "For Triton's and KServe's clients.",
     "monitoring": "Health checks and metrics.",
     "clean up": "Delete a pipeline, after which its name is free again.",
 }
 
 _MEANINGS = {
-    400: "The body cannot be read, or did not arrive in time.",
+    400: "The body cannot be read or did not arrive in time, or a standard request is wrong.",
     401: "The token is missing or wrong.",
     403: "The operator has not allowed this.",
     404: "There is no such pipeline.",
@@ -47,6 +49,7 @@ _MEANINGS = {
 }
 _PATH_PARAMETERS: dict[str, Schema] = {
     "name": {"description": "The pipeline's name.", "schema": TEXT, "example": EXAMPLE_NAME},
+    "model": {"description": "A name or an alias.", "schema": TEXT, "example": "all-MiniLM-L6-v2"},
     "version": {"description": "Every model has one.", "schema": {"enum": ["1"]}, "example": "1"},
 }
 
@@ -136,14 +139,18 @@ def _parameters(route: Route, operation: Operation) -> Iterator[Schema]:
 
 
 def _responses(route: Route, operation: Operation) -> Schema:
-    errors = {422, *operation.errors}
+    errors = {status_on(route.path, 422), *operation.errors}
     if not is_public(route.path):
         errors.update((401, 403))
     if "{name}" in route.path:
         errors.add(404)
     if operation.body is not None:
         errors.update(BODY_ERRORS)
-    error = reference("Error") if has_error_codes(route.path) else object_schema({"error": TEXT})
+    error = {
+        "hetero": reference("Error"),
+        "triton": object_schema({"error": TEXT}),
+        "openai": object_schema({"error": object_schema({"message": TEXT, "type": TEXT})}),
+    }[dialect_of(route.path)]
     responses: dict[int, Schema] = {operation.status: {"description": "Done."}}
     if operation.answer is not None:
         responses[operation.status]["content"] = operation.answer

@@ -10,6 +10,7 @@ from hetero import __version__
 from hetero.cli.doctor import doctor
 from hetero.cli.evaluate import evaluate
 from hetero.cli.export import export
+from hetero.cli.init import init
 from hetero.cli.plan import plan
 from hetero.cli.profile import profile
 from hetero.cli.run import run
@@ -24,7 +25,7 @@ app = Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (plan, run, train, evaluate, export, profile, tune, serve, doctor):
+for command in (init, plan, run, train, evaluate, export, profile, tune, serve, doctor):
     app.command()(command)
 
 

@@ -38,6 +38,23 @@ WaitForNodes = Annotated[
 ]
 
 
+def _model_option(*names: str, help: str, metavar: str | None = None) -> Any:
+    panel = "A model by its name"
+    return Option(*names, help=help, metavar=metavar, show_default=False, rich_help_panel=panel)
+
+
+ModelDtype = Annotated[
+    str | None, _model_option(help="Default: as it was saved on a GPU, and float32 without one.")
+]
+ModelCompile = Annotated[bool, _model_option("--compile", help="Compile it with torch.compile.")]
+ModelQuantize = Annotated[str | None, _model_option(help="'int8': hold its weights in 8 bits.")]
+ModelAdapter = Annotated[str | None, _model_option(help="A peft adapter's folder or hub name.")]
+ModelMaxMemory = Annotated[
+    list[str] | None,
+    _model_option(metavar="DEVICE=SIZE", help="As cuda=20GiB. Default: the GPU's free memory."),
+]
+
+
 def with_table_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command the flags of `_table_flags`, which it takes as `**table_flags`.
 

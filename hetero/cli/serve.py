@@ -1,5 +1,6 @@
 """`hetero serve`. A flag that is left out falls back on its HETERO_* variable, then its default."""
 
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,6 +8,7 @@ from typer import Argument, Option
 
 from hetero.cli import options
 from hetero.cli.destinations import check_outlives_job
+from hetero.cli.init import ModelFlags, SpecWriter, is_model
 from hetero.errors import SpecError
 
 
@@ -20,7 +22,8 @@ def _limit(text: str) -> Any:
 
 def serve(
     specs: Annotated[
-        list[Path] | None, Argument(metavar="[SPEC]...", help="Pipelines to start with.")
+        list[str] | None,
+        Argument(metavar="[SPEC|MODEL]...", help="Spec files, and models by hub name or folder."),
     ] = None,
     host: Annotated[str | None, Option(help="Default: 127.0.0.1.")] = None,
     port: Annotated[int | None, Option(help="Default: 8000. 0 picks a free one.")] = None,
@@ -32,6 +35,11 @@ def serve(
     weights: options.Weights = None,
     wait_for_nodes: options.WaitForNodes = 0.0,
     in_process: options.InProcess = False,
+    dtype: options.ModelDtype = None,
+    compile: options.ModelCompile = False,
+    quantize: options.ModelQuantize = None,
+    adapter: options.ModelAdapter = None,
+    max_memory: options.ModelMaxMemory = None,
     log_level: Annotated[str | None, Option(help="debug, info (default), warning, error.")] = None,
     log_format: Annotated[str | None, Option(help="json (default) or text.")] = None,
     allow_import: Annotated[
@@ -65,20 +73,31 @@ def serve(
     max_pipelines: Annotated[int | None, _limit("Pipelines in the server.")] = None,
     max_weight_bytes: Annotated[int | None, _limit("A spec's weights.")] = None,
     max_result_bytes: Annotated[int | None, _limit("A value that a request computes.")] = None,
+    max_texts: Annotated[int | None, _limit("Texts to embed or rerank at once.")] = None,
     max_queue: Annotated[int | None, _limit("Requests in hand for each pipeline.")] = None,
     deadline: Annotated[float | None, _limit("Seconds that a request may take.")] = None,
 ) -> None:
-    """Serve pipelines over REST and the Open Inference Protocol."""
+    """Serve pipelines over REST, OpenAI's API and the Open Inference Protocol."""
     flags = dict(locals(), wait_for_nodes=wait_for_nodes or None, in_process=in_process or None)
     del flags["specs"], flags["weights"]
-    from hetero.cli.loading import open_spec
+    model_flags = ModelFlags(**{flag.name: flags.pop(flag.name) for flag in fields(ModelFlags)})
+    from hetero.cli.loading import local_copy, open_spec
     from hetero.service.settings import read_settings
+    from hetero.spec import load_spec
 
     settings = read_settings(**flags)
     check_outlives_job("--state-dir", settings.state_dir)
     if weights is not None and len(specs or []) != 1:
         raise SpecError("--weights belongs to one pipeline; give exactly one spec with it")
-    loaded = [open_spec(path, weights=weights) for path in specs or []]
+    if not any(map(is_model, specs or [])):
+        model_flags.refuse_any()
+    writer = SpecWriter(model_flags, settings.address, settings.in_process)
+    loaded = [
+        load_spec(writer.spec_for(given), weights=weights and local_copy(weights))
+        if is_model(given)
+        else open_spec(Path(given), weights=weights)
+        for given in specs or []
+    ]
 
     from hetero.api.monitoring.logs import configure_logging
     from hetero.api.server.main import run_server

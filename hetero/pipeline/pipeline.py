@@ -25,7 +25,7 @@ from hetero.pipeline.rows import RowSafety, Trials
 from hetero.pipeline.rows.micro_batches import BatchSplitter, dry_results, own_losses
 from hetero.pipeline.running.autograd import RecordedRun, run_with_autograd
 from hetero.pipeline.running.evaluation import BatchingCheck, Evaluation
-from hetero.pipeline.running.inference import Inference
+from hetero.pipeline.running.inference import Extras, Inference
 from hetero.pipeline.setup import PipelineSetup
 from hetero.pipeline.state.load_warnings import warn_of_untrained_weights
 from hetero.pipeline.state.manager import StateManager
@@ -257,7 +257,12 @@ class Pipeline(OnWorkers):
         return self._inference.stream(batches, wanted)
 
     def submit_on_loop(
-        self, inputs: dict[str, Any], outputs: tuple[str, ...], since: float, on_end: Ending
+        self,
+        inputs: dict[str, Any],
+        outputs: tuple[str, ...],
+        since: float,
+        on_end: Ending,
+        extras: Extras,
     ) -> Callable[[], None]:
         """`submit` for the server's event loop, which calls `on_end`. Gives what withdraws it.
 
@@ -265,7 +270,7 @@ class Pipeline(OnWorkers):
         """
         if self.in_stated_types.lowered:
             on_end = partial(self._end_in_stated_types, on_end)
-        run = self._inference.run_for(inputs, outputs, Deadline(self._timeout, since))
+        run = self._inference.run_for(inputs, outputs, Deadline(self._timeout, since), extras)
         self.driver.on_loop.submit(run, on_end)
         return partial(self.driver.on_loop.withdraw, run)
 

@@ -11,6 +11,7 @@ from typing import Any
 from hetero.data.batches import join_rows, split_rows
 from hetero.data.padding import guess_lengths
 from hetero.errors import DeadlineError, UnavailableError
+from hetero.pipeline.running.inference import NO_EXTRAS, Extras
 from hetero.runtime.runs import Deadline, Ending
 from hetero.service.merging import MergeValidator
 from hetero.service.request_queue import Inference, RequestQueue
@@ -77,9 +78,16 @@ class Batcher:
         self._is_watching_arrivals = False
         self._arrivals = 0
 
-    async def run(self, inputs: Values, signature: RequestSignature, started: float) -> Values:
+    async def run(
+        self,
+        inputs: Values,
+        signature: RequestSignature,
+        started: float,
+        extras: Extras = NO_EXTRAS,
+    ) -> Values:
         """The outputs for a validated request. If this is cancelled, so is the request."""
-        request = Inference(asyncio.get_running_loop().create_future(), started, inputs, signature)
+        answer = asyncio.get_running_loop().create_future()
+        request = Inference(answer, started, inputs, signature, extras=extras)
         try:
             self._add(request)
             return await request.answer
@@ -88,7 +96,7 @@ class Batcher:
             raise
         finally:  # A cycle, through its batch or its error, would keep large inputs in memory.
             request.batch = None
-            del request
+            del request, answer
 
     def _add(self, request: Inference) -> None:
         signature = request.signature

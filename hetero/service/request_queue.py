@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from hetero.data.padding import MeasuredBudget, count_within
+from hetero.pipeline.running.inference import NO_EXTRAS, Extras
 from hetero.service.signatures import RequestSignature, Values
 
 _CANDIDATES = 128  # beyond a full batch, so that a long queue does not slow the choice down
@@ -22,6 +23,7 @@ class Inference(Struct, eq=False):
     signature: RequestSignature
     length: int = 0  # of its longest row, in tokens
     batch: Any = None  # the batcher's, once it runs
+    extras: Extras = NO_EXTRAS
 
 
 class RequestQueue:

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from hetero.errors import (
     UserError,
 )
 from hetero.pipeline.pipeline import Pipeline
+from hetero.pipeline.running.inference import NO_EXTRAS, Extras
 from hetero.pipeline.running.warm_up import warm_up, warm_up_while_paused
 from hetero.runtime.runs import Deadline, Ending
 from hetero.runtime.statistics import Statistics
@@ -51,6 +53,7 @@ class ServedPipeline:
         self.record = record
         self.spec = spec = record.spec
         self.name = spec.name
+        self.created = int(time.time())
         self.pipeline = pipeline
         self.usage = Usage()
         self.queue_length = 0
@@ -127,38 +130,62 @@ class ServedPipeline:
                 "try again shortly, or raise HETERO_MAX_QUEUE"
             )
 
+    @contextmanager
+    def admitted(self) -> Iterator[None]:
+        """Holds a place in the queue, and with it keeps a pipeline that is replaced open."""
+        self._admit()
+        try:
+            yield
+        finally:
+            self._dismiss()
+
     async def infer(
         self, inputs: Values, outputs: Sequence[str] | None, timeout: float | None = None
     ) -> Values:
-        """The one way to the batcher. `timeout`, in seconds, can only shorten the deadline."""
+        """`timeout`, in seconds, can only shorten the deadline."""
         if timeout is not None:
             async with self._deadline(timeout):
                 return await self.infer(inputs, outputs)
+        self._admit()  # `admitted` would cost a small model a fiftieth of its rate
+        try:
+            return await self.infer_admitted(inputs, outputs, time.monotonic())
+        finally:
+            self._dismiss()
+
+    async def infer_admitted(
+        self,
+        inputs: Values,
+        outputs: Sequence[str] | None,
+        started: float,
+        extras: Extras = NO_EXTRAS,
+    ) -> Values:
+        """The one way to the batcher. The deadline counts from `started`, by `time.monotonic()`.
+
+        Within `admitted`, a request that takes several runs has one place in the queue.
+        """
         self.require_pipeline()
-        started = time.monotonic()
-        self._admit()  # `_admitted` would cost a small model a fiftieth of its rate
         try:
             if (signature := self._signatures.lookup(inputs, outputs)) is None:
                 inputs, signature = await self._signatures.validate(inputs, outputs)
-            return await self._batcher.run(inputs, signature, started)
+            if extras is not NO_EXTRAS and signature.merge_key is not None:
+                signature = replace(signature, merge_key=(signature.merge_key, extras))
+            return await self._batcher.run(inputs, signature, started, extras)
         except BaseException:
             self.usage.record_failure(time.monotonic() - started)
             raise
-        finally:
-            self._dismiss()
 
     async def gradients(
         self, inputs: Values, of: str, wrt: Sequence[str], outputs: Sequence[str] | None
     ) -> tuple[Values, Values]:
         wanted = self.require_pipeline().requests.wanted(outputs)
-        with self._admitted():
+        with self.admitted():
             await self._signatures.check_size(inputs)
             future = self.require_pipeline().submit_gradients(inputs, of, wrt)
             values, gradients = await asyncio.wrap_future(future)
         return {name: values[name] for name in wanted}, gradients
 
     async def train(self, inputs: Values, micro_batches: int, key: str | None) -> dict[str, Any]:
-        with self._admitted():
+        with self.admitted():
             self.require_pipeline()
             await self._signatures.check_size(inputs)
             return await self._run_exclusively(
@@ -166,7 +193,7 @@ class ServedPipeline:
             )
 
     async def save_weights(self, path: Path) -> None:
-        with self._admitted():
+        with self.admitted():
             await self._run_exclusively(lambda served: served.require_pipeline().save_weights(path))
 
     async def load_weights(self, path: Path) -> None:
@@ -177,7 +204,7 @@ class ServedPipeline:
                 logger.info("pipeline '%s' was given weights_digest %s", served.name, digest)
                 served.warm_up()
 
-        with self._admitted():
+        with self.admitted():
             try:
                 await self._run_exclusively(load)
             except UserError as error:  # the client knows nothing of the server's temporary file
@@ -245,7 +272,7 @@ class ServedPipeline:
     def _execute(self, inputs: Values, newest: Inference, on_end: Ending) -> Callable[[], None]:
         assert self.pipeline is not None
         return self.pipeline.submit_on_loop(
-            inputs, newest.signature.outputs, newest.started, on_end
+            inputs, newest.signature.outputs, newest.started, on_end, newest.extras
         )
 
     def _count_run(self, rows: int, requests: int, seconds: float, *times: float) -> None:
@@ -278,14 +305,6 @@ class ServedPipeline:
         self.queue_length -= 1
         if not self.queue_length:
             self._idle.set()
-
-    @contextmanager
-    def _admitted(self) -> Iterator[None]:
-        self._admit()
-        try:
-            yield
-        finally:
-            self._dismiss()
 
     @asynccontextmanager
     async def _deadline(self, seconds: float) -> AsyncIterator[None]:

@@ -63,6 +63,7 @@ class Settings(BaseSettings):
     max_pipelines: PositiveInt = 32
     max_weight_bytes: PositiveInt = 8 * GIB
     max_result_bytes: PositiveInt = GIB
+    max_texts: PositiveInt = 2048
     max_queue: PositiveInt = 256
     deadline: PositiveFloat = 60.0
 

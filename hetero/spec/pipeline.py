@@ -38,11 +38,19 @@ from hetero.spec.parts import (
 )
 from hetero.spec.paths import local_path
 
+Task = Literal["embeddings", "rerank", "chat", "transcription"]
+
 
 class PipelineSpec(Section):
     """A pipeline. Once validated it has every default filled in, and modules in running order."""
 
     name: Name = "pipeline"
+    task: Annotated[Task | None, BeforeValidator(lowered)] = Field(
+        None, description="The standard route that it also answers, with its first output."
+    )
+    alias: str | None = Field(
+        None, min_length=1, max_length=4096, description="A further name on the standard routes."
+    )
     dtype: FloatingDtype = "float32"
     autocast: AutocastDtype | None = Field(
         None, description="For every module that has neither a dtype nor an autocast of its own."
@@ -132,6 +140,8 @@ class PipelineSpec(Section):
             name: resolve_input(name, declared, self.modules, self.dtype)
             for name, declared in self.inputs.items()
         }
+        if self.alias and not self.task:
+            raise SpecError.at("alias", "only a standard route goes by it; add a task, or drop it")
         self._check_results()
         self._resolve_workers()
         self._check_autocast()

@@ -46,12 +46,14 @@ def test_every_route_refuses_a_query_key_that_it_does_not_declare(http, document
     assert {"/readyz", "/metrics", "/v1/plan", "/v2"} < document["paths"].keys()
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
-            address = path.format(name="example", version=1) + "?temperature=2"
+            address = path.format(name="example", version=1, model="example") + "?temperature=2"
             bodies = operation.get("requestBody", {}).get("content", {})
             body = examples(operation)[0] if "application/json" in bodies else None
             response = http.request(method, address, json=body)
-            assert response.status_code == 422, (method, path)
-            assert "unknown key 'temperature'" in response.json()["error"]
+            is_standard = operation["tags"] == ["standard"]
+            assert response.status_code == (400 if is_standard else 422), (method, path)
+            error = response.json()["error"]
+            assert "unknown key 'temperature'" in (error["message"] if is_standard else error)
     assert http.get("/v1/pipelines/example").json() == before
 
 

@@ -20,6 +20,7 @@ from hetero.modules.analysis.checks import (
 )
 from hetero.modules.analysis.probing import Probes, Shape
 from hetero.modules.analysis.sizes import bytes_of, own_weights
+from hetero.modules.analysis.tasks import check_task
 from hetero.modules.analysis.tracing import Trace, is_beyond_measure
 from hetero.modules.construction.building import check_module_arguments, construct
 from hetero.modules.construction.catalogue import is_foreign, is_pretrained, resolve
@@ -52,6 +53,8 @@ class Blueprint:
         check_shards(self.spec)
         check_weights_stay_on_one_worker(self.spec, self.modules)
         check_wiring(self.spec, self.modules, self._probes)
+        if self.spec.task:
+            check_task(self.spec, *self.outputs()[self.spec.outputs[0]])
 
     def outputs(self) -> dict[str, tuple[str | None, Shape | None]]:
         """Each output's type, and its shape with -1 for any size, or None where not known."""

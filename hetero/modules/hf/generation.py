@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from hetero.errors import ModuleError, SpecError, did_you_mean
 from hetero.modules.hf.loading import find_tokenizer, generating_task
 from hetero.modules.hf.model import Model
 from hetero.modules.hf.padding import IGNORED, check_length, positions_of, with_padding_moved
+from hetero.modules.hf.transcription import Transcriber, TranscriptionSettings, window_frames
 from hetero.modules.hf.uneven import is_uneven, joined, rows_of
 
 _DEFAULT_NEW_TOKENS = 20  # as in transformers
@@ -25,7 +27,7 @@ _SEEING_PADDING = {
 }
 # On a GPU only the prompt's ids are checked.
 _TOKENS_FED = ("decoder_start_token_id", "forced_bos_token_id", "forced_eos_token_id")
-_KEYWORDS = (
+KEYWORDS = (
     *_LIMITS,
     *_SEEING_PADDING,
     *("min_new_tokens", "early_stopping", "length_penalty", "stop_strings", "use_cache"),
@@ -65,7 +67,7 @@ class Generate(Model):
             self._keywords["max_new_tokens"] = _DEFAULT_NEW_TOKENS
         elif self._room and not (self._setting("max_new_tokens") or "max_length" in keywords):
             self._keywords["max_length"] = min(self._setting("max_length"), self._room)
-        tokenizer = find_tokenizer(name, revision)
+        self._tokenizer = tokenizer = find_tokenizer(name, revision)
         if self._setting("stop_strings"):
             if tokenizer is None:
                 raise SpecError(f"stop_strings needs a tokenizer; save one in {name!r:.100}")
@@ -83,8 +85,10 @@ class Generate(Model):
         )
         self._seed = int(torch.randint(1 << 31, (), device="cpu"))  # follows the spec's seed
 
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, *args: Any, transcribe: Any = None, **kwargs: Any) -> Any:
         """It takes a tokenizer's or a processor's result, or the model's inputs by keyword."""
+        if transcribe is not None:
+            return self._transcribe(dict(args[0]), TranscriptionSettings(**transcribe))
         if args and isinstance(args[0], Mapping):
             inputs = {**args[0], **kwargs}
         else:
@@ -103,6 +107,28 @@ class Generate(Model):
             tokens = self._generate(_unpadded({key: value[rows] for key, value in inputs.items()}))
             made.update(zip(rows, self._padded(tokens), strict=True))
         return joined([made[row] for row in sorted(made)])
+
+    def _transcribe(self, inputs: dict[str, Any], settings: TranscriptionSettings) -> Any:
+        """For the transcription route: the `input_ids`, and `transcripts` with more of each row."""
+        seconds = inputs.pop("seconds")
+        if not (self._is_whisper and self._tokenizer):
+            if settings != TranscriptionSettings():
+                raise ModuleError(
+                    "only Whisper takes a language, a prompt or a temperature, or gives "
+                    "timestamps; leave those out, and ask for json or text"
+                )
+            transcripts = [{"seconds": length} for length in seconds]
+            return {"input_ids": self.forward(inputs), "transcripts": transcripts}
+        features = inputs["input_features"]
+        rows = features if isinstance(features, list) else features.split(1)
+        transcriber = Transcriber(self.model, self._tokenizer, self._keywords, settings)
+        made = transcriber.transcribe(rows, seconds, self._seed)
+        tokens = pad_sequence([ids for ids, _ in made], batch_first=True, padding_value=IGNORED)
+        return {"input_ids": tokens, "transcripts": [transcript for _, transcript in made]}
+
+    def _is_long_sound(self, inputs: dict[str, Tensor]) -> bool:
+        features = inputs.get("input_features") if self._is_whisper else None
+        return features is not None and features.shape[-1] > window_frames(self.model.config)
 
     def _setting(self, key: str) -> Any:
         return self._keywords.get(key, getattr(self.model.generation_config, key, None))
@@ -134,7 +160,8 @@ class Generate(Model):
         """The rows that can be generated together."""
         rows = range(len(next(iter(inputs.values()))))
         is_recurrent = self.model.config.model_type == "rwkv"  # its cache mixes a batch's rows
-        if self._samples or is_recurrent or self._overruns_stop_strings():
+        lacks_mask = self._is_long_sound(inputs) and "attention_mask" not in inputs
+        if self._samples or is_recurrent or lacks_mask or self._overruns_stop_strings():
             return [[row] for row in rows]
         if "input_ids" not in inputs or not self._minds_padding():
             return [list(rows)]
@@ -167,7 +194,9 @@ class Generate(Model):
             if self._samples:
                 prompt = inputs[self.model.main_input_name].cpu().flatten().view(torch.uint8)
                 torch.manual_seed(zlib.crc32(prompt.numpy().data, self._seed))
-            result = self.model.generate(**inputs, **self._keywords)
+            # By its timestamps Whisper knows where the next window begins.
+            needed = {"return_timestamps": True} if self._is_long_sound(inputs) else {}
+            result = self.model.generate(**inputs, **self._keywords | needed)
         tokens = result if isinstance(result, Tensor) else result["sequences"]
         if self._is_whisper:  # it has taken its own start and end off already
             return tokens
@@ -202,8 +231,8 @@ def _listed(ids: int | Sequence[int] | None) -> list[int]:
 
 def _check_keywords(keywords: Mapping[str, Any]) -> None:
     for key, value in keywords.items():
-        if key not in _KEYWORDS:
-            hint = did_you_mean(key, _KEYWORDS) or "; the manual lists those that it takes"
+        if key not in KEYWORDS:
+            hint = did_you_mean(key, KEYWORDS) or "; the manual lists those that it takes"
             raise SpecError(f"hf.Generate has no argument {key!r:.60}{hint}")
         if key in _LIMITS and not (type(value) is int and 0 < value <= _LIMITS[key]):
             raise SpecError(f"{key} is {value!r:.60}; give a number from 1 to {_LIMITS[key]:,}")

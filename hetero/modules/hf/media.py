@@ -28,6 +28,7 @@ _SOUND_PACKAGES = ("av", "soundfile", "soxr")
 _SECONDS_COUNTED_PAST_LIMIT = 60  # so that the error can give the length
 _BLOCK_FRAMES = 1 << 16
 _OGG_FIRST_PAGE = b"OggS\0\2"
+_MATROSKA = b"\x1aE\xdf\xa3"
 _TAGS = (b"ID3", b"TAG", b"APET")
 
 _Block = tuple[int, np.ndarray]
@@ -134,7 +135,7 @@ def read_sound(content: bytes, rate: int, most_seconds: float = MOST_SOUND_SECON
     except (soundfile.LibsndfileError, av.FFmpegError) as error:
         cause = getattr(error, "error_string", None) or error.strerror
         raise ModuleError(
-            f"is not sound that can be read ({cause}); use WAV, FLAC, Ogg or MP3"
+            f"is not sound that can be read ({cause}); use WAV, FLAC, Ogg, MP3, M4A or WebM"
         ) from None
     parts = []
     for own_rate, run in groupby(blocks, itemgetter(0)):  # joined files may differ in it
@@ -173,6 +174,9 @@ def _decoded(content: bytes) -> Generator[_Block, None, None]:
     """libsndfile is exact to the sample, but stops at the length that it reads or guesses."""
     import soundfile
 
+    if content[4:8] == b"ftyp" or content.startswith(_MATROSKA):  # as phones and browsers record
+        yield from _to_the_end(content, "matroska" if content.startswith(_MATROSKA) else "mp4")
+        return
     with soundfile.SoundFile(io.BytesIO(content)) as file:
         is_chained = file.format == "OGG" and content.count(_OGG_FIRST_PAGE) > 1
         if file.format in ("MP3", "FLAC") or is_chained:

@@ -14,25 +14,43 @@ from hetero.errors import ModuleError, SpecError, suggest
 from hetero.modules.hf.loading import configuration, load_tokenizer
 from hetero.modules.hf.padding import IGNORED
 
-_MODES = ("mean", "cls", "last", "max")
+_MODES = ("mean", "cls", "last", "max", "mean_sqrt_len", "weighted_mean")
 
 
 class Pool(nn.Module):
-    """One vector a row, from the hidden states of its tokens that are not padding."""
+    """One vector a row, from the hidden states of its tokens that are not padding.
+
+    The vectors of several modes are joined. The first tokens of each row are left out too, as many
+    as `prompt_lengths` gives for the `prompt_name`.
+    """
 
     lacks_mask = False  # `fit_to_spec` tells it if it gets padded rows without their mask
 
-    def __init__(self, mode: str = "mean", normalize: bool = False) -> None:
+    def __init__(
+        self,
+        mode: str | list[str] = "mean",
+        normalize: bool = False,
+        prompt_lengths: dict[str, int] | None = None,
+        prompt_name: str | None = None,
+    ) -> None:
         super().__init__()
-        if mode not in _MODES:
-            raise SpecError(f"{mode!r:.60} is not a mode{suggest(str(mode), _MODES)}")
-        self.mode = mode
+        self.modes = mode if isinstance(mode, list) and mode else [mode]
+        for own in self.modes:
+            if own not in _MODES:
+                raise SpecError(f"{own!r:.60} is not a mode{suggest(str(own), _MODES)}")
+        self.prompt_lengths, self.prompt_name = dict(prompt_lengths or {}), prompt_name
+        if not {*map(type, self.prompt_lengths.values())} <= {int}:
+            raise SpecError(f"prompt_lengths is {prompt_lengths!r:.60}; give numbers by name")
+        if prompt_name is not None and prompt_name not in self.prompt_lengths:
+            raise SpecError(f"prompt_name is {prompt_name!r:.60}; name one of its prompt_lengths")
         self.normalize = normalize
 
-    def forward(self, hidden_states: Any, attention_mask: Any = None) -> Tensor:
+    def forward(
+        self, hidden_states: Any, attention_mask: Any = None, *, prompt_name: str | None = None
+    ) -> Tensor:
         """Either may be the dict that holds it. Without a mask, every token counts."""
         hidden = _part(hidden_states, "last_hidden_state")
-        if self.lacks_mask and self.mode != "cls":
+        if self.lacks_mask and self.modes != ["cls"]:
             _refuse_unmasked(hidden)
         hidden, mask = _with_mask(hidden, hidden_states, attention_mask)
         if hidden.ndim != 3 or mask.shape != hidden.shape[:2]:
@@ -40,19 +58,26 @@ class Pool(nn.Module):
                 f"hf.Pool got the shapes {list(hidden.shape)} and {list(mask.shape)}; give it "
                 "hidden states of rows × tokens × width, and then their attention mask"
             )
-        pooled = self._pooled(hidden, mask[..., None])
+        places = mask.cumsum(1)[..., None]  # from 1, on whichever side the padding is
+        skipped = self.prompt_lengths.get(prompt_name or self.prompt_name or "", 0)
+        counted = mask[..., None] & (places > skipped)
+        pooled = torch.cat([_pooled(mode, hidden, counted, places) for mode in self.modes], 1)
         return nn.functional.normalize(pooled, dim=1) if self.normalize else pooled
 
-    def _pooled(self, hidden: Tensor, mask: Tensor) -> Tensor:
-        if self.mode == "mean":
-            wide = torch.promote_types(hidden.dtype, torch.float32)
-            total = hidden.masked_fill(~mask, 0).sum(1, dtype=wide)
-            return (total / mask.sum(1).clamp(min=1)).to(hidden.dtype)
-        if self.mode == "max":
-            return hidden.masked_fill(~mask, torch.finfo(hidden.dtype).min).amax(1)
-        # Padding may be on either side.
-        position = (mask.long() if self.mode == "cls" else mask.cumsum(1)).argmax(1, keepdim=True)
+
+def _pooled(mode: Any, hidden: Tensor, mask: Tensor, places: Tensor) -> Tensor:
+    if mode == "max":
+        return hidden.masked_fill(~mask, torch.finfo(hidden.dtype).min).amax(1)
+    if mode in ("cls", "last"):  # padding may be on either side
+        position = (mask.long() if mode == "cls" else mask.cumsum(1)).argmax(1, keepdim=True)
         return hidden.take_along_dim(position, 1).squeeze(1)
+    wide = torch.promote_types(hidden.dtype, torch.float32)
+    terms, weights = hidden.masked_fill(~mask, 0), mask
+    if mode == "weighted_mean":
+        terms, weights = terms * places.to(wide), mask * places
+    count = weights.sum(1).clamp(min=1).to(wide)
+    divisor = count.sqrt() if mode == "mean_sqrt_len" else count
+    return (terms.sum(1, dtype=wide) / divisor).to(hidden.dtype)
 
 
 class Decode(nn.Module):
@@ -65,12 +90,16 @@ class Decode(nn.Module):
         self.tokenizer = load_tokenizer(name, revision)
 
     def forward(self, tokens: Any) -> list[str]:
+        """A CTC model's result may stand for its likeliest tokens."""
+        is_ctc = type(self.tokenizer).__name__.endswith("CTCTokenizer")
+        if is_ctc and isinstance(tokens, Mapping) and "logits" in tokens:
+            return [self.tokenizer.decode(row.argmax(-1)) for row in tokens["logits"].unbind()]
         tokens = _part(tokens, "input_ids")
         if tokens.ndim != 2 or tokens.is_floating_point():
             raise ModuleError("hf.Decode takes rows of token ids, such as hf.Generate gives")
         options = {"decode_with_timestamps": True} if self.shows_timestamps else {}
         # CTC's padding token is what tells a doubled letter from a long one.
-        options["skip_special_tokens"] = not type(self.tokenizer).__name__.endswith("CTCTokenizer")
+        options["skip_special_tokens"] = not is_ctc
         rows = (row[row != IGNORED].tolist() for row in tokens.cpu().unbind())
         return [self.tokenizer.decode(row, **options) for row in rows]
 

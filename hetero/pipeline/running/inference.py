@@ -1,10 +1,12 @@
 """Inference that keeps no graph. If a GPU runs out of memory, it is repeated in smaller parts."""
 
 import logging
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
+
+from msgspec import msgpack
 
 from hetero.data.batches import Batch, count_rows, join_results, take_rows
 from hetero.errors import GpuMemoryError, HeteroError, InputError
@@ -15,8 +17,28 @@ from hetero.runtime.driver import Driver
 from hetero.runtime.runs import Deadline, ForwardRun
 from hetero.spec import ModuleSpec
 from hetero.transport.messages import RunMeta
+from hetero.worker.torch_settings import current_settings
 
 logger = logging.getLogger(__name__)
+
+
+class Extras(NamedTuple):
+    """What a standard route adds to a run. Requests are merged only if theirs are equal.
+
+    `references` come back beside the outputs. They are never shown to a client, so they may be
+    padded to the rest of their batch. `keywords` go to modules, which must apply them row by row.
+    """
+
+    references: tuple[str, ...] = ()
+    keywords: bytes = b""
+
+    @classmethod
+    def of(cls, references: Iterable[str], keywords: Mapping[str, Mapping[str, Any]]) -> "Extras":
+        """`keywords` has plain values, by the module's name and then their own."""
+        return cls(tuple(references), msgpack.encode(keywords) if keywords else b"")
+
+
+NO_EXTRAS = Extras()
 
 
 class Inference:
@@ -30,10 +52,12 @@ class Inference:
         self._timeout = driver.workers.options.timeout
         self._has_warned = False
 
-    def run_for(self, inputs: Batch, wanted: tuple[str, ...], deadline: Deadline) -> ForwardRun:
-        run = ForwardRun(self._requests.caller(wanted), deadline, RunMeta(-1, wanted), inputs)
+    def run_for(
+        self, inputs: Batch, wanted: tuple[str, ...], deadline: Deadline, extras: Extras = NO_EXTRAS
+    ) -> ForwardRun:
+        run = self._new_run(inputs, wanted, deadline, extras)
         run.is_retried = True
-        run.in_parts = partial(self._run_in_parts, inputs, wanted, deadline)
+        run.in_parts = partial(self._run_in_parts, inputs, wanted, deadline, extras)
         return run
 
     def submit(
@@ -57,8 +81,23 @@ class Inference:
         submit = partial(self.submit, wanted=wanted, timeout=timeout)
         return Stream(prepare, submit, most_running).results(batches)
 
+    def _new_run(
+        self, inputs: Batch, wanted: tuple[str, ...], deadline: Deadline, extras: Extras
+    ) -> ForwardRun:
+        if extras.references:
+            wanted = tuple(dict.fromkeys(wanted + extras.references))
+        run = ForwardRun(self._requests.caller(wanted), deadline, RunMeta(-1, wanted), inputs)
+        if extras.keywords:
+            run.meta.settings = current_settings(extras.keywords)
+        return run
+
     def _run_in_parts(
-        self, inputs: Batch, wanted: tuple[str, ...], deadline: Deadline, shortage: HeteroError
+        self,
+        inputs: Batch,
+        wanted: tuple[str, ...],
+        deadline: Deadline,
+        extras: Extras,
+        shortage: HeteroError,
     ) -> Batch:
         """In halves, then quarters, and so on, if that gives the same answer."""
         size = rows = divisible_rows(inputs)
@@ -68,7 +107,7 @@ class Inference:
         while verdict is not None and size > 1 and not verdict.mixing:
             size = -(-size // 2)
             parts = [take_rows(inputs, slice(at, at + size)) for at in range(0, rows, size)]
-            run_all = partial(self._run_alone, parts, wanted, deadline)
+            run_all = partial(self._run_alone, parts, wanted, deadline, extras)
             try:
                 answers = self._driver.supervisor.exclusively(run_all, deadline)
                 if verdict.needs_trial(inputs):
@@ -83,12 +122,11 @@ class Inference:
         raise out_of_memory(shortage, rows)
 
     def _run_alone(
-        self, parts: Sequence[Batch], wanted: tuple[str, ...], deadline: Deadline
+        self, parts: Sequence[Batch], wanted: tuple[str, ...], deadline: Deadline, extras: Extras
     ) -> list[Batch]:
         """So all parts see the same weights, and have the memory to themselves."""
-        caller = self._requests.caller(wanted)
         with self._driver.dispatcher.paused(deadline):
-            runs = [ForwardRun(caller, deadline, RunMeta(-1, wanted), part) for part in parts]
+            runs = [self._new_run(part, wanted, deadline, extras) for part in parts]
             return [self._driver.start(run, is_exclusive=True).wait() for run in runs]
 
     def _warn(self, rows: int, size: int) -> None:

@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from playwright.sync_api import expect, sync_playwright
 
+from hetero.api.dialects import dialect_of
 from tests.api.monitoring.pipelines import MARKUP, UNWIELDY
 from tests.api.support import one_module
 from tests.server import Server
@@ -317,10 +318,16 @@ def execute(page, operation, media_type, weights):
         chosen = weights if path.endswith("/weights") else FILES[media_type][path[:3]]
         file = {"name": "body", "mimeType": media_type, "buffer": chosen}
         operation.locator("input[type=file]").set_input_files(file)
+    if path == "/v1/audio/transcriptions":
+        file = {"name": "clip.wav", "mimeType": "audio/wav", "buffer": b"RIFF"}
+        operation.locator("input[type=file]").set_input_files(file)
     with page.expect_response(lambda response: "/static/" not in response.url) as sent:
         operation.get_by_role("button", name="Execute").click()
     response = sent.value
-    assert response.ok, (path, media_type, response.text())
+    if dialect_of(path) == "openai" and path != "/v1/models":  # it names a model to be served
+        assert response.json()["error"]["code"] == "model_not_found", (path, response.text())
+    else:
+        assert response.ok, (path, media_type, response.text())
     assert response.request.headers.get("content-type", "").startswith(media_type or "")
     expect(operation.locator(".live-responses-table")).to_contain_text(str(response.status))
 

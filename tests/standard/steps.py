@@ -1,0 +1,11 @@
+"""A user's own steps."""
+
+import torch
+
+
+def letters(texts):
+    return torch.tensor([[float(text.count(letter)) for letter in "ab"] for text in texts])
+
+
+def shout(texts):
+    return [text.upper() for text in texts]
