@@ -78,7 +78,9 @@ def serve(
     deadline: Annotated[float | None, _limit("Seconds that a request may take.")] = None,
 ) -> None:
     """Serve pipelines over REST, OpenAI's API and the Open Inference Protocol."""
-    flags = dict(locals(), wait_for_nodes=wait_for_nodes or None, in_process=in_process or None)
+    flags: dict[str, Any] = dict(
+        locals(), wait_for_nodes=wait_for_nodes or None, in_process=in_process or None
+    )
     del flags["specs"], flags["weights"]
     model_flags = ModelFlags(**{flag.name: flags.pop(flag.name) for flag in fields(ModelFlags)})
     from hetero.cli.loading import local_copy, open_spec

@@ -1,7 +1,9 @@
 import inspect
+from dataclasses import fields
 
 import pytest
 
+from hetero.cli.init import ModelFlags
 from hetero.cli.serve import serve
 from hetero.errors import SpecError
 from hetero.service.settings import Settings, read_settings
@@ -29,6 +31,7 @@ def test_a_wrong_value_is_named_as_it_was_given(monkeypatch, tmp_path):
 
 def test_every_setting_but_a_secret_has_a_flag_that_the_manual_names():
     flags = inspect.signature(serve).parameters.keys() - {"specs", "weights"}
+    flags -= {flag.name for flag in fields(ModelFlags)}
     assert flags == Settings.model_fields.keys() - SECRETS
     manual = "".join((ROOT / "docs" / page).read_text() for page in ("reference.md", "security.md"))
     assert [flag for flag in flags if f"--{flag.replace('_', '-')}" not in manual] == []

@@ -264,7 +264,8 @@ def test_long_sound_gets_transformers_text_and_times(whisper, listener):
     times = [[min(float(own[key]), found.duration) for key in ("start", "end")] for own in segments]
     np.testing.assert_allclose([[own.start, own.end] for own in found.segments], times, atol=1e-3)
     assert "".join(own.text for own in found.segments) == text
-    print([(own.seek, own.avg_logprob, own.no_speech_prob, own.text) for own in found.segments])
+    first = found.segments[0]
+    assert -1 < first.avg_logprob < 0 < first.no_speech_prob < 0.5 < first.compression_ratio
 
 
 @pytest.mark.long

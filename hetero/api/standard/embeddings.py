@@ -58,7 +58,7 @@ routes = Routes()
 
 
 @routes.add("POST", "/v1/embeddings", _EMBED)
-async def create_embeddings(request: Request) -> Reply:
+async def embed(request: Request) -> Reply:
     """A vector for each text, from a pipeline with `task: embeddings`."""
     body, texts, are_ids = await read(request, _decode)
     served = find_model(request, body.model, "embeddings")

@@ -15,7 +15,7 @@ from hetero.api.routing import Operation, Routes
 from hetero.api.standard.bodies import read
 from hetero.api.standard.models import TAG, find_model
 from hetero.api.standard.subtitles import to_srt, to_vtt
-from hetero.api.standard.texts import misfit
+from hetero.api.standard.texts import Keywords, misfit
 from hetero.errors import InputError, UnreadableError, did_you_mean
 from hetero.pipeline.running.inference import Extras
 from hetero.service.served_pipeline import ServedPipeline
@@ -57,7 +57,7 @@ routes = Routes()
 
 
 @routes.add("POST", "/v1/audio/transcriptions", _TRANSCRIBE)
-async def create_transcription(request: Request) -> Reply:
+async def transcribe(request: Request) -> Reply:
     """What is said in a file, from a pipeline with `task: transcription`."""
     form, file = await read(request, _decode)
     served = find_model(request, form.model, "transcription")
@@ -127,7 +127,10 @@ async def _transcribe(
         while True:
             if form.temperature:
                 settings["seed"] = secrets.randbits(62)
-            keywords = {processor: {"with_seconds": True}, model: {"transcribe": settings}}
+            keywords: Keywords = {
+                processor: {"with_seconds": True},
+                model: {"transcribe": settings},
+            }
             text, results = await _run(served, file, Extras.of([f"{model}.transcripts"], keywords))
             texts.append(text)
             transcripts += results[f"{model}.transcripts"]
