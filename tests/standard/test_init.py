@@ -23,8 +23,8 @@ def init(*arguments):
     return parse_spec(result.stdout.encode()), result
 
 
-def computed(folder, **inputs):
-    with hetero.Pipeline(init(folder)[0], in_process=True) as pipeline, torch.no_grad():
+def computed(folder, *flags, **inputs):
+    with hetero.Pipeline(init(folder, *flags)[0], in_process=True) as pipeline, torch.no_grad():
         return next(iter(pipeline(**inputs).values()))
 
 
@@ -68,6 +68,36 @@ def test_older_files_with_lower_casing_and_a_length(tmp_path):
 
 def test_a_plain_encoder_is_pooled_as_the_library_would(tmp_path):
     assert_embeds_as_the_library(save_bert(tmp_path, "BertForMaskedLM"))
+
+
+@pytest.mark.parametrize("kind", ["LlamaForCausalLM", "T5ForConditionalGeneration"])
+def test_a_generating_models_base_or_encoder(tmp_path, kind):
+    side = "left" if kind.startswith("Llama") else "right"
+    save(tmp_path / "base", kind, {"padding_side": side, "unk_token": "<unknown>"})
+    modules = layers.Transformer(str(tmp_path / "base"), max_seq_length=9)
+    pooling = layers.Pooling(16, ["lasttoken", "weightedmean"])
+    model = library.SentenceTransformer(modules=[modules, pooling])
+    model.save(str(tmp_path / "saved"), create_model_card=False)
+    texts = [text for text in TEXTS if text]
+    expected = model.encode(texts, convert_to_tensor=True)
+    torch.testing.assert_close(computed(tmp_path / "saved", text=texts), expected)
+
+
+def test_an_adapter_is_loaded_with_its_model(tmp_path):
+    peft = pytest.importorskip("peft")
+    model = library.SentenceTransformer(save_embedder(tmp_path / "base", layers.Pooling(16)))
+    config = peft.LoraConfig(target_modules=["value"], init_lora_weights=False)
+    peft.get_peft_model(model[0].model, config).eval().save_pretrained(tmp_path / "adapter")
+    found = computed(tmp_path / "base", "--adapter", tmp_path / "adapter", text=TEXTS)
+    torch.testing.assert_close(found, model.encode(TEXTS, convert_to_tensor=True))
+
+
+def test_a_model_that_would_not_fit_still_runs_without_a_gpu(tmp_path):
+    save_embedder(tmp_path, layers.Pooling(16), layers.Dense(16, 4))
+    expected = library.SentenceTransformer(str(tmp_path)).encode(TEXTS, convert_to_tensor=True)
+    torch.testing.assert_close(
+        computed(tmp_path, "--max-memory", "cuda=1KiB", text=TEXTS), expected
+    )
 
 
 @pytest.mark.parametrize("saved", ["plainly", "with an older activation", "by the library"])

@@ -44,6 +44,7 @@ class Tokenizer(nn.Module):
         self.tokenizer = load_tokenizer(name, revision)
         if self.tokenizer.pad_token is None:  # GPT-2 and its kin have none
             self.tokenizer.pad_token = self.tokenizer.eos_token or self.tokenizer.unk_token
+        self._vocabulary = len(self.tokenizer)
         self.limit = min(int(self.tokenizer.model_max_length), _NO_LIMIT)
         settings = sentence_settings(name, revision)
         self._lowers = bool(settings and settings.get("do_lower_case"))
@@ -107,9 +108,9 @@ class Tokenizer(nn.Module):
         """Some clients send the ids of another model's tokenizer, which lack this one's marks."""
         marks = self.tokenizer("")["input_ids"]
         ends = (ids[:at] + ids[len(ids) - len(marks) + at :] for at in range(len(marks) + 1))
-        if marks not in ends or not all(0 <= id < len(self.tokenizer) for id in ids):
+        if marks not in ends or min(ids) < 0 or max(ids) >= self._vocabulary:
             raise ModuleError(
-                f"these are not its token ids, which are below {len(self.tokenizer):,} and begin "
+                f"these are not its token ids, which are below {self._vocabulary:,} and begin "
                 f"or end with the special tokens {marks}; send the text itself"
             )
         if len(ids) > (most := self.max_length or self.limit):
