@@ -4,6 +4,7 @@ import io
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import av
 import numpy as np
@@ -11,7 +12,8 @@ import pytest
 import torch
 
 from hetero.api.standard.subtitles import to_srt, to_vtt
-from tests.server import Server, wait_until
+from hetero.spec.loading import read_document
+from tests.server import ROOT, Server, wait_until
 from tests.standard.support import (
     PROMPTS,
     TEXTS,
@@ -222,6 +224,16 @@ def test_an_output_that_planning_could_not_judge(server, client):
     server.http.delete("/v1/pipelines/misfit")
 
 
+def test_an_alias_that_two_pipelines_have_stands_for_neither(server, client):
+    server.create(OWN | {"name": "one", "alias": "shared"})
+    assert_vectors(client.embeddings.create(model="shared", input="ab"), [[1, 1]])
+    server.create(OWN | {"name": "other", "alias": "shared"})
+    with pytest.raises(openai.BadRequestError, match="one and other have the alias"):
+        client.embeddings.create(model="shared", input="ab")
+    for name in ("one", "other"):
+        server.http.delete(f"/v1/pipelines/{name}")
+
+
 @pytest.fixture(scope="module")
 def whisper():
     """A function that gives transformers' own text and segments."""
@@ -286,6 +298,20 @@ def test_a_short_clip_in_each_format_and_language(whisper, listener):
     cue = rf"00:00:00(.)000 --> 00:00:0\d\1\d{{3}}\n{re.escape(text)}\n\n"
     assert re.fullmatch(f"1\n{cue}", transcribe(file, language="en", response_format="srt"))
     assert re.fullmatch(f"WEBVTT\n\n{cue}", transcribe(file, language="en", response_format="vtt"))
+
+
+@pytest.mark.long
+def test_a_step_of_ones_own_is_never_passed_over(whisper, tmp_path):
+    spec = read_document(ROOT / "examples/transcribe.yaml") | {"task": "transcription"}
+    spec["modules"].append({"name": "loud", "function": "tests.standard.steps:shout"})
+    (tmp_path / "spec.json").write_text(json.dumps(spec))
+    samples, file = speech(STORY)
+    expected = whisper(samples, language="en", return_timestamps=True)[0]
+    with Server(tmp_path / "spec.json") as server, client_of(server) as client:
+        transcribe = partial(client.audio.transcriptions.create, model="transcribe", file=file)
+        assert transcribe(language="en").text.split() == expected.upper().split()
+        with pytest.raises(openai.BadRequestError, match="changes its model's text"):
+            transcribe(response_format="srt")
 
 
 @pytest.mark.long
