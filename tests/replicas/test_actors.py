@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import threading
 
 import psutil
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 import hetero
 from hetero.errors import WorkerLostError
 from hetero.transport.transport import CALLER_ADDRESS
+from tests.own_models import support as own_models
 from tests.pipeline.oracle import Oracle
 from tests.replicas.support import (
     WORDS,
@@ -78,7 +80,12 @@ def test_dense_replicas_share_sharded_tables_and_listen_on_loopback(pipeline):
     assert_close(pipeline.state_dict(), oracle.state_dict())
     assert_identical(pipeline)
     for old, now in zip(before, pipeline.driver.call_each(DENSE, listening), strict=True):
-        assert [host for host, _ in now - old] == ["127.0.0.1"]
+        ((host, port),) = now - old
+        assert host == "127.0.0.1"
+        with socket.create_connection((host, port)) as stray:  # as a health check would
+            stray.sendall(b"GET / HTTP/1.0\r\n\r\n")
+    step(pipeline, 6)
+    assert pipeline.statistics().restarts == 0
 
 
 def test_no_gradient_passes_through_the_caller(pipeline):
@@ -134,3 +141,19 @@ def test_an_own_loop_is_told_of_gradients_lost_inside_a_sum_and_goes_on(pipeline
     torch.optim.SGD(oracle.parameters(), lr=0.001).step()
     assert_close(pipeline.state_dict(), oracle.state_dict())
     assert_identical(pipeline)
+
+
+@pytest.mark.slow
+def test_replicas_of_a_divided_model_whose_batches_overlap(ray_cluster):
+    spec = own_models.ranker_spec(workers={"model": {"replicas": 2}})
+    spec["modules"][0]["overlap"] = True
+    with (
+        hetero.Pipeline(spec) as divided,
+        hetero.Pipeline(own_models.ranker_spec(None), in_process=True) as whole,
+    ):
+        whole.load_state_dict(divided.state_dict())
+        for seed in range(4):
+            ours, theirs = (p.train_step(own_models.batch(seed), 8) for p in (divided, whole))
+            assert_close(ours, theirs, rtol=1e-5, atol=1e-6)
+        assert_close(dict(divided.state_dict()), dict(whole.state_dict()))
+        assert_identical(divided)

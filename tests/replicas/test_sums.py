@@ -44,6 +44,8 @@ def test_steps_equal_plain_torch_for_any_number_of_micro_batches(pipeline):
         loss = loss_of(plain["model"], batch(step))
         loss.backward()
         result = pipeline.train_step(batch(step), micro_batches)
+        gradients = [w.grad.to_dense() for w in plain.parameters() if w.grad is not None]
+        assert result["grad_norm"] == pytest.approx(nn.utils.get_total_norm(gradients).item())
         optimizer.step()
         assert result["loss"] == pytest.approx(loss.item()) and "note" not in result
         assert_close(pipeline.state_dict(), plain.state_dict())

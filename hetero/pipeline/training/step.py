@@ -159,8 +159,8 @@ class Trainer:
             replicas = chain(*trainable.replicated)  # some may have had no rows
             driver.call_each(replicas, TrainingStep.begin, run.id, step)
             self._replicas.sum_gradients()
-            measured = driver.call_each(trainable.firsts, TrainingStep.measure, run.id, step)
-            squares = dict(zip(trainable.firsts, measured, strict=True))
+            measured = driver.call_each(trainable.all, TrainingStep.measure, run.id, step)
+            squares = dict(zip(trainable.all, measured, strict=True))
         driver.workers.transport.meter.note("gradients", run.started, run=run.id)
         for address in (address for address in squares if not math.isfinite(squares[address])):
             if (scale := self._workers.loss_scale) and scale.can_shrink:

@@ -103,7 +103,7 @@ class GradientSum:
         yield from (sent.work for sent in self._sent.values())
         yield from tables.values()
 
-        sums = {name: work.result()[0] for name, work in tables.items()}
+        sums = {name: work.get_future().wait()[0] for name, work in tables.items()}
         for bucket in needed:
             sums |= {name: self._sent[bucket].sums[name] for name in dense.intersection(bucket)}
         self._dense |= dense

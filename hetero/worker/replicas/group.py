@@ -36,7 +36,7 @@ class Group:
     """
 
     def __init__(self, rank: int, terms: Terms, host: str, device: torch.device) -> None:
-        self.rank = rank
+        self.rank, self.size = rank, terms.size
         self._store = distributed.HashStore()
         self._backends: dict[str, Any] = {}  # by the type of a tensor's device
         self._works: list[Work] = []
@@ -90,19 +90,19 @@ class Group:
         backends, patience = self._backends, timedelta(seconds=terms.collective_seconds)
         try:
             options = compat.gloo_options(host, timedelta(seconds=terms.forming_seconds))
-            gloo = distributed.ProcessGroupGloo(self._store, self.rank, terms.size, options)  # type: ignore[arg-type]
+            gloo = distributed.ProcessGroupGloo(self._store, self.rank, self.size, options)
             gloo.set_timeout(patience)
             backends["cpu"] = backends[device.type] = gloo
             if terms.uses_nccl:
-                backends["cuda"] = self._nccl(terms.size, host, device, patience)
+                backends["cuda"] = self._nccl(host, device, patience)
         except Exception as error:
             self._error = error
 
-    def _nccl(self, size: int, host: str, device: torch.device, patience: timedelta) -> Any:
+    def _nccl(self, host: str, device: torch.device, patience: timedelta) -> Any:
         for interface, addresses in psutil.net_if_addrs().items():
             if any(address.address == host for address in addresses):
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         store = distributed.PrefixStore("nccl", self._store)
-        nccl = distributed.ProcessGroupNCCL(store, self.rank, size, patience)  # type: ignore[arg-type]
+        nccl = distributed.ProcessGroupNCCL(store, self.rank, self.size, patience)  # type: ignore[arg-type]
         nccl.eager_connect_single_device(device)
         return nccl

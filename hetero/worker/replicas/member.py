@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
+from torch import Tensor
 
 from hetero.errors import ClusterError, summarize
 from hetero.worker.replicas.gradient_sum import GradientSum
@@ -68,6 +69,12 @@ class Member:
     def drop_unfinished(self) -> None:
         if self._operation is not None or (self._sum is not None and self._sum.is_under_way):
             self.leave()
+
+    def share_of(self, values: Tensor) -> Tensor:
+        """This member's part of what all have alike."""
+        if self._group is None:
+            return values
+        return values.tensor_split(self._group.size)[self._rank]
 
     def during_last_backward(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self._sum is None else self._sum.during_last_backward()

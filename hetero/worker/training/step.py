@@ -86,7 +86,8 @@ class TrainingStep:
     def measure(self, run: int, steps_before: int, at_once: int = 0) -> float:
         """The sum of the squares of this step's gradients. Raises if they cannot be applied.
 
-        Tables get the threads of a stage that has `at_once`, here and in the update.
+        Replicas have the same gradients by now, so each measures a share. Tables get the threads
+        of a stage that has `at_once`, here and in the update.
         """
         self.begin(run, steps_before)
         self._optimizers.check_schedule(steps_before)
@@ -166,7 +167,7 @@ class TrainingStep:
                 )
             parameter.grad = coalesced(gradient)  # once, for the update too
             gradient = parameter.grad.values()
-        flat = gradient.flatten()
+        flat = self._context.member.share_of(gradient.flatten())
         if flat.dtype is not torch.float32:
             flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
         return [torch.vdot(piece, piece) for piece in flat.split(MOST_BLAS_ELEMENTS)]
@@ -246,5 +247,4 @@ def _sum_gradient(table: Tensor) -> None:
 
 
 def _summed(gradient: Tensor) -> Tensor:
-    """Every replica scales the same numbers, though only the first has measured its gradient."""
     return coalesced(gradient) if gradient.is_sparse else gradient
