@@ -1,10 +1,11 @@
 """Gives a worker its share of a pipeline: the modules, their stages and the training step."""
 
 import gc
+import secrets
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from torch import nn
@@ -46,6 +47,7 @@ class PipelineSetup:
     spec: PipelineSpec
     factories: Mapping[str, Factory]
     max_result_bytes: int | None = None
+    nonce: str = field(default_factory=secrets.token_hex)  # tells it from other pipelines
 
     def __call__(self, plan: Plan, worker: Worker) -> None:
         """The modules are built anew, with their initial weights."""
@@ -73,12 +75,19 @@ class PipelineSetup:
         compile = self._compiler(module, worker) if module.compile else None
         with reading_lazily() if module.device_map or module.quantize else nullcontext():
             if module.part_workers:
+                self._join_team(module, worker.context)
                 return set_up_share(worker, module, partial(self._build, module), compile)
             built = self._build(module)
             put_on_device(built, host_parts_of(module, built), worker.context)
         if compile is not None:
             compile(built)
         return built
+
+    def _join_team(self, module: ModuleSpec, context: WorkerContext) -> None:
+        """Without overlap a model waits for each of its parts, so they need not divide cores."""
+        if context.threads is not None and not module.overlap:
+            name = f"{self.nonce}/{module.worker}/{context.replica}"
+            context.threads.team = zlib.crc32(name.encode())
 
     def _compiler(self, module: ModuleSpec, worker: Worker) -> Compile:
         from hetero.worker.compiling.modules import Compiler  # only now, as it is slow to import

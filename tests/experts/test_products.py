@@ -5,6 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from hetero.modules.experts.products import product
+from hetero.modules.int8.products import linear
+from hetero.modules.int8.weights import dequantize, quantize, quantize_as_tables
 
 EXPERTS, INPUTS, OUTPUTS = 5, 48, 512
 
@@ -45,3 +47,20 @@ def test_gradients_of_gradients():
     rows = torch.randn(4, 3, dtype=torch.float64, requires_grad=True)
     stack = torch.randn(3, 3, 2, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradgradcheck(product, (rows, stack, torch.tensor([0, 0, 2, 2])))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("count", [0, 1, 7, 100, 600])
+def test_in_8_bits(dtype, count, many_threads):
+    torch.manual_seed(count)
+    values, scale = quantize(stack := torch.randn(EXPERTS, OUTPUTS + 3, INPUTS).to(dtype))
+    assert torch.equal(dequantize(*quantize_as_tables(stack)), dequantize(values, scale))
+    rows = torch.randn(count, INPUTS).to(dtype).requires_grad_()
+    experts = torch.randint(EXPERTS, (count,)).sort()[0]
+    found = linear(rows, *quantize_as_tables(stack), None, experts)
+    expected = exact(rows, dequantize(values, scale.double()).mT, experts).to(dtype)
+    weighing = torch.randn(found.shape).to(dtype)
+    gradients = [torch.autograd.grad(result, rows, weighing) for result in (found, expected)]
+    near = max(torch.finfo(dtype).eps, 1e-5)
+    assert_close(found, expected, rtol=near, atol=near * 20)
+    assert_close(*gradients, rtol=near, atol=near * 20)

@@ -45,6 +45,7 @@ def test_a_plan_for_more_cpus_than_there_are_is_cut_down():
 def test_cores_go_by_load_after_those_of_fixed_workers():
     assert fair_share(16, 0.9, [Load(0.1, 0, 0)]) == pytest.approx(14.4)
     assert fair_share(16, 1.0, [Load(1.0, 0, 0), Load(0.5, 8, 0)]) == 6
+    assert fair_share(16, 0.25, [Load(0.75, 0, 0, team=7), Load(1.0, 0, 0)], team=7) == 8
 
 
 def test_workers_see_each_others_load_until_it_expires_or_they_die():

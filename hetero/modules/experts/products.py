@@ -15,7 +15,7 @@ from torch import Tensor
 from hetero import compat
 from hetero.modules.experts.routing import runs_of
 
-_FEW_ROWS = 3  # for each expert
+_FEW_ROWS = 4  # for each expert
 _LEAST_BAG_WIDTH = 128
 
 
@@ -44,7 +44,7 @@ class _Product(torch.autograd.Function):
         if context.needs_input_grad[0]:
             of_rows = product(gradient, stack.mT, experts)
         if context.needs_input_grad[1]:
-            of_stack, dtype = torch.zeros_like(stack), _type_for_many_rows(stack.dtype)
+            of_stack, dtype = torch.zeros_like(stack), type_for_many_rows(stack.dtype)
             with torch.autocast("cpu", enabled=False):
                 for expert, own in runs_of(experts):
                     of_stack[expert] = rows[own].T.to(dtype) @ gradient[own].to(dtype)
@@ -54,7 +54,7 @@ class _Product(torch.autograd.Function):
 def _multiply(rows: Tensor, stack: Tensor, experts: Tensor) -> Tensor:
     runs = list(runs_of(experts))
     if len(rows) > _FEW_ROWS * len(runs) or not runs:
-        return _by_matrices(rows, stack, runs, _type_for_many_rows(stack.dtype))
+        return _by_matrices(rows, stack, runs, type_for_many_rows(stack.dtype))
     if stack.is_contiguous():
         return _by_bags(rows, stack.detach(), experts)
     with _without_onednn():
@@ -89,7 +89,7 @@ def _by_bags(rows: Tensor, stack: Tensor, experts: Tensor) -> Tensor:
     return sums.view(count, outputs)
 
 
-def _type_for_many_rows(dtype: torch.dtype) -> torch.dtype:
+def type_for_many_rows(dtype: torch.dtype) -> torch.dtype:
     is_native = dtype is torch.bfloat16 and compat.is_bfloat16_fast()
     return dtype if is_native else torch.promote_types(dtype, torch.float32)
 

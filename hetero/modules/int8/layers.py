@@ -18,7 +18,14 @@ from hetero.errors import SpecError
 from hetero.modules.experts.routing import has_usual_forward, is_experts, route, stacks_of
 from hetero.modules.hf.lora import is_of_adapters
 from hetero.modules.int8.products import linear
-from hetero.modules.int8.weights import Int8Weight, dequantize, quantize
+from hetero.modules.int8.weights import (
+    ROW_END,
+    Int8Weight,
+    dequantize,
+    quantize,
+    quantize_as_tables,
+    sizes_of,
+)
 from hetero.spec import ModuleSpec, PipelineSpec
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -31,6 +38,7 @@ class _Layout(NamedTuple):
     names: tuple[str, ...] = ()
     is_transposed: bool = False  # its outputs lie along the last axis
     forward: Callable[..., Tensor] | None = None
+    is_table: bool = False  # its values are held as `quantize_as_tables` gives them
 
 
 def quantized(built: nn.Module, module: ModuleSpec, spec: PipelineSpec) -> nn.Module:
@@ -61,7 +69,7 @@ def quantized(built: nn.Module, module: ModuleSpec, spec: PipelineSpec) -> nn.Mo
         for name in layout.names:
             weight: Any = layer._parameters.pop(name)
             if (key := (id(weight), layout.is_transposed)) not in made:
-                made[key] = _parameters_for(weight.detach(), layout.is_transposed)
+                made[key] = _parameters_for(weight.detach(), layout)
             # The scale is first, since models take their first parameter's type for their own.
             for suffix, parameter in zip((_SCALE, _INT8), made[key], strict=True):
                 layer.register_parameter(name + suffix, parameter)
@@ -74,7 +82,7 @@ def bytes_spared(root: nn.Module) -> int:
     """How much larger its weights are as floats."""
     weights = dict(root.named_parameters())
     return sum(
-        values.numel() * (scale.itemsize - 1) - scale.nbytes
+        scale.nbytes * (sizes_of(values)[1] - 1) - values.nbytes
         for name, values in weights.items()
         if name.endswith(_INT8)
         and (scale := weights.get(name.removesuffix(_INT8) + _SCALE)) is not None
@@ -110,17 +118,20 @@ def _layout_of(layer: Any) -> _Layout:
         return _Layout(("weight",), True, _linear_forward)
     if is_experts(layer):
         forward = _experts_forward if has_usual_forward(layer) else None
-        return _Layout(stacks_of(layer), layer.is_transposed, forward)
+        return _Layout(stacks_of(layer), layer.is_transposed, forward, is_table=True)
     return _Layout()
 
 
-def _parameters_for(weight: Tensor, is_transposed: bool) -> list[nn.Parameter]:
-    rows = weight.mT if is_transposed else weight
+def _parameters_for(weight: Tensor, layout: _Layout) -> list[nn.Parameter]:
+    rows = weight.mT if layout.is_transposed else weight
     if weight.is_meta or hasattr(weight.untyped_storage(), "is_hollow"):
         # In a partial build, to read a hollow weight would make it real. A copy stays hollow.
         values, scale = rows.to(torch.int8), rows[..., 0].clone()
+        if layout.is_table:
+            column = rows.mT[..., :1]
+            values = column.expand(-1, -1, rows.shape[-2] + ROW_END).to(torch.uint8)
     else:
-        values, scale = quantize(rows)
+        values, scale = quantize_as_tables(rows) if layout.is_table else quantize(rows)
     return [nn.Parameter(tensor, requires_grad=False) for tensor in (scale, values)]
 
 

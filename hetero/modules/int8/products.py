@@ -7,10 +7,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from hetero import compat
+from hetero.modules.experts.products import type_for_many_rows
 from hetero.modules.experts.routing import runs_of
-from hetero.modules.int8.weights import dequantize
+from hetero.modules.int8.weights import dequantize, signed, sizes_of
 
 _FEW_ROWS = 64  # up to which reading the weights is most of a product's cost
+_MOST_BAGS = 12  # for each expert; with more rows, a product of matrices is quicker
 _CACHED_ELEMENTS = 1 << 18  # as floats, these stay in a core's cache
 _MOST_ELEMENTS = 1 << 22  # that a forward dequantizes at once
 _MOST_TERMS = 1 << 16  # whose sum is sure to fit 32 bits
@@ -25,14 +27,15 @@ def linear(
     if device != "meta" and torch.is_autocast_enabled(device) and dtype is not torch.float64:
         dtype = torch.get_autocast_dtype(device)
         x = x.to(dtype)
-    if x.is_nested or x.is_meta or x.dtype is not dtype or x.shape[-1] != values.shape[-1]:
+    outputs, inputs = sizes_of(values)
+    if x.is_nested or x.is_meta or x.dtype is not dtype or x.shape[-1] != inputs:
         if experts is None:  # torch's own handles these, or names the fault
             return functional.linear(x, dequantize(values, scale), bias)
         x = x.to(dtype)
     is_traced = torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled())
     product = _operator if is_traced else _product
     result = product(x.reshape(-1, x.shape[-1]), values, scale, experts, False)
-    result = result.view(*x.shape[:-1], values.shape[-2])
+    result = result.view(*x.shape[:-1], outputs)
     if bias is None:
         return result
     return result + bias.to(dtype) if is_traced else result.add_(bias)
@@ -44,7 +47,10 @@ def _product(
     multiply = _backward if is_backward else _forward
     if experts is None:
         return multiply(x, values, scale)
-    parts = [multiply(x[own], values[expert], scale[expert]) for expert, own in runs_of(experts)]
+    runs = list(runs_of(experts))
+    if x.is_cpu and x.itemsize <= 4 and not is_backward and 0 < len(x) <= _MOST_BAGS * len(runs):
+        return _by_bags(x, values, experts).mul_(scale.index_select(0, experts)).to(x.dtype)
+    parts = [multiply(x[own], signed(values[expert]), scale[expert]) for expert, own in runs]
     return torch.cat(parts) if parts else _like_product(x, values, scale, experts, is_backward)
 
 
@@ -52,15 +58,40 @@ def _forward(x: Tensor, values: Tensor, scale: Tensor) -> Tensor:
     rows, width = x.shape
     has_few_rows = x.is_cpu and 0 < rows <= _FEW_ROWS
     # This kernel is vectorized for bfloat16 alone, and reads whole, aligned vectors.
-    if has_few_rows and rows <= _FEW_ROWS // 4 and x.dtype is torch.bfloat16 and width % 16 == 0:
+    is_packed = x.dtype is torch.bfloat16 and width % 16 == 0 and values.is_contiguous()
+    if has_few_rows and rows <= _FEW_ROWS // 4 and is_packed:
         aligned = x.clone(memory_format=torch.contiguous_format)
         return compat.int8_weight_mm(aligned, values, scale.to(x.dtype))
     if has_few_rows and x.itemsize <= 4 and 1 < width <= _MOST_TERMS and compat.is_int_mm_fast():
         return _by_digits(x.float(), values).mul_(scale).to(x.dtype)
     count = max((_CACHED_ELEMENTS if has_few_rows else _MOST_ELEMENTS) // width, 1)
     pairs = zip(values.split(count), scale.split(count), strict=True)
-    columns = [functional.linear(x, dequantize(*pair).to(x.dtype)) for pair in pairs]
-    return columns[0] if len(columns) == 1 else torch.cat(columns, 1)
+    wide = x.to(_type_for(x))
+    columns = [functional.linear(wide, _in_type(*pair, wide.dtype)) for pair in pairs]
+    return (columns[0] if len(columns) == 1 else torch.cat(columns, 1)).to(x.dtype)
+
+
+def _by_bags(x: Tensor, tables: Tensor, experts: Tensor) -> Tensor:
+    """A bag is one thread's work, so with many threads each row's inputs are cut into several."""
+    (count, inputs), cuts = x.shape, 1
+    while count * cuts < torch.get_num_threads() and inputs % (2 * cuts) == 0:
+        cuts *= 2
+    ids = (experts.unsqueeze(1) * inputs + torch.arange(inputs)).view(-1)
+    sums = torch.ops.quantized.embedding_bag_byte_rowwise_offsets(
+        tables.flatten(0, 1),
+        ids,
+        torch.arange(0, len(ids), inputs // cuts),
+        per_sample_weights=x.float().reshape(-1),
+    )
+    return sums.view(count, cuts, -1).sum(1) if cuts > 1 else sums
+
+
+def _type_for(x: Tensor) -> torch.dtype:
+    return type_for_many_rows(x.dtype) if x.is_cpu else x.dtype
+
+
+def _in_type(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return dequantize(values, scale.to(torch.promote_types(scale.dtype, dtype))).to(dtype)
 
 
 def _by_digits(x: Tensor, values: Tensor) -> Tensor:
@@ -76,13 +107,14 @@ def _by_digits(x: Tensor, values: Tensor) -> Tensor:
 
 
 def _backward(gradient: Tensor, values: Tensor, scale: Tensor) -> Tensor:
-    return gradient @ dequantize(values, scale).to(gradient.dtype)
+    wide = gradient.to(_type_for(gradient))
+    return (wide @ _in_type(values, scale, wide.dtype)).to(gradient.dtype)
 
 
 def _like_product(
     x: Tensor, values: Tensor, scale: Tensor, experts: Tensor | None, is_backward: bool
 ) -> Tensor:
-    return x.new_empty(x.shape[0], values.shape[-1 if is_backward else -2])
+    return x.new_empty(x.shape[0], sizes_of(values)[is_backward])
 
 
 def _remember(ctx: Any, inputs: Any, output: Tensor) -> None:

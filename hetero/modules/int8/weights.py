@@ -9,6 +9,8 @@ from torch import Tensor
 from hetero import compat
 from hetero.errors import ModuleError
 
+ROW_END = 8  # the bytes of a table's row after its values
+
 _AT_ONCE = 1 << 20  # elements
 _LEAST_FLOAT16 = 2.0**-24
 _ARRIVING = "_hetero_arriving"
@@ -30,8 +32,38 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def dequantize(values: Tensor, scale: Tensor, is_transposed: bool = False) -> Tensor:
-    weight = values.to(scale.dtype).mul_(scale.unsqueeze(-1))
+    weight = signed(values).to(scale.dtype).mul_(scale.unsqueeze(-1))
     return weight.mT.contiguous() if is_transposed else weight
+
+
+def quantize_as_tables(stack: Tensor) -> tuple[Tensor, Tensor]:
+    """In the form of torch's 8-bit `embedding_bag`: for each input, its outputs' values plus 128.
+
+    After them come a scale and an offset in float32, which here only take the 128 off again.
+    """
+    count, outputs, inputs = stack.shape
+    tables = torch.empty(count, inputs, outputs + ROW_END, dtype=torch.uint8)
+    tables[..., outputs:] = torch.tensor([1.0, -128.0], dtype=torch.float32).view(torch.uint8)
+    scales = torch.empty(count, outputs, dtype=stack.dtype)
+    for number, matrix in enumerate(stack):
+        values, scales[number] = quantize(matrix)
+        tables[number, :, :outputs] = values.view(torch.uint8).bitwise_xor_(128).T.contiguous()
+    return tables, scales
+
+
+def is_table(values: Tensor) -> bool:
+    return values.dtype is torch.uint8
+
+
+def signed(values: Tensor) -> Tensor:
+    """As `quantize` gave them."""
+    return (values[..., :-ROW_END] ^ 128).view(torch.int8).mT if is_table(values) else values
+
+
+def sizes_of(values: Tensor) -> tuple[int, int]:
+    """Outputs and inputs."""
+    rows, columns = values.shape[-2:]
+    return (columns - ROW_END, rows) if is_table(values) else (rows, columns)
 
 
 class Int8Weight(Tensor):
@@ -44,8 +76,7 @@ class Int8Weight(Tensor):
     __torch_function__ = compat.no_torch_function
 
     def __new__(cls, values: Tensor, scale: Tensor, is_transposed: bool) -> "Int8Weight":
-        *stack, outputs, inputs = values.shape
-        shape = (*stack, inputs, outputs) if is_transposed else values.shape
+        shape = (*values.shape[:-2], *sizes_of(values)[:: -1 if is_transposed else 1])
         weight = compat.make_wrapper_subclass(cls, shape, dtype=scale.dtype, device=scale.device)
         weight.int8, weight.scale, weight.is_transposed = values, scale, is_transposed
         return weight
@@ -82,6 +113,7 @@ class Int8Weight(Tensor):
         vars(self.int8)[_ARRIVING][start:stop] = elements
         if stop == self.numel():
             whole = vars(self.int8).pop(_ARRIVING).view(self.shape)
-            values, scale = quantize(whole.mT if self.is_transposed else whole)
+            convert = quantize_as_tables if is_table(self.int8) else quantize
+            values, scale = convert(whole.mT if self.is_transposed else whole)
             self.int8.copy_(values)
             self.scale.copy_(scale)

@@ -39,8 +39,11 @@ def stop_idle_threads() -> None:
         _pause_openmp(_PAUSE_SOFTLY)
 
 
-def fair_share(cores: int, busy: float, others: Sequence[Load]) -> float:
+def fair_share(cores: int, busy: float, others: Sequence[Load], team: int = 0) -> float:
     """The cores that workers with fixed threads leave, divided in proportion to load."""
+    if team:  # whichever of them computes has the share of all
+        busy += sum(other.busy for other in others if other.team == team)
+        others = [other for other in others if other.team != team]
     free = cores - sum(other.busy * other.threads for other in others)
     total = busy + sum(other.busy for other in others if not other.threads)
     return free * busy / total if total else free
@@ -84,6 +87,7 @@ class Threads:
         self._busy = _Busyness(time.thread_time)
         self._task_seconds = 0.0
         self._next_review = 0.0
+        self.team = 0
 
     def note_host_parts(self) -> None:
         """A GPU worker that has some needs cores as a CPU worker does."""
@@ -113,7 +117,8 @@ class Threads:
         self._busy.start(now)
         self._publish(now)
         if self._busy.share and not self._is_fixed:
-            share = fair_share(self._cores, self._busy.share, self._table.others(now)) + _ROUNDING
+            others = self._table.others(now)
+            share = fair_share(self._cores, self._busy.share, others, self.team) + _ROUNDING
             if not self._share - _HYSTERESIS <= share < self._share + 1:
                 self._share = max(1, int(share))
 
@@ -121,7 +126,7 @@ class Threads:
         """A GPU worker keeps one core busy, whatever its threads."""
         threads = 1 if self._is_on_gpu else self._fixed * self._is_fixed
         expires = now + _IDLE_SECONDS + 2 * self._task_seconds
-        self._table.publish(Load(self._busy.share, threads, expires))
+        self._table.publish(Load(self._busy.share, threads, expires, self.team))
 
 
 def counted_as_load(items: Iterable[Item]) -> Iterator[Item]:

@@ -15,8 +15,8 @@ from typing import BinaryIO, NamedTuple
 
 from hetero.worker.threads.cores import allowed_cores
 
-_FORMAT = struct.Struct("ddd")
-_NAME = "hetero-load-v1"
+_FORMAT = struct.Struct("dddd")
+_NAME = "hetero-load-v2"
 _SEARCH_SECONDS = 0.25  # between searches for workers that have come or gone
 
 
@@ -24,6 +24,7 @@ class Load(NamedTuple):
     busy: float  # the share of the time for which its compute thread is on a core
     threads: float  # if their number is fixed, else 0
     expires: float  # by `time.monotonic()`; after that the worker counts as idle
+    team: float = 0  # workers with the same one, other than 0, never compute at once
 
 
 class LoadTable:
