@@ -25,7 +25,8 @@ from hetero.modules.construction.untouched import RawReads, needs_no_values, unt
 
 aten = torch.ops.aten
 
-_COPIES = (aten.clone.default, aten._to_copy.default, aten.stack.default, aten.cat.default)
+_JOINS = (aten.stack.default, aten.cat.default)
+_COPIES = (*_JOINS, aten.clone.default, aten._to_copy.default)
 _LEAST_BYTES = 4096
 _RECIPE = "hetero_recipe"  # on a storage, for as long as it lacks its values
 
@@ -36,7 +37,6 @@ _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 class _Recipe(NamedTuple):
     operator: Any
     args: Any
-    kwargs: dict[str, Any]
     layout: Tensor
 
 
@@ -112,7 +112,7 @@ class _LazyCopies(DispatchMode):
             return None
         copy = untouched(layout)
         sources = tree_map_only(Tensor, Tensor.detach, args)  # a parameter may get other data
-        vars(copy.untyped_storage())[_RECIPE] = _Recipe(operator, sources, kwargs, layout)
+        vars(copy.untyped_storage())[_RECIPE] = _Recipe(operator, sources, layout)
         self._pending.add(copy.untyped_storage())
         self._sources.update(source.untyped_storage() for source in given)
         return copy
@@ -129,8 +129,13 @@ class _LazyCopies(DispatchMode):
     def _make(self, storage: UntypedStorage) -> None:
         if recipe := vars(storage).pop(_RECIPE, None):
             self._pending.discard(storage)
-            values = self._run(recipe.operator, recipe.args, recipe.kwargs)
-            values.new_empty(0).set_(storage, 0, values.shape, recipe.layout.stride()).copy_(values)
+            operator, args, layout = recipe
+            target = torch.empty(0, dtype=layout.dtype, device="cpu")
+            target.set_(storage, 0, layout.shape, layout.stride())
+            if operator in _JOINS:
+                self._run(operator.overloadpacket.out, args, {"out": target})
+            else:
+                self._run(aten.copy_.default, (target, args[0]), {})
 
     def _before_write(self, tensor: Tensor) -> None:
         file = self._file_of(tensor)
