@@ -5,6 +5,8 @@
 Method. ddp: an MLP of 14 million weights takes SGD steps on 256 rows. hetero has two replicas and
 DistributedDataParallel two gloo ranks, each of one thread and with hetero's allocator settings.
 They take turns for some rounds. The figure is the median step, and their losses must agree.
+hetero has the model twice: as torch's layers in the spec, and as a user's class, whose weights it
+compares between the replicas at each step, since such a `forward` may write to them.
 
 sleep: a CPU stage feeds a stand-in for a GPU stage, which has 260,000 weights and sleeps by the
 row, forward and backward. One replica and four take the same batch, in eight micro-batches.
@@ -21,7 +23,9 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
 from multiprocessing.connection import Connection
 from typing import Any
@@ -79,6 +83,19 @@ def mlp_pipeline(width: int, depth: int, replicas: int) -> hetero.Pipeline:
     args = {"width": width, "depth": depth}
     model = {"name": "model", "type": "replicas:Mlp", "args": args, "inputs": ["x"]}
     return hetero.Pipeline(spec_of([model], replicas))
+
+
+def layers_pipeline(weights: dict[str, Tensor]) -> hetero.Pipeline:
+    """The same model as `mlp_pipeline`'s with these weights, a module for each layer."""
+    modules: list[dict[str, Any]] = []
+    for number, layer in enumerate(Mlp(WIDTH, DEPTH)):
+        sizes = {key: size for key, size in vars(layer).items() if key.endswith("_features")}
+        module = {"name": f"layer{number}", "type": type(layer).__name__, "args": sizes}
+        modules.append(module | {"worker": "copied"})
+    modules[0]["inputs"] = ["x"]
+    pipeline = hetero.Pipeline(spec_of(modules, 2))
+    pipeline.load_state_dict({k.replace("model.", "layer"): v for k, v in weights.items()})
+    return pipeline
 
 
 def batch() -> dict[str, Tensor]:
@@ -145,22 +162,34 @@ def ddp(weights: dict[str, Tensor]) -> Iterator[Callable[[int], tuple[list[float
 
 
 def compare_with_ddp(rounds: int, steps: int) -> Iterator[Row]:
-    ours, theirs = [], []
-    with mlp_pipeline(WIDTH, DEPTH, 2) as pipeline, ddp(pipeline.state_dict()) as take:
-        assert [replica.threads for replica in pipeline.plan.workers[0].replicas] == [1, 1]
-        step = stepping(pipeline, 2)
-        take(3)
-        timed(step, 3)
+    seconds: defaultdict[str, list[float]] = defaultdict(list)
+    with contextlib.ExitStack() as stack:
+        own = stack.enter_context(mlp_pipeline(WIDTH, DEPTH, 2))
+        layers = stack.enter_context(layers_pipeline(own.state_dict()))
+        for pipeline in (own, layers):
+            assert [replica.threads for replica in pipeline.plan.workers[0].replicas] == [1, 1]
+        contenders = {
+            "torch's layers": partial(timed, stepping(layers, 2)),
+            "a user's class": partial(timed, stepping(own, 2)),
+            "peer": stack.enter_context(ddp(own.state_dict())),
+        }
+        for take in contenders.values():
+            take(3)
         for _ in range(rounds):
-            (durations, loss), (peers, peers_loss) = timed(step, steps), take(steps)
-            ours, theirs = ours + durations, theirs + peers
-            assert abs(loss - peers_loss) < 1e-5 * loss, "the losses differ"
-    own, peer = statistics.median(ours), statistics.median(theirs)
-    yield (
-        f"Two one-thread replicas: within {MOST_OF_DDP}× of DistributedDataParallel's step",
-        f"{own * 1000:.0f} ms against {peer * 1000:.0f} ms, {own / peer:.2f}×",
-        own / peer <= MOST_OF_DDP,
-    )
+            losses = []
+            for name, take in contenders.items():
+                durations, loss = take(steps)
+                seconds[name] += durations
+                losses.append(loss)
+            assert max(losses) - min(losses) < 1e-5 * loss, "the losses differ"
+    peer = statistics.median(seconds.pop("peer"))
+    for name, durations in seconds.items():
+        ours = statistics.median(durations)
+        yield (
+            f"Two one-thread replicas of {name}: within {MOST_OF_DDP}× of DistributedDataParallel",
+            f"{ours * 1000:.0f} ms against {peer * 1000:.0f} ms, {ours / peer:.2f}×",
+            ours / peer <= MOST_OF_DDP,
+        )
 
 
 def multiply_sleepers(steps: int) -> Iterator[Row]:
