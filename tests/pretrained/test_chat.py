@@ -1,6 +1,7 @@
 """`hf.Chat` gives the template's own tokens, and labels on the assistant's turns alone."""
 
 import itertools
+import json
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.testing import assert_close
 import hetero
 from hetero.errors import ModuleError, SpecError
 from hetero.modules.hf import Chat
+from tests.jobs.rows import run_job
 from tests.pretrained.support import (
     CHAT,
     MESSAGES,
@@ -129,6 +131,21 @@ def test_it_feeds_generate(tiny):
         ids = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
         new = model.generate(torch.tensor([ids]), max_new_tokens=4)[0, len(ids) :]
         assert text == tokenizer.decode(new, skip_special_tokens=True)
+
+
+def test_a_job_groups_conversations_by_length_and_names_a_bad_one(tiny, tmp_path):
+    folder, data = tiny[0], tmp_path / "questions.jsonl"
+    rows = [talk(" ".join(WORDS[4 + n % 5 : 10 + n % 11])) for n in range(140)]
+    modules = hf("chat", "Chat", folder), hf("new", "Generate", folder, max_new_tokens=2)
+    with running(*modules, hf("text", "Decode", folder), inputs=MESSAGES) as pipeline:
+        data.write_text("".join(json.dumps({"messages": row}) + "\n" for row in rows))
+        run_job(pipeline, data, tmp_path / "out.jsonl")
+        found = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+        assert [row["text"] for row in found] == pipeline(messages=rows)["text"]
+        assert pipeline.plan.notes == ()  # so the rows did run together
+        data.write_text("".join(json.dumps(row) + "\n" for row in [*rows[:2], talk("a " * 40)]))
+        with pytest.raises(ModuleError, match=r"line 3: .* the conversation has 45 tokens"):
+            run_job(pipeline, data, tmp_path / "bad.jsonl")
 
 
 def test_a_bad_conversation_names_its_row(tiny):

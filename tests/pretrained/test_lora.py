@@ -3,6 +3,7 @@
 import json
 import shutil
 from datetime import date
+from pathlib import Path
 
 import pytest
 import torch
@@ -129,6 +130,11 @@ def test_micro_batches_and_evaluation_give_what_peft_does(base, fields, args):
     assert "note" not in step and loss == pytest.approx(step["loss"], rel=1e-5)
 
 
+def test_replicas_share_a_batch_by_its_tokens(base):
+    with running(*modules_of(base), **TRAINING, workers={"cpu": {"replicas": 2}}) as pipeline:
+        assert "note" not in check_step(pipeline, in_peft(base, pipeline.state_dict()), base, 3)
+
+
 def test_adapters_are_float32_over_bfloat16(base):
     with running(*modules_of(base), **TRAINING, dtype="bfloat16") as pipeline:
         model = in_peft(base, pipeline.state_dict(), dtype=torch.bfloat16)
@@ -248,6 +254,17 @@ def test_a_checkpoint_knows_when_its_bases_folder_has_other_weights(base, other_
         assert pipeline.digest_of_weights() != digest
         with pytest.raises(OtherModelError, match=": the pretrained weights under the adapters"):
             pipeline.load_checkpoint(tmp_path / "run")
+
+
+def test_adapters_of_version_1_still_know_their_base(tmp_path):
+    """The folder's record of its base is all that tells, since the base's name is another."""
+    sample = Path(__file__).parent / "adapter_version_1"
+    base, tuned = shutil.copytree(sample / "base", tmp_path / "renamed"), sample / "tuned"
+    model = hf("model", "Model", base, {"input_ids": "ids"}, adapter=str(tuned))
+    with running(model, inputs={"ids": {"dtype": "int64"}}) as pipeline:
+        exported = pipeline.state_dict()
+        pipeline.load_weights(sample / "best.safetensors")
+        assert_close(pipeline.state_dict(), exported)
 
 
 def test_pefts_own_folder_is_checked(base, other_base, tmp_path):
