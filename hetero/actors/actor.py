@@ -32,6 +32,7 @@ POLL_SECONDS = 3.0  # a death shows at once; this only bounds how late a hang is
 # An idle OpenMP thread then spins for about a millisecond: enough to bridge two operators. With the
 # default it would keep a core from the next worker for ten.
 _SPIN_COUNT = "40000"
+_SHORT_SPIN_COUNT = "4000"  # where a call to the next worker takes only a millisecond or two
 _TOTALS_SECONDS = 1.0  # between a meter's totals, where polls come far more often
 
 # Calls outside these groups run one at a time and in order, which `deliver` relies on.
@@ -73,7 +74,8 @@ class CpuActor:
         self._cores = count_cores()
         os.environ["OMP_NUM_THREADS"] = str(config.threads.fixed(self._cores))
         os.environ.setdefault("RAYON_NUM_THREADS", os.environ["OMP_NUM_THREADS"])  # tokenizers
-        os.environ.setdefault("GOMP_SPINCOUNT", _SPIN_COUNT)
+        spins = _SHORT_SPIN_COUNT if config.threads.hands_over else _SPIN_COUNT
+        os.environ.setdefault("GOMP_SPINCOUNT", spins)
         sys.path += [path for path in config.import_paths if path not in sys.path]
         sys.stdout = sys.stderr  # Ray copies both to the caller, whose stdout is for results
 

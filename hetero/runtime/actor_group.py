@@ -152,11 +152,16 @@ class ActorGroup(WorkerGroup):
         replicas = [other for worker in self.plan.workers for other in worker.replicas]
         neighbours = sum(other.node == replica.node for other in replicas)
         cpus = sum(node.cpus for node in self._resources.nodes if node.id == replica.node)
+        hands_over = bool(worker.part_of) or any(
+            w.part_of == worker.name for w in self.plan.workers
+        )
         config = ActorConfig(
             worker.name,
             replica.address,
             worker.replicas.index(replica),
-            ThreadPlan(replica.threads, neighbours, replica.has_declared_cpus, int(cpus)),
+            ThreadPlan(
+                replica.threads, neighbours, replica.has_declared_cpus, int(cpus), hands_over
+            ),
             self._secret,
             self._connection.worker_environment(),
             self._connection.import_paths(replica.node),

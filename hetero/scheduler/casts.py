@@ -37,7 +37,7 @@ class Casts:
         return module.dtype or self._pipeline_dtype
 
     def _made_by(self, module: ModuleSpec) -> str:
-        if module.type in ("hf.Tokenizer", "hf.Generate", "Hash"):
+        if module.type in ("hf.Tokenizer", "hf.Chat", "hf.Generate", "Hash"):
             return "int64"
         if module.type == "hf.Decode":
             return "string"

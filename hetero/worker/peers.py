@@ -17,6 +17,8 @@ from hetero.worker.context import WorkerContext
 P = ParamSpec("P")
 Result = TypeVar("Result")
 
+_SHORT_CALL_SECONDS = 0.02
+
 RUN_IDS = range(1 << 48)
 """The driver's. Those of calls between workers lie above, as values are held under both."""
 
@@ -84,9 +86,19 @@ class Peers(Caller):
         self, address: str, call: Call, arguments: Any, lets_others_run: bool
     ) -> "_Answer[Any]":
         self._context.transport.send(address, call, pack(arguments))
-        wait = self._context.overlap.wait_until if lets_others_run else self._block_until(address)
+        wait = self._wait_as_task if lets_others_run else self._block_until(address)
         self._awaited[call.id] = answer = _Answer[Any](wait)
         return answer
+
+    def _wait_as_task(self, condition: Callable[[], bool]) -> None:
+        """One that lets no other run first looks for its answer itself, and so wakes no thread."""
+        overlap = self._context.overlap
+        if overlap.current and not (overlap.current.overlaps or self.postponed):
+            received = self._context.transport.receive(_SHORT_CALL_SECONDS)
+            self.postponed += [message for message in received if not self.take(message)]
+            if condition():
+                return
+        overlap.wait_until(condition)
 
     def _block_until(self, address: str) -> Callable[[Callable[[], bool]], None]:
         """Peers' questions are answered meanwhile, so that two never wait for each other."""

@@ -19,10 +19,11 @@ from hetero.modules.construction.building import construct
 from hetero.modules.construction.casting import cast_module
 from hetero.modules.construction.catalogue import is_pretrained, resolve
 from hetero.modules.construction.partial import build_hollow
+from hetero.modules.hf.lora import is_of_adapters
 from hetero.modules.hf.model import empty_model
 from hetero.modules.int8.layers import quantized
 from hetero.scheduler.footprints import Footprint, Footprints
-from hetero.spec import BatchingSpec, ModuleSpec, PipelineSpec
+from hetero.spec import BatchingSpec, ModuleSpec, PipelineSpec, WorkerSpec
 from hetero.spec.fields import AUTO
 
 _OTHER_SIZE = 64  # for a -1 after the rows, and for a text's tokens
@@ -32,6 +33,7 @@ _COMPUTED_BY_PYTHON = {
     "Hash": "it hashes on the CPU",
     "hf.Decode": "it makes text",
     "hf.Labels": "it makes text",
+    "hf.Chat": "it takes text",
     "hf.Tokenizer": "it takes text",
     "hf.Processor": "it takes files",
 }
@@ -98,7 +100,9 @@ def _without_values(spec: ModuleSpec, blueprint: Blueprint) -> nn.Module | None:
         if AUTO in (spec.device, spec.device_map):
             raise SpecError.at(f"modules.{spec.name}.args", str(error)) from error
         return None  # only its worker's node may have its files
-    cast_module(model, getattr(torch, spec.dtype or blueprint.spec.dtype))
+    cast_module(model, dtype := getattr(torch, spec.dtype or blueprint.spec.dtype))
+    for layer in filter(is_of_adapters, model.modules()):
+        layer.to(torch.promote_types(dtype, torch.float32))
     return quantized(model.requires_grad_(False) if spec.frozen else model, spec, blueprint.spec)
 
 
@@ -106,6 +110,8 @@ def _copies(module: ModuleSpec, spec: PipelineSpec) -> sizes.Copies:
     assert spec.optimizer is not None
     optimizer = module.optimizer or spec.optimizer
     copies = sizes.count_copies(optimizer.type, optimizer.args)
+    if spec.workers.get(module.worker, WorkerSpec()).replicas > 1:  # their buckets of gradients
+        return copies._replace(temporaries=copies.temporaries + 1)
     if spec.optimizer.update_during_backward:  # it steps one weight at a time
         return copies._replace(temporaries=0)
     return copies
@@ -154,5 +160,5 @@ def _positions(spec: ModuleSpec, module: nn.Module, results: Sequence[Tensor], r
 def _why_on_cpu(spec: ModuleSpec, lists: Mapping[str, str]) -> str | None:
     for reference in spec.references:
         if reference in lists:
-            return "it takes text" if lists[reference] == "string" else "it takes files"
+            return "it takes files" if lists[reference] == "bytes" else "it takes text"
     return _COMPUTED_BY_PYTHON.get(spec.type)

@@ -68,7 +68,7 @@ class Trials:
             return cause
         (whole,), cut = self._splitter.weigh([join_rows(parts)]), self._splitter.weigh(parts)
         workers = self._driver.first_replicas
-        self._driver.call_each(workers, Weights.set_gradients, {})
+        self._driver.call_each(workers, Weights.drop_gradients)
         self._driver.collect(workers, Weights.take_writes)
         try:
             expected = self._train_on(whole, +1, deadline)
@@ -77,7 +77,7 @@ class Trials:
             rest = self._driver.collect(workers, Weights.gradient_norms)
             written = self._driver.collect(workers, Weights.take_writes)
         finally:
-            self._driver.call_each(workers, Weights.set_gradients, {})
+            self._driver.call_each(workers, Weights.drop_gradients)
         total = math.hypot(*norms.values())
         if not all(map(math.isfinite, [total, *expected.values()])):
             raise ModuleError("the loss or a gradient is not finite")

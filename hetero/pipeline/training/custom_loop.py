@@ -93,7 +93,7 @@ class CustomLoop:
         return self._workers.layout.whole_gradients(gradients)
 
     def zero_grad(self) -> None:
-        self._call_exclusively(self._trainable.all, Weights.set_gradients, {})
+        self._call_exclusively(self._trainable.all, Weights.drop_gradients)
         self._losses_before_gradients = None
         if self in _watched:  # until the next backward there is nothing to warn of
             _watched.discard(self)
@@ -145,7 +145,7 @@ class CustomLoop:
                 yield
             finally:
                 others = set(self._trainable.all) - set(self._trainable.firsts)
-                self._driver.call_each(others, Weights.set_gradients, {})
+                self._driver.call_each(others, Weights.drop_gradients)
 
     def _call_exclusively(
         self,

@@ -108,11 +108,9 @@ class Weights:
         present = {name: gradient for name, gradient in gradients if gradient is not None}
         return dict(zip(present, numbers_in(map(norm_of, present.values())), strict=True))
 
-    def set_gradients(self, gradients: Mapping[str, Tensor | None]) -> None:
-        """Parameters that are not named lose their gradient."""
-        for name, parameter in self.parameters().items():
-            gradient = gradients.get(name)
-            parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
+    def drop_gradients(self) -> None:
+        for parameter in self.parameters().values():
+            parameter.grad = None
 
     def set_training(self, training: bool) -> None:
         if training != self._training:

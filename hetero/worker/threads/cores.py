@@ -18,6 +18,7 @@ class ThreadPlan:
     neighbours: int  # the pipeline's actors on its node, itself included
     is_declared: bool  # by the worker's `cpus`
     node_cpus: int = 1
+    hands_over: bool = False  # it is or calls a part of a model, and so computes in short spells
 
     def fixed(self, cores: int) -> int:
         """The plan counts the CPUs that Ray was told of, and there may be fewer."""
