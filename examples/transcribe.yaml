@@ -1,4 +1,4 @@
-# What is said in each clip of up to 30 seconds, with Whisper.
+# What is said in each clip, with Whisper.
 #   hetero run examples/transcribe.yaml --data clips --output transcripts.jsonl
 name: transcribe
 fallback: cpu

@@ -35,6 +35,7 @@ _DTYPE_ALIASES = {
 _NAME = re.compile(r"\w[\w-]{0,99}")
 _SIZE = re.compile(r"\d+(\.\d+)?(e\+\d+|\s*([kmgtp]i?)?b)?", re.IGNORECASE)
 _DEVICE = re.compile(r"cpu(?::0)?|(?:cuda|gpu)(?::([0-9]{1,6}))?")
+_MOST_PATTERNS = 100  # each is tried on every submodule
 _FURTHER_CPU = re.compile(r"cpu:[1-9][0-9]{0,2}")
 
 
@@ -83,7 +84,10 @@ def checked_place(text: str) -> str:
 def _map_or_auto(value: Any) -> Any:
     """By itself, the union would report one fault once for each of its members."""
     if not isinstance(value, str):
-        return _PLACES.validate_python(value)
+        places = _PLACES.validate_python(value)
+        if (count := sum("*" in key for key in places)) > _MOST_PATTERNS:
+            raise ValueError(f"{count:,} keys have a *; give at most {_MOST_PATTERNS}")
+        return places
     if lowered(value) != AUTO:
         raise ValueError(f"expected auto, or a map such as {{encoder: cuda}}, not {value!r:.60}")
     return AUTO

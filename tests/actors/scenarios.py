@@ -276,3 +276,26 @@ def spread_over_the_gpus_of_a_node():
     finally:
         kill(node)
     wait_until(nothing_is_reserved)
+
+
+def spread_experts_over_nodes(folder):
+    from tests.experts.architectures import tiny
+
+    plain, ids = tiny("Qwen3MoeForCausalLM", num_hidden_layers=3), torch.arange(2, 14).view(2, 6)
+    plain.save_pretrained(folder)
+    device_map = {"*.experts": "cpu", "*.0.mlp.experts": "host", "*.2.mlp.experts": "cpu:1"}
+    module = {"name": "m", "type": "hf.Model", "args": {"name": folder}, "device_map": device_map}
+    spec = {
+        "inputs": {"ids": {"dtype": "int64", "shape": [-1, -1]}},
+        "modules": [module],
+        "outputs": "m.logits",
+        "workers": {"cpu": {"labels": {"zone": "east"}}, "cpu:1": {"labels": {"zone": "west"}}},
+    }
+    with hetero.Pipeline(spec) as pipeline:
+        nodes = {worker["name"]: worker["node"] for worker in pipeline.workers()}
+        assert nodes["m/cpu"] != nodes["m/cpu:1"]
+        found, expected = pipeline(ids)["m.logits"], plain(ids).logits
+        (found.square().mean() + expected.square().mean()).backward()
+        torch.testing.assert_close(found, expected)
+        gradients = {f"m.model.{name}": weight.grad for name, weight in plain.named_parameters()}
+        torch.testing.assert_close(pipeline.gradients(), gradients)

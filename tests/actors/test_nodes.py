@@ -32,6 +32,11 @@ def test_each_of_ray_datas_actors_runs_a_pipeline_of_its_own(on_cluster):
     on_cluster(scenarios.run_inside_ray_data)
 
 
+@pytest.mark.slow
+def test_experts_on_other_nodes_give_the_plain_models_answers(on_cluster, tmp_path):
+    on_cluster(scenarios.spread_experts_over_nodes, str(tmp_path))
+
+
 def test_neighbours_share_a_node_and_labels_choose_it(on_cluster):
     on_cluster(scenarios.plan_neighbours_together)
 

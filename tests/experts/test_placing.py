@@ -105,6 +105,11 @@ def test_refusals(saved, device_map, cause):
         hetero.distribute(saved[1], device_map, in_process=True)
 
 
+def test_patterns_are_limited(saved):
+    with pytest.raises(SpecError, match="101 keys have a"):
+        hetero.plan(spec_with(saved[0], {f"*.{n}": "host" for n in range(101)}), in_process=True)
+
+
 def test_the_plan_counts_each_memory_apart(saved, sizes):
     dense, experts = sizes
     device_map = {"*.experts": "host", "model.layers.0.mlp.experts": "cpu"}
