@@ -19,12 +19,14 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import peft
 import torch
 import transformers
+from peers import llama_cpp
 from report import hardware, print_table, verdict
 
 import hetero
@@ -144,6 +146,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="of tokens")
     parser.add_argument("--long-rounds", type=int, default=1, help="of a prompt and of a step")
     parser.add_argument("--device", default="cuda", help="of all but the experts, if there is one")
+    parser.add_argument("--llama-cpp", type=Path, help="the folder of llama-bench, to time it too")
     options = parser.parse_args()
 
     print(hardware("torch", "transformers"))
@@ -154,6 +157,9 @@ def main() -> None:
     for name in options.only:
         for placed in options.placed:
             works[name](plain, ids, placed, options)
+    if options.llama_cpp:
+        for kind, seconds in llama_cpp.seconds_of_a_token(plain, options.llama_cpp, TOKENS):
+            OTHERS.append([f"llama.cpp, {kind}", "A token, ms", f"{seconds * 1000:,.0f}"])
     print_table(["Work", "Experts", "Plain, ms", "hetero", "Ratio"], TIMES)
     print_table(["Experts", "Figure", ""], OTHERS)
 
