@@ -10,6 +10,7 @@ from functools import partial
 
 from torch import nn
 
+from hetero.errors import SpecError
 from hetero.modules import build
 from hetero.modules.builtin.shards import build_part
 from hetero.modules.construction.catalogue import Factory
@@ -109,6 +110,12 @@ class PipelineSetup:
         usual, trainable = self.spec.optimizer, weights.trainable()
         if usual is None:
             return Optimizers({}, {}, None, changes)
+        for name, weight in trainable.items():
+            if nn.parameter.is_lazy(weight):
+                raise SpecError.at(
+                    f"modules.{source_of(name)}.type",
+                    f"'{name}' is lazy, so no optimizer can be made for it; give its layer a size",
+                )
         changes.reset()
         by_module = {module.name: module.optimizer or usual for module in modules}
         specs = {name: by_module[source_of(name)] for name in trainable}

@@ -31,8 +31,11 @@ class Placed:
 
 
 def place_automatically(spec: PipelineSpec, footprints: Footprints, resources: Resources) -> Placed:
+    of_parts: list[Choice] = []
+    for name in [module.name for module in spec.modules if module.device_map == AUTO]:
+        spec, own = _with_device_map(name, spec, footprints, resources)
+        of_parts += own
     room = _room(spec, resources)
-    spec, of_parts = _with_device_maps(spec, footprints, room, resources)
     kept = _kept_on_cpu(spec, footprints)
     problem = Problem(
         list(_units(spec, footprints, kept)),
@@ -80,45 +83,49 @@ def _room(spec: PipelineSpec, resources: Resources) -> dict[str, float]:
     return capacities(spec.max_memory, resources, max(on_gpus, default=1))
 
 
-def _with_device_maps(
-    spec: PipelineSpec, footprints: Footprints, room: Mapping[str, float], resources: Resources
+def _with_device_map(
+    name: str, spec: PipelineSpec, footprints: Footprints, resources: Resources
 ) -> tuple[PipelineSpec, list[Choice]]:
-    """Each is chosen in turn, for the room that declared modules and earlier ones leave."""
-    choices = []
-    for module in [module for module in spec.modules if module.device_map == AUTO]:
-        own = footprints.modules[module.name]
-        if not own.is_known:
-            raise SpecError.at(
-                f"modules.{module.name}.device_map",
-                "its size cannot be told without building it here; write the map yourself",
-            )
-        others = [other for other in spec.modules if other.device_map != AUTO]
-        left = dict(room)
-        for unit in _units(spec.model_copy(update={"modules": others}), footprints, {}):
-            if unit.pinned in left:
-                left[unit.pinned] -= unit.bytes
-        gpus = sorted(left.keys() - {CPU})
-        device = (
-            max(gpus, key=left.__getitem__, default=CPU) if module.device == AUTO else module.device
+    """This module's map, for the room that declared modules and earlier maps leave."""
+    (module,), own = (
+        [other for other in spec.modules if other.name == name],
+        footprints.modules[name],
+    )
+    if not own.is_known:
+        raise SpecError.at(
+            f"modules.{name}.device_map",
+            "its size cannot be told without building it here; write the map yourself",
         )
-        rooms, total = rooms_for(device, left, resources), own.lasting_bytes + own.activation_bytes
-        places, of_parts = choose_places(module.name, own.pieces, total, rooms)
-        staying = total - sum(piece.bytes for piece in own.pieces if piece.paths[0] in places)
-        reason = f"{'the rest of it' if places else 'it'} needs {in_bytes(staying)}"
-        if HOST in list(rooms)[:1] and module.device != CPU:
-            reason = "there is no GPU to plan for, by max_memory or else by the cluster"
-        choices.append(Choice(module.name, device, staying, reason))
-        choices += [replace(part, module=f"{module.name}.{part.module}") for part in of_parts]
+    room = _room(spec, resources)
+    if module.device not in (AUTO, *room):  # a GPU that `max_memory` is silent on
+        free = _room(spec.model_copy(update={"max_memory": None}), resources)
+        room |= {module.device: free["cuda"]} if "cuda" in free else {}
+    beside = {other.name for other in spec.modules if other.worker == module.worker}
+    total = own.lasting_bytes + own.activation_bytes
+    settled = [other for other in spec.modules if other.device_map != AUTO]
+    for unit in _units(spec.model_copy(update={"modules": settled}), footprints, {}):
+        if unit.name in beside:
+            total += unit.bytes
+        elif unit.pinned in room:
+            room[unit.pinned] -= unit.bytes
+    device = module.device
+    if device == AUTO:
+        device = max(sorted(room.keys() - {CPU}), key=room.__getitem__, default=CPU)
+    places, of_parts = choose_places(name, own.pieces, total, rooms_for(device, room, resources))
+
+    staying = total - sum(piece.bytes for piece in own.pieces if piece.paths[0] in places)
+    reason = f"{'the rest of it' if places else 'it'} needs {in_bytes(staying)}"
+    if room.keys() == {CPU}:
+        reason = "there is no GPU to plan for, by max_memory or else by the cluster"
+    choices = [Choice(name, device, staying, reason)]
+    choices += [replace(part, module=f"{name}.{part.module}") for part in of_parts]
+
+    def placed(other: ModuleSpec) -> ModuleSpec:
         fields = {"device_map": places or None, "overlap": module.overlap and bool(places)}
-        followers = {other.name for other in spec.modules if other.worker == module.worker}
-        modules = [
-            other.model_copy(update={"device": device} | (fields if other is module else {}))
-            if other.name in followers
-            else other
-            for other in spec.modules
-        ]
-        spec = spec.model_copy(update={"modules": modules})
-    return spec, choices
+        return other.model_copy(update={"device": device} | (fields if other is module else {}))
+
+    modules = [placed(other) if other.name in beside else other for other in spec.modules]
+    return spec.model_copy(update={"modules": modules}), choices
 
 
 def _kept_on_cpu(spec: PipelineSpec, footprints: Footprints) -> dict[str, str]:

@@ -145,6 +145,14 @@ def test_a_block_that_does_not_fit_the_gpu_takes_its_experts_along(saved, sizes)
         assert_close(pipeline(IDS)["m.logits"], saved[1](IDS).logits)
 
 
+def test_auto_counts_the_modules_beside_it_and_a_gpu_that_has_no_stated_limit(huge):
+    spec = spec_with(huge, "auto", dtype="bfloat16", max_memory={"cpu": "200GiB"})
+    wide = {"in_features": 32000, "out_features": 200_000}
+    spec["modules"].append({"name": "head", "type": "Linear", "args": wide, "inputs": "m.logits"})
+    _, plan = planned(spec, machine("card", 256, gpu_memory=24))
+    assert 18 * GIB < plan.workers[0].memory.gpu < 21.1 * GIB
+
+
 def test_auto_goes_on_to_other_nodes_where_the_host_is_too_small(huge):
     nodes = machine("card", 32, gpu_memory=24), machine("a", 32), machine("b", 32)
     module, plan = planned(spec_with(huge, "auto", dtype="bfloat16"), *nodes)

@@ -268,3 +268,16 @@ def test_a_forked_process_has_a_copy_of_a_large_output(ray_cluster):
             each.join(60)
         assert [each.exitcode for each in children] == [0, 0]
         assert results[0].eq(1).all()
+
+
+class WithLazyLayer(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.LazyLinear(1))
+
+
+def test_an_optimizer_for_a_lazy_layer_is_refused_by_name():
+    modules = [{"name": "m", "type": f"{__name__}:WithLazyLayer"}]
+    with pytest.raises(hetero.errors.SpecError, match=r"'m\.0\.weight' is lazy"):
+        hetero.Pipeline(
+            {"inputs": {"x": {}}, "modules": modules, "optimizer": "SGD"}, in_process=True
+        )
