@@ -43,6 +43,7 @@ def wait_for_room(
     fallback: str | None,
     fit: Callable[[Resources], Placed],
     limits: WaitLimits,
+    copies: int = 1,
 ) -> Placed:
     """The result of `fit` once it raises no `PlacementError`. `owner` is named in the log."""
     began = time.monotonic()
@@ -63,7 +64,7 @@ def wait_for_room(
             if limits.room > 0:
                 falls_back = fallback is not None and not awaits_gpu
                 asked = apply_fallback(requests, resources, fallback) if falls_back else requests
-                pending.ask_for(demand(asked), waited)
+                pending.ask_for(demand(asked) * copies, waited)
             time.sleep(_LOOK_SECONDS)
             limits.check_open()
             if shutting_down.is_set():

@@ -32,6 +32,9 @@ _CUDA_VARIABLES = (
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
 )
 
+handed_down: dict[str, str] = {}
+"""In an actor that starts pipelines for a command: the variables of the command's workers."""
+
 
 class _Session:
     """A Ray session that hetero opened, kept by a thread of its own.
@@ -107,7 +110,7 @@ class Connection:
         """An embedded Ray has a private home, but modules expect the user's, with its caches."""
         home = {"HOME": str(Path.home())} if self.is_embedded else {}
         names = _CUDA_VARIABLES + (_COMPILER_VARIABLES if self.is_embedded else ())
-        return home | {name: os.environ[name] for name in names if name in os.environ}
+        return handed_down | home | {name: os.environ[name] for name in names if name in os.environ}
 
     def import_paths(self, node: str) -> list[str]:
         """Where a worker on this node is to look for the user's modules, besides its own paths."""

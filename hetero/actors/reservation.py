@@ -26,6 +26,9 @@ _RESERVE_SECONDS = 4.0
 _BLOCK_SECONDS = 1.0
 _RELEASE_SECONDS = 5.0
 
+has_reserved = threading.Event()
+"""Set once the cluster has granted this process a reservation."""
+
 
 class NotGrantedError(PlacementError):
     """The plan fitted when it was made, so a new one may fare better."""
@@ -99,6 +102,7 @@ class Reservation(Claim):
                     "answer; try again"
                 )
             on_failure.pop_all()
+        has_reserved.set()
 
     def options_for(self, replica: Replica) -> dict[str, Any]:
         """The options of an actor that takes this replica's place."""

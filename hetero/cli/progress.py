@@ -12,13 +12,11 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn
 
 from hetero.cli.loading import tell
 from hetero.jobs.run_in_memory import RunInMemory
-from hetero.jobs.run_job import RunJob
+from hetero.jobs.run_job import Job
 from hetero.jobs.train_loop import TrainLoop
-from hetero.pipeline.pipeline import Pipeline
 
 _SECONDS_BETWEEN_LINES = 10.0
 _EPOCH_LINES = 100  # more epochs than this, and only every so-many-th has a line
-_BUSY = 0.5  # a worker that computes for less of the time is waiting for the caller
 
 
 class _Status(NamedTuple):
@@ -77,9 +75,11 @@ def showing_steps(loop: TrainLoop) -> contextlib.AbstractContextManager[Callable
 
 
 @contextlib.contextmanager
-def showing_rows(job: RunJob | RunInMemory, pipeline: Pipeline) -> Iterator[Callable[[], None]]:
-    """Only a job has counted its rows. At the end it says what set the pace."""
-    if not isinstance(job, RunJob):
+def showing_rows(
+    job: Job | RunInMemory, pace: Callable[[float], str]
+) -> Iterator[Callable[[], None]]:
+    """Only a job has counted its rows. At the end `pace` says what set it, over so many seconds."""
+    if not isinstance(job, Job):
         yield lambda: None
         return
     started, batches = time.monotonic(), itertools.count()
@@ -93,14 +93,14 @@ def showing_rows(job: RunJob | RunInMemory, pipeline: Pipeline) -> Iterator[Call
 
     with _showing(job.total, job.done, status) as show:
         yield show
-    if job.done > job.resumed_from:
-        tell(_what_set_the_pace(pipeline, time.monotonic() - started))
+    if job.done > job.resumed_from and (sentence := pace(time.monotonic() - started)):
+        tell(sentence)
 
 
 @contextlib.contextmanager
-def telling_how_far(job: RunJob | RunInMemory) -> Iterator[None]:
+def telling_how_far(job: Job | RunInMemory) -> Iterator[None]:
     """Where a job goes on from, where it was stopped, and what it left out."""
-    if not isinstance(job, RunJob):
+    if not isinstance(job, Job):
         yield
         return
     if job.resumed_from:
@@ -121,21 +121,3 @@ def _time_left(remaining: int, rate: float) -> str:
 def _listed(results: Mapping[str, Any]) -> str:
     numbers = {name: value for name, value in results.items() if isinstance(value, float)}
     return ", ".join(f"{name} {value:.4g}" for name, value in numbers.items())
-
-
-def _what_set_the_pace(pipeline: Pipeline, seconds: float) -> str:
-    plan, totals = pipeline.plan, pipeline.statistics().stages
-    spent = {stage: totals[stage.index].seconds for stage in plan.stages if stage.index in totals}
-    replicas = {worker.name: len(worker.replicas) for worker in plan.workers}
-    busy = dict.fromkeys(replicas, 0.0)
-    for stage, own in spent.items():
-        busy[stage.worker] += own / replicas[stage.worker] / seconds
-    worker, share = max(busy.items(), key=lambda item: item[1])
-    stage = max((stage for stage in spent if stage.worker == worker), key=spent.__getitem__)
-    named = f"stage {stage.index} ({', '.join(stage.modules)}) on worker '{worker}'"
-    if share < _BUSY:
-        return (
-            f"reading and storing rows set the pace; the slowest stage was {named}, busy "
-            f"{share:.0%} of the time"
-        )
-    return f"{named} set the pace, busy {share:.0%} of the time"

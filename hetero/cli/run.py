@@ -3,6 +3,7 @@
 import sys
 from contextlib import redirect_stdout
 from enum import StrEnum
+from functools import partial
 from typing import Annotated, Any
 
 from typer import Option, echo
@@ -60,6 +61,15 @@ def run(
     restart: Annotated[
         bool, _job_option("--restart", help="Discard the rows of an earlier, unfinished run.")
     ] = False,
+    parallel: Annotated[
+        int | None,
+        Option(
+            min=1,
+            metavar="N",
+            help="For a FOLDER/: N pipelines share the files, each reading and writing its own.",
+            rich_help_panel="A job",
+        ),
+    ] = None,
     **table_flags: Any,
 ) -> None:
     """Run a pipeline on some data: at once, printing its outputs as JSON, or as a job."""
@@ -68,20 +78,26 @@ def run(
     source, target = locate(data), locate(output) if output else None
     check_destinations({"--output": target, "--trace": trace}, loaded, spec=spec, data=source)
 
+    from hetero.cli.parallel import check_parallel, run_in_parallel
     from hetero.cli.progress import showing_rows, telling_how_far
     from hetero.data import TableOptions
     from hetero.data.results.rows import is_row_format
     from hetero.data.writing import check_writable
     from hetero.jobs.job_output import JobOutput
+    from hetero.jobs.pace import what_set_the_pace
     from hetero.jobs.run_in_memory import RunInMemory
     from hetero.jobs.run_job import JobOptions, RunJob
+    from hetero.jobs.shared_folder import has_shared_rows
 
     if trace is not None:
         check_writable(trace, in_place=True)
     table, skips = TableOptions(**table_flags), on_error is OnError.SKIP
     in_parts = bool(output and output.endswith("/"))
+    check_parallel(parallel, in_parts, in_process, trace)
+    keywords: dict[str, Any] = {"address": address, "timeout": timeout}
+    keywords |= {"wait_for_nodes": wait_for_nodes, "trace": trace, "in_process": in_process}
     with redirect_stdout(sys.stderr):  # nothing that a module prints may get into the JSON
-        work: RunJob | RunInMemory
+        job = None
         if target is not None and (in_parts or is_row_format(target.suffix)):
             rows = JobOutput(target, in_parts)
             rows.check()
@@ -89,20 +105,26 @@ def run(
             check_destinations(written, loaded, spec=spec, data=source)
             columns = list(dict.fromkeys(filter(None, map(str.strip, keep.split(",")))))
             size = batch_size or default_batch_size(loaded, loaded.outputs, DEFAULT_BATCH_SIZE)
-            work = RunJob(loaded, JobOptions(source, rows, size, columns, skips, table, restart))
+            job = JobOptions(source, rows, size, columns, skips, table, restart)
         elif keep or restart or skips:
             raise SpecError(
                 "--keep, --on-error and --restart are for a job; give an --output that ends in "
                 ".parquet, .jsonl or .csv, or a folder with a slash at its end, such as results/"
             )
+        if job is not None and (parallel or has_shared_rows(job.output)):
+            printed = run_in_parallel(loaded, job, parallel, weights, keywords)
         else:
-            work = RunInMemory(loaded, source, target, batch_size, table)
-        keywords = {"address": address, "timeout": timeout, "wait_for_nodes": wait_for_nodes}
-        with work.opened(), telling_how_far(work):
-            with (
-                start_pipeline(loaded, trace=trace, in_process=in_process, **keywords) as pipeline,
-                showing_rows(work, pipeline) as show,
-            ):
-                work.compute(pipeline, show)
-            work.publish()
-    echo(work.printed(), nl=False)
+            work = (
+                RunJob(loaded, job)
+                if job is not None
+                else RunInMemory(loaded, source, target, batch_size, table)
+            )
+            with work.opened(), telling_how_far(work):
+                with (
+                    start_pipeline(loaded, **keywords) as pipeline,
+                    showing_rows(work, partial(what_set_the_pace, pipeline)) as show,
+                ):
+                    work.compute(pipeline, show)
+                work.publish()
+            printed = work.printed()
+    echo(printed, nl=False)

@@ -3,15 +3,22 @@
 import contextlib
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from hetero.errors import SpecError, UnreadableError
+from hetero.scratch import scratch_folder
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(.*)", re.S)
 _SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_SETTINGS = (
+    *("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION"),
+    "AWS_EC2_METADATA_DISABLED",
+)
+_MOST_COPIED_BYTES = 5 * 10**9  # by S3 itself, in one request
 _SECONDS_TO_CONNECT = 3
 _SECONDS_OF_SILENCE = 10
 _ATTEMPTS = 2
@@ -97,6 +104,16 @@ class Url:
         with self.explaining("written"):
             copy_files(str(path.absolute()), str(self.key), destination_filesystem=self.store)
 
+    def copy_to(self, target: "Url") -> None:
+        """Within one store, and whole or not at all."""
+        if self.stamp()[0] <= _MOST_COPIED_BYTES:
+            with target.explaining("written"):
+                self.store.copy_file(str(self.key), str(target.key))
+            return
+        with scratch_folder("hetero-copy-") as folder:
+            self.download(folder / self.name)
+            target.upload(folder / self.name)
+
     def unlink(self, missing_ok: bool = True) -> None:
         if self.is_file():
             with self.explaining("deleted"):
@@ -141,6 +158,38 @@ def locate(given: "str | os.PathLike[str] | Url") -> Location:
             f"{scheme}://… must go on with a bucket's name; give any key in the environment"
         )
     return Url(scheme, key, _s3(key.parts[0]) if scheme == "s3" else _gcs())
+
+
+@contextlib.contextmanager
+def opened(path: Location) -> Iterator[Any]:
+    """For reading bytes."""
+    if isinstance(path, Url):
+        with path.explaining("read"), path.open() as file:
+            yield file
+    else:
+        with path.open("rb") as file:
+            yield file
+
+
+def files_below(folder: Location) -> list[str]:
+    """By their names within it, in order. A folder that is not there has none."""
+    if isinstance(folder, Url):
+        return sorted(folder.files())
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def remove_folder(folder: Location) -> None:
+    """As far as that can be done: it is for leftovers."""
+    if isinstance(folder, Path):
+        shutil.rmtree(folder, ignore_errors=True)
+        return
+    with contextlib.suppress(OSError):
+        folder.store.delete_dir(str(folder.key))
+
+
+def store_variables() -> dict[str, str]:
+    """What a process on another node needs to reach the same stores, with the same rights."""
+    return {name: os.environ[name] for name in (*_SETTINGS, *_SECRETS) if name in os.environ}
 
 
 def _s3(bucket: str) -> Any:

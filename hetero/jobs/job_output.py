@@ -4,10 +4,12 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from hetero.data.results.parquet import PART, Chunks, write_parts
 from hetero.data.results.rows import write_rows
@@ -16,6 +18,7 @@ from hetero.data.writing import check_writable, replacing
 from hetero.errors import SpecError, explaining_os_errors
 
 _OWN_PART = re.compile(r"part-\d{6}\.parquet")
+_COPIES_AT_ONCE = 16
 
 
 class JobOutput:
@@ -72,13 +75,9 @@ class JobOutput:
     def publish(self, chunks: Chunks, errors: Iterable[bytes] | None) -> None:
         """The output comes last, so that its presence means that all is there."""
         with explaining_os_errors(f"write {self}"):
-            if errors is None:
-                self.errors_file.unlink(missing_ok=True)
-            else:
-                with self._replacing(self.errors_file) as file:
-                    file.writelines(errors)
+            self._publish_errors(errors)
             if self.in_parts and isinstance(self.location, Path):
-                self._publish_parts(self.location.resolve(), chunks)
+                self._replace_folder(self.location.resolve(), partial(write_parts, chunks=chunks))
                 return
             # A store can show only one object at once, so there the folder has one part.
             target = self.location / PART.format(0) if self.in_parts else self.location
@@ -87,16 +86,44 @@ class JobOutput:
             for older in set(self.files()) - {target} if self.in_parts else ():
                 older.unlink()
 
+    def publish_written(self, parts: Sequence[Any], errors: Iterable[bytes] | None) -> None:
+        """Of parts that wait on the same disk, or in the same store."""
+
+        def move_to(folder: Path) -> None:
+            for number, part in enumerate(parts):
+                part.rename(folder / PART.format(number))
+
+        with explaining_os_errors(f"write {self}"):
+            self._publish_errors(errors)
+            if isinstance(self.location, Path):
+                self._replace_folder(self.location.resolve(), move_to)
+                return
+            # A store cannot rename a folder. The first part goes first and comes last.
+            self.check()
+            for older in sorted(self.files(), key=str):
+                older.unlink()
+            targets = [self.location / PART.format(number) for number in range(len(parts))]
+            with ThreadPoolExecutor(_COPIES_AT_ONCE) as threads:
+                list(threads.map(Url.copy_to, parts[1:], targets[1:]))
+            parts[0].copy_to(targets[0])
+
+    def _publish_errors(self, errors: Iterable[bytes] | None) -> None:
+        if errors is None:
+            self.errors_file.unlink(missing_ok=True)
+        else:
+            with self._replacing(self.errors_file) as file:
+                file.writelines(errors)
+
     def _replacing(self, target: Location) -> AbstractContextManager[BinaryIO]:
         real = target if isinstance(target, Url) else target.resolve()
         return replacing(real, self.work_folder / "draft")
 
-    def _publish_parts(self, folder: Path, chunks: Chunks) -> None:
+    def _replace_folder(self, folder: Path, fill: Callable[[Path], None]) -> None:
         draft, older = self.work_folder / "parts", self.work_folder / "older parts"
         for leftover in (draft, older):
             shutil.rmtree(leftover, ignore_errors=True)
         draft.mkdir()
-        write_parts(draft, chunks)
+        fill(draft)
         self.check()  # since a file may have been put there meanwhile
         if folder.exists():
             shutil.copymode(folder, draft)

@@ -5,7 +5,7 @@ import sqlite3
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -36,6 +36,22 @@ CREATE TABLE errors (number INTEGER PRIMARY KEY, message BLOB NOT NULL);
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
+
+
+class Stored(NamedTuple):
+    numbers: np.ndarray
+    outputs: Any  # a record batch
+
+
+def bytes_of_batch(batch: Any) -> memoryview:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as stream:
+        stream.write_batch(batch)
+    return memoryview(sink.getvalue())
+
+
+def batch_from(data: bytes) -> Any:
+    return pa.ipc.open_stream(data).read_next_batch()
 
 
 class RowStore:
@@ -75,7 +91,7 @@ class RowStore:
             is_done[places] = True
         return is_done
 
-    def add(self, numbers: np.ndarray, outputs: Batch) -> None:
+    def add(self, numbers: np.ndarray, outputs: Batch) -> Stored:
         try:
             columns = {name: column_of(each) for name, each in outputs.items()}
         except (TypeError, NotImplementedError, OverflowError, UnicodeError) as error:
@@ -83,9 +99,23 @@ class RowStore:
                 f"an output cannot be written ({error}); return tensors, texts and plain data",
                 "outputs",
             ) from None
-        self._insert(numbers, pa.record_batch(columns))
+        self._insert(numbers, batch := pa.record_batch(columns))
         if time.monotonic() > self._last_commit + _COMMIT_SECONDS:
             self.commit()
+        return Stored(numbers, batch)
+
+    def add_stored(self, stored: Stored) -> None:
+        """Rows that are here already stay as they are."""
+        numbers = stored.numbers
+        rows = range(int(numbers.min()), int(numbers.max()) + 1)
+        if (is_new := ~self.done_among(rows)[numbers - rows.start]).any():
+            self._insert(numbers[is_new], stored.outputs.filter(is_new))
+
+    def stored_among(self, rows: range) -> Iterator[Stored]:
+        """They are numbered by their places in `rows`."""
+        for is_wanted, places, data in self._overlapping(rows, "outputs"):
+            batch = batch_from(data)
+            yield Stored(places, batch if is_wanted.all() else batch.filter(is_wanted))
 
     def add_error(self, number: int, message: str) -> None:
         encoded = message.encode(errors="backslashreplace")
@@ -98,10 +128,9 @@ class RowStore:
     def read(self, rows: range) -> tuple[np.ndarray, dict[str, Cells]]:
         """The places in `rows` of those that are stored, in order, and their outputs if any are."""
         places, parts = [np.empty(0, _NUMBER)], []
-        for is_wanted, own_places, data in self._overlapping(rows, "outputs"):
+        for own_places, batch in self.stored_among(rows):
             places.append(own_places)
-            batch = pa.ipc.open_stream(data).read_next_batch()
-            parts.append(batch if is_wanted.all() else batch.filter(is_wanted))
+            parts.append(batch)
         order = (found := np.concatenate(places)).argsort(kind="stable")
         names = parts[0].schema.names if parts else ()
         return found[order], {name: joined([e[name] for e in parts], order) for name in names}
@@ -126,12 +155,10 @@ class RowStore:
         most_bytes = _BYTES_IF_CONSECUTIVE if is_consecutive else _BYTES_IF_SCATTERED
         step = max(1, len(batch) * most_bytes // max(batch.nbytes, 1))
         for start in range(0, len(batch), step):
-            own, sink = numbers[start : start + step].astype(_NUMBER), pa.BufferOutputStream()
-            with pa.ipc.new_stream(sink, batch.schema) as stream:
-                stream.write_batch(batch[start : start + step])
+            own = numbers[start : start + step].astype(_NUMBER)
             first, last = int(own.min()), int(own.max())
             self._widest = max(self._widest, last - first)
-            row = first, last, own.tobytes(), memoryview(sink.getvalue())
+            row = first, last, own.tobytes(), bytes_of_batch(batch[start : start + step])
             self._database.execute("INSERT INTO batches VALUES (?, ?, ?, ?)", row)
 
     def _overlapping(self, rows: range, what: str) -> Iterator[tuple[np.ndarray, np.ndarray, Any]]:

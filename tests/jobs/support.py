@@ -14,6 +14,16 @@ from tests import forking
 from tests.server import PATIENCE, ROOT, wait_until
 
 FIXTURE = Path(__file__).parent / "version_1"
+SECRET = "made-up-secret"
+
+
+def keys_in(client, prefix=""):
+    found = client.list_objects_v2(Bucket="bucket", Prefix=prefix)
+    return [each["Key"] for each in found.get("Contents", [])]
+
+
+def contents(client, key):
+    return client.get_object(Bucket="bucket", Key=key)["Body"].read()
 
 
 def history_of(folder):

@@ -5,18 +5,16 @@ import json
 import time
 from pathlib import Path
 
-import boto3
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
 from moto import settings
-from moto.server import ThreadedMotoServer
 from safetensors.torch import save
 
+from tests.jobs.support import SECRET, contents, keys_in
 from tests.server import free_port
 
-SECRET = "made-up-secret"
 SPEC = """
 inputs: {x: {shape: [-1, 1], columns: [x]}}
 modules: [{name: y, type: "steps:Model"}, {name: cost, type: L1Cost}]
@@ -36,32 +34,11 @@ class Model(torch.nn.Linear):
 RUN = "run s.yaml --weights s3://bucket/w.safetensors --batch-size 4 --keep x"
 
 
-@pytest.fixture(scope="module")
-def endpoint():
-    server = ThreadedMotoServer("127.0.0.1", port := free_port(), verbose=False)
-    server.start()
-    yield f"http://127.0.0.1:{port}"
-    server.stop()
-
-
 @pytest.fixture
-def s3(endpoint, command, monkeypatch, tmp_path):
-    variables = {
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_ENDPOINT_URL": endpoint,
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_ACCESS_KEY_ID": "made-up-key",
-        "AWS_SECRET_ACCESS_KEY": SECRET,
-        "XDG_CACHE_HOME": str(tmp_path / "cache"),
-    }
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
+def s3(bucket, command):
     Path("s.yaml").write_text(SPEC)
     Path("steps.py").write_text(STEPS)
-    client = boto3.client("s3")
-    client.create_bucket(Bucket="bucket")
-    for key in keys_in(client):
-        client.delete_object(Bucket="bucket", Key=key)
+    client = bucket
     pq.write_table(pa.table({"x": list(range(10, 20))}), parquet := io.BytesIO())
     objects = {
         "w.safetensors": save({"y.weight": torch.tensor([[2.0]])}),
@@ -72,15 +49,6 @@ def s3(endpoint, command, monkeypatch, tmp_path):
     for key, body in objects.items():
         client.put_object(Bucket="bucket", Key=key, Body=body)
     return client
-
-
-def keys_in(client, prefix=""):
-    found = client.list_objects_v2(Bucket="bucket", Prefix=prefix)
-    return [each["Key"] for each in found.get("Contents", [])]
-
-
-def contents(client, key):
-    return client.get_object(Bucket="bucket", Key=key)["Body"].read()
 
 
 def scores(client, key):

@@ -71,12 +71,16 @@ class Node:
                 continue
 
 
-def main():
-    assert os.getpid() == 1
+def start_head():
     ip(f"link set lo up\nlink add switch type bridge\naddress add {HEAD}/24 dev switch")
     ip("link set switch address 02:00:00:00:00:01 up")
     config = f"--system-config={json.dumps(QUICK_CHECKS)}"
     start_ray(HEAD, (), "--head", "--include-dashboard=false", "--num-cpus=0", config)
+
+
+def main():
+    assert os.getpid() == 1
+    start_head()
     nodes = {node.address: node for node in map(Node, range(2, 6))}
     with hetero.Pipeline(motley_spec(2, cpus=1), timeout=10) as pipeline:
         train_through_faults(pipeline, nodes)

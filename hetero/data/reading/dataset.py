@@ -1,9 +1,10 @@
 """What `--data` names: a file, a folder or a glob, as one sequence of rows."""
 
+import copy
 import logging
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import cache
+from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
@@ -18,6 +19,7 @@ from hetero.data.reading.options import TableOptions
 from hetero.data.reading.parquet import parquet_keys, parquet_pieces
 from hetero.data.reading.pieces import WHOLE, Limits, Piece, Reading
 from hetero.data.reading.records import Keys, merged, select
+from hetero.data.reading.shares import Share
 from hetero.data.stores import Location, Url
 from hetero.errors import SpecError, UnreadableError
 from hetero.spec import InputSpec
@@ -37,6 +39,7 @@ class Dataset:
         self, path: Location, reading: Reading, leave_out: Collection[Location] = ()
     ) -> None:
         self._reading = reading._replace(limits=Limits(*map(min, reading.limits, WHOLE)))
+        self._whole: Dataset | None = None  # if this is a share of one
         self._folder, names = listing(path, leave_out)
         tables, self._files = _tables_and_row_files(names, reading.inputs)
         self.has_row_files = bool(self._files)
@@ -61,14 +64,47 @@ class Dataset:
     def pieces(self, converts: bool = True) -> Iterator[Piece]:
         """Without `converts`, columns that only inputs would need are not read."""
         reading, first_columns = self._reading._replace(converts=converts), FirstColumns()
-        all_keys = cache(lambda: merged(map(self._keys_of, self.tables)))
+        whole = self._whole or self
+        if self._whole is not None:
+            first_columns |= whole._first_columns
         for table in self.tables:
-            for piece in _pieces_of(table, reading, all_keys, first_columns):
+            for piece in _pieces_of(table, reading, lambda: whole._all_keys, first_columns):
                 table.check_unchanged()
                 yield piece
             table.check_unchanged()
         for start in range(0, len(self._files), reading.limits.rows):
             yield self._piece_of_files(self._files[start : start + reading.limits.rows])
+
+    @property
+    def row_file_count(self) -> int:
+        return len(self._files)
+
+    def row_file(self, row: int) -> Location:
+        return self._folder / self._files[row]
+
+    def only(self, share: Share) -> "Dataset":
+        """Its columns are chosen as they would be in the whole."""
+        part = copy.copy(self)
+        part._whole, part.tables = self, []
+        part._files = self._files[share.row_files.start : share.row_files.stop]
+        for number, row_groups in share.tables.items():
+            part.tables.append(table := copy.copy(self.tables[number]))
+            table.row_groups = row_groups
+        return part
+
+    @cached_property
+    def _all_keys(self) -> Keys:
+        return merged(map(self._keys_of, self.tables))
+
+    @cached_property
+    def _first_columns(self) -> FirstColumns:
+        """As the first table with a header leaves them."""
+        columns = FirstColumns()
+        for table in self.tables:
+            is_delimited = format_of(table.path) in _DELIMITED
+            if is_delimited and CsvFile(table, self._reading, columns).has_header:
+                break
+        return columns
 
     def _keys_of(self, file: DataFile) -> Keys:
         suffix, keys = format_of(file.path), {}

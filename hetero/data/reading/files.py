@@ -44,9 +44,15 @@ class DataFile:
         """`partitions` are the columns that its folders' names stand for."""
         self.path = path
         self.partitions = partitions
+        self.row_groups: range | None = None  # of a Parquet file, if only these are to be read
         self.is_plain_table = False  # once a whole reading has found it so
         self._contents = None if isinstance(path, Url) or path.is_file() else read_bytes(path)
         self._first_stamp = self._stamp()
+
+    def stamp_anew(self) -> None:
+        """On another node, whose mount may number the same file differently."""
+        if not isinstance(self.path, Url):
+            self._first_stamp = self._stamp()
 
     def check_unchanged(self) -> None:
         """Call it after reading: what was read is then what the file held at first."""

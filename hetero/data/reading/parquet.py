@@ -30,6 +30,16 @@ def parquet_keys(file: DataFile) -> Keys:
         return _keys_of(pq.ParquetFile(source).schema_arrow)
 
 
+def row_group_sizes(file: DataFile) -> list[int]:
+    """In rows."""
+    with _opened(file) as source:
+        return _sizes_in(pq.ParquetFile(source).metadata)
+
+
+def _sizes_in(metadata: Any) -> list[int]:
+    return [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+
+
 def parquet_pieces(
     file: DataFile, reading: Reading, all_keys: Callable[[], Keys]
 ) -> Iterator[Piece]:
@@ -52,7 +62,9 @@ def parquet_pieces(
             pre_buffer=False,
         )
         size = _rows_at_a_time(chunks, metadata.num_rows, limits)
-        for batch in reader.iter_batches(size, columns=columns, use_threads=False):
+        if file.row_groups is not None:
+            done = sum(_sizes_in(metadata)[: file.row_groups.start])
+        for batch in reader.iter_batches(size, file.row_groups, columns, use_threads=False):
             for part in _cut(batch, limits):
                 cells = {key: _decoded(part[key], schema.field(key).type) for key in columns}
                 place = numbered(file.path, "row", range(done + 1, done + 1 + len(part)))

@@ -87,7 +87,7 @@ class Piece:
     def file_stamps(self, row: int) -> list[tuple[int, int]]:
         """The size and the time of change of each file that the row names."""
         cells = (_content_or_path(cells[row]) for cells in self.files.values())
-        return [_stamp(self.folder / cell) for cell in cells if isinstance(cell, str)]
+        return [stamp_of(self.folder / cell) for cell in cells if isinstance(cell, str)]
 
     def _file(self, name: str, row: int) -> bytes:
         cell = _content_or_path(self.files[name][row])
@@ -124,7 +124,7 @@ def _contents(path: Location) -> bytes:
     return path.read_bytes()
 
 
-def _stamp(path: Location) -> tuple[int, int]:
+def stamp_of(path: Location) -> tuple[int, int]:
     if isinstance(path, Url):
         return path.stamp()
     try:

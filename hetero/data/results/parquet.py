@@ -37,16 +37,20 @@ class KeptCheck:
     """Refuses before the work the kept columns that Parquet could not hold."""
 
     def __init__(self) -> None:
-        self._schema: Any = None
+        self.schema: Any = None
 
     def add(self, kept: Mapping[str, Cells]) -> None:
         table = _table_of(kept)
-        self._schema = _widened(self._schema, table.schema)
-        _cast(table, self._schema)
+        self.schema = widened(self.schema, table.schema)
+        _cast(table, self.schema)
+
+    def include(self, other: "KeptCheck") -> None:
+        if other.schema is not None:
+            self.schema = widened(self.schema, other.schema)
 
     def finish(self) -> None:
         """An object that is empty in some rows may have keys in others."""
-        for field in self._schema or ():
+        for field in self.schema or ():
             _check_writable(field)
 
 
@@ -59,7 +63,9 @@ def write_parquet(file: BinaryIO, chunks: Chunks) -> None:
     _until_the_schema_holds(write, chunks)
 
 
-def write_parts(folder: Path, chunks: Chunks) -> None:
+def write_parts(folder: Path, chunks: Chunks, schema: Any = None) -> None:
+    """Their schema is at least as wide as the given one."""
+
     def write(groups: Iterator[Any]) -> None:
         for path in folder.iterdir():
             path.unlink()
@@ -69,7 +75,7 @@ def write_parts(folder: Path, chunks: Chunks) -> None:
                 file.flush()
                 os.fsync(file.fileno())
 
-    _until_the_schema_holds(write, chunks)
+    _until_the_schema_holds(write, chunks, schema or None)
 
 
 def _write_some(file: BinaryIO, first: Any, later: Iterator[Any], most_bytes: float) -> None:
@@ -86,9 +92,10 @@ class _Wider(Exception):
     """Holds the schema that a later chunk needs."""
 
 
-def _until_the_schema_holds(write: Callable[[Iterator[Any]], None], chunks: Chunks) -> None:
+def _until_the_schema_holds(
+    write: Callable[[Iterator[Any]], None], chunks: Chunks, schema: Any = None
+) -> None:
     """All rows have one schema. If a later chunk needs a wider one, the output is begun again."""
-    schema = None
     while True:
         try:
             return write(_row_groups(chunks(), schema))
@@ -104,7 +111,7 @@ def _row_groups(chunks: Iterable[Chunk], schema: Any) -> Iterator[Any]:
             for name, each in outputs.items()
         }
         table = _table_of({**kept, **plain})
-        if (wider := _widened(schema, table.schema)) != (schema or wider):
+        if (wider := widened(schema, table.schema)) != (schema or wider):
             raise _Wider(wider)
         waiting.append(_cast(table, schema := wider))
         if sum(each.nbytes for each in waiting) >= _ROW_GROUP_BYTES:
@@ -141,7 +148,7 @@ def _array_of(cells: Sequence[Any]) -> Any:
     return array
 
 
-def _widened(schema: Any, other: Any) -> Any:
+def widened(schema: Any, other: Any) -> Any:
     try:
         return pa.unify_schemas([schema or other, other], promote_options="permissive")
     except pa.ArrowException as error:

@@ -68,6 +68,10 @@ class CsvFile:
             parse_numbers=numbers.parse,
         )
 
+    @property
+    def has_header(self) -> bool:
+        return bool(self._layout.header_row)
+
     def pieces(self) -> Iterator[Piece]:
         for cells, numbers, faults in self._read(self._selection.wanted):
             place = numbered(self._file.path, "row", numbers)
