@@ -99,8 +99,8 @@ class ParallelJob(Job):
         self._runners.prepare("start", self._check, reserves=True)
         stored = [survey.stored if self.resumed_from else 0 for survey in self._surveys]
         self._progress = {number: (count, 0) for number, count in enumerate(stored)}
-        tasks = [task for task in self._tasks() if self._surveys[task.number].count]
-        tasks.sort(key=lambda task: stored[task.number] == self._surveys[task.number].count)
+        tasks = [task for task in self._tasks() if self._surveys[task.number].total]
+        tasks.sort(key=lambda task: stored[task.number] == self._surveys[task.number].total)
         while tasks:
             self._run(tasks, after_batch)
             # All parts have one schema. A share whose rows did not show all of it is written again.
@@ -147,11 +147,11 @@ class ParallelJob(Job):
         for survey in self._surveys:
             self._kept.include(survey.kept)
         self._shared.stored = sum(survey.stored for survey in self._surveys)
-        contents = digest([(survey.count, survey.digest) for survey in self._surveys])
-        self._take_survey(sum(survey.count for survey in self._surveys), contents, self._kept)
+        contents = digest([(survey.total, survey.digest) for survey in self._surveys])
+        self._take_survey(sum(survey.total for survey in self._surveys), contents, self._kept)
 
     def _tasks(self) -> list[Task]:
-        firsts = accumulate((survey.count for survey in self._surveys), initial=0)
+        firsts = accumulate((survey.total for survey in self._surveys), initial=0)
         rows, schema = self._shared.rows, self._kept.schema
         return [
             Task(number, self.shares[number], rows, first, survey.files_digest, schema)
@@ -166,7 +166,7 @@ class ParallelJob(Job):
             self._check({key: value for key, value in store.facts.items() if key != "data"})
             for task, survey in zip(self._tasks(), self._surveys, strict=True):
                 shared = SharedRows(task.rows, task.number)
-                stored = store.stored_among(range(task.first_row, task.first_row + survey.count))
+                stored = store.stored_among(range(task.first_row, task.first_row + survey.total))
                 while batches := list(islice(stored, _BATCHES_AT_ONCE)):
                     shared.add(batches)
                 self._surveys[task.number] = survey._replace(stored=shared.count())

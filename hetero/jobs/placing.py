@@ -15,12 +15,14 @@ from hetero.modules.analysis.footprints import estimate_footprints
 from hetero.pipeline.planning import Planner
 from hetero.runtime.resources import find_resources, measure_memory
 from hetero.scheduler import Plan, Resources, worker_requests
+from hetero.scheduler.amounts import in_bytes
 from hetero.scheduler.bundles import WHOLE, to_units
 from hetero.scheduler.gpus import free_units
 from hetero.scheduler.plan import Node
 from hetero.spec import PipelineSpec
 
 _FREED_SECONDS = 15.0  # for which a cluster may go on reserving room for a job that was killed
+_PROCESS_BYTES = 150 << 20  # at least, of its own, once it has imported torch
 
 
 class Placing:
@@ -68,7 +70,8 @@ class Placing:
         """Each is planned on what the last has left, from the node that has most room for it."""
         nodes = {node.id: node for node in resources.nodes}
         homes: Counter[str] = Counter()
-        found = []
+        memory: Counter[str] = Counter()
+        found, full = [], ""
         for placed in range(count):
             first = max(nodes.values(), key=lambda node: node.free_cpus / (1 + homes[node.id]))
             left = replace(resources, nodes=tuple(nodes.values()), caller_node=first.id)
@@ -79,7 +82,8 @@ class Placing:
                     raise
                 raise PlacementError(
                     f"--parallel {count}: the cluster has room for only {placed} of these "
-                    f"pipelines, so pass --parallel {placed} or less; for the next, {refusal}",
+                    f"pipelines, so pass --parallel {placed} or less; for the next, "
+                    f"{full or refusal}",
                     refusal.field,
                 ) from None
             for index, bundle in enumerate(self.plan.bundles):
@@ -87,7 +91,22 @@ class Placing:
             home = max(self.plan.bundles, key=lambda bundle: (bundle.gpus, bundle.cpus)).node
             homes[home] += 1
             found.append(nodes[home])
+            needed = self._host_bytes(home) if placed + 1 < count else Counter()
+            memory += needed
+            for name, size in needed.items():
+                if 0 < nodes[name].memory < memory[name] + size:
+                    nodes[name] = replace(nodes[name], free_cpus=0)
+                    full = f"{nodes[name].host} lacks the {in_bytes(size)} of memory that it needs"
         return found
+
+    def _host_bytes(self, home: str) -> Counter[str]:
+        """By node, for the plan's processes and the weights that lie in them."""
+        needed = Counter({home: _PROCESS_BYTES})
+        for worker in self.plan.workers:
+            weights = self._weight_bytes.get(worker.name, 0) if worker.device == "cpu" else 0
+            for replica in worker.replicas:
+                needed[replica.node] += _PROCESS_BYTES + weights
+        return needed
 
     def _without(self, node: Node, index: int) -> Node:
         """What is left of a node beside this bundle of the plan. It takes the emptiest GPUs."""
@@ -102,12 +121,12 @@ class Placing:
         memory = sorted(node.gpu_memory, reverse=True)
         for worker in self.plan.workers if memory else ():
             copies = sum(replica.bundle == index for replica in worker.replicas)
-            memory[0] = max(memory[0] - copies * self._gpu_bytes.get(worker.name, 0), 0)
+            memory[0] = max(memory[0] - copies * self._weight_bytes.get(worker.name, 0), 0)
         usage = tuple(1 - units / WHOLE for units in free)
         return replace(node, free_gpus=sum(free) / WHOLE, gpu_usage=usage, gpu_memory=tuple(memory))
 
     @cached_property
-    def _gpu_bytes(self) -> dict[str, int]:
+    def _weight_bytes(self) -> dict[str, int]:
         served = self.spec.model_copy(update={"optimizer": None})
         by_worker = estimate_footprints(Blueprint(served)).by_worker(served)
         return {name: sum(held.on_device.values()) for name, held in by_worker.items()}

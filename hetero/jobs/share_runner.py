@@ -35,7 +35,7 @@ _SAVE_SECONDS_ON_DISK, _SAVE_SECONDS_IN_STORE = 0.5, 2.0
 
 
 class Survey(NamedTuple):
-    count: int
+    total: int
     stored: int  # of those, by earlier runs
     digest: str
     files_digest: str | None

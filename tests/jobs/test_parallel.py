@@ -10,6 +10,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from safetensors.torch import save
+from torch import tensor
 
 from hetero.actors.embedded import quiet_environment, session_folder
 from tests import forking
@@ -17,7 +19,7 @@ from tests.actors.support import own_environment, run, unsharing
 from tests.jobs.gated import ROWS, assert_whole, calls, prepare
 from tests.jobs.support import Training, keys_in
 from tests.replicas.nodes import HEAD
-from tests.server import wait_until
+from tests.server import is_running, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -33,26 +35,24 @@ def test_each_row_comes_once_after_a_lost_pipeline_and_a_killed_command(tmp_path
         wait_until(lambda: len(list(tmp_path.glob("held-*"))) == 2 or job.process.poll())
         assert len({call.worker for call in calls(tmp_path)}) == 2, job.log
         assert {call.home for call in calls(tmp_path)} == {str(Path.home())}
-        victim = next(found for found in readers() if found.num_threads() > 5)
-        victim.kill()
+        readers()[0].kill()
         wait_until(lambda: len(list(tmp_path.glob("held-*"))) == 3 or job.process.poll())
         assert "was lost" in job.log and job.process.poll() is None, job.log
-        os.killpg(job.process.pid, signal.SIGKILL)
+        family = job.descendants()
+        os.kill(job.process.pid, signal.SIGKILL)
+    wait_until(lambda: not any(map(is_running, family)), 60)
     assert not (tmp_path / "out").exists()
     (tmp_path / "gate").unlink()
     (tmp_path / "calls").unlink()
     with Training(*flags, "--parallel", "3", command="run") as job:
         summary = job.summary()
-    assert summary["rows"] == ROWS and 60 <= summary["resumed_from"] <= 100
-    assert min(call.first for call in calls(tmp_path)) >= 60
+    assert summary == {"rows": ROWS, "skipped": 0, "resumed_from": 100}
+    assert min(call.first for call in calls(tmp_path)) == 100
     assert_whole(tmp_path / "out")
     assert f"{ROWS}/{ROWS} rows" in job.log and "set the pace" in job.log
 
 
 def test_pipelines_read_and_write_a_store_with_the_commands_keys(ray_cluster, command, bucket):
-    from safetensors.torch import save
-    from torch import tensor
-
     module = {"name": "y", "type": "Linear", "args": {"in_features": 1, "out_features": 1}}
     inputs = {"x": {"shape": [-1, 1], "columns": ["x"]}}
     Path("s.json").write_text(json.dumps({"inputs": inputs, "modules": [module]}))

@@ -157,3 +157,6 @@ def test_pipelines_are_planned_on_what_the_others_leave():
     assert sorted(node.id for node in placing._homes(cluster, 3)) == ["a", "a", "b"]
     with pytest.raises(PlacementError, match="--parallel 4: the cluster has room for only 3"):
         placing._homes(cluster, 4)
+    small = Resources((Node("a", 64, 8, 64, 8, memory=700 << 20),), "a")
+    with pytest.raises(PlacementError, match=r"room for only 2 .* of memory"):
+        placing._homes(small, 3)
