@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from importlib.util import find_spec
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import TYPE_CHECKING
 
 from hetero.errors import SpecError, UnreadableError
@@ -42,24 +42,29 @@ def check_destinations(
                 )
 
 
-def check_outlives_job(flag: str, path: Path | None) -> None:
+def check_outlives_job(flag: str, path: "Location | None") -> None:
     """A Ray job's working directory is temporary."""
     from hetero.spec.paths import local_path
 
-    if path is not None and _RAYS_COPIES in str(local_path(path, flag).resolve()):
+    if isinstance(path, Path) and _RAYS_COPIES in str(local_path(path, flag).resolve()):
         raise SpecError(
             f"{path} lies in Ray's copy of the job's working directory, which is thrown away; "
             f"give {flag} an absolute path on a disk that outlives the job"
         )
 
 
-def check_outside_data(flag: str, folder: Path, *data: "Location | None") -> None:
+def check_outside_data(flag: str, folder: "Location", *data: "Location | None") -> None:
     """What is written in a folder of data would be read as data the next time."""
-    for each in (each.resolve() for each in data if isinstance(each, Path) and each.is_dir()):
-        if folder.resolve().is_relative_to(each):
-            parts = folder.resolve().relative_to(each).parts
+
+    def whole(path: "Location") -> PurePath:
+        return path.resolve() if isinstance(path, Path) else PurePath(path.scheme, path.key)
+
+    for source in filter(None, data):
+        if whole(folder).is_relative_to(whole(source)) and source.is_dir():
+            parts = whole(folder).relative_to(whole(source)).parts
             if not any(part.startswith(".") for part in parts):
-                raise SpecError(f"{folder} lies in the data folder {each}; name another {flag}")
+                shown = source.resolve() if isinstance(source, Path) else source
+                raise SpecError(f"{folder} lies in the data folder {shown}; name another {flag}")
 
 
 def _identity(path: "Location") -> object:

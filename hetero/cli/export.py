@@ -1,5 +1,6 @@
 """`hetero export`."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,7 @@ from typer import Option, echo
 
 from hetero.cli import options
 from hetero.cli.destinations import check_outlives_job
-from hetero.cli.loading import local_copy, open_spec
+from hetero.cli.loading import local_copy, locate, open_spec
 from hetero.errors import SpecError
 
 
@@ -15,8 +16,11 @@ def export(
     spec: options.Spec,
     output: Annotated[Path, Option(help="A new or empty folder.", show_default=False)],
     checkpoint: Annotated[
-        Path | None,
-        Option(help="The folder of a training run. Default: checkpoints/NAME, if it is there."),
+        str | None,
+        Option(
+            metavar="PATH",
+            help="The folder or URL of a training run. Default: checkpoints/NAME, if it is there.",
+        ),
     ] = None,
     weights: options.Weights = None,
     module: Annotated[
@@ -33,8 +37,15 @@ def export(
         raise SpecError("--checkpoint and --weights both name the weights; give one of the two")
 
     from hetero.jobs.export import export_pretrained, trained_weights
+    from hetero.storage.checkpoint import MANIFEST, OPTIMIZER, WEIGHTS
+    from hetero.storage.stored_folder import stored_folder
 
-    source = local_copy(weights) if weights else trained_weights(loaded, checkpoint, module)
-    name = export_pretrained(loaded, source, output, module, merge)
-    origin = weights or source or "its adapter"
+    folder, origin = locate(checkpoint) if checkpoint else None, weights
+    with ExitStack() as stack:
+        if folder is not None and not isinstance(folder, Path):
+            stored = stack.enter_context(stored_folder(folder, (WEIGHTS, OPTIMIZER, MANIFEST)))
+            folder, origin = stored.local, checkpoint
+        source = local_copy(weights) if weights else trained_weights(loaded, folder, module)
+        name = export_pretrained(loaded, source, output, module, merge)
+    origin = origin or str(source or "its adapter")
     echo(f"wrote module '{name}', with the weights of {origin}, to {output}", err=True)

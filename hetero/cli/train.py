@@ -1,7 +1,7 @@
 """`hetero train`."""
 
 import sys
-from contextlib import redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,8 +22,11 @@ def train(
     epochs: Annotated[int, Option(min=1, help="In all, counting those of earlier runs.")] = 1,
     batch_size: Annotated[int, Option(min=1, help="Rows in each step.")] = 32,
     checkpoint: Annotated[
-        Path | None,
-        Option(help="The folder to save in, and to resume from. Default: checkpoints/NAME."),
+        str | None,
+        Option(
+            metavar="PATH",
+            help="The folder or URL to save in, and to resume from. Default: checkpoints/NAME.",
+        ),
     ] = None,
     checkpoint_every: Annotated[
         int | None,
@@ -67,10 +70,10 @@ def train(
             raise SpecError(f"{spec}: training needs `{field}` in the spec; add it", field)
     if patience is not None and validation is None:
         raise SpecError("--patience counts validations; add --validation, or leave it out")
-    folder = checkpoint or Path("checkpoints", loaded.name)
-    check_outlives_job("--checkpoint", folder)
+    place = locate(checkpoint) if checkpoint else Path("checkpoints", loaded.name)
+    check_outlives_job("--checkpoint", place)
     source, held_out_source = locate(data), locate(validation) if validation else None
-    check_outside_data("--checkpoint", folder, source, held_out_source)
+    check_outside_data("--checkpoint", place, source, held_out_source)
 
     from hetero.cli.progress import showing_steps
     from hetero.data import TableOptions, dump_json
@@ -81,40 +84,64 @@ def train(
     from hetero.pipeline.running.evaluation import check_can_evaluate
     from hetero.storage.checkpoint import saved_manifest
     from hetero.storage.folder_lock import locked_folder
+    from hetero.storage.stored_folder import stored_folder
 
-    # A run may begin with the weights of its own folder, which a checkpoint then stands in for.
-    saved = saved_manifest(folder)
-    check_destinations({"--trace": trace}, loaded)
-    check_destinations(
-        {"--checkpoint": [folder / name for name in FILES], "--trace": trace},
-        loaded.model_copy(update={"weights": None}) if saved else loaded,
-        spec=spec,
-        data=source,
-        validation=held_out_source,
-    )
-    if trace is not None:
-        check_writable(trace, in_place=True)
-    table, most_bytes, held_out = TableOptions(**table_flags), data_memory << 20, None
-    if held_out_source is not None:
-        check_can_evaluate(loaded)
-        held_out = TrainingData(loaded, loaded.evaluated, held_out_source, table, most_bytes // 4)
-    read = partial(
-        TrainingData, loaded, loaded.loss, source, table, is_checked=bool(saved and saved.position)
-    )
-    position = saved.position if saved else {}
-    batches = open_epochs(read, most_bytes, position, batch_size, drop_last, loaded.seed, folder)
-    if window := batches.order.window:
-        tell(f"note: the data is streamed {window:,} rows at a time (--data-memory), from {folder}")
-    # Whatever a module or Ray prints must not end up inside the JSON.
-    with locked_folder(folder, "training run"), redirect_stdout(sys.stderr):
-        loop = TrainLoop(loaded, batches, epochs, folder, held_out, patience)
+    with ExitStack() as stack:
+        if isinstance(place, Path):
+            stored, folder = None, place
+        else:
+            stored = stack.enter_context(stored_folder(place, FILES))
+            folder = stored.local
+        # A run may begin with the weights of its own folder, which a checkpoint then stands in for.
+        saved = saved_manifest(folder)
+        if saved and stored and weights and locate(weights).parent == place:
+            loaded = loaded.model_copy(update={"weights": None})
+        check_destinations({"--trace": trace}, loaded)
+        check_destinations(
+            {"--checkpoint": [place / name for name in FILES], "--trace": trace},
+            loaded.model_copy(update={"weights": None}) if saved else loaded,
+            spec=spec,
+            data=source,
+            validation=held_out_source,
+        )
+        if trace is not None:
+            check_writable(trace, in_place=True)
+        table, most_bytes, held_out = TableOptions(**table_flags), data_memory << 20, None
+        if held_out_source is not None:
+            check_can_evaluate(loaded)
+            held_out = TrainingData(
+                loaded, loaded.evaluated, held_out_source, table, most_bytes // 4
+            )
+        read = partial(
+            TrainingData,
+            loaded,
+            loaded.loss,
+            source,
+            table,
+            is_checked=bool(saved and saved.position),
+        )
+        position = saved.position if saved else {}
+        batches = open_epochs(
+            read, most_bytes, position, batch_size, drop_last, loaded.seed, folder
+        )
+        if window := batches.order.window:
+            pace = f"{window:,} rows at a time (--data-memory)"
+            tell(f"note: the data is streamed {pace}, from {folder}")
+        # Whatever a module or Ray prints must not end up inside the JSON.
+        stack.enter_context(redirect_stdout(sys.stderr))
+        stack.enter_context(locked_folder(folder, "training run"))
+        loop = TrainLoop(loaded, batches, epochs, folder, held_out, patience, stored)
+        if stored:
+            stored.tidy()
         if loop.is_finished and not loop.owes_validation:
             done = loop.position.epoch
             flag = "--patience" if loop.has_stopped_early else "--epochs"
-            tell(f"nothing to do: {folder} has reached epoch {done}; raise {flag} to go on")
+            tell(f"nothing to do: {place} has reached epoch {done}; raise {flag} to go on")
         else:
+            if stored:
+                stored.check_writable()
             if loop.is_resumed:
-                tell(f"resuming from step {loop.step}, saved in {folder}")
+                tell(f"resuming from step {loop.step}, saved in {place}")
             with start_pipeline(
                 loop.spec,
                 for_training=True,
@@ -132,7 +159,7 @@ def train(
             if loop.has_stopped_early:
                 tell(f"stopping early: the last {patience} validation(s) brought no improvement")
             advice = "" if loop.is_finished else "; run the same command to resume"
-            tell(f"saved step {loop.step} in {folder}{advice}")
+            tell(f"saved step {loop.step} in {place}{advice}")
     echo(dump_json(loop.summary()))
     if not loop.is_finished:
         raise Exit(stop.exit_status)

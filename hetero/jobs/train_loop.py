@@ -29,10 +29,11 @@ from hetero.pipeline.state.manager import digest_of_file, of_another_model
 from hetero.spec import PipelineSpec, source_of
 from hetero.storage.checkpoint import MANIFEST, OPTIMIZER, WEIGHTS, Checkpoint, open_checkpoint
 from hetero.storage.state_dicts import check_fit
+from hetero.storage.stored_folder import StoredFolder
 from hetero.worker.state.module_state import is_extra_state
 from hetero.worker.state.weights import Weights
 
-FILES = (MANIFEST, WEIGHTS, OPTIMIZER, LOSS_HISTORY, CURVES, VALIDATION_HISTORY, BEST_WEIGHTS)
+FILES = (WEIGHTS, OPTIMIZER, LOSS_HISTORY, CURVES, VALIDATION_HISTORY, BEST_WEIGHTS, MANIFEST)
 
 # Unless told how often, save after each epoch and each minute...
 _SECONDS_BETWEEN_SAVES = 60.0
@@ -51,12 +52,15 @@ class TrainLoop:
         folder: Path,
         held_out: TrainingData | None = None,
         patience: int | None = None,
+        stored: StoredFolder | None = None,
     ) -> None:
+        """With `stored`, the folder is its local copy."""
         checkpoint = open_checkpoint(folder)
         self.data = data
         self.epochs = epochs
         self.patience = patience
         self.folder = folder
+        self._stored = stored
         self.is_resumed = checkpoint is not None
         self.spec, self._saved = spec, checkpoint.manifest.identity if checkpoint else {}
         if checkpoint:  # which replaces the weights that the loop began with; they may be gone
@@ -110,7 +114,7 @@ class TrainLoop:
         with self.history.appending():
             if self.owes_validation:
                 self._validate(pipeline)
-                self._draw()
+                self._publish()
             if self.is_finished:
                 return
             for batch, after in self.data.batches(self.position, self.epochs):
@@ -126,6 +130,7 @@ class TrainLoop:
 
     def summary(self) -> dict[str, Any]:
         loss, terms = self.history.epoch_means()
+        folder = self._stored.url if self._stored else self.folder
         return {
             "pipeline": self.spec.name,
             "finished": self.is_finished,
@@ -135,9 +140,9 @@ class TrainLoop:
             "new_steps": self.step - self._first_step,
             "loss": loss,
             "terms": terms,
-            "weights": str(self.folder / WEIGHTS),
-            "history": str(self.history.path),
-            **(self.validation.summary() if self.validation else {}),
+            "weights": str(folder / WEIGHTS),
+            "history": str(folder / LOSS_HISTORY),
+            **(self.validation.summary(folder) if self.validation else {}),
         }
 
     def _train_on(self, pipeline: Pipeline, batch: dict[str, Any], micro_batches: int) -> None:
@@ -164,14 +169,17 @@ class TrainLoop:
         started = time.monotonic()
         self.history.flush_to_disk()
         pipeline.save_checkpoint(self.folder, msgspec.to_builtins(self.position))
-        self._draw()
+        self._publish()
         self._saved_at = time.monotonic()
         self._saving_seconds = self._saved_at - started
 
-    def _draw(self) -> None:
+    def _publish(self) -> None:
+        """Draws the curves, and uploads all if the folder stands for one in a store."""
         curves = self.validation.curves() if self.validation else {}
         drawing = draw_curves(self.spec.name, self.history.curve.points(), curves)
         write_atomically(self.folder / CURVES, drawing.encode())
+        if self._stored is not None:
+            self._stored.upload()
 
     def _is_save_due(self, save_every: int | None) -> bool:
         if save_every is not None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hetero.data import dump_json
+from hetero.data.stores import Location
 from hetero.data.writing import write_atomically
 from hetero.errors import CheckpointError, HeteroError, explaining_os_errors
 from hetero.jobs.training_data import TrainingData
@@ -64,10 +65,14 @@ class Validation:
         write_atomically(self._path, b"".join(dump_json(each) + b"\n" for each in self._lines))
         return is_best
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self, folder: Location) -> dict[str, Any]:
         best = min(self._own, key=_loss_of, default=None)
         if best is not None:
-            best = {"epoch": best["epoch"], **best["results"], "weights": str(self._best_weights)}
+            best = {
+                "epoch": best["epoch"],
+                **best["results"],
+                "weights": str(folder / BEST_WEIGHTS),
+            }
         return {"validation": self.latest, "best": best}
 
     def curves(self) -> dict[str, list[tuple[float, float]]]:

@@ -41,7 +41,7 @@ weights: w.safetensors
         ("train s.yaml --data history.csv --checkpoint .", "name another --checkpoint"),
         ("train s.yaml --data . --checkpoint c", "lies in the data folder"),
         ("train s.yaml --data d.csv --checkpoint c --trace c/manifest.json", "both --checkpoint"),
-        ("train s.yaml --data d.csv --checkpoint ftp://lake/c", "--checkpoint is a URL"),
+        ("train s.yaml --data d.csv --checkpoint ftp://lake/c", "not a store that hetero knows"),
         ("serve --state-dir ftp://lake/c", "--state-dir is a URL"),
     ],
 )
