@@ -54,6 +54,9 @@ def serve(
     allow_compile: Annotated[
         bool | None, _access("Let REST specs compile, which can take minutes.", "--allow-compile")
     ] = None,
+    read_only: Annotated[
+        bool | None, _access("Refuse training, and any change of a pipeline.", "--read-only")
+    ] = None,
     allow_host: Annotated[
         list[str] | None, _access("With no token: another host name to answer to.")
     ] = None,

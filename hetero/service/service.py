@@ -14,6 +14,7 @@ from hetero.actors.head_watch import head
 from hetero.errors import (
     ConflictError,
     HeteroError,
+    NotAllowedError,
     NotFoundError,
     TooLargeError,
     did_you_mean,
@@ -85,6 +86,18 @@ class Service:
     @property
     def ready(self) -> bool:
         return not head.fault and all(served.state == "ready" for served in self.pipelines.values())
+
+    @property
+    def has_ready_pipeline(self) -> bool:
+        return any(served.state == "ready" for served in self.pipelines.values())
+
+    def check_may_change(self) -> None:
+        """A change would reach only one of several copies of a server."""
+        if self.settings.read_only:
+            raise NotAllowedError(
+                "this server is for inference only (--read-only), so its pipelines and their "
+                "weights cannot be changed; start it again with the new spec or weights"
+            )
 
     def get(self, name: str) -> ServedPipeline:
         if name not in self.pipelines:
@@ -173,6 +186,7 @@ class Service:
 
     @contextmanager
     def _exclusive_change(self, name: str) -> Iterator[None]:
+        self.check_may_change()
         head.check()
         if name in self._changing:
             raise ConflictError(

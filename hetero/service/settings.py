@@ -48,6 +48,7 @@ class Settings(BaseSettings):
     allow_folder: Annotated[list[DirectoryPath], NoDecode] = []
     allow_hub: bool = False
     allow_compile: bool = False
+    read_only: bool = False
     ssl_certfile: FilePath | None = None
     ssl_keyfile: FilePath | None = None
     ssl_keyfile_password: SecretStr | None = None

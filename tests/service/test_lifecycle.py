@@ -72,6 +72,7 @@ def test_the_sample_folder_opens_and_survives_a_full_disk_and_a_kill(tmp_path):
 
         failed = client.describe("one")
         assert (failed["state"], client.ready()) == ("failed", False)
+        assert server.http.get("/readyz?any=true").status_code == 200
         assert "the marker is there" in failed["failure"]
         response = server.http.post("/v1/pipelines/one/run", json={"inputs": {"x": [[1]]}})
         assert_error(response, 503, "the marker is there")

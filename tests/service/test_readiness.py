@@ -52,6 +52,7 @@ def wait_for_readyz(server, status):
 
 def assert_recovering(server, cause):
     wait_for_readyz(server, 503)
+    assert server.http.get("/readyz?any=true").status_code == 503  # it is the only one
     description = server.http.get("/v1/pipelines/one").json()
     assert description["state"] == "recovering"
     assert cause in description["failure"]

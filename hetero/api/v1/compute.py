@@ -92,6 +92,7 @@ async def run(request: Request) -> Reply:
 @routes.add("POST", "/v1/pipelines/{name}/train", _TRAIN)
 async def train(request: Request) -> Reply:
     """Take one optimizer step on this batch. A step that fails changes nothing."""
+    request.service.check_may_change()
     key = request.header(b"idempotency-key") if b"idempotency-key" in request.headers else None
     if key is not None and not 0 < len(_as_written(key)) <= MAX_KEY_LENGTH:
         raise InputError(

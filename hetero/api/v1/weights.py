@@ -46,6 +46,7 @@ async def get_weights(request: Request) -> Response:
 @routes.add("PUT", "/v1/pipelines/{name}/weights", _PUT)
 async def put_weights(request: Request) -> Response:
     """Replace all the weights, between requests. Wrong names or shapes change nothing."""
+    request.service.check_may_change()
     # Twice, because float32 weights may be sent for a half-precision pipeline.
     allowance = 2 * request.pipeline().require_pipeline().blueprint.weight_bytes
     request.reserve(request.budgets.files, 0)  # refused now if there is no room, and never midway
