@@ -56,13 +56,14 @@ services:
     environment:
       <<: *ray-token
       HETERO_TOKEN: ${HETERO_TOKEN:?set it to a random secret, which clients of the API send}
+      HETERO_ALLOW_FOLDER: /checkpoints  # so that a spec may name the weights that a job has trained
       HETERO_WAIT_FOR_NODES: 30  # the workers start at the same time
     depends_on: *after-head
     ports: ["127.0.0.1:8000:8000"]
-    volumes: ["state:/var/lib/hetero"]
+    volumes: ["state:/var/lib/hetero", "checkpoints:/checkpoints:ro"]
     stop_grace_period: 90s  # a request in hand may take its whole deadline
     healthcheck:
-      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8000/readyz"]
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8000/readyz?any=true"]
       interval: 10s
       start_period: 120s
 

@@ -45,9 +45,10 @@ spec:
             httpGet: {path: /healthz, port: http}
             timeoutSeconds: 5
             failureThreshold: 6
-          # A minute's patience, since requests wait through a recovery and are then answered.
+          # One failed pipeline does not take the others out of the Service. A minute's patience,
+          # since requests wait through a recovery and are then answered.
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: "/readyz?any=true", port: http}
             timeoutSeconds: 5
             failureThreshold: 6
           securityContext:

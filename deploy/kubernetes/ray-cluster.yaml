@@ -17,11 +17,8 @@ spec:
             image: hetero:cpu
             resources:
               limits: {cpu: "2", memory: 8Gi}
-            volumeMounts:
-              - {name: checkpoints, mountPath: /var/lib/hetero}
-        volumes:
-          - name: checkpoints
-            persistentVolumeClaim: {claimName: hetero-checkpoints}
+            envFrom:  # a job's command runs here, and reaches the store
+              - secretRef: {name: hetero-store, optional: true}
   workerGroupSpecs:
     - groupName: cpu
       replicas: 1

@@ -1,5 +1,5 @@
 # Trains the digits example on the cluster of ray-cluster.yaml. Delete it and apply it again, and
-# it resumes from its checkpoint.
+# it resumes from its checkpoint, on any node. inference.yaml serves the result.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -8,7 +8,7 @@ spec:
   clusterSelector: {ray.io/cluster: hetero}
   entrypoint: >-
     hetero train /home/hetero/examples/digits.yaml --data /home/hetero/examples/digits.csv
-    --epochs 40 --batch-size 128 --checkpoint /var/lib/hetero/digits --wait-for-nodes 600
+    --epochs 40 --batch-size 128 --checkpoint s3://my-bucket/digits --wait-for-nodes 600
   submitterPodTemplate:
     spec:
       restartPolicy: Never

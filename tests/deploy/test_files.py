@@ -27,9 +27,14 @@ OBJECTS = [
 COMPOSE = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())
 
 
-def only(kind):
-    (found,) = (each for each in OBJECTS if each["kind"] == kind)
+def only(kind, name=""):
+    (found,) = (o for o in OBJECTS if o["kind"] == kind and o["metadata"]["name"].endswith(name))
     return found
+
+
+def flags_in(line):
+    name, *arguments = shlex.split(re.search(r"\bhetero ((?:train|serve) .*)", line)[1])
+    return get_command(app).commands[name].make_context(name, arguments).params
 
 
 def values_under(key, tree):
@@ -74,12 +79,15 @@ def test_built_in_objects_fit_the_kubernetes_schemas(manifest):
     kubernetes_validate.validate(manifest, "1.34", strict=True)
 
 
-def test_objects_name_only_each_other():
-    cluster, deployment = only("RayCluster"), only("Deployment")
+@pytest.mark.parametrize("server", ["api", "inference"])
+def test_objects_name_only_each_other(server):
+    cluster, deployment = only("RayCluster"), only("Deployment", server)
     manual = (ROOT / "docs/deployment.md").read_text()
     for reference in values_under("secretKeyRef", OBJECTS):
         assert f"kubectl create secret generic {reference['name']} " in manual
         assert f"--from-literal={reference['key']}=" in manual
+    for reference in values_under("secretRef", OBJECTS):
+        assert f"kubectl create secret generic {reference['name']} " in manual
     assert cluster["spec"]["authOptions"] == {"mode": "token", "secretName": "hetero"}
     claims = [each for each in OBJECTS if each["kind"] == "PersistentVolumeClaim"]
     assert sorted(values_under("claimName", OBJECTS)) == sorted(
@@ -89,7 +97,30 @@ def test_objects_name_only_each_other():
     assert only("RayJob")["spec"]["clusterSelector"] == {"ray.io/cluster": name}
     assert f"{name}-head-svc:6379" in values_under("value", deployment)
     labels = deployment["spec"]["template"]["metadata"]["labels"]
-    assert only("Service")["spec"]["selector"] == labels
+    assert only("Service", server)["spec"]["selector"] == labels
+    assert next(values_under("readinessProbe", deployment))["httpGet"]["path"] == "/readyz?any=true"
+
+
+def test_two_servers_with_no_state_serve_what_the_job_has_trained():
+    deployment = only("Deployment", "inference")
+    served = flags_in(*next(values_under("args", deployment)))
+    trained = flags_in(only("RayJob")["spec"]["entrypoint"])
+    assert trained["checkpoint"].startswith("s3://")
+    assert served["weights"] == f"{trained['checkpoint']}/weights.safetensors"
+    assert list(served["specs"]) == [str(trained["spec"])]
+    head = only("RayCluster")["spec"]["headGroupSpec"]
+    assert next(values_under("secretRef", deployment)) == next(values_under("secretRef", head))
+    assert served["read_only"] and served["state_dir"] is None
+    assert not list(values_under("claimName", deployment))
+    assert deployment["spec"]["replicas"] == 2
+    assert deployment["spec"]["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
+    assert only("PodDisruptionBudget")["spec"]["selector"] == deployment["spec"]["selector"]
+
+
+def test_the_server_of_compose_may_read_what_a_job_has_trained():
+    api, head = COMPOSE["services"]["api"], COMPOSE["services"]["head"]
+    volume = head["volumes"][0].partition(":")[0]
+    assert f"{volume}:{api['environment']['HETERO_ALLOW_FOLDER']}:ro" in api["volumes"]
 
 
 def test_the_cluster_has_the_installed_ray():
@@ -103,18 +134,14 @@ def test_applying_every_manifest_neither_sets_nor_erases_a_token():
 @pytest.mark.parametrize(
     "line",
     [
-        only("RayJob")["spec"]["entrypoint"],
-        *next(values_under("args", only("Deployment"))),
+        *next(values_under("args", only("Deployment", "api"))),
         *COMPOSE["services"]["api"]["command"],
         shlex.join(["hetero", *json.loads(dict(instructions_for("cpu"))["CMD"])]),
     ],
-    ids=["job", "deployment", "compose", "image"],
+    ids=["deployment", "compose", "image"],
 )
 def test_commands_use_flags_that_exist(line):
-    name, *arguments = shlex.split(re.search(r"\bhetero ((?:train|serve) .*)", line)[1])
-    context = get_command(app).commands[name].make_context(name, arguments)
-    folder = context.params["checkpoint" if name == "train" else "state_dir"]
-    assert Path(folder).is_relative_to("/var/lib/hetero")  # where the volumes are
+    assert Path(flags_in(line)["state_dir"]).is_relative_to("/var/lib/hetero")  # the volume
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
