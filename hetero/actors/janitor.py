@@ -7,6 +7,7 @@ import contextlib
 import time
 
 import ray
+from ray import cloudpickle
 from ray.exceptions import ObjectLostError
 from ray.util.placement_group import PlacementGroup, placement_group_table, remove_placement_group
 
@@ -22,12 +23,14 @@ def remove_when_this_process_dies(group: PlacementGroup) -> None:
             max_restarts=-1,  # it may lose its node together with this process
             scheduling_strategy="DEFAULT",
         )
-        # An object is lost with the process that made it. In a list, Ray passes it unread.
-        janitor.remote(group, [ray.put(None)])
+        # An object is lost with the process that made it. As bytes, Ray passes it unread, and
+        # does not warn that a restart would need it.
+        janitor.remote(group, cloudpickle.dumps(ray.put(None)))
 
 
 class _Janitor:
-    def __init__(self, group: PlacementGroup, lifeline: list[ray.ObjectRef]) -> None:
+    def __init__(self, group: PlacementGroup, pickled: bytes) -> None:
+        lifeline = cloudpickle.loads(pickled)
         with contextlib.suppress(ObjectLostError):
             while placement_group_table(group).get("state", "REMOVED") != "REMOVED":
                 time.sleep(_LOOK_SECONDS)

@@ -86,7 +86,7 @@ def showing_rows(
 
     def status() -> _Status:
         done = job.done + job.skipped
-        rate = (done - job.resumed_from) / (time.monotonic() - started)
+        rate = (done - job.resumed_from) / (time.monotonic() - job.began)
         skipped = f"  {job.skipped:,} skipped" if job.skipped else ""
         text = f"{done:,}/{job.total:,} rows{skipped}  {rate:,.1f} rows/s"
         return _Status(done, f"{text}  {_time_left(job.total - done, rate)}", not next(batches))

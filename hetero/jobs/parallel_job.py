@@ -96,7 +96,7 @@ class ParallelJob(Job):
                             remove_folder(self.output.work_folder)
 
     def compute(self, after_batch: Callable[[], None]) -> None:
-        self._runners.prepare("start", self._check, reserves=True)
+        self._runners.prepare("start", self._admit, reserves=True)
         stored = [survey.stored if self.resumed_from else 0 for survey in self._surveys]
         self._progress = {number: (count, 0) for number, count in enumerate(stored)}
         tasks = [task for task in self._tasks() if self._surveys[task.number].total]
@@ -137,6 +137,7 @@ class ParallelJob(Job):
         runner = ShareRunner(self._spec, self._options, dataset, *folders, stamps, start)
         self._runners.open(runner, len(self.shares))
         self._runners.prepare("check_paths", lambda _: None)
+        self._runners.prepare("import_modules", lambda _: None)
 
     def _survey(self) -> None:
         tasks = [Task(number, share, self._shared.rows) for number, share in enumerate(self.shares)]

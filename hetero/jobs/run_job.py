@@ -6,6 +6,7 @@ written out in order, beside the kept columns.
 
 import contextlib
 import hashlib
+import time
 import zlib
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -166,6 +167,7 @@ class Job:
             if name in spec.outputs:
                 raise SpecError(f"'{name}' is both a kept column and an output; rename the module")
         self.resumed_from = self.done = self.skipped = 0
+        self.began = 0.0  # when its first pipeline was ready, by `time.monotonic`
 
     def summary(self) -> dict[str, int]:
         return {"rows": self.done, "skipped": self.skipped, "resumed_from": self.resumed_from}
@@ -178,6 +180,11 @@ class Job:
         if not count:
             raise InputError(f"{self._options.data}: there are no rows; add the data")
         self.total, self._data_digest = count, data_digest
+
+    def _admit(self, identity: Identity) -> None:
+        """That of a pipeline which is about to compute."""
+        self._check(identity)
+        self.began = self.began or time.monotonic()
 
     def _stop_at(self, bad_row: UserError) -> NoReturn:
         self._ledger.note({_FAILED: "yes"})
@@ -243,7 +250,7 @@ class RunJob(Job):
             yield self._store
 
     def compute(self, pipeline: Pipeline, after_batch: Callable[[], None]) -> None:
-        self._check(identity_of_job(self._spec, pipeline))
+        self._admit(identity_of_job(self._spec, pipeline))
         runner = BatchRunner(pipeline, self._options.batch_size)
         for result in self._rows.compute(runner, self._store):
             if not isinstance(result, BadRow):

@@ -25,6 +25,7 @@ from hetero.jobs.row_store import RowStore, Stored, open_row_store
 from hetero.jobs.run_batches import BadRow, BatchRunner
 from hetero.jobs.run_job import ROW_STORE, JobOptions, Rows, error_lines, identity_of_job
 from hetero.jobs.shared_folder import SharedRows, make_folder, owner_of
+from hetero.modules import Blueprint
 from hetero.pipeline.identity import Identity
 from hetero.pipeline.pipeline import Pipeline
 from hetero.scratch import scratch_folder
@@ -92,6 +93,10 @@ class ShareRunner:
             raise _unseen(self.options.output.location, "cannot see")
         for table in self.dataset.tables:
             table.stamp_anew()
+
+    def import_modules(self) -> None:
+        """Now, since the pipelines of one node start in turn."""
+        Blueprint(self.spec).check()
 
     def survey(self, task: Task) -> Survey:
         rows = Rows(self.spec, self.options, self.dataset.only(task.share))
