@@ -47,6 +47,7 @@ class App:
             status = response.status_code
             response.raw_headers.append((ID_HEADER, request.id.encode()))
             await response(scope, receive, send)
+            status = response.status_code  # a stream may have ended with an error
         finally:
             request.release_all()
             self._recorder.add(request, status)

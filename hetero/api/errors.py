@@ -73,7 +73,6 @@ def error_body(
 
 
 def reply_to_error(error: Exception, request: Request) -> Response:
-    """It also logs what the operator should see."""
     method, path = request.method, request.path
     if isinstance(error, ClientDisconnect):
         return Response(status_code=CLIENT_LEFT)
@@ -83,6 +82,13 @@ def reply_to_error(error: Exception, request: Request) -> Response:
         return json_reply(
             error_body(path, error.status_code, message, code), error.status_code, error.headers
         )
+    status, body = explain(error, request)
+    return json_reply(body, status, _HEADERS_BY_STATUS.get(status))
+
+
+def explain(error: Exception, request: Request) -> tuple[int, dict[str, Any]]:
+    """Its status and its body. It also logs what the operator should see."""
+    method, path = request.method, request.path
     if not isinstance(error, HeteroError):
         logger.error("%s %s failed", method, path, exc_info=error)
         error = HeteroError(f"the server failed with {type(error).__name__}; its log has the cause")
@@ -91,5 +97,4 @@ def reply_to_error(error: Exception, request: Request) -> Response:
     elif error.notes:  # the operator's to see, and not the client's
         logger.warning("%s %s failed: %s\n%s", method, path, error, "\n".join(error.notes))
     status = status_on(path, status_of(error))
-    body = error_body(path, status, str(error), error.code, error.field)
-    return json_reply(body, status, _HEADERS_BY_STATUS.get(status))
+    return status, error_body(path, status, str(error), error.code, error.field)

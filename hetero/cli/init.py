@@ -112,7 +112,7 @@ class SpecWriter:
             module["quantize"] = self.flags.quantize
 
     def _fits(self, spec: dict[str, Any], limits: dict[str, str]) -> bool:
-        """Whether all the model's weights have room on one GPU."""
+        """Whether the model's weights and cache have room on one GPU."""
         from hetero.modules import Blueprint
         from hetero.modules.analysis.footprints import estimate_footprints
         from hetero.scheduler.capacities import capacities
@@ -124,7 +124,7 @@ class SpecWriter:
         if room == math.inf:
             return True
         footprints = estimate_footprints(Blueprint(loaded)).modules.values()
-        self._taken_bytes += sum(footprint.weight_bytes for footprint in footprints)
+        self._taken_bytes += sum(footprint.lasting_bytes for footprint in footprints)
         return self._taken_bytes <= room
 
 

@@ -263,6 +263,7 @@ class Pipeline(OnWorkers):
         since: float,
         on_end: Ending,
         extras: Extras,
+        on_pieces: Callable[[list[Any]], None] | None = None,
     ) -> Callable[[], None]:
         """`submit` for the server's event loop, which calls `on_end`. Gives what withdraws it.
 
@@ -271,6 +272,8 @@ class Pipeline(OnWorkers):
         if self.in_stated_types.lowered:
             on_end = partial(self._end_in_stated_types, on_end)
         run = self._inference.run_for(inputs, outputs, Deadline(self._timeout, since), extras)
+        if on_pieces is not None:  # parts of the batch would number their rows anew
+            run.on_pieces, run.in_parts = on_pieces, None
         self.driver.on_loop.submit(run, on_end)
         return partial(self.driver.on_loop.withdraw, run)
 

@@ -7,7 +7,11 @@ from importlib.util import find_spec
 
 from hetero.errors import PlacementError
 from hetero.modules import Blueprint
-from hetero.modules.analysis.footprints import check_quantizing, estimate_footprints
+from hetero.modules.analysis.footprints import (
+    check_quantizing,
+    estimate_footprints,
+    plan_generation,
+)
 from hetero.modules.rows.notes import notes_from_spec
 from hetero.modules.training.metrics import resolve_metric
 from hetero.pipeline.device_maps import check_device_maps
@@ -75,7 +79,8 @@ class Planner:
 
     def schedule(self, resources: Resources) -> Plan:
         choices = self._placed.choices if self._placed else ()
-        return replace(self._within_memory(resources), choices=choices)
+        planned, (caches, notes) = self._within_memory(resources), plan_generation(self.spec)
+        return replace(planned, choices=choices, caches=caches, notes=planned.notes + notes)
 
     def checked_blueprint(self) -> Blueprint:
         blueprint = Blueprint(self.spec, self._blueprint.modules)

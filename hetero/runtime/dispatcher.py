@@ -10,7 +10,7 @@ from hetero.errors import GpuMemoryError, HeteroError, ModuleError, WorkerLostEr
 from hetero.runtime.runs import BackwardRun, Deadline, Ending, ForwardRun, Outgoing, Route, Run
 from hetero.runtime.worker_group import WorkerGroup
 from hetero.scheduler import Plan
-from hetero.transport.messages import Backward, Failure, Forward
+from hetero.transport.messages import Backward, Failure, Forward, Pieces, id_of
 from hetero.transport.transport import Message
 from hetero.worker.stages.wiring import Addresses
 from hetero.worker.worker import Worker
@@ -113,10 +113,9 @@ class Dispatcher:
             run = self._running.get(header.id)
             if run is not None:
                 self._fail(run, header.error())
-        elif isinstance(header, (Forward, Backward)):
+        elif isinstance(header, (Forward, Backward, Pieces)):
             with self._lock:
-                run_id = header.meta.run if isinstance(header, Forward) else header.run
-                run = self._running.get(run_id)
+                run = self._running.get(id_of(header))
                 if run is None or not run.accept(header, payload):
                     return
                 self._remove(run)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hetero.errors import DeadlineError, GpuMemoryError
 from hetero.scheduler.plan import CALLER
-from hetero.transport.messages import Backward, Forward, RunMeta
+from hetero.transport.messages import Backward, Forward, Pieces, RunMeta
 from hetero.transport.values import FlatValue, pack
 from hetero.worker.compile_time import CompileTime
 from hetero.worker.stages.wiring import StageWiring
@@ -55,6 +55,9 @@ class Deadline:
                 return False
         return True
 
+    def renew(self) -> None:
+        self._since = time.monotonic()
+
     def missed(self, doing: str) -> DeadlineError:
         return DeadlineError(
             f"the deadline of {self.seconds:g} s passed while {doing}; retry, or allow more time"
@@ -69,6 +72,7 @@ class Run:
     is_exclusive = False  # it was started by whoever paused the others
     on_end: Ending | None = None
     in_parts: Callable[[GpuMemoryError], Any] | None = None  # a blocking way to the same result
+    on_pieces: Callable[[list[Any]], None] | None = None  # on any thread; it must not block
     size = 0  # bytes that it sends
     id = -1
     losses_before = 0  # how many workers had been lost when it started
@@ -81,6 +85,7 @@ class Run:
         # By micro-batch and stage.
         self.values: dict[tuple[int, int], FlatValue] = {}
         self.gradients: dict[tuple[int, int], FlatValue] = {}
+        self.awaits_pieces = False
 
     def begin(self, new_id: int, route: Route) -> Iterator[Outgoing]:
         """Start afresh. The messages are made as they are taken, outside the dispatcher's lock."""
@@ -89,17 +94,22 @@ class Run:
     def finish(self) -> Any:
         raise NotImplementedError
 
-    def accept(self, header: Forward | Backward, payload: FlatValue) -> bool:
-        """True if this was the last answer."""
+    def accept(self, header: Forward | Backward | Pieces, payload: FlatValue) -> bool:
+        """True if this was the last answer. With pieces, the deadline is for the next of them."""
         if isinstance(header, Forward):
             self.values[header.meta.micro_batch, header.source] = payload
-        else:
+        elif isinstance(header, Backward):
             self.gradients[header.micro_batch, header.source] = payload
-        return len(self.values) + len(self.gradients) == self.awaited
+        elif self.on_pieces is not None:
+            self.awaits_pieces = not header.is_last
+            self.deadline.renew()
+            self.on_pieces(header.pieces)
+        return len(self.values) + len(self.gradients) == self.awaited and not self.awaits_pieces
 
     def let_go(self) -> None:
         """Drop every tensor, and the waiter, since a run that has ended may be kept for long."""
         self.values, self.gradients, self.on_end, self.in_parts = {}, {}, None, None
+        self.on_pieces = None
 
 
 class ForwardRun(Run):
@@ -119,7 +129,7 @@ class ForwardRun(Run):
     def begin(self, new_id: int, route: Route) -> Iterator[Outgoing]:
         # Training moves buffers, such as running means, so it keeps to the first replicas.
         self.id, self.route = new_id, route if self.meta.randomness is None else ()
-        self.values, self.gradients = {}, {}
+        self.values, self.gradients, self.awaits_pieces = {}, {}, self.on_pieces is not None
         return forward_messages(replace(self.meta, run=new_id, route=self.route), self.sent)
 
     def finish(self) -> Any:

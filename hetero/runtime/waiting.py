@@ -120,10 +120,12 @@ class LoopWaiter:
         self._watched: int | None = None
 
     def submit(self, run: Run, on_end: Ending) -> None:
-        """`on_end` is called on the loop, and never before this returns."""
+        """`on_end` and any `on_pieces` are called on the loop, and never before this returns."""
         if not self._endings:
             self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
-        self._dispatcher.submit(run, partial(self._end_soon, run))
+        if run.on_pieces is not None:
+            run.on_pieces = partial(self._call_soon, run.on_pieces)
+        self._dispatcher.submit(run, partial(self._call_soon, self._end, run))
         self._endings[run] = on_end
         if self._watched is None and self._workers.inbox.borrow():
             self._start_reading()
@@ -136,12 +138,12 @@ class LoopWaiter:
         self._workers.inbox.remove_waiter(run)
         self._dispatcher.withdraw(run)
 
-    def _end_soon(self, run: Run, result: Any, error: BaseException | None) -> None:
+    def _call_soon(self, function: Callable[..., None], *arguments: Any) -> None:
         if threading.get_ident() == self._thread:
-            self._loop.call_soon(self._end, run, result, error)
+            self._loop.call_soon(function, *arguments)
         else:
             with suppress(RuntimeError):  # the loop is closed, so nobody waits
-                self._loop.call_soon_threadsafe(self._end, run, result, error)
+                self._loop.call_soon_threadsafe(function, *arguments)
 
     def _end(self, run: Run, result: Any, error: BaseException | None) -> None:
         self._workers.inbox.remove_waiter(run)

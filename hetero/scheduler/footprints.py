@@ -24,6 +24,7 @@ class Footprint:
     gpu_seconds: float = 0.0
     is_known: bool = True  # whether its weights could be counted
     needs_cpu: str | None = None  # the reason
+    cache_bytes: int = 0  # for generation
     # Only with a `device_map`:
     submodule_bytes: Mapping[str, int] = field(default_factory=dict)  # without their children
     pieces: Sequence[Piece] = ()
@@ -31,7 +32,7 @@ class Footprint:
     @property
     def lasting_bytes(self) -> int:
         """What it holds, whatever the batch."""
-        return self.weight_bytes + self.training_bytes
+        return self.weight_bytes + self.training_bytes + self.cache_bytes
 
     def divided(self, places: Mapping[str, str]) -> Counter[Whereabouts]:
         """Its lasting bytes, by where this device map has them."""

@@ -72,7 +72,7 @@ class Replica:
 
 @dataclass(frozen=True)
 class Memory:
-    """The bytes of one replica's weights, with gradients and optimizer state if the spec trains."""
+    """The bytes of one replica's weights and cache, with gradients and optimizer state if any."""
 
     gpu: int
     host: int
@@ -137,6 +137,15 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class Cache:
+    """What an hf.Generate that batches continuously keeps of its sequences, on each replica."""
+
+    module: str
+    tokens: int
+    bytes: int
+
+
+@dataclass(frozen=True)
 class Plan:
     """Stages are in order of depth, so that every crossing leads to a later one."""
 
@@ -147,6 +156,7 @@ class Plan:
     bundles: tuple[Bundle, ...]
     notes: tuple[str, ...] = ()  # such as on rows that cannot be joined or cut
     choices: tuple[Choice, ...] = ()
+    caches: tuple[Cache, ...] = ()
 
     def called_by(self, stage: Stage) -> list[Worker]:
         """The workers that hold parts of the stage's modules."""
@@ -202,6 +212,7 @@ def to_table(plan: Plan) -> str:
         ),
         _parts_table(plan),
         _memory_table(plan),
+        _caches_table(plan),
         choices_table(plan.choices),
         columns(
             ["Crossing", "From", "To", "Link", "Cast"],
@@ -237,6 +248,14 @@ def _memory_table(plan: Plan) -> str:
         if worker.memory
     ]
     return columns(["Memory of", "On its GPU", "On the host"], rows) if rows else ""
+
+
+def _caches_table(plan: Plan) -> str:
+    rows = [
+        [cache.module, "continuous", f"{cache.tokens:,} tokens ({in_bytes(cache.bytes)})"]
+        for cache in plan.caches
+    ]
+    return columns(["Generates", "Batching", "Cache"], rows) if rows else ""
 
 
 def _gpu_labels(plan: Plan) -> dict[int, str]:

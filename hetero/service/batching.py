@@ -11,6 +11,7 @@ from typing import Any
 from hetero.data.batches import join_rows, split_rows
 from hetero.data.padding import guess_lengths
 from hetero.errors import DeadlineError, UnavailableError
+from hetero.modules.hf.answers import Piece
 from hetero.pipeline.running.inference import NO_EXTRAS, Extras
 from hetero.runtime.runs import Deadline, Ending
 from hetero.service.merging import MergeValidator
@@ -84,10 +85,11 @@ class Batcher:
         signature: RequestSignature,
         started: float,
         extras: Extras = NO_EXTRAS,
+        on_piece: Callable[[Piece], None] | None = None,
     ) -> Values:
         """The outputs for a validated request. If this is cancelled, so is the request."""
         answer = asyncio.get_running_loop().create_future()
-        request = Inference(answer, started, inputs, signature, extras=extras)
+        request = Inference(answer, started, inputs, signature, extras=extras, on_piece=on_piece)
         try:
             self._add(request)
             return await request.answer
@@ -237,6 +239,7 @@ class Batcher:
         batch.timers = [
             loop.call_later(request.started + self._deadline - now, self._expire, request)
             for request in batch.requests[:-1]
+            if request.on_piece is None  # its deadline is for each token
         ]
 
     def _expire(self, request: Inference) -> None:

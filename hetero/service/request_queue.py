@@ -2,12 +2,14 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
 
 from hetero.data.padding import MeasuredBudget, count_within
+from hetero.modules.hf.answers import Piece
 from hetero.pipeline.running.inference import NO_EXTRAS, Extras
 from hetero.service.signatures import RequestSignature, Values
 
@@ -24,6 +26,16 @@ class Inference(Struct, eq=False):
     length: int = 0  # of its longest row, in tokens
     batch: Any = None  # the batcher's, once it runs
     extras: Extras = NO_EXTRAS
+    on_piece: Callable[[Piece], None] | None = None  # for its rows, as they are generated
+
+
+def hand_out(requests: list[Inference], pieces: list[Any]) -> None:
+    """The pieces of a batch's rows, each to its request and by that one's numbers."""
+    owners = [(request, row) for request in requests for row in range(request.signature.rows)]
+    for piece in map(Piece._make, pieces):
+        request, row = owners[piece.row] if requests[1:] else (requests[0], piece.row)
+        if request.on_piece is not None and not request.answer.done():
+            request.on_piece(piece._replace(row=row))
 
 
 class RequestQueue:

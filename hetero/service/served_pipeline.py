@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -18,13 +18,14 @@ from hetero.errors import (
     UnavailableError,
     UserError,
 )
+from hetero.modules.hf.answers import Piece
 from hetero.pipeline.pipeline import Pipeline
 from hetero.pipeline.running.inference import NO_EXTRAS, Extras
 from hetero.pipeline.running.warm_up import warm_up, warm_up_while_paused
 from hetero.runtime.runs import Deadline, Ending
 from hetero.runtime.statistics import Statistics
 from hetero.service.batching import Batcher
-from hetero.service.request_queue import Inference
+from hetero.service.request_queue import Inference, hand_out
 from hetero.service.settings import Settings
 from hetero.service.signatures import SignatureCache, Values
 from hetero.service.state import Record
@@ -139,6 +140,17 @@ class ServedPipeline:
         finally:
             self._dismiss()
 
+    def start_admitted(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        """`admitted` for a task of its own, which gives its place up as soon as it is done."""
+        try:
+            self._admit()
+        except QueueFullError:
+            work.close()
+            raise
+        task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self._dismiss())
+        return task
+
     async def infer(
         self, inputs: Values, outputs: Sequence[str] | None, timeout: float | None = None
     ) -> Values:
@@ -158,6 +170,7 @@ class ServedPipeline:
         outputs: Sequence[str] | None,
         started: float,
         extras: Extras = NO_EXTRAS,
+        on_piece: Callable[[Piece], None] | None = None,
     ) -> Values:
         """The one way to the batcher. The deadline counts from `started`, by `time.monotonic()`.
 
@@ -169,7 +182,7 @@ class ServedPipeline:
                 inputs, signature = await self._signatures.validate(inputs, outputs)
             if extras is not NO_EXTRAS and signature.merge_key is not None:
                 signature = replace(signature, merge_key=(signature.merge_key, extras))
-            return await self._batcher.run(inputs, signature, started, extras)
+            return await self._batcher.run(inputs, signature, started, extras, on_piece)
         except BaseException:
             self.usage.record_failure(time.monotonic() - started)
             raise
@@ -271,8 +284,9 @@ class ServedPipeline:
 
     def _execute(self, inputs: Values, newest: Inference, on_end: Ending) -> Callable[[], None]:
         assert self.pipeline is not None
+        on_pieces = partial(hand_out, newest.batch.requests) if newest.on_piece else None
         return self.pipeline.submit_on_loop(
-            inputs, newest.signature.outputs, newest.started, on_end, newest.extras
+            inputs, newest.signature.outputs, newest.started, on_end, newest.extras, on_pieces
         )
 
     def _count_run(self, rows: int, requests: int, seconds: float, *times: float) -> None:

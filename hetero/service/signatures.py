@@ -52,12 +52,14 @@ class SignatureCache:
 
         Raises for wrong inputs. A new shape is traced through the modules, in a thread.
         """
-        wanted = self._pipeline.requests.wanted(outputs)
+        spec, wanted = self._pipeline.spec, self._pipeline.requests.wanted(outputs)
         inputs = self._pipeline.requests.inputs_for(wanted, inputs)
         size = await self.check_size(inputs)
         rows = common_rows(inputs)
         signature = RequestSignature(wanted, rows or 1, size, None)
-        if rows and self._pipeline.spec.batching:
+        # A model that batches continuously merges rows itself, and lets each leave when it ends.
+        caches = {cache.module for cache in self._pipeline.driver.plan.caches}
+        if rows and spec.batching and caches.isdisjoint(spec.needed(wanted)):
             signature = await self._with_merge_key(signature, inputs)
         _remember(self._signatures, _key(inputs, outputs), signature)
         return inputs, signature

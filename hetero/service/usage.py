@@ -1,10 +1,13 @@
 """What a served pipeline has done, for metrics and statistics."""
 
+import math
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from hetero.transport.meter import RecentValues
+
+FIRST_TOKEN_BOUNDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, math.inf)
 
 
 @dataclass
@@ -39,6 +42,21 @@ class Usage:
     queue_seconds: float = 0.0
     phases_of_requests: Phases = field(default_factory=Phases)
     phases_by_rows: defaultdict[int, Phases] = field(default_factory=lambda: defaultdict(Phases))
+    prompt_tokens: int = 0  # from here on, of the chat routes
+    generated_tokens: int = 0
+    recent_tokens: RecentValues = field(default_factory=RecentValues)
+    first_tokens: Counter[float] = field(default_factory=Counter)  # by the bound of their seconds
+    first_token_seconds: float = 0.0
+    recent_first_tokens: RecentValues = field(default_factory=RecentValues)
+
+    def record_tokens(self, count: int) -> None:
+        self.generated_tokens += count
+        self.recent_tokens.add(count)
+
+    def record_first_token(self, seconds: float) -> None:
+        self.first_tokens[next(bound for bound in FIRST_TOKEN_BOUNDS if seconds <= bound)] += 1
+        self.first_token_seconds += seconds
+        self.recent_first_tokens.add(seconds)
 
     def record_run(self, rows: int, requests: int, seconds: float, *times: float) -> None:
         """Count a run that succeeded. `seconds` is the sum of its requests' latencies.

@@ -1,6 +1,7 @@
 """The headers of the messages that workers and their caller exchange."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec import Struct
 
@@ -27,6 +28,7 @@ class RunMeta(Struct, array_like=True, gc=False):
     first_row: int = 0  # of this micro-batch, in the whole batch
     loss_scale: float = 1.0  # a factor on every gradient
     measures: bool = False  # each worker ends its part by sending its gradients' squares
+    keywords: bytes = b""  # a request's own: in MessagePack, a map for each module by its name
 
     @property
     def is_inference(self) -> bool:
@@ -114,7 +116,15 @@ class StateChanged(Struct, tag=7, array_like=True, gc=False):
     address: str
 
 
-Header = Forward | Backward | Release | Call | Reply | Failure | PeerLost | StateChanged
+class Pieces(Struct, tag=8, array_like=True, gc=False):
+    """Tells the caller of a run what has been generated since the last of these."""
+
+    id: int
+    pieces: list[Any]
+    is_last: bool
+
+
+Header = Forward | Backward | Release | Call | Reply | Failure | PeerLost | StateChanged | Pieces
 
 
 def id_of(header: Header) -> int:

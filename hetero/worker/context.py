@@ -34,6 +34,7 @@ class WorkerContext:
     overlap: Overlap = field(default_factory=Overlap)
     called_for: RunMeta | None = None  # the run, while it does a call from another worker's stage
     tell_of_compiling: Callable[[bool], None] = lambda is_compiling: None
+    check_in: Callable[[int], bool] = lambda run: False  # the worker's
     compiled_neighbours: int = 0  # if it has compiled modules: the node's actors that do
     held: dict[int, Any] = field(default_factory=dict)
     """Values kept for the caller, by handle, until it sends a `Release`.

@@ -1,8 +1,7 @@
 """torch's settings for precision and determinism, and autocast, as the caller has them.
 
 They travel with each run and each call of a split model, so a worker computes as the caller would
-at that moment, even within `torch.backends.cudnn.flags(...)`. A request's own settings for
-its modules travel with them.
+at that moment, even within `torch.backends.cudnn.flags(...)`.
 """
 
 import contextlib
@@ -72,15 +71,8 @@ _SETTINGS = (
 _encode = msgpack.Encoder().encode
 
 
-def current_settings(keywords: bytes = b"") -> bytes:
-    """`keywords` are one run's own for its modules: in MessagePack, a map for each by its name."""
-    return _encode([*_read(), keywords, _autocast()])
-
-
-@lru_cache(64)
-def keywords_in(settings: bytes) -> dict[str, dict[str, Any]]:
-    keywords = settings and msgpack.decode(settings)[-2]
-    return msgpack.decode(keywords) if keywords else {}
+def current_settings() -> bytes:
+    return _encode([*_read(), _autocast()])
 
 
 @lru_cache(64)
@@ -126,7 +118,7 @@ class TorchSettings:
 
     def follow(self, settings: bytes) -> None:
         if settings and settings != self._followed:
-            if (values := msgpack.decode(settings)[:-2]) != self._values:
+            if (values := msgpack.decode(settings)[:-1]) != self._values:
                 _write(values)
             self._followed, self._values = settings, values
 

@@ -46,6 +46,7 @@ class Worker:
         self._serving = True
         self._task_id = -1
         self.peers = Peers(context, self._answer_peer)
+        context.check_in = self._check_in
         self.add_part(context.weights)
         self.add_part(context.member)
         self.add_part(OptimizerShards(context))
@@ -130,6 +131,13 @@ class Worker:
             elif isinstance(header, Failure):  # in the place of a message that was lost
                 self._fail(header)
         return bool(messages)
+
+    def _check_in(self, run: int) -> bool:
+        """For a long task that makes progress, and so is not hung. True if its run is released."""
+        self._busy_since = time.monotonic()
+        while received := self.context.transport.receive(0):
+            self.peers.postponed += [item for item in received if not self.peers.take(item)]
+        return any(header == Release(run) for header, _ in self.peers.postponed)
 
     def _run_a_stage(self) -> None:
         if self.stages and (task := self.stages.next_task()):

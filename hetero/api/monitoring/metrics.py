@@ -12,6 +12,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from hetero.api.monitoring.logs import log_writer
 from hetero.api.monitoring.status import PipelineStats, collect_pipeline_stats
@@ -19,6 +20,7 @@ from hetero.api.openapi import TEXT
 from hetero.api.replies import Reply
 from hetero.api.request import Request
 from hetero.api.routing import Operation, Routes
+from hetero.service.usage import FIRST_TOKEN_BOUNDS
 
 BATCH_BOUNDS = tuple(2.0**power for power in range(13))
 
@@ -30,7 +32,7 @@ async def metrics(request: Request) -> Reply:
     """Requests, queues, batches, stages, links and workers, in Prometheus's text format."""
     pipelines = await collect_pipeline_stats(request.service)
     families = request.scope["app"].request_stats.collect()
-    for families_of in (_pipelines, _batches, _stages, _links, _workers):
+    for families_of in (_pipelines, _batches, _tokens, _stages, _links, _workers):
         families += families_of(pipelines)
     families.append(CounterMetricFamily("hetero_log_lines_lost", "Never written.", log_writer.lost))
     families += PROCESS_COLLECTOR.collect()
@@ -70,6 +72,23 @@ def _batches(pipelines: list[PipelineStats]) -> list[Metric]:
         buckets = zip([*map(str, BATCH_BOUNDS), "+Inf"], accumulate(counts), strict=True)
         sizes.add_metric([served.name], list(buckets), all_rows)
     return [sizes]
+
+
+def _tokens(pipelines: list[PipelineStats]) -> list[Metric]:
+    labels = ["pipeline"]
+    read = CounterMetricFamily("hetero_prompt_tokens", "Of chat requests.", labels=labels)
+    made = CounterMetricFamily("hetero_generated_tokens", "For chat requests.", labels=labels)
+    waits = HistogramMetricFamily(
+        "hetero_time_to_first_token_seconds", "From a chat request's headers.", labels=labels
+    )
+    for served in (served for served, _ in pipelines if served.spec.task == "chat"):
+        usage = served.usage
+        read.add_metric([served.name], usage.prompt_tokens)
+        made.add_metric([served.name], usage.generated_tokens)
+        counts = accumulate(usage.first_tokens[bound] for bound in FIRST_TOKEN_BOUNDS)
+        buckets = zip(map(floatToGoString, FIRST_TOKEN_BOUNDS), counts, strict=True)
+        waits.add_metric([served.name], list(buckets), usage.first_token_seconds)
+    return [read, made, waits]
 
 
 def _stages(pipelines: list[PipelineStats]) -> list[Metric]:

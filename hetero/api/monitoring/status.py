@@ -10,6 +10,7 @@ from hetero.scheduler import to_svg
 from hetero.scheduler.plan import CALLER, Plan
 from hetero.service.served_pipeline import ServedPipeline
 from hetero.service.service import Service
+from hetero.transport.meter import RECENT_SECONDS
 from hetero.transport.transport import CALLER_ADDRESS
 
 PipelineStats = tuple[ServedPipeline, Statistics | None]
@@ -35,6 +36,8 @@ class PipelineStatus:
     recent: RecentRequests
     plan: Plan | None
     statistics: Statistics | None
+    tokens_per_second: float | None = None  # only with `task: chat`
+    first_token_seconds: float | None = None
 
     def timings(self) -> dict[int, float]:
         """For each stage that has run lately, the mean seconds of those calls."""
@@ -67,6 +70,7 @@ class PipelineStatus:
 
 def status_of_pipeline(stats: PipelineStats, request_stats: RequestStats) -> PipelineStatus:
     served, statistics = stats
+    tokens_per_second = served.usage.recent_tokens.tally().total / RECENT_SECONDS
     return PipelineStatus(
         name=served.name,
         state=served.state,
@@ -77,6 +81,8 @@ def status_of_pipeline(stats: PipelineStats, request_stats: RequestStats) -> Pip
         recent=request_stats.recent(served.name),
         plan=None if served.pipeline is None else served.pipeline.plan,
         statistics=statistics,
+        tokens_per_second=tokens_per_second if served.spec.task == "chat" else None,
+        first_token_seconds=served.usage.recent_first_tokens.tally().mean,
     )
 
 

@@ -6,6 +6,8 @@ that pipeline's `admitted`. `Extras` carry a request's own settings to the modul
 `hetero.api.dialects` knows, whatever it raises reaches the client in OpenAI's form.
 """
 
-from hetero.api.standard import embeddings, models, rerank, transcription
+from hetero.api.standard import chat, embeddings, models, rerank, transcription
 
-routes = [*embeddings.routes, *rerank.routes, *transcription.routes, *models.routes]
+routes = [
+    route for file in (embeddings, chat, rerank, transcription, models) for route in file.routes
+]

@@ -19,10 +19,13 @@ from hetero.modules.construction.building import construct
 from hetero.modules.construction.casting import cast_module
 from hetero.modules.construction.catalogue import is_pretrained, resolve
 from hetero.modules.construction.partial import build_hollow
+from hetero.modules.hf.generation import check_arguments
+from hetero.modules.hf.generation_plans import Batching, choose_batching
 from hetero.modules.hf.lora import is_of_adapters
 from hetero.modules.hf.model import empty_model
 from hetero.modules.int8.layers import quantized
 from hetero.scheduler.footprints import Footprint, Footprints
+from hetero.scheduler.plan import Cache
 from hetero.spec import BatchingSpec, ModuleSpec, PipelineSpec, WorkerSpec
 from hetero.spec.fields import AUTO
 
@@ -56,6 +59,8 @@ def estimate_footprints(blueprint: Blueprint) -> Footprints:
             copies = _copies(module, spec) if name in trained else None
             results = tensors_in(trace.value(name))
             footprint = _footprint(module, built[name], weights[name], copies, results, rows)
+            if module.type == "hf.Generate" and (batching := _batching(module, spec)):
+                footprint = replace(footprint, cache_bytes=batching.cache_bytes)
         footprints[name] = replace(footprint, needs_cpu=_why_on_cpu(module, lists))
 
     value_bytes = {
@@ -66,6 +71,33 @@ def estimate_footprints(blueprint: Blueprint) -> Footprints:
     }
     shared = sizes.sharing_pairs({name: module.parameters() for name, module in built.items()})
     return Footprints(footprints, value_bytes, rows, shared)
+
+
+def plan_generation(spec: PipelineSpec) -> tuple[tuple[Cache, ...], tuple[str, ...]]:
+    """The cache of each hf.Generate that batches continuously, and a note on each other one."""
+    caches, notes = [], []
+    for module in (module for module in spec.modules if module.type == "hf.Generate"):
+        if (batching := _batching(module, spec)) is None:
+            continue
+        if batching.why_plain:
+            notes.append(
+                f"module '{module.name}' is batched in the plain way, not continuously, "
+                f"since {batching.why_plain}"
+            )
+        else:
+            caches.append(Cache(module.name, batching.cache_tokens, batching.cache_bytes))
+    return tuple(caches), tuple(notes)
+
+
+def _batching(module: ModuleSpec, spec: PipelineSpec) -> Batching | None:
+    try:
+        check_arguments(module.args)
+    except SpecError as error:
+        raise SpecError.at(f"modules.{module.name}.args", str(error)) from None
+    try:
+        return choose_batching(module, spec)
+    except SpecError:  # only its worker's node may have its files
+        return None
 
 
 def check_quantizing(blueprint: Blueprint) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 from datetime import datetime
+from functools import partial
 from itertools import takewhile
 from operator import eq
 from typing import Any
@@ -58,7 +59,8 @@ class Chat(nn.Module):
         added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
         self._end_token = re.compile(rf"\s*(?:{'|'.join(map(re.escape, added)) or '(?!)'})|")
 
-    def forward(self, messages: list[Conversation]) -> dict[str, Tensor]:
+    def forward(self, messages: list[Conversation], *, request: Any = None) -> dict[str, Tensor]:
+        """A `request` to the chat routes has the keywords of `_prompt`."""
         if not (isinstance(messages, list) and messages and all(map(_is_conversation, messages))):
             raise ModuleError(
                 "hf.Chat takes a list of at least one conversation; feed it an input whose dtype "
@@ -67,7 +69,9 @@ class Chat(nn.Module):
         rows = []
         for number, conversation in enumerate(messages):
             try:
-                rows.append(self._encode(conversation))
+                rows.append(
+                    self._prompt(conversation, **request) if request else self._encode(conversation)
+                )
             except ModuleError as error:
                 label = f"the conversation in row {number}" if messages[1:] else "the conversation"
                 raise ModuleError(f"{label} {error}") from None
@@ -75,6 +79,26 @@ class Chat(nn.Module):
         return {
             key: pad_sequence([row[key] for row in rows], True, fillers[key]) for key in rows[0]
         }
+
+    def _prompt(
+        self, messages: Conversation, tools: Any = None, is_plain_text: bool = False
+    ) -> dict[str, Tensor]:
+        """Whoever spoke last, the assistant's turn follows. Plain text gets no template."""
+        template = self.tokenizer.get_chat_template(tools=tools or None)
+        if tools and "tools" not in template:
+            raise ModuleError("has tools, which the model's chat template cannot show; drop them")
+        render = partial(self._render, template, messages, prompts=True, tools=tools or None)
+        text = messages[0]["content"] if is_plain_text else render()
+        if len(text) > self._limit * _MOST_CHARACTERS_A_TOKEN:
+            raise self._too_long(f"{len(text):,} characters")
+        if is_plain_text:
+            tokens = self.tokenizer(text, verbose=False)["input_ids"]
+        else:
+            tokens = render(tokenize=True)
+        if len(tokens) > self._limit:
+            raise self._too_long(f"{len(tokens):,} tokens")
+        ids = torch.tensor(tokens, dtype=torch.long)
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
     def _encode(self, messages: Conversation) -> dict[str, Tensor]:
         day = messages[0].get(DATE)
@@ -150,12 +174,18 @@ class Chat(nn.Module):
         return start, len(text) - len(after)
 
     def _render(
-        self, template: str, messages: Conversation, prompts: bool = False, tokenize: bool = False
+        self,
+        template: str,
+        messages: Conversation,
+        prompts: bool = False,
+        tokenize: bool = False,
+        tools: Any = None,
     ) -> Any:
         """Only transformers runs a template, which it does in a sandbox."""
         try:
             return self.tokenizer.apply_chat_template(
                 messages,
+                tools=tools,
                 chat_template=template,
                 add_generation_prompt=prompts or messages[-1]["role"] != "assistant",
                 tokenize=tokenize,

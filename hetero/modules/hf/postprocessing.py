@@ -1,6 +1,6 @@
 """`hf.Pool`, `hf.Decode` and `hf.Labels`: from a model's tensors to what a user wants."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from hetero.adapters import ragged
 from hetero.errors import ModuleError, SpecError, suggest
+from hetero.modules.hf.answers import before_stop
 from hetero.modules.hf.loading import configuration, load_tokenizer
 from hetero.modules.hf.padding import IGNORED
 
@@ -89,8 +90,8 @@ class Decode(nn.Module):
         super().__init__()
         self.tokenizer = load_tokenizer(name, revision)
 
-    def forward(self, tokens: Any) -> list[str]:
-        """A CTC model's result may stand for its likeliest tokens."""
+    def forward(self, tokens: Any, *, stop: Sequence[str] = ()) -> list[str]:
+        """A CTC model's result may stand for its likeliest tokens. `stop` is a request's."""
         is_ctc = type(self.tokenizer).__name__.endswith("CTCTokenizer")
         if is_ctc and isinstance(tokens, Mapping) and "logits" in tokens:
             return [self.tokenizer.decode(row.argmax(-1)) for row in tokens["logits"].unbind()]
@@ -101,7 +102,7 @@ class Decode(nn.Module):
         # CTC's padding token is what tells a doubled letter from a long one.
         options["skip_special_tokens"] = not is_ctc
         rows = (row[row != IGNORED].tolist() for row in tokens.cpu().unbind())
-        return [self.tokenizer.decode(row, **options) for row in rows]
+        return [before_stop(self.tokenizer.decode(row, **options), stop) for row in rows]
 
 
 class Labels(nn.Module):

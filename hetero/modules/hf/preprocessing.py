@@ -91,9 +91,11 @@ class Tokenizer(nn.Module):
         if self.max_length is None and tokens["input_ids"].shape[1] > self.limit:
             what = "text" if text_pair is None else "pair of texts"
             row = int(tokens["attention_mask"].sum(1).argmax())
+            whole = self.tokenizer(*(texts[row] for texts in columns), verbose=False)["input_ids"]
             raise ModuleError(
                 f"{f'{what} {row}' if text[1:] else f'the {what}'} has more than the model's "
-                f"{self.limit:,} tokens; shorten it, or give a max_length to cut it at"
+                f"{self.limit:,} tokens ({len(whole):,}); shorten it, or give a max_length to cut "
+                "it at"
             )
         return tokens
 

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from hetero.errors import ModuleError, SpecError
 from hetero.modules.hf.chat import Chat
 from hetero.modules.hf.checkpoints import listed, without_optional
+from hetero.modules.hf.continuous import Engine
 from hetero.modules.hf.generation import Generate
+from hetero.modules.hf.generation_plans import choose_batching
 from hetero.modules.hf.losses import Padding
 from hetero.modules.hf.model import PROBLEM_TYPES, Model
 from hetero.modules.hf.padding import TOKENIZERS
@@ -64,6 +66,8 @@ def fit_to_spec(built: nn.Module, module: ModuleSpec, spec: PipelineSpec) -> nn.
             check_adapters_fit(module, built.adapters.peft.active_peft_config.target_parameters)
         if not isinstance(built, Generate):
             _tell_of_padding(built, module, spec)
+        elif tokens := choose_batching(module, spec).cache_tokens:
+            built.engine = Engine(built.model, tokens)
     return built
 
 

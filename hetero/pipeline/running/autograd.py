@@ -14,7 +14,7 @@ from hetero.runtime.derived_results import separated
 from hetero.runtime.driver import Driver
 from hetero.runtime.runs import BackwardRun, Deadline, ForwardRun, Outgoing, Route, outputs_of
 from hetero.spec import PipelineSpec, source_of
-from hetero.transport.messages import Backward, Forward
+from hetero.transport.messages import Backward, Forward, Pieces
 from hetero.transport.values import FlatValue
 from hetero.worker.state.weights import is_plain
 
@@ -26,7 +26,7 @@ class RecordedRun(ForwardRun):
         self.derived: dict[int, dict[int, list[int]]] = {}  # by stage, as its header has it
         return super().begin(new_id, route)
 
-    def accept(self, header: Forward | Backward, payload: FlatValue) -> bool:
+    def accept(self, header: Forward | Backward | Pieces, payload: FlatValue) -> bool:
         if isinstance(header, Forward):
             self.derived[header.source] = header.derived or {}
         return super().accept(header, payload)

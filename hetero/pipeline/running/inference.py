@@ -17,7 +17,6 @@ from hetero.runtime.driver import Driver
 from hetero.runtime.runs import Deadline, ForwardRun
 from hetero.spec import ModuleSpec
 from hetero.transport.messages import RunMeta
-from hetero.worker.torch_settings import current_settings
 
 logger = logging.getLogger(__name__)
 
@@ -86,10 +85,8 @@ class Inference:
     ) -> ForwardRun:
         if extras.references:
             wanted = tuple(dict.fromkeys(wanted + extras.references))
-        run = ForwardRun(self._requests.caller(wanted), deadline, RunMeta(-1, wanted), inputs)
-        if extras.keywords:
-            run.meta.settings = current_settings(extras.keywords)
-        return run
+        meta = RunMeta(-1, wanted, keywords=extras.keywords)
+        return ForwardRun(self._requests.caller(wanted), deadline, meta, inputs)
 
     def _run_in_parts(
         self,

@@ -7,21 +7,24 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from itertools import chain, islice
+from typing import TypeVar
 
 import torch
 from msgspec.structs import replace
 
 from hetero.errors import ConversionError, ModuleError, TooLargeError, UnavailableError, summarize
 from hetero.modules.construction.generators import seed_python
+from hetero.modules.hf.answers import Piece
 from hetero.scheduler.plan import CALLER, Plan
 from hetero.spec import PipelineSpec
-from hetero.transport.messages import MEASURED, Backward, Forward, RunMeta, StateChanged
+from hetero.transport.messages import MEASURED, Backward, Forward, Pieces, RunMeta, StateChanged
 from hetero.transport.transport import CALLER_ADDRESS
 from hetero.transport.values import FlatValue, pack
 from hetero.worker.context import WorkerContext
+from hetero.worker.stages.generating import Generating, Results, SuspendedForward
 from hetero.worker.stages.graphs import derived_among
 from hetero.worker.stages.progress import Progress
-from hetero.worker.stages.stage import Activations, Stage
+from hetero.worker.stages.stage import Stage
 from hetero.worker.stages.wiring import Addresses, wire
 from hetero.worker.state.module_state import ModuleState
 from hetero.worker.tasks.coroutines import Coroutine
@@ -33,7 +36,9 @@ from hetero.worker.training.step import TrainingStep
 _REMEMBERED_RELEASES = 4096  # far more than the runs that the caller's window lets be under way
 _UPLOADS_AHEAD = 2  # batches that may wait in a GPU's memory while it computes another
 _WATCHED_FORWARDS = 16
+_FORWARDS_BETWEEN_STEPS = 32  # of generation; so many prompts can join at once
 
+Result = TypeVar("Result")
 Task = tuple[int, Callable[[], None]]
 """The run that fails if the function raises, and the function."""
 
@@ -72,6 +77,8 @@ class StageRunner:
         self._active: dict[Progress, None] = {}  # those that may have something to do
         self._released: dict[int, None] = {}  # the latest runs that must not go on
         self._seeded_run = -1
+        self._generating = Generating()
+        self._forwards_since_step = 0
         self._overlap = context.overlap
         calls_peers = any(worker.part_of == context.name for worker in plan.workers)
         self._ordered = list(context.weights.trainable().values()) if calls_peers else []
@@ -88,6 +95,7 @@ class StageRunner:
         for progress in self._runs.pop(run, {}).values():
             self._active.pop(progress, None)
         self._overlap.cancel(run)
+        self._generating.cancel(run)
         self._released[run] = None
         if len(self._released) > _REMEMBERED_RELEASES:
             del self._released[next(iter(self._released))]
@@ -103,12 +111,17 @@ class StageRunner:
             seed_python(zlib.crc32(self._context.name.encode(), meta.randomness))
 
     def has_tasks(self) -> bool:
-        return bool(self._active) or self._overlap.next_ready() is not None
+        return bool(self._active or self._generating) or self._overlap.next_ready() is not None
 
     def next_task(self) -> Task | None:
-        """Any that has begun and can go on; else any backward, else the oldest forward."""
+        """Any that has begun and can go on; else any backward, else the oldest forward.
+
+        When there is none of these, or many have passed, the generations take a step.
+        """
         if (begun := self._overlap.next_ready()) is not None:
             return begun.meta.run, partial(self._overlap.resume, begun)
+        if (ready := self._generating.take_ready()) is not None:
+            return ready.meta.run, partial(self._go_on, ready, {}, None)
         oldest = None
         for progress in list(self._active):
             direction = progress.next_direction(self._depth)
@@ -118,6 +131,10 @@ class StageRunner:
                 del self._active[progress]
             elif oldest is None:
                 oldest = progress
+        if (waiting := self._generating.oldest()) is not None:
+            self._forwards_since_step += 1
+            if oldest is None or self._forwards_since_step > _FORWARDS_BETWEEN_STEPS:
+                return waiting.meta.run, partial(self._generate, waiting)
         return None if oldest is None else (oldest.run, partial(self._begin_forward, oldest))
 
     def _accept_values(self, header: Forward, payload: FlatValue) -> None:
@@ -185,27 +202,53 @@ class StageRunner:
         stage = progress.stage
         if meta.trains:
             self._step.begin(meta.run, meta.steps_before)
-        activations = self._compute(stage, meta, progress.values.pop(number))
-        progress.forwards_done += 1
-        if activations is not None:
-            activations.uses = uses
-            progress.held[number] = activations
-            self._transport.meter.count_held(stage.index, len(progress.held))
-            if meta.seeds is not None and CALLER in activations.sent:
-                reaches_weights = meta.trains or meta.is_dry
-                header = Backward(meta.run, meta.micro_batch, CALLER, stage.index, reaches_weights)
-                self._accept_gradients(header, None)
-        self._finish_if_done(progress)
-
-    def _compute(
-        self, stage: Stage, meta: RunMeta, arrivals: dict[int, FlatValue]
-    ) -> Activations | None:
+        arrivals = progress.values.pop(number)
+        if stage.generates and meta.randomness is None and not meta.is_dry:
+            work = stage.generate(meta, arrivals, partial(self._tell, meta.run))
+            self._go_on(SuspendedForward(progress, number, meta, work), arrivals, uses)
+            return
         started = time.perf_counter()
         self._prepare(stage, meta, arrivals)
         if self._state is not None and meta.randomness is None and not meta.is_dry:
-            departures, activations = self._infer(stage, meta, arrivals, self._state)
+            results = self._watched(meta, partial(stage.forward, meta, arrivals))
         else:
-            departures, activations = stage.forward(meta, arrivals)
+            results = stage.forward(meta, arrivals)
+        self._end_forward(progress, number, meta, uses, results, started)
+
+    def _go_on(
+        self, forward: SuspendedForward, arrivals: dict[int, FlatValue], uses: WeightUses | None
+    ) -> None:
+        started = time.perf_counter() - forward.seconds
+        self._prepare(forward.progress.stage, forward.meta, arrivals)
+        if (results := self._watched(forward.meta, forward.go_on)) is not None:
+            self._end_forward(
+                forward.progress, forward.number, forward.meta, uses, results, started
+            )
+        else:
+            forward.seconds = time.perf_counter() - started
+            self._generating.add(forward)
+
+    def _generate(self, oldest: SuspendedForward) -> None:
+        self._forwards_since_step = 0
+        self._set_modes(oldest.progress.stage, oldest.meta)
+        self._generating.step()
+
+    def _tell(self, run: int, pieces: list[Piece], is_last: bool) -> None:
+        """In the plain way one task makes all of a run's tokens, so it checks in after each."""
+        self._transport.send(CALLER_ADDRESS, Pieces(run, pieces, is_last))
+        if not (is_last or self._generating.is_stepping) and self._context.check_in(run):
+            raise UnavailableError("the run has ended")
+
+    def _end_forward(
+        self,
+        progress: Progress,
+        number: int,
+        meta: RunMeta,
+        uses: WeightUses | None,
+        results: Results,
+        started: float,
+    ) -> None:
+        stage, (departures, activations) = progress.stage, results
         self._wait_for_device(stage)
         ended = time.perf_counter()
         if (limit := self._max_result_bytes) is not None:
@@ -217,16 +260,23 @@ class StageRunner:
             if meta.differentiable and target == CALLER and meta.seeds is None:
                 header.derived = derived_among(payload.tensors)
             self._push(stage, meta, header, payload)
-        return activations
+        progress.forwards_done += 1
+        if activations is not None:
+            activations.uses = uses
+            progress.held[number] = activations
+            self._transport.meter.count_held(stage.index, len(progress.held))
+            if meta.seeds is not None and CALLER in activations.sent:
+                reaches_weights = meta.trains or meta.is_dry
+                cause = Backward(meta.run, meta.micro_batch, CALLER, stage.index, reaches_weights)
+                self._accept_gradients(cause, None)
+        self._finish_if_done(progress)
 
-    def _infer(
-        self, stage: Stage, meta: RunMeta, arrivals: dict[int, FlatValue], state: ModuleState
-    ) -> tuple[dict[int, FlatValue], Activations | None]:
+    def _watched(self, meta: RunMeta, infer: Callable[[], Result]) -> Result:
         """It watches the first few forwards, and then every one whose number is a power of two."""
         self._inferences = number = self._inferences + 1
-        if number > _WATCHED_FORWARDS and number & (number - 1):
-            return stage.forward(meta, arrivals)
-        before, results = state.declared(), stage.forward(meta, arrivals)
+        if (state := self._state) is None or (number > _WATCHED_FORWARDS and number & (number - 1)):
+            return infer()
+        before, results = state.declared(), infer()
         if state.declared() != before:
             self._state = None
             self._transport.send(CALLER_ADDRESS, StateChanged(meta.run, self._transport.address))

@@ -3,12 +3,13 @@
 import contextlib
 import re
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+from msgspec import msgpack
 from torch import Tensor, nn
 
 from hetero.adapters import adapt, map_tensors, ragged
@@ -16,6 +17,8 @@ from hetero.errors import ModuleError, summarize
 from hetero.kernels import L1Penalty, l1_penalty
 from hetero.modules import Invocation, is_foreign, pick
 from hetero.modules.construction.generators import seed_python
+from hetero.modules.hf.answers import Tell
+from hetero.modules.hf.continuous import Generation
 from hetero.modules.ids import bad_id_behind
 from hetero.scheduler.plan import CALLER
 from hetero.scheduler.shards import whole_name
@@ -25,7 +28,7 @@ from hetero.transport.values import FlatValue, pack
 from hetero.worker.stages.wiring import StageWiring
 from hetero.worker.state.dry_run import dry_run
 from hetero.worker.tasks.overlap import WeightUses
-from hetero.worker.torch_settings import autocast_in, keywords_in
+from hetero.worker.torch_settings import autocast_in
 
 _ABOUT_A_LOW_TYPE = re.compile("Half|BFloat16|bf16|autocast|primitive descriptor")  # or oneDNN's
 
@@ -104,6 +107,7 @@ class Stage:
         self.names = ", ".join(dict.fromkeys(f"'{whole_name(e.name)}'" for e in wiring.modules))
         self.peers = sum(len(module.part_workers) for module in wiring.modules)  # that it calls
         self.overlaps = all(module.overlap for module in wiring.modules if module.device_map)
+        self.generates = any(module.type == "hf.Generate" for module in wiring.modules)
         self._spec = spec
         self._has_ragged_inputs = any(declared.ragged for declared in spec.inputs.values())
         self._device = device
@@ -150,38 +154,73 @@ class Stage:
     def _forward(
         self, meta: RunMeta, arrivals: Mapping[int, FlatValue]
     ) -> tuple[dict[int, FlatValue], Activations | None]:
+        values, keywords = self._receive(meta, arrivals), _keywords_of(meta)
+        for step in self._steps:
+            self._call(step, meta, values, keywords.get(step.name))
+        return self._depart(meta, arrivals, values)
+
+    def generate(
+        self, meta: RunMeta, arrivals: Mapping[int, FlatValue], tell: Tell
+    ) -> Generator[Generation, None, tuple[dict[int, FlatValue], Activations | None]]:
+        """`forward` in eval mode, for a stage that `generates`. It yields what it must wait for."""
+        values, keywords = self._receive(meta, arrivals), _keywords_of(meta)
+        may_wait = not (self.peers or autocast_in(meta.settings, self._device_type))
+        for step in self._steps:
+            own = keywords.get(step.name, {})
+            if step.type == "hf.Generate":
+                own |= {"tell": tell, "may_wait": may_wait}
+            self._call(step, meta, values, own)
+            if isinstance(generation := values[step.name], Generation):
+                yield generation
+                torch.set_grad_enabled(meta.differentiable)
+                try:
+                    if generation.error is not None:
+                        raise generation.error
+                    values[step.name] = generation.result()
+                except Exception as error:
+                    raise self._failure(step, [], meta, error) from error
+        return self._depart(meta, arrivals, values)
+
+    def _receive(self, meta: RunMeta, arrivals: Mapping[int, FlatValue]) -> _Values:
         if torch.is_grad_enabled() != meta.differentiable:
             torch.set_grad_enabled(meta.differentiable)
         values = _Values()
-        read = values.__getitem__
         for edge in self.wiring.incoming:
             payload = arrivals[edge.source]
             if meta.differentiable or self._is_on_gpu:
                 payload = FlatValue(payload.skeleton, list(map(self._enter, payload.tensors)))
             values.update(zip(edge.references, payload.unpack(), strict=True))
-        callers = autocast_in(meta.settings, self._device_type)
-        keywords = keywords_in(meta.settings)
-        for step in self._steps:
-            autocast = step.autocast or (None if step.spec.dtype else callers)
-            if meta.is_dry:  # a trial compares in the weights' own types, which are the more exact
-                autocast = None
-            compute = step.module if meta.randomness is None else self._in_training(step, meta)
-            if step.name in keywords:
-                compute = partial(compute, **keywords[step.name])
-            arguments = [*map(read, step.references)]
-            try:
-                if step.gets_copies:
-                    arguments = map_tensors(Tensor.clone, arguments, strict=False)
-                if self._has_ragged_inputs and len(arguments) > 1:
-                    arguments = ragged.aligned(arguments)
-                values[step.name] = step.invocation.call(compute, arguments, autocast)
-            except Exception as error:
-                raise self._failure(step, arguments, meta, error) from error
-            for name in step.spent:
-                del values[name]  # its memory is used again while it is still in the cache
+        return values
+
+    def _call(
+        self, step: _Step, meta: RunMeta, values: _Values, keywords: Mapping[str, Any] | None
+    ) -> None:
+        autocast = step.autocast
+        if meta.is_dry:  # a trial compares in the weights' own types, which are the more exact
+            autocast = None
+        elif not (autocast or step.spec.dtype):
+            autocast = autocast_in(meta.settings, self._device_type)
+        compute = step.module if meta.randomness is None else self._in_training(step, meta)
+        if keywords:
+            compute = partial(compute, **keywords)
+        arguments = [*map(values.__getitem__, step.references)]
+        try:
+            if step.gets_copies:
+                arguments = map_tensors(Tensor.clone, arguments, strict=False)
+            if self._has_ragged_inputs and len(arguments) > 1:
+                arguments = ragged.aligned(arguments)
+            values[step.name] = step.invocation.call(compute, arguments, autocast)
+        except Exception as error:
+            raise self._failure(step, arguments, meta, error) from error
+        for name in step.spent:
+            del values[name]  # its memory is used again while it is still in the cache
+
+    def _depart(
+        self, meta: RunMeta, arrivals: Mapping[int, FlatValue], values: _Values
+    ) -> tuple[dict[int, FlatValue], Activations | None]:
         departures = {}
         for edge in self.wiring.outgoing:
-            departures[edge.target] = pack([*map(read, edge.references)])
+            departures[edge.target] = pack([*map(values.__getitem__, edge.references)])
         if not meta.differentiable:
             return departures, None
         return departures, Activations(
@@ -244,7 +283,7 @@ class Stage:
         if isinstance(error, ModuleError) and source_of(error.field or "") == name:  # in a part
             return ModuleError(str(error), f"modules.{name}")
         if (bad := bad_id_behind(error)) is not None:
-            given = zip(step.references, arguments, strict=True)
+            given = zip(step.references, arguments, strict=False)
             needed = self._spec.needed([k for k, v in given if v is bad.ids] or step.references)
             inputs = " or ".join(f"'{source}'" for source in self._spec.inputs if source in needed)
             place = f" in row {meta.first_row + bad.row} of input {inputs}" if inputs else ""
@@ -273,6 +312,10 @@ class Stage:
         if meta.share == meta.loss_scale == 1 or not isinstance(module, L1Penalty):
             return module
         return _penalty_in_step(module, meta)
+
+
+def _keywords_of(meta: RunMeta) -> dict[str, dict[str, Any]]:
+    return msgpack.decode(meta.keywords) if meta.keywords else {}
 
 
 def _reads(wiring: StageWiring) -> list[str]:
