@@ -82,7 +82,7 @@ class ShareRunner:
     stamps: Mapping[Path, tuple[int, int]]  # of local files, as the command sees them
     start_pipeline: Callable[[], Pipeline]
     report: Callable[[Progress], None] = lambda progress: None
-    _pipeline: Pipeline | None = None
+    _pipeline: "Pipeline | None" = None
     _seconds = 0.0  # spent on shares
 
     def check_paths(self) -> None:

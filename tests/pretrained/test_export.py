@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from hetero.cli.main import app
 from hetero.errors import SpecError
+from tests.jobs.conftest import bucket, endpoint  # noqa: F401
 from tests.pretrained.support import TEXTS, answer, hf, running, save, spec_of, transformers
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*starts with random values")
@@ -113,3 +114,13 @@ def test_labels_are_the_classes_that_a_new_head_is_trained_for(tmp_path, classes
     with running(*modules, **fields) as pipeline:
         found = pipeline.submit({"text": TEXTS}).result()
     assert found["best.label"] == [classes[at] for at in found["model.logits"].argmax(1)]
+
+
+def test_a_checkpoint_in_a_store_gives_the_same_model(tmp_path, bucket):  # noqa: F811
+    export(tmp_path, "BertModel", None, ONE)
+    for path in (tmp_path / "run").iterdir():
+        bucket.upload_file(path, "bucket", f"run/{path.name}")
+    flags = ["--checkpoint=s3://bucket/run", f"--output={tmp_path / 'fetched'}"]
+    CliRunner().invoke(app, ["export", str(tmp_path / "spec.json"), *flags], catch_exceptions=False)
+    fetched, local = (tmp_path / name / "model.safetensors" for name in ("fetched", "tuned"))
+    assert fetched.read_bytes() == local.read_bytes()
