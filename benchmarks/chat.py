@@ -1,6 +1,6 @@
 """Chat requests to `hetero serve`, beside `transformers serve` and plain `generate`.
 
-    python benchmarks/chat.py [--rounds 3]   # about four minutes; with --rounds 1, two
+    python benchmarks/chat.py [--rounds 3]   # about five minutes; with --rounds 1, two
 
 Method. SmolLM2-135M-Instruct in float32 on the CPU, greedy, streamed to the `openai` client over
 loopback. 16 prompts of mixed lengths ask for 8 to 64 tokens each. Both servers batch continuously,
@@ -82,6 +82,17 @@ def plain_rate(model: Any, tokenizer: Any, request: Request) -> tuple[float, lis
     return len(new) / (time.perf_counter() - started), [text]
 
 
+def lone_rates(client: openai.OpenAI, model: Any, tokenizer: Any, request: Request) -> list[float]:
+    """Of a stream and of `generate`, which take three turns."""
+    turns = []
+    for _ in range(3):
+        streamed, text = rate(client, [request], 1)
+        plain, expected = plain_rate(model, tokenizer, request)
+        assert text == expected
+        turns.append((streamed, plain))
+    return [statistics.median(rates) for rates in zip(*turns, strict=True)]
+
+
 def overtaking(client: openai.OpenAI, long: Request, short: Request) -> tuple[float, float]:
     """From the short one's start: the seconds to its first token, and to the long one's last."""
     with ThreadPoolExecutor(1) as pool:
@@ -132,9 +143,8 @@ def main() -> None:
                 serial, alone = rate(own, requests, 1)
                 together, texts = rate(own, requests, len(requests))
                 waits = overtaking(own, lone, requests[0])
-                streamed, text = rate(own, [lone], 1)
-                plain, expected = plain_rate(model, tokenizer, lone)
-            assert (texts, text) == (alone, expected)
+                streamed, plain = lone_rates(own, model, tokenizer, lone)
+            assert texts == alone
             peers = rate(peer, requests, len(requests))[0]
             figures.append((together, serial, peers, streamed, plain, *waits))
     report(figures)

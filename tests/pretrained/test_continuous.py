@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 import hetero
 from hetero.errors import ModuleError, SpecError
+from hetero.modules.hf import Generate, Tokenizer
 from hetero.modules.hf.answers import Answer, CallReader, ChatSettings, TextReader
 from hetero.modules.hf.continuous import Engine
 from tests.pretrained.support import TEXTS, hf, ids_of, running, save, spec_of, transformers
@@ -62,6 +63,14 @@ def test_a_full_cache_and_a_long_prompt_change_no_sample(tmp_path):
         assert_close(pipeline(text=texts)["new"], torch.cat([expected, expected[1:]]))
         with pytest.raises(ModuleError, match=r"700 tokens and 70 new .* cache's 704 .*cache_tok"):
             pipeline(text=["a " * 700])
+
+
+def test_a_jobs_batches_generate_continuously(tmp_path, steps):
+    model = save(tmp_path, "LlamaForCausalLM")
+    with running(*modules_of(tmp_path, **NINE)) as pipeline:
+        made = [result["new"] for result in pipeline.map([TEXTS[:2], TEXTS[2:]])]
+    assert_close(torch.cat(made), alone(model, TEXTS, **NINE))
+    assert len(steps) == 2 * 9
 
 
 def test_a_step_that_fails_leaves_the_next_request_unharmed(tmp_path, monkeypatch):
@@ -122,6 +131,22 @@ def test_pieces_add_up_to_the_decoded_text(pretrained, stop):
     assert "".join(piece.text for piece in pieces) == (whole.split("the end")[0] if stop else whole)
     assert len(pieces[-1].text) < 5
     assert pieces[-1].finish_reason == ("stop" if stop else "length")
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}], ids=str)
+@pytest.mark.parametrize("kind", ["T5ForConditionalGeneration", "BloomForCausalLM"])
+def test_a_plain_batch_tells_each_rows_own_text(tmp_path, kind, options):
+    model, told = save(tmp_path, kind), []
+    tokenize = Tokenizer(str(tmp_path))
+    chat = {"keywords": {"max_new_tokens": 5}}
+    generate = Generate(str(tmp_path), **options)
+    generate(tokenize(TEXTS), chat=chat, tell=lambda pieces, _: told.extend(pieces))
+    for row, text in enumerate(TEXTS):
+        made = model.generate(ids_of(text), max_new_tokens=5, **options)[0]
+        new = made[1 if model.config.is_encoder_decoder else len(text.split()) :]
+        expected = tokenize.tokenizer.decode(new, skip_special_tokens=True)
+        pieces = [piece for piece in told if piece.row == row]
+        assert ("".join(piece.text for piece in pieces), pieces[-1].tokens) == (expected, len(new))
 
 
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'

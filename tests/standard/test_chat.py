@@ -82,6 +82,7 @@ def server(folder, model):
     specs = [
         chain("own", llama, before=[step("brief")], after=[step("shout")]),
         chain("plain", llama, use_cache=False) | {"batching": {"max_size": 8}},
+        chain("broken", llama, after=[step("letters")]),
         chain("caller", folder / "caller"),
         {"name": "parrot", "task": "chat", "inputs": MESSAGES, "modules": [step("parrot")]},
     ]
@@ -252,6 +253,18 @@ def test_steps_of_ones_own_are_never_passed_over(client, expected, stream):
     assert ask(client, talk("h"), "own", stream) == (text.upper(), *rest)
     assert ask(client, talk("h"), "own", stream, stop=text[2])[0] == text.split(text[2])[0].upper()
     assert ask(client, talk("a b c"), "parrot", stream, stop="c") == ("a b ", "stop", 0, 0)
+
+
+def test_a_stream_that_fails_ends_with_an_error_event(client):
+    with endless(client, "broken", max_tokens=300) as stream:
+        assert next(stream).choices[0].delta.role == "assistant"
+        with pytest.raises(openai.APIError, match="is not a text for each row"):
+            next(stream)
+
+
+def test_workers_in_the_servers_process_answer_too(folder, expected):
+    with Server(folder / "llama", "--in-process") as server, client_of(server) as client:
+        assert ask(client, talk("h"), stream=True, max_tokens=9) == expected(talk("h"), 9)
 
 
 def test_new_weights_reach_every_replica(server, client):

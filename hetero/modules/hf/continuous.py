@@ -112,7 +112,7 @@ class Engine:
     def step(self) -> list[Generation]:
         """One forward, and the generations that took part. An error becomes theirs."""
         try:
-            with torch.no_grad():
+            with torch.inference_mode():
                 return self._step()
         except Exception as error:  # the cache may be half written
             generations = [generation for generation, _ in self._running.values()]
@@ -147,7 +147,9 @@ class Engine:
         """The logits of the sequences that are due a token."""
         places = inputs["logits_indices"][: max(count, 1)].long()
         inputs |= {key: inputs[key].long() for key in ("input_ids", "position_ids")}
-        with self._attending_by(self._attention):
+        is_shared = len(inputs["cu_seq_lens_q"]) > 2
+        by_rows = is_shared and self._attention == "sdpa" and places.is_cpu
+        with self._attending_by(_ROW_BY_ROW if by_rows else self._attention):
             if self._model._supports_logits_to_keep():
                 return self._model(**inputs, logits_to_keep=places).logits[0].float()
             return self._model(**inputs).logits[0, places].float()
@@ -177,9 +179,7 @@ class Engine:
             manager = model.init_continuous_batching(endless, config)
             manager.batch_processor = manager._get_batch_processor()
             self._attention = model.config._attn_implementation
-        if self._attention == "sdpa" and not gpus:
-            transformers.AttentionInterface.register(_ROW_BY_ROW, _attend_row_by_row)
-            self._attention = _ROW_BY_ROW
+        transformers.AttentionInterface.register(_ROW_BY_ROW, _attend_row_by_row)
         self._manager = manager
 
     @contextlib.contextmanager
