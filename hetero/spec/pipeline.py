@@ -186,12 +186,14 @@ class PipelineSpec(Section):
             own = {device: device for device in map(canonical_device, self.workers) if device} | own
         places = (place for module in self.modules for place in module.part_workers)
         devices = {place: device_of_place(place) for place in places} | own
-        resolved = {}
+        resolved, stand_ins = {}, self._sole_workers_of_gpus()
         for written, worker in self.workers.items():
             field = f"workers.{written}"
             name = written if written in devices else canonical_device(written)
+            name = stand_ins.get(name, name)
             if name not in devices:
-                hint = did_you_mean(written, devices) or "; name it in a module's worker field"
+                known = f"; name it in a module's worker field, or use {', '.join(devices):.200}"
+                hint = did_you_mean(written, devices) or known
                 raise SpecError.at(field, f"no module runs on a worker of this name{hint}")
             if name in resolved:
                 raise SpecError.at(field, f"worker '{name}' is repeated; merge the two")
@@ -216,6 +218,25 @@ class PipelineSpec(Section):
                 )
             resolved[name] = worker
         self.workers = resolved
+
+    def _sole_workers_of_gpus(self) -> dict[str | None, str]:
+        """A `device_map` names a worker after its module. If alone on a GPU, that name does too."""
+        on_gpus: dict[str | None, set[str]] = {}
+        for module in self.modules:
+            device = "cuda" if module.device == AUTO else module.device
+            on_gpus.setdefault(device, set()).add(module.worker)
+            for place, part in module.part_workers.items():
+                on_gpus.setdefault(place, set()).add(part)
+        mapped = {
+            module.worker
+            for module in self.modules
+            if module.device_map == AUTO or (module.places and module.device != AUTO)
+        }
+        return {
+            device: next(iter(workers))
+            for device, workers in on_gpus.items()
+            if device != "cpu" and len(workers) == 1 and workers <= mapped
+        }
 
     def _check_updating_during_backward(self) -> None:
         if not (self.optimizer and self.optimizer.update_during_backward):

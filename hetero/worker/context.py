@@ -73,5 +73,7 @@ class WorkerContext:
         """Wait for the device, so that its errors are charged to the task that caused them."""
         if self.direct_copies is not None:
             self.direct_copies.wait_for_compute()
-        elif self.is_on_gpu:  # not for every stream: a collective may be waiting for other replicas
+        elif self.is_on_gpu and self.member.has_group:  # a collective may be waiting for the others
             torch.cuda.current_stream(self.device).synchronize()
+        elif self.is_on_gpu:
+            torch.cuda.synchronize(self.device)

@@ -105,6 +105,15 @@ def test_refusals(saved, device_map, cause):
         hetero.distribute(saved[1], device_map, in_process=True)
 
 
+@pytest.mark.parametrize(
+    ("device_map", "device"), [({"*.experts": "host"}, "cuda"), ("auto", None)]
+)
+def test_the_gpus_settings_reach_a_model_that_is_alone_on_it(saved, device_map, device):
+    spec = spec_with(saved[0], device_map, device, workers={"cuda": {"replicas": 2}})
+    (worker,) = hetero.plan(spec, in_process=True).workers
+    assert (worker.name, len(worker.replicas)) == ("m", 2)
+
+
 def test_patterns_are_limited(saved):
     with pytest.raises(SpecError, match="101 keys have a"):
         hetero.plan(spec_with(saved[0], {f"*.{n}": "host" for n in range(101)}), in_process=True)

@@ -8,8 +8,11 @@ import torch
 from torch.testing import assert_close
 
 import hetero
-from hetero.errors import ModuleError, SpecError
+from hetero.data import TableOptions
+from hetero.errors import InputError, ModuleError, SpecError
+from hetero.jobs.training_data import TrainingData
 from hetero.modules.hf import Chat
+from hetero.spec import load_spec
 from tests.jobs.rows import run_job
 from tests.pretrained.support import (
     CHAT,
@@ -174,3 +177,22 @@ def test_wrong_wiring_is_refused(tiny, tmp_path):
     save(tmp_path, "LlamaForCausalLM")
     with pytest.raises(SpecError, match="has no chat template"):
         Chat(str(tmp_path))
+
+
+def test_tools_are_shown_from_the_first_message_and_refused_beside_it(tmp_path):
+    template = "{% if tools %}s {% endif %}{# tool_calls #}" + CHAT["chat_template"]
+    save(tmp_path, "LlamaForCausalLM", {"chat_template": template})
+    tools, call = [{"type": "function", "function": {"name": "c"}}], {"function": {"name": "c"}}
+    asking, answer = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
+    shown = Chat(str(tmp_path))([[asking | {"tools": tools}, answer]])
+    assert shown["input_ids"][0, 0] == WORDS.index("s")
+    assert shown["labels"][shown["labels"] >= 0].tolist() == [
+        WORDS.index("b"),
+        WORDS.index("<end>"),
+    ]
+    row = {"messages": [asking, answer | {"tool_calls": [call]}], "tools": tools}
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    modules = hf("chat", "Chat", tmp_path), hf("model", "Model", tmp_path)
+    spec = load_spec(spec_of(*modules, inputs=MESSAGES, loss="model.loss"))
+    with pytest.raises(InputError, match=r"line 1: .* move that list into its first message"):
+        TrainingData(spec, spec.loss, tmp_path / "rows.jsonl", TableOptions(), 1e9)

@@ -38,7 +38,7 @@ def steps(monkeypatch):
     ("kind", "sizes", "fields"),
     [
         ("MistralForCausalLM", SLIDING, {}),
-        ("Gemma2ForCausalLM", SLIDING, {}),
+        ("Gemma2ForCausalLM", SLIDING | {"attn_logit_softcapping": None}, {}),
         ("GptOssForCausalLM", SLIDING | EXPERTS, {}),
         ("GraniteMoeForCausalLM", EXPERTS, {"device_map": {"*.experts": "host"}}),
     ],
@@ -51,6 +51,24 @@ def test_rows_share_their_steps_within_the_planned_cache(tmp_path, steps, kind, 
         assert "continuous" in str(pipeline.plan)
     assert len(steps) == 9
     assert steps[0]._manager.batch_processor.cache.cache_tensor.nbytes <= cache.bytes
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        (
+            "Gemma2ForCausalLM",
+            SLIDING | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 1},
+        ),
+        ("LlamaForCausalLM", GROUPED | {"sliding_window": 2}),
+        ("RecurrentGemmaForCausalLM", {"num_hidden_layers": 3, "num_key_value_heads": 1}),
+    ],
+)
+def test_what_the_paged_cache_would_compute_otherwise_gives_generates_text(tmp_path, kind, sizes):
+    model = save(tmp_path, kind, **sizes)
+    with running(*modules_of(tmp_path, **NINE)) as pipeline:
+        assert_close(pipeline(text=TEXTS)["new"], alone(model, TEXTS, **NINE))
+        assert not pipeline.plan.caches
 
 
 def test_a_full_cache_and_a_long_prompt_change_no_sample(tmp_path):

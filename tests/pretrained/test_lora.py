@@ -340,6 +340,18 @@ def test_a_layer_that_the_model_lacks_is_refused(base, targets, fault):
         Model(str(base), lora={"target_modules": targets})
 
 
+@pytest.mark.parametrize(
+    ("modules", "weights", "fault"),
+    [
+        (["q_proj", "v_prj"], ["experts.down_proj"], "no layer 'v_prj' .*'v_proj'"),
+        (["q_proj"], ["gate_up_proj", "experts.dwn_proj"], "no weight .*'experts.down_proj'"),
+    ],
+)
+def test_a_misspelt_name_is_refused_beside_adapted_experts(base, modules, weights, fault):
+    with pytest.raises(SpecError, match=fault):
+        Model(str(base), lora={"target_modules": modules, "target_parameters": weights})
+
+
 @pytest.mark.parametrize("flag", ["--data", "--validation"])
 @pytest.mark.parametrize(
     ("row", "fault"), [(talk("a"), "has nothing to learn"), (talk("a", "b " * 40), "has 47 tokens")]

@@ -262,6 +262,22 @@ def test_a_stream_that_fails_ends_with_an_error_event(client):
             next(stream)
 
 
+@pytest.mark.slow
+def test_a_stream_that_outlasts_the_server_ends_with_an_error_event(folder):
+    sizes = {"max_position_embeddings": 1 << 16, "num_key_value_heads": 1}
+    support.save(folder / "long", "LlamaForCausalLM", CHAT, **sizes)
+    (folder / "long.yaml").write_text(
+        json.dumps(chain("long", folder / "long", cache_tokens=1 << 16))
+    )
+    with Server(folder / "long.yaml", "--deadline", 8) as server, client_of(server) as client:
+        with endless(client, "long", max_tokens=32_000) as stream:
+            next(stream)
+            server.process.terminate()
+            with pytest.raises(openai.APIError, match="the server stopped"):
+                list(stream)
+        assert server.stop() == 0 and "Traceback" not in server.log
+
+
 def test_workers_in_the_servers_process_answer_too(folder, expected):
     with Server(folder / "llama", "--in-process") as server, client_of(server) as client:
         assert ask(client, talk("h"), stream=True, max_tokens=9) == expected(talk("h"), 9)

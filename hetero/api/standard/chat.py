@@ -1,15 +1,17 @@
 """`POST /v1/chat/completions` and `/v1/completions`, whole or as server-sent events."""
 
+import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Coroutine, Iterator
+from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from hetero.actors.autoscaling import shutting_down
 from hetero.api.errors import CLIENT_LEFT, explain
 from hetero.api.openapi import OBJECT, TEXT, described, json_content, list_of, object_schema
 from hetero.api.replies import json_reply
@@ -27,11 +29,12 @@ from hetero.api.standard.chat_bodies import (
 from hetero.api.standard.choices import Choice, Choices
 from hetero.api.standard.models import TAG, find_model
 from hetero.data import dump_json
-from hetero.errors import InputError
+from hetero.errors import InputError, UnavailableError
 from hetero.spec import PipelineSpec
 from hetero.spec.tasks import readers_of, task_inputs, task_modules
 
 Fields = dict[str, Any]
+Result = TypeVar("Result")
 
 _EVENT_STREAM = "text/event-stream"
 _NUMBER, _INTEGER, _BOOLEAN = {"type": "number"}, {"type": "integer"}, {"type": "boolean"}
@@ -191,16 +194,26 @@ async def _answer(request: Request, choices: Choices, form: _Format) -> Response
     """A stream begins with the first token, so that a refusal still has its own status."""
     with contextlib.ExitStack() as stack:
         stack.callback(choices.close)
-        has_ended = await request.unless_client_leaves(choices.wait_for_news())
+        has_ended = await _while_wanted(request, choices.wait_for_news())
         if form.body.stream:
             stack.pop_all()
             return _EventStream(request, choices, form, has_ended)
-        await request.unless_client_leaves(choices.wait_for_end())
+        await _while_wanted(request, choices.wait_for_end())
     whole = [
         {"index": index, "finish_reason": choice.latest.finish_reason} | form.whole(index, choice)
         for index, choice in enumerate(choices.choices)
     ]
     return json_reply(form.envelope(whole) | {"usage": choices.usage})
+
+
+async def _while_wanted(request: Request, work: Coroutine[Any, Any, Result]) -> Result:
+    """A generation's deadline is for each token, so it may outlast the server's wait to stop."""
+    try:
+        return await request.unless_client_leaves(work)
+    except asyncio.CancelledError:
+        if not shutting_down.is_set():
+            raise
+        raise UnavailableError("the server stopped before the answer ended; call again") from None
 
 
 class _EventStream(Response):
@@ -222,7 +235,7 @@ class _EventStream(Response):
         with contextlib.closing(self._choices):
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             try:
-                await self._request.unless_client_leaves(self._send_chunks(send))
+                await _while_wanted(self._request, self._send_chunks(send))
                 last = b"data: [DONE]\n\n"
             except ClientDisconnect:
                 self.status_code = CLIENT_LEFT

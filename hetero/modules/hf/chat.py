@@ -21,6 +21,8 @@ Conversation = list[dict[str, Any]]
 
 DATE = "_date"
 """In a conversation's first message: the day that its template is to take for today."""
+TOOLS = "tools"
+"""Likewise: the tools that the assistant may call."""
 
 _NO_LIMIT = 1 << 31  # transformers gives a huge number where a tokenizer's files state none
 _MOST_CHARACTERS_A_TOKEN = 64  # on average; a longer text is refused without being tokenized
@@ -185,7 +187,7 @@ class Chat(nn.Module):
         try:
             return self.tokenizer.apply_chat_template(
                 messages,
-                tools=tools,
+                tools=tools or messages[0].get(TOOLS) or None,
                 chat_template=template,
                 add_generation_prompt=prompts or messages[-1]["role"] != "assistant",
                 tokenize=tokenize,

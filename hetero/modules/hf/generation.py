@@ -302,7 +302,7 @@ class Generate(Model):
         subject, fix = f"a {key} of {keywords[key]:,} needs", f"lower {key}"
         if has_prompt and key == "max_new_tokens":
             subject = f"a prompt of {start:,} tokens and {total - start:,} new ones need"
-            fix = f"give the hf.Tokenizer a max_length that leaves room, or {fix}"
+            fix = f"shorten it, as an hf.Tokenizer with a max_length does, or {fix}"
         if is_chat:
             fix = "shorten the prompt, or lower max_tokens"
         if self.engine and (self._room is None or total <= self._room + 1):

@@ -3,6 +3,7 @@
 It follows from the spec and the model's configuration, so the plan and the worker agree.
 """
 
+import dataclasses
 import inspect
 from typing import Any, NamedTuple
 
@@ -70,10 +71,18 @@ def _why_unsupported(model: Any) -> str | None:
         or "position_ids" not in inspect.signature(model.forward).parameters
         or set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
         or bool(getattr(config, "num_kv_shared_layers", 0))
+        or bool(getattr(config, "attn_logit_softcapping", None))  # paged attention drops it
+        or _has_stray_window(config)
         or not _reaches_paged_cache(model)
     ):
         return f"transformers' paged cache does not fit a {type(model).__name__}"
     return None
+
+
+def _has_stray_window(config: Any) -> bool:
+    """The paged cache obeys a `sliding_window` in the file even if the architecture has none."""
+    is_known = any(field.name == "sliding_window" for field in dataclasses.fields(config))
+    return bool(getattr(config, "sliding_window", None)) and not is_known
 
 
 def _reaches_paged_cache(model: Any) -> bool:

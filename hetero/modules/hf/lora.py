@@ -4,7 +4,7 @@ import copy
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +87,8 @@ def lora_keywords(lora: Mapping[str, Any] | None, adapter: str | None) -> dict[s
 def add_adapters(model: Any, keywords: Mapping[str, Any], heads: Sequence[str] = ()) -> Any:
     """Freezes all else, and gives peft's wrapper around it. `heads` are trained whole."""
     peft, own = import_extra("peft", "hf", "LoRA"), set(model.modules())
+    layers = [name for name, _ in model.named_modules() if name]
+    weights = [name for name, _ in model.named_parameters()]
     is_causal = model.can_generate() and not model.config.is_encoder_decoder
     keywords = dict(keywords)
     keywords["task_type"] = keywords.get("task_type") or ("CAUSAL_LM" if is_causal else None)
@@ -95,22 +97,29 @@ def add_adapters(model: Any, keywords: Mapping[str, Any], heads: Sequence[str] =
             keywords["modules_to_save"] = [*(keywords.get("modules_to_save") or ()), *heads]
         wrapper = peft.get_peft_model(model, peft.LoraConfig(**keywords))
     except (ValueError, TypeError, AttributeError, NotImplementedError) as error:
-        layers = [name for name, part in model.named_modules() if _is_linear(part)]
-        names = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
+        linear = [name for name, part in model.named_modules() if _is_linear(part)]
+        names = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linear))
         raise SpecError(
             f"peft refuses these adapters ({summarize(error):.130}); target_modules may name "
             f"{names:.110}"
         ) from error
-    paths = [name for name, _ in model.named_modules()]
-    targets = keywords.get("target_modules")
-    config = wrapper.active_peft_config
-    for name in targets if isinstance(targets, list) and not config.target_parameters else ():
-        if not any(f".{path}".endswith(f".{name}") for path in paths):  # peft passes over it
-            hint = suggest(str(name), {path.rpartition(".")[2]: 0 for path in paths if path})
-            raise SpecError(f"the model has no layer {name!r:.60} to adapt{hint:.200}")
+    # peft passes over a name that matches nothing. Those of a checkpoint's experts it has replaced.
+    kept = wrapper.active_peft_config.target_modules or ()
+    if isinstance(targets := keywords.get("target_modules"), list):
+        _check_names("layer", [name for name in targets if name in kept], layers)
+    _check_names("weight", keywords.get("target_parameters") or (), weights)
     for part in set(model.modules()) - own:
         vars(part)[OF_ADAPTERS] = True
     return wrapper
+
+
+def _check_names(kind: str, names: Iterable[str], paths: list[str]) -> None:
+    for name in names:
+        if not any(f".{path}".endswith(f".{name}") for path in paths):
+            length = str(name).count(".") + 1
+            endings = dict.fromkeys(".".join(path.split(".")[-length:]) for path in paths)
+            hint = suggest(str(name), endings)
+            raise SpecError(f"the model has no {kind} {name!r:.60} to adapt{hint:.200}")
 
 
 class Adapters:

@@ -42,6 +42,10 @@ class Member:
         self._awaited: Work | None = None
         self._outcome: Callable[[], None] | None = None
 
+    @property
+    def has_group(self) -> bool:
+        return self._group is not None
+
     def gpu(self) -> str | None:
         """What tells this worker's GPU from every other."""
         if self._device.type != "cuda":
