@@ -98,14 +98,13 @@ def time_tokens(plain: Any, ids: torch.Tensor, placed: str, options: Any) -> Non
         for warm_up in both:
             warm_up()
         own = compare("A token", placed, both, options.rounds, TOKEN_TARGETS[placed], TOKENS)
-        memory = pipeline.plan.workers[0].memory
-        on_host = sum(worker.memory.host for worker in pipeline.plan.workers)
+        plan = pipeline.plan
     share = bytes_of_a_token(plain, "int8" in placed) / own / bandwidth()
     OTHERS.append([placed, "Share of the memory's bandwidth", f"{share:.0%}"])
-    if memory.gpu:
-        OTHERS.append(
-            [placed, "The GPU's share of the weights", f"{memory.gpu / (memory.gpu + on_host):.0%}"]
-        )
+    on_gpu = plan.workers[0].memory.gpu - sum(cache.bytes for cache in plan.caches)
+    if on_gpu > 0:
+        share = on_gpu / (on_gpu + sum(worker.memory.host for worker in plan.workers))
+        OTHERS.append([placed, "The GPU's share of the weights", f"{share:.0%}"])
 
 
 def time_training(base: Any, ids: torch.Tensor, placed: str, options: Any) -> None:
