@@ -18,7 +18,7 @@ class Call(NamedTuple):
     worker: str
     network: str
     home: str
-    first: int
+    first: float  # a whole number, unless a trial has altered the rows
 
 
 class Gated(nn.Module):
@@ -30,7 +30,7 @@ class Gated(nn.Module):
         folder = Path(self.folder)
         place = os.readlink("/proc/self/ns/net"), str(Path.home())
         with (folder / "calls").open("a") as file:
-            file.write(json.dumps([os.getpid(), *place, int(x.min())]) + "\n")
+            file.write(json.dumps([os.getpid(), *place, float(x.min())]) + "\n")
         if is_held(folder, x):
             (folder / f"held-{uuid.uuid4().hex}").touch()
         while is_held(folder, x):

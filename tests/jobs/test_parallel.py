@@ -47,8 +47,7 @@ def test_each_row_comes_once_after_a_lost_pipeline_and_a_killed_command(tmp_path
     with Training(*flags, "--parallel", "3", command="run") as job:
         summary = job.summary()
     assert summary == {"rows": ROWS, "skipped": 0, "resumed_from": 100}
-    # A trial also runs altered rows, which may look like any one batch.
-    assert not {0, 20, 40, 60, 80} & {call.first for call in calls(tmp_path)}
+    assert min(call.first for call in calls(tmp_path) if call.first.is_integer()) == 100
     assert_whole(tmp_path / "out")
     assert f"{ROWS}/{ROWS} rows" in job.log and "set the pace" in job.log
 
