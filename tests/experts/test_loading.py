@@ -72,3 +72,23 @@ def test_a_copy_has_the_values_of_the_moment_at_which_it_was_made(tmp_path):
     assert not stacked[0].any() and torch.equal(stacked[1], saved.T)
     assert torch.equal(wide, saved.double()) and torch.equal(unread, saved)
     assert torch.equal(weight, 2 * saved) and torch.equal(late, 2 * saved)
+
+
+@pytest.mark.parametrize("dim", [0, 1, -1])
+def test_copies_of_copies_have_each_steps_rounding_and_order(tmp_path, dim):
+    def joined(weight):
+        rounded = torch.stack([weight.bfloat16(), weight.T.bfloat16()], dim)
+        stacked = torch.stack([weight, weight.T], dim)
+        turned = weight.clone().T
+        return [
+            torch.cat([rounded, stacked], dim),
+            torch.cat([stacked, stacked], dim).half().double(),
+            torch.cat([turned, weight.clone()[:, :], weight.clone().view(torch.int32)], dim),
+            torch.cat([weight.clone()[1:], weight.T.clone()[1:], weight[1:]], dim),
+        ]
+
+    saved = torch.randn(64, 64)
+    save_file({"w": saved}, tmp_path / "file")
+    with reading_lazily(), safe_open(tmp_path / "file", "pt") as file:
+        found = joined(file.get_slice("w")[...])
+    torch.testing.assert_close(found, joined(saved), rtol=0, atol=0)

@@ -12,7 +12,7 @@ import gc
 import mmap
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -25,12 +25,12 @@ from hetero.modules.construction.untouched import RawReads, needs_no_values, unt
 
 aten = torch.ops.aten
 
-_JOINS = (aten.stack.default, aten.cat.default)
-_COPIES = (*_JOINS, aten.clone.default, aten._to_copy.default)
-_LEAST_BYTES = 4096
+_COPIES = (aten.stack.default, aten.cat.default, aten.clone.default, aten._to_copy.default)
+_LEAST_BYTES, _LARGE_BYTES = 4096, 4 << 20
 _RECIPE = "hetero_recipe"  # on a storage, for as long as it lacks its values
 
-_madvise = ctypes.CDLL(None).madvise
+_libc = ctypes.CDLL(None)
+_madvise = _libc.madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
@@ -129,13 +129,20 @@ class _LazyCopies(DispatchMode):
     def _make(self, storage: UntypedStorage) -> None:
         if recipe := vars(storage).pop(_RECIPE, None):
             self._pending.discard(storage)
-            operator, args, layout = recipe
+            layout = recipe.layout
+            if layout.nbytes >= _LARGE_BYTES and hasattr(_libc, "malloc_trim"):
+                _libc.malloc_trim(0)  # of the holes that work on earlier weights has left
             target = torch.empty(0, dtype=layout.dtype, device="cpu")
-            target.set_(storage, 0, layout.shape, layout.stride())
-            if operator in _JOINS:
-                self._run(operator.overloadpacket.out, args, {"out": target})
+            self._fill(target.set_(storage, 0, layout.shape, layout.stride()), recipe)
+
+    def _fill(self, target: Tensor, recipe: _Recipe) -> None:
+        """A source that is itself put off goes straight to its place, and takes no memory."""
+        for place, source in _places_in(target, recipe):
+            own = vars(source.untyped_storage()).get(_RECIPE)
+            if own and source.dtype is place.dtype and _is_laid_out_as(source, own.layout):
+                self._fill(place, own)
             else:
-                self._run(aten.copy_.default, (target, args[0]), {})
+                self._run(aten.copy_.default, (place, source), {})
 
     def _before_write(self, tensor: Tensor) -> None:
         file = self._file_of(tensor)
@@ -150,6 +157,22 @@ class _LazyCopies(DispatchMode):
         return next(
             (file for file in self.files if 0 <= address - file.data_ptr() < len(file)), None
         )
+
+
+def _places_in(target: Tensor, recipe: _Recipe) -> Iterable[tuple[Tensor, Tensor]]:
+    """Each of the recipe's sources, after the part of its result that it fills."""
+    sources, *dim = recipe.args
+    if recipe.operator is aten.stack.default:
+        return zip(target.unbind(*dim), sources, strict=True)
+    if recipe.operator is aten.cat.default:
+        axis, sources = dim[0] if dim else 0, [source for source in sources if source.numel()]
+        sizes = [source.shape[axis] for source in sources]
+        return zip(target.split(sizes, axis), sources, strict=True)
+    return [(target, sources)]
+
+
+def _is_laid_out_as(view: Tensor, whole: Tensor) -> bool:
+    return (view.dtype, view.shape, view.stride()) == (whole.dtype, whole.shape, whole.stride())
 
 
 def _plain_tensors(value: Any) -> list[Tensor]:

@@ -11,7 +11,7 @@ from hetero.errors import ModuleError
 
 ROW_END = 8  # the bytes of a table's row after its values
 
-_AT_ONCE = 1 << 20  # elements
+_AT_ONCE = 1 << 18  # elements, which as floats stay in a core's cache
 _LEAST_FLOAT16 = 2.0**-24
 _ARRIVING = "_hetero_arriving"
 
