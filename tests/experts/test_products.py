@@ -64,3 +64,13 @@ def test_in_8_bits(dtype, count, many_threads):
     near = max(torch.finfo(dtype).eps, 1e-5)
     assert_close(found, expected, rtol=near, atol=near * 20)
     assert_close(*gradients, rtol=near, atol=near * 20)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("count", [1, 100, 600])
+def test_in_8_bits_a_sum_that_float16_holds_does_not_overflow(count, autocast):
+    weight = torch.full((8, 512), 2.0**-10, dtype=torch.float32 if autocast else torch.float16)
+    rows = torch.full((count, 512), 4.0, dtype=weight.dtype)
+    with torch.autocast("cpu", torch.float16, autocast):
+        found = linear(rows, *quantize(weight), None)
+    assert_close(found, torch.full((count, 8), 2.0, dtype=torch.float16), rtol=1e-2, atol=0)

@@ -62,12 +62,17 @@ def _forward(x: Tensor, values: Tensor, scale: Tensor) -> Tensor:
     if has_few_rows and rows <= _FEW_ROWS // 4 and is_packed:
         aligned = x.clone(memory_format=torch.contiguous_format)
         return compat.int8_weight_mm(aligned, values, scale.to(x.dtype))
-    if has_few_rows and x.itemsize <= 4 and 1 < width <= _MOST_TERMS and compat.is_int_mm_fast():
+    dtype = _type_for(x)
+    fits_digits = dtype is torch.float32 and 1 < width <= _MOST_TERMS
+    if has_few_rows and fits_digits and compat.is_int_mm_fast():
         return _by_digits(x.float(), values).mul_(scale).to(x.dtype)
-    count = max((_CACHED_ELEMENTS if has_few_rows else _MOST_ELEMENTS) // width, 1)
-    pairs = zip(values.split(count), scale.split(count), strict=True)
-    wide = x.to(_type_for(x))
-    columns = [functional.linear(wide, _in_type(*pair, wide.dtype)) for pair in pairs]
+    is_cached = has_few_rows and dtype.itemsize > 2
+    count = max((_CACHED_ELEMENTS if is_cached else _MOST_ELEMENTS) // width, 1)
+    wide, pairs = x.to(dtype), zip(values.split(count), scale.split(count), strict=True)
+    if rows <= width and x.dtype is not torch.float16:  # in which unscaled sums would overflow
+        columns = [functional.linear(wide, part.to(dtype)).mul_(own) for part, own in pairs]
+    else:
+        columns = [functional.linear(wide, _in_type(*pair, dtype)) for pair in pairs]
     return (columns[0] if len(columns) == 1 else torch.cat(columns, 1)).to(x.dtype)
 
 
