@@ -352,6 +352,14 @@ def test_a_misspelt_name_is_refused_beside_adapted_experts(base, modules, weight
         Model(str(base), lora={"target_modules": modules, "target_parameters": weights})
 
 
+@pytest.mark.parametrize("start", ["orthogonal", "pissa", "olora"])
+def test_a_start_that_needs_linear_layers_is_refused_for_experts(base, start):
+    with pytest.raises(SpecError, match=f"{start} needs Linear layers.* q_proj, .*o_proj, lm_head"):
+        Model(
+            str(base), lora=LORA | {"target_parameters": ["down_proj"], "init_lora_weights": start}
+        )
+
+
 @pytest.mark.parametrize("flag", ["--data", "--validation"])
 @pytest.mark.parametrize(
     ("row", "fault"), [(talk("a"), "has nothing to learn"), (talk("a", "b " * 40), "has 47 tokens")]

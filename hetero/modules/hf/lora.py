@@ -30,7 +30,8 @@ _KEYWORDS = (
     *("modules_to_save", "trainable_token_indices", "ensure_weight_tying", "task_type"),
     *("layers_to_transform", "layers_pattern", "rank_pattern", "alpha_pattern"),
 )
-_INITIALIZERS = (True, False, "gaussian", "orthogonal", "pissa", "olora")
+_OF_LAYERS = ("orthogonal", "pissa", "olora")  # which read a layer's `weight`
+_INITIALIZERS = (True, False, "gaussian", *_OF_LAYERS)
 _WITHOUT_EFFECT = (
     *("peft_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision"),
     *("inference_mode", "megatron_core", "qalora_group_size"),
@@ -90,6 +91,7 @@ def add_adapters(model: Any, keywords: Mapping[str, Any], heads: Sequence[str] =
     layers = [name for name, _ in model.named_modules() if name]
     weights = [name for name, _ in model.named_parameters()]
     is_causal = model.can_generate() and not model.config.is_encoder_decoder
+    linear = [name for name, part in model.named_modules() if _is_linear(part)]
     keywords = dict(keywords)
     keywords["task_type"] = keywords.get("task_type") or ("CAUSAL_LM" if is_causal else None)
     try:
@@ -97,8 +99,13 @@ def add_adapters(model: Any, keywords: Mapping[str, Any], heads: Sequence[str] =
             keywords["modules_to_save"] = [*(keywords.get("modules_to_save") or ()), *heads]
         wrapper = peft.get_peft_model(model, peft.LoraConfig(**keywords))
     except (ValueError, TypeError, AttributeError, NotImplementedError) as error:
-        linear = [name for name, part in model.named_modules() if _is_linear(part)]
         names = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linear))
+        start = keywords.get("init_lora_weights")
+        if isinstance(error, AttributeError) and error.name == "weight" and start in _OF_LAYERS:
+            raise SpecError(
+                f"peft's init_lora_weights {start} needs Linear layers, which experts are not; "
+                f"drop it, or adapt only some of {names:.110}"
+            ) from error
         raise SpecError(
             f"peft refuses these adapters ({summarize(error):.130}); target_modules may name "
             f"{names:.110}"
