@@ -24,8 +24,8 @@ from hetero.scheduler.plan import Node, Resources
 
 _HAS_SHARED_MEMORY = sys.platform == "linux"
 _KINDS_OF_MEMORY = ("memory", "object_store_memory")  # into which Ray divides a node's
-# These decide a GPU's precision and determinism, and so go from the caller to its workers.
 _COMPILER_VARIABLES = ("CXX", "TORCHINDUCTOR_CACHE_DIR")  # paths of this machine
+# These decide a GPU's precision and determinism, and so go from the caller to its workers.
 _CUDA_VARIABLES = (
     "CUBLAS_WORKSPACE_CONFIG",
     "NVIDIA_TF32_OVERRIDE",

@@ -9,6 +9,7 @@ from hetero.errors import NotAllowedError
 from hetero.service.settings import Settings
 from hetero.service.spec_policy import check_still_allowed, enforce_policy
 from hetero.spec import load_spec
+from tests import forking
 from tests.api.support import assert_error, one_module
 from tests.pipeline import compiled
 from tests.server import Server, wait_until
@@ -68,3 +69,31 @@ def test_ready_means_compiled_and_compiling_is_no_hang(tmp_path):
         refused = one_module("ReLU", name="other")
         refused["modules"][0]["compile"] = True
         assert_error(server.http.post("/v1/pipelines", json=refused), 403, "--allow-compile")
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.timeout(600)
+def test_a_replaced_worker_and_a_restart_use_the_cache(tmp_path):
+    cache, file = tmp_path / "cache", tmp_path / "spec.json"
+    block = {"name": "y", "type": f"{compiled.__name__}:Block", "compile": True}
+    spec = {"name": "one", "inputs": {"x": {"shape": [-1, 4]}}, "modules": [block]}
+    file.write_text(json.dumps(spec))
+    environment = forking.FRESH | {"TORCHINDUCTOR_CACHE_DIR": str(cache)}
+
+    def seen():
+        answer = server.http.post("/v1/pipelines/one/run", json={"inputs": {"x": [[1, 2, 3, 4]]}})
+        stored = [*cache.rglob("*.so"), *cache.glob("fxgraph/*/*/*")]
+        return answer.json()["outputs"], {path: path.stat().st_mtime_ns for path in stored}
+
+    def worker():
+        return server.http.get("/v1/pipelines/one").json()["workers"][0]["pid"]
+
+    with Server(file, env=environment) as server:
+        first = seen()
+        assert any(path.suffix == ".so" for path in first[1]) and any(cache.glob("fxgraph/*"))
+        psutil.Process(lost := worker()).kill()
+        wait_until(lambda: worker() != lost and server.http.get("/readyz").is_success, 120)
+        assert seen() == first
+    with Server(file, env=environment) as server:
+        assert seen() == first
