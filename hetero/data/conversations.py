@@ -12,6 +12,7 @@ import orjson
 
 from hetero.data.input_errors import error_at
 from hetero.errors import suggest
+from hetero.spec.inputs import TOOLS
 
 Message = dict[str, Any]
 Conversation = list[Message]
@@ -37,6 +38,20 @@ def conversations(name: str, rows: Sequence[Any]) -> list[Conversation]:
         except _Fault as fault:
             raise error_at(name, (number,), str(fault)) from None
     return found
+
+
+def add_tools(name: str, rows: Sequence[Conversation], cells: Sequence[Any]) -> None:
+    """From their column, where OpenAI's files have them, into each first message."""
+    for number, (conversation, cell) in enumerate(zip(rows, cells, strict=True)):
+        tools = _parsed(cell) if isinstance(cell, str) else cell
+        if not tools:
+            continue
+        if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+            fault = f"its '{TOOLS}' are {cell!r:.60}; give a list of objects, or rename that column"
+            raise error_at(name, (number,), fault)
+        if conversation[0].setdefault(TOOLS, tools) != tools:
+            fault = f"it has other '{TOOLS}' in its first message than beside it; remove one list"
+            raise error_at(name, (number,), fault)
 
 
 def is_conversation(value: Any) -> bool:

@@ -19,7 +19,6 @@ from hetero.data.reading.whole import joined
 from hetero.data.stores import Location
 from hetero.errors import InputError, ModuleError, SpecError
 from hetero.modules import build, resolve
-from hetero.modules.hf.chat import TOOLS, Conversation
 from hetero.modules.hf.wiring import fit_to_spec
 from hetero.modules.ids import IdOutOfRange, check_ids, limits_on_ids
 from hetero.spec import PipelineSpec
@@ -87,18 +86,8 @@ class TrainingData:
             for row, conversation in enumerate(part[name], start):
                 try:
                     chat([conversation])
-                    self._check_tools_are_read(conversation)
                 except ModuleError as error:
                     raise InputError(f"{piece.place(row)}: {error}", f"inputs.{name}") from None
-
-    def _check_tools_are_read(self, conversation: Conversation) -> None:
-        """OpenAI's files have them beside the messages, where no input would read them."""
-        has_calls = any("tool_calls" in message for message in conversation)
-        if has_calls and TOOLS not in conversation[0] and self._dataset.has_key(TOOLS):
-            raise ModuleError(
-                "the conversation calls tools, and the model would not be shown those of the "
-                "column 'tools'; move that list into its first message, under the same key"
-            )
 
     def _check_ids(self, part: Batch, piece: Piece, start: int) -> None:
         """Once the rows are shuffled, the table could not say where in the file one came from."""

@@ -12,6 +12,9 @@ _TAKING_FLOATING_TARGETS = (
 )
 _NOT_FINITE = {"NaN", "Infinity", "-Infinity"}
 
+TOOLS = "tools"
+"""In a first message, or a column beside the conversation: what the assistant may call."""
+
 
 def resolve_input(
     name: str, declared: InputSpec, modules: Sequence[ModuleSpec], pipeline_dtype: str

@@ -3,6 +3,7 @@
 import itertools
 import json
 
+import pandas
 import pytest
 import torch
 from torch.testing import assert_close
@@ -179,7 +180,7 @@ def test_wrong_wiring_is_refused(tiny, tmp_path):
         Chat(str(tmp_path))
 
 
-def test_tools_are_shown_from_the_first_message_and_refused_beside_it(tmp_path):
+def test_tools_are_shown_from_the_first_message_or_from_their_column(tmp_path):
     template = "{% if tools %}s {% endif %}{# tool_calls #}" + CHAT["chat_template"]
     save(tmp_path, "LlamaForCausalLM", {"chat_template": template})
     tools, call = [{"type": "function", "function": {"name": "c"}}], {"function": {"name": "c"}}
@@ -190,9 +191,36 @@ def test_tools_are_shown_from_the_first_message_and_refused_beside_it(tmp_path):
         WORDS.index("b"),
         WORDS.index("<end>"),
     ]
-    row = {"messages": [asking, answer | {"tool_calls": [call]}], "tools": tools}
-    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
     modules = hf("chat", "Chat", tmp_path), hf("model", "Model", tmp_path)
     spec = load_spec(spec_of(*modules, inputs=MESSAGES, loss="model.loss"))
-    with pytest.raises(InputError, match=r"line 1: .* move that list into its first message"):
-        TrainingData(spec, spec.loss, tmp_path / "rows.jsonl", TableOptions(), 1e9)
+
+    def read(name):
+        return TrainingData(spec, spec.loss, tmp_path / name, TableOptions(), 1e9).whole["messages"]
+
+    def write_lines(*rows):
+        (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    calling = answer | {"tool_calls": [call]}
+    rows = [{"messages": [asking, answer]}, {"messages": [asking, calling], "tools": tools}]
+    write_lines(*rows)
+    table = pandas.DataFrame([row | {"tools": row.get("tools")} for row in rows])
+    table.to_parquet(tmp_path / "rows.parquet")
+    table.to_csv(tmp_path / "rows.csv", index=False)
+    for name in ("rows.jsonl", "rows.parquet", "rows.csv"):
+        assert read(name) == [[asking, answer], [asking | {"tools": tools}, calling]]
+    write_lines(rows[0], rows[1] | {"tools": ["hammer"]})
+    with pytest.raises(InputError, match=r"line 2, .*'hammer'.* or rename that column"):
+        read("rows.jsonl")
+    write_lines({"messages": [asking | {"tools": [{}]}, answer], "tools": tools})
+    with pytest.raises(InputError, match=r"line 1, .* other 'tools' in its first message"):
+        read("rows.jsonl")
+
+
+def test_a_conversation_with_tools_takes_the_template_for_them(tmp_path):
+    templates = {"default": CHAT["chat_template"], "tool_use": "s " + CHAT["chat_template"]}
+    save(tmp_path, "LlamaForCausalLM", {"chat_template": templates})
+    chat, (asking, answer) = Chat(str(tmp_path)), talk("a", "b")
+    for tools in (None, [{"type": "function", "function": {"name": "c"}}]):
+        plain = chat.tokenizer.apply_chat_template([asking, answer], tools=tools)["input_ids"]
+        assert chat([[asking | {"tools": tools}, answer]])["input_ids"][0].tolist() == plain
+        assert (plain[0] == WORDS.index("s")) == bool(tools)

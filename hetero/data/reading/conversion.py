@@ -8,7 +8,7 @@ from typing import Any
 
 from hetero.data.cells import conform_written
 from hetero.data.conforming import Value, conform, fits_shape
-from hetero.data.conversations import conversations, without_nulls
+from hetero.data.conversations import add_tools, conversations, without_nulls
 from hetero.data.input_errors import input_error
 from hetero.data.reading.arrow_columns import Cells, from_arrays, listed
 from hetero.spec import InputSpec
@@ -17,12 +17,19 @@ from hetero.spec import InputSpec
 def from_columns(
     name: str, declared: InputSpec, columns: Sequence[Cells], rows: int, is_whole_row: bool
 ) -> Value:
-    """The position in an `ElementError` counts the cells row after row."""
+    """The position in an `ElementError` counts the cells row after row.
+
+    Conversations may be followed by a column of their tools, which it does not count.
+    """
     if declared.dtype == "messages":
-        (cells,) = columns
-        return conversations(
-            name, cells if isinstance(cells, list) else without_nulls(listed(cells))
+        cells, *beside = (
+            column if isinstance(column, list) else without_nulls(listed(column))
+            for column in columns
         )
+        found = conversations(name, cells)
+        for tools in beside:
+            add_tools(name, found, tools)
+        return found
     value = from_arrays(name, declared, columns)
     if value is None:
         cells = list(chain.from_iterable(zip(*map(_python_cells, columns), strict=True)))

@@ -79,10 +79,6 @@ class Dataset:
     def row_file_count(self) -> int:
         return len(self._files)
 
-    def has_key(self, key: str) -> bool:
-        """In any of its JSON or Parquet tables."""
-        return key in self._all_keys
-
     def row_file(self, row: int) -> Location:
         return self._folder / self._files[row]
 

@@ -10,6 +10,7 @@ from hetero.data.reading.selection import Selection
 from hetero.data.stores import Location
 from hetero.errors import InputError
 from hetero.spec import InputSpec
+from hetero.spec.inputs import TOOLS
 
 Keys = dict[str, bool]
 """In their order, each with whether it holds lists."""
@@ -47,7 +48,9 @@ def select(
             by_input[name] = [names[position] for position in header.positions(name, declared)]
     kept = {column: names[header.position_to_keep(column)] for column in reading.keep}
     describe = "key '{:.60}'".format
-    return Selection(reading, path, folder, by_input, kept, describe, partitions, whole_rows)
+    return Selection(
+        reading, path, folder, by_input, kept, describe, partitions, whole_rows, tools=TOOLS
+    )
 
 
 def required_keys(selection: Selection) -> list[str]:

@@ -32,6 +32,7 @@ class Selection:
     partitions: Mapping[Key, Partition]
     whole_rows: Collection[str] = ()  # the inputs whose one column holds rows in their own shape
     parse_numbers: Callable[[InputSpec, list[Cells]], list[Cells]] | None = None  # of texts
+    tools: Key | None = None  # the column that may hold the conversations' tools
 
     def __post_init__(self) -> None:
         for name, declared in self.reading.inputs.items():
@@ -47,7 +48,7 @@ class Selection:
     def wanted(self) -> list[Key]:
         """The columns to read from the file."""
         names = self.reading.inputs if self.reading.converts else self.reading.file_inputs
-        keys = [*(key for name in names for key in self.keys[name]), *self.kept.values()]
+        keys = [*(key for name in names for key in self._keys_of(name)), *self.kept.values()]
         return [key for key in dict.fromkeys(keys) if key not in self.partitions]
 
     def piece(
@@ -78,6 +79,13 @@ class Selection:
             faults,
         )
 
+    def _keys_of(self, name: str) -> Sequence[Key]:
+        """With the tools, unless that column is an input's own or a partition."""
+        if self.reading.inputs[name].dtype != "messages" or self.tools is None:
+            return self.keys[name]
+        is_taken = any(self.tools in keys for keys in [self.partitions, *self.keys.values()])
+        return self.keys[name] if is_taken else [*self.keys[name], self.tools]
+
     def _convert(
         self, column: Callable[[Key, bool], Cells], place: Place, start: int, stop: int
     ) -> Batch:
@@ -87,7 +95,7 @@ class Selection:
                 continue
             keys, rows = self.keys[name], stop - start
             as_text = declared.is_written_as_text or self.parse_numbers is not None
-            columns = [column(key, as_text)[start:stop] for key in keys]
+            columns = [column(key, as_text)[start:stop] for key in self._keys_of(name)]
             try:
                 if self.parse_numbers and not declared.is_written_as_text:
                     columns = self.parse_numbers(declared, columns)

@@ -16,13 +16,12 @@ from torch.nn.utils.rnn import pad_sequence
 from hetero.errors import ModuleError, SpecError, summarize
 from hetero.modules.hf.loading import configuration, load_tokenizer
 from hetero.modules.hf.padding import IGNORED
+from hetero.spec.inputs import TOOLS
 
 Conversation = list[dict[str, Any]]
 
 DATE = "_date"
 """In a conversation's first message: the day that its template is to take for today."""
-TOOLS = "tools"
-"""Likewise: the tools that the assistant may call."""
 
 _NO_LIMIT = 1 << 31  # transformers gives a huge number where a tokenizer's files state none
 _MOST_CHARACTERS_A_TOKEN = 64  # on average; a longer text is refused without being tokenized
@@ -53,7 +52,7 @@ class Chat(nn.Module):
                 f"{name!r:.100} has no chat template; name a model that was tuned for chat, or "
                 "use an hf.Tokenizer on plain text"
             )
-        self._template = tokenizer.get_chat_template()
+        tokenizer.get_chat_template()  # which raises if there are several, and no default
         self.max_length = max_length
         self._limit = max_length or min(int(tokenizer.model_max_length), _positions(name, revision))
         fillers = tokenizer.pad_token_id, tokenizer.eos_token_id, 0
@@ -104,7 +103,8 @@ class Chat(nn.Module):
 
     def _encode(self, messages: Conversation) -> dict[str, Tensor]:
         day = messages[0].get(DATE)
-        template = _dated(self._template, datetime.fromisoformat(day) if day else datetime.now())
+        template = self.tokenizer.get_chat_template(tools=messages[0].get(TOOLS) or None)
+        template = _dated(template, datetime.fromisoformat(day) if day else datetime.now())
         text = self._render(template, messages)
         if len(text) > self._limit * _MOST_CHARACTERS_A_TOKEN:
             raise self._too_long(f"{len(text):,} characters")
@@ -126,12 +126,12 @@ class Chat(nn.Module):
             raise ModuleError("has one of the model's control tokens in its text; remove that")
         starts, ends = torch.tensor(encoded["offset_mapping"]).T
         labels = torch.full_like(ids, IGNORED)
-        for turn in self._turns_to_learn(messages):
+        for turn in self._turns_to_learn(template, messages):
             start, end = self._span(template, messages, turn, text)
             labels = ids.where((ends > start) & (starts < end), labels)
         return row | {"labels": labels}
 
-    def _turns_to_learn(self, messages: Conversation) -> list[int]:
+    def _turns_to_learn(self, template: str, messages: Conversation) -> list[int]:
         turns = [
             turn
             for turn, message in enumerate(messages)
@@ -139,7 +139,7 @@ class Chat(nn.Module):
         ]
         if self.training and self.is_learned:
             calls = any("tool_calls" in messages[turn] for turn in turns)
-            if calls and "tool_calls" not in self._template:
+            if calls and "tool_calls" not in template:
                 raise ModuleError(
                     "has tool_calls, which the model's chat template leaves out; write them in "
                     "the message's content, as the model is to say them"

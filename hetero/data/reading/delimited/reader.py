@@ -21,6 +21,7 @@ from hetero.data.reading.pieces import Piece, Reading, numbered
 from hetero.data.reading.selection import Selection
 from hetero.errors import InputError, UserError
 from hetero.spec import InputSpec
+from hetero.spec.inputs import TOOLS
 
 FirstColumns = dict[str, tuple[Header, list[int]]]
 """For each input that takes its columns by their place: those that it has in the first file."""
@@ -66,6 +67,7 @@ class CsvFile:
             lambda position: f"column '{header.names[position]:.60}'",
             dict(enumerate(partitions.values(), layout.width)),
             parse_numbers=numbers.parse,
+            tools=header.names.index(TOOLS) if TOOLS in header.names else None,
         )
 
     @property
