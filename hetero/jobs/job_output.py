@@ -66,9 +66,10 @@ class JobOutput:
                 kind = "a folder" if self.in_parts else "a regular file"
                 raise SpecError(f"{self}: a job writes its output whole, so it needs {kind}")
         for file in self.files() if self.in_parts else ():
-            if not _OWN_PART.fullmatch(file.name):
+            name = str(file).removeprefix(f"{location}/") if isinstance(file, Url) else file.name
+            if not _OWN_PART.fullmatch(name):
                 raise SpecError(
-                    f"{self}: a job replaces the whole folder, which holds {file.name!r:.60}; "
+                    f"{self}: a job replaces the whole folder, which holds {name!r:.60}; "
                     "name a new or an empty one"
                 )
 

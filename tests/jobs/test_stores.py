@@ -121,3 +121,13 @@ def test_a_url_with_a_password_is_refused_without_repeating_it(command):
     for url in (f"s3://key:{SECRET}@bucket/d.csv", f"ftp://key:{SECRET}@host/d.csv"):
         done = command(f"run s.yaml --data {url}")
         assert done.status == 2 and SECRET not in done.stderr
+
+
+def test_another_jobs_parts_below_the_output_are_not_replaced(s3, command):
+    assert (
+        command(f"{RUN} --data s3://bucket/data/day=1 --output s3://bucket/out/day=1/").status == 0
+    )
+    before = keys_in(s3, "out/")
+    refused = command(f"{RUN} --data s3://bucket/data/day=1 --output s3://bucket/out/")
+    assert refused.status == 2 and "holds 'day=1/part-000000.parquet'" in refused.stderr
+    assert keys_in(s3, "out/") == before
