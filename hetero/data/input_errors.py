@@ -21,6 +21,10 @@ class ElementError(InputError):
         return InputError, (str(self), self.field)
 
 
+class NoRows(InputError):
+    """A file holds nothing, or only a header."""
+
+
 def input_error(name: str, fault: str) -> InputError:
     return InputError(f"input '{name}' {fault}", f"inputs.{name}")
 

@@ -128,3 +128,17 @@ def test_a_kept_timestamp_of_sparks_is_as_it_was_saved(command):
     write({"s.yaml": ECHO % "{}"})
     command("run s.yaml --data d.parquet --output o.jsonl --keep until")
     assert lines("o.jsonl") == [{"until": "9999-12-31T00:00:00", "y": 1}]
+
+
+@pytest.mark.parametrize("flags", ["", "--parallel 1 --in-process"])
+def test_an_empty_file_among_others_has_no_rows(command, flags):
+    empty = {"0.csv": "", "1.csv": "a,b\n", "2.jsonl": "", "3.json": "[]", "6.csv": "\n"}
+    full = {"4.csv": "a,b\n1,2\n", "5.jsonl": '{"b": 4, "a": 3}', "7.csv": "b,a\n6,5\n"}
+    write({f"d/{name}": text for name, text in (empty | full).items()})
+    write({f"none/{name}": text for name, text in empty.items()})
+    write({"s.yaml": ECHO % "{columns: [a, b]}"})
+    done = command(f"run s.yaml --data d --output o/ {flags}")
+    assert done.status == 0, done.stderr
+    assert pq.read_table("o")["y"].to_pylist() == [[1, 2], [3, 4], [5, 6]]
+    refused = command(f"run s.yaml --data none --output p/ {flags}")
+    assert refused.status == 2 and "none: there are no rows" in refused.stderr

@@ -1,5 +1,6 @@
 """What `--data` names: a file, a folder or a glob, as one sequence of rows."""
 
+import contextlib
 import copy
 import logging
 import os
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from hetero.data.input_errors import NoRows
 from hetero.data.reading.arrays import piece_of_array_file
 from hetero.data.reading.delimited.reader import CsvFile, FirstColumns
 from hetero.data.reading.files import DataFile, format_of
@@ -68,9 +70,10 @@ class Dataset:
         if self._whole is not None:
             first_columns |= whole._first_columns
         for table in self.tables:
-            for piece in _pieces_of(table, reading, lambda: whole._all_keys, first_columns):
-                table.check_unchanged()
-                yield piece
+            with whole._passing_over_empty_files():
+                for piece in _pieces_of(table, reading, lambda: whole._all_keys, first_columns):
+                    table.check_unchanged()
+                    yield piece
             table.check_unchanged()
         for start in range(0, len(self._files), reading.limits.rows):
             yield self._piece_of_files(self._files[start : start + reading.limits.rows])
@@ -102,9 +105,14 @@ class Dataset:
         columns = FirstColumns()
         for table in self.tables:
             is_delimited = format_of(table.path) in _DELIMITED
-            if is_delimited and CsvFile(table, self._reading, columns).has_header:
-                break
+            with self._passing_over_empty_files():
+                if is_delimited and CsvFile(table, self._reading, columns).has_header:
+                    break
         return columns
+
+    def _passing_over_empty_files(self) -> contextlib.suppress:
+        """Among several, as Spark and pandas write them for parts with no rows."""
+        return contextlib.suppress(*[NoRows] * (len(self.tables) > 1))
 
     def _keys_of(self, file: DataFile) -> Keys:
         suffix, keys = format_of(file.path), {}

@@ -10,6 +10,7 @@ import msgspec
 import orjson
 import pyarrow as pa
 
+from hetero.data.input_errors import NoRows
 from hetero.data.reading.arrays import piece_of_arrays, piece_of_bare_rows
 from hetero.data.reading.arrow_columns import Cells
 from hetero.data.reading.files import DataFile, format_of
@@ -31,6 +32,8 @@ class _Rows(NamedTuple):
 
 def json_pieces(file: DataFile, reading: Reading, all_keys: Callable[[], Keys]) -> Iterator[Piece]:
     content = _read_document(file, reading.inputs)
+    if content == []:
+        raise NoRows(f"{file.path}: there are no rows; add the data")
     if _are_records(content):
         rows = _Rows(content, numbered(file.path, "row", range(1, len(content) + 1)), {})
         yield _piece_of(rows, select_in_file(file, _keys_in(content), all_keys, reading))
@@ -44,7 +47,7 @@ def json_lines_pieces(
     """The first line that can be read says whether they are records."""
     blocks = _read_lines(file, reading.limits)
     if (first := next(blocks, None)) is None:
-        raise InputError(f"{file.path}: the file is empty; write one row of JSON a line")
+        raise NoRows(f"{file.path}: the file is empty; write one row of JSON a line")
     readable = [value for row, value in enumerate(first.values) if row not in first.faults]
     if not readable:
         raise first.faults[0]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from hetero.data.cells import USUAL_SEPARATOR
+from hetero.data.input_errors import NoRows
 from hetero.data.reading.delimited.blocks import plain_blocks
 from hetero.data.reading.delimited.data_rows import DataRows
 from hetero.data.reading.delimited.layout import find_layout
@@ -140,7 +141,7 @@ class CsvFile:
                 yield rows
                 done += len(rows.numbers)
         if not done:
-            raise InputError(
+            raise NoRows(
                 f"{self._table.place}: there are no rows below the header; "
                 "add the data, or pass --no-header if the only row is data"
             )

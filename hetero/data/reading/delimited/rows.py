@@ -10,6 +10,7 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
+from hetero.data.input_errors import NoRows
 from hetero.data.reading.options import NO_DELIMITER, TableOptions
 from hetero.errors import InputError, UnreadableError
 
@@ -120,7 +121,7 @@ class TableText:
         if not samples:
             for _ in self.rows(dialects[-1]):  # Raises if quotes are the cause.
                 pass
-            raise InputError(f"{self.place}: no row can be read; check that it is a table of data")
+            raise NoRows(f"{self.place}: no row can be read; check that it is a table of data")
         return samples
 
     def sample(self, dialect: Dialect) -> Sample:
