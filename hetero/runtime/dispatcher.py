@@ -28,6 +28,7 @@ class Dispatcher:
         self.blamed = 0  # losses that a run or a call is known to have caused
         self.workers = workers
         self.at_each_tick: list[Callable[[], None]] = []  # none of them may block
+        self.are_firsts_ahead = False  # of the other replicas, in their buffers and attributes
         self._addresses = Addresses(plan)
         self._replica_counts = [len(worker.replicas) for worker in plan.workers]
         self._is_replicated = max(self._replica_counts) > 1
@@ -208,7 +209,8 @@ class Dispatcher:
 
     def _begin(self, run: Run) -> Iterator[Outgoing]:
         new_id = next(self.workers.ids)
-        messages = run.begin(new_id, self._least_loaded(new_id) if self._is_replicated else ())
+        has_choice = self._is_replicated and not self.are_firsts_ahead
+        messages = run.begin(new_id, self._least_loaded(new_id) if has_choice else ())
         run.losses_before = self.losses
         self._running[run.id] = run
         self._bytes_running += run.size

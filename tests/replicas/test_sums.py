@@ -182,3 +182,19 @@ def test_weights_of_several_types_and_buffers_of_any_layout():
         buffers = driver.call("cpu#1", Weights.buffers).wait()
         assert buffers["model.seen"].tolist() == [2, 3, 4]
         assert buffers["model.links"].to_dense().tolist() == [[9, 0], [0, 9]]
+
+
+def test_inference_in_an_own_loop_sees_what_its_forwards_have_changed():
+    norm = {"name": "norm", "type": "BatchNorm1d", "args": {"num_features": 2}}
+    spec = {"inputs": {"x": {}}, "modules": [norm], "workers": {"cpu": {"replicas": 2}}}
+    plain, x = nn.BatchNorm1d(2), torch.randn(8, 2) + 5
+    with hetero.Pipeline(spec, in_process=True) as pipeline:
+        for _ in range(2):
+            pipeline.train()(x=x)
+            plain.train()(x)
+            for _ in range(2):  # in train mode, and then on both replicas
+                for result in pipeline.map([{"x": x}] * 5):
+                    assert_close(result["norm"], plain.eval()(x))
+                pipeline.eval()
+            assert not pipeline.driver.dispatcher.are_firsts_ahead
+            assert_identical(pipeline)

@@ -59,6 +59,7 @@ class Replicas:
         groups = self.buffered.replicated
         others = [group for group in self.with_own_code.replicated if group not in groups]
         self._together(groups + others, _start_sharing_buffers)
+        self._driver.dispatcher.are_firsts_ahead = False
 
     def share_written_weights(self) -> None:
         """Before an update. A training forward that writes to a weight runs on the first alone."""

@@ -33,6 +33,9 @@ class CustomLoop:
         self._replicas = state.workers.replicas
         self._trainable = self._replicas.trainable
         self.has_trainable_weights = bool(self._trainable.all)
+        self._has_replicated_state = bool(
+            self._replicas.buffered.replicated or self._replicas.with_own_code.replicated
+        )
         self.has_optimizer = False  # hetero.Optimizer sets it
         self._is_watching = False
         self._driver = driver
@@ -44,6 +47,8 @@ class CustomLoop:
         buffered = self._replicas.buffered.all
         if not self._snapshots.unrecorded.issuperset(buffered):
             self._exclusively(lambda: self._snapshots.expect_unrecorded_change(buffered))
+        if self._has_replicated_state:
+            self._driver.dispatcher.are_firsts_ahead = True
 
     def note_forward(self, number: int) -> None:
         """After a forward in train mode, which may have counted something in an attribute.
@@ -61,7 +66,7 @@ class CustomLoop:
             self._exclusively(ask)
 
     def share_buffers(self) -> None:
-        if self._replicas.buffered.replicated or self._replicas.with_own_code.replicated:
+        if self._has_replicated_state:
             self._exclusively(self._replicas.share_buffers)
 
     def expect_gradients(self) -> None:
