@@ -42,6 +42,7 @@ class MicroBatch:
     # For each term of the spec's loss, the scalars that it is made of, with their factors.
     terms: dict[str, dict[str, float]]
     first_row: int = 0
+    skips_zeros: bool = False  # no backward starts from a scalar whose factor is 0
 
     @property
     def scalars(self) -> tuple[str, ...]:
@@ -54,7 +55,7 @@ class MicroBatch:
         for term, factors in self.terms.items():
             for name, factor in factors.items():
                 seeds[name] = seeds.get(name, 0.0) + loss[term] * factor
-        return seeds
+        return {name: seed for name, seed in seeds.items() if seed or not self.skips_zeros}
 
     def terms_from(self, scalars: Mapping[str, Tensor]) -> dict[str, float]:
         """Its share of each term."""

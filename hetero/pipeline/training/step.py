@@ -4,6 +4,7 @@ import math
 import time
 import zlib
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -94,6 +95,8 @@ class Trainer:
             return earlier.result_for(digest)
         cut = self._splitter.cut(batch, micro_batches)
         self._snapshots.before_step(settings)
+        if self._driver.dispatcher.are_firsts_ahead:
+            self._replicas.share_buffers()
         step, started, is_updating = self._workers.step + 1, time.monotonic(), False
         with self._driver.dispatcher.paused(deadline):
             try:
@@ -251,10 +254,12 @@ class Trainer:
         is_exact = True
         for entry in entries:
             started, deadline = time.monotonic(), driver.supervisor.long_deadline()
-            # The steps of a state folder of version 1 or 2 ran frozen modules in train mode.
+            # The steps of a state folder of version 1 or 2 ran frozen modules in train mode, and no
+            # backward from a factor of 0.
             thawed = driver.workers.addresses if frozen and entry.outcome is None else ()
             driver.call_each(thawed, Weights.freeze, set())
             cut = self._splitter.cut(entry.batch, entry.micro_batches)
+            cut = [replace(part, skips_zeros=entry.outcome is None) for part in cut]
             run, running = self._start_forward_and_backward(cut, settings, deadline)
             loss, norm = self._sum_and_check_gradients(run, running.wait())
             driver.call_each(thawed, Weights.freeze, frozen)

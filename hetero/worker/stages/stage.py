@@ -360,7 +360,27 @@ def _seed(reference: str, value: Any, scale: float) -> list[tuple[Tensor, Tensor
             "reduce it with a loss module first",
             field=f"modules.{source_of(reference)}",
         )
-    if not (value.requires_grad and scale):
+    if not value.requires_grad:
         return []
+    if not scale:
+        _drop_nans_below(value.grad_fn)
     wide = torch.promote_types(value.dtype, torch.float32)  # torch refuses to fill with an overflow
     return [(value, torch.full_like(value, scale, dtype=wide).to(value.dtype))]
+
+
+def _drop_nans_below(node: Any) -> None:
+    """A mean over no targets is 0/0. Its weights must still get zeros, as in the whole batch."""
+    if node is None:
+        return
+    following = [next_node for next_node, _ in node.next_functions]
+
+    def hook(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
+        for gradient, next_node in zip(gradients, following, strict=True):
+            if gradient is not None and gradient.numel() == 1:
+                _drop_nans_below(next_node)
+        return tuple(
+            own if own is None or own.is_sparse else own.masked_fill(own.isnan(), 0)
+            for own in gradients
+        )
+
+    node.register_hook(hook)
