@@ -15,6 +15,7 @@ from hetero.cli.plan import plan
 from hetero.cli.profile import profile
 from hetero.cli.run import run
 from hetero.cli.serve import serve
+from hetero.cli.signals import end_if_signalled
 from hetero.cli.train import train
 from hetero.cli.tune import tune
 from hetero.errors import HeteroError, UserError
@@ -49,6 +50,9 @@ def main() -> None:
     gc.set_threshold(10_000)  # at the default, importing torch sets off hundreds of collections
     try:
         app(prog_name="hetero")
+    except SystemExit:
+        end_if_signalled()
+        raise
     except HeteroError as error:
         for note in error.notes:
             echo(note, err=True)

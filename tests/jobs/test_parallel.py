@@ -52,6 +52,18 @@ def test_each_row_comes_once_after_a_lost_pipeline_and_a_killed_command(tmp_path
     assert f"{ROWS}/{ROWS} rows" in job.log and "set the pace" in job.log
 
 
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_stop_is_told_from_a_failure(tmp_path, stop):
+    flags = [*prepare(tmp_path), "--output", f"{tmp_path}/out/", "--parallel", "1"]
+    (tmp_path / "gate").write_text("100")
+    with Training(*flags, command="run") as job:
+        wait_until(lambda: any(tmp_path.glob("held-*")) or job.process.poll())
+        family = job.descendants()
+        os.kill(job.process.pid, stop)
+        assert job.process.wait(60) == 128 + stop and "run the same command" in job.log, job.log
+    wait_until(lambda: not any(map(is_running, family)), 60)
+
+
 def test_pipelines_read_and_write_a_store_with_the_commands_keys(ray_cluster, command, bucket):
     module = {"name": "y", "type": "Linear", "args": {"in_features": 1, "out_features": 1}}
     inputs = {"x": {"shape": [-1, 1], "columns": ["x"]}}
