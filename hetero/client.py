@@ -1,6 +1,7 @@
 """The REST routes from Python, with tensors in and out."""
 
 import json
+import math
 import os
 import re
 import time
@@ -117,7 +118,8 @@ class Client:
         """One step, applied once per `key`. Retries share a key, so they cannot repeat it."""
         options = {"micro_batches": micro_batches}
         headers = {"Idempotency-Key": _header_value(key or str(uuid.uuid4()), "key")}
-        return self._compute(f"{_path(name)}/train", inputs, options, headers).json()
+        result = self._compute(f"{_path(name)}/train", inputs, options, headers).json()
+        return result | {"grad_norm": math.inf} if result.get("skipped") else result
 
     def state_dict(self, name: str) -> dict[str, torch.Tensor]:
         return unpack_tensors(self._send("GET", f"{_path(name)}/weights").content)

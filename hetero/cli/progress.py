@@ -65,6 +65,8 @@ def showing_steps(loop: TrainLoop) -> contextlib.AbstractContextManager[Callable
         ]
         if len(terms) > 1:
             parts.append(f"({_listed(terms)})")
+        if skipped := loop.history.skipped_steps:
+            parts.append(f"{skipped:,} step(s) overflowed and were skipped")
         if loop.validation and loop.validation.latest:
             parts.append(f"validation: {_listed(loop.validation.latest)}")
         if timed := done - before - 1:

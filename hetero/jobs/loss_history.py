@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import io
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -24,6 +25,8 @@ class LossHistory:
         self._losses = ["loss", *(_TERM_PREFIX + term for term in terms)]
         self._columns = ["step", "epoch", "rows", *self._losses, "grad_norm"]
         self.curve = Smoothed()
+        self.skipped_steps = 0  # whose gradients overflowed, under float16 autocast
+        self.idle_epochs: set[int] = set()  # with no other steps
         self._epoch = 0
         self._rows = 0
         self._sums = dict.fromkeys(self._losses, 0.0)
@@ -73,6 +76,11 @@ class LossHistory:
         epoch, rows = int(row["epoch"]), int(row["rows"])
         if epoch != self._epoch:
             self._epoch, self._rows, self._sums = epoch, 0, dict.fromkeys(self._losses, 0.0)
+            self.idle_epochs.add(epoch)
+        if math.isinf(float(row.get("grad_norm") or 0)):
+            self.skipped_steps += 1
+        else:
+            self.idle_epochs.discard(epoch)
         self.curve.add(int(row["step"]), float(row["loss"]))
         self._rows += rows
         for name in self._losses:

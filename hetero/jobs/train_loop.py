@@ -69,9 +69,9 @@ class TrainLoop:
         self.step = checkpoint.manifest.step if checkpoint else 0
         size = data.order.batch_size
         self.validation = Validation(held_out, size, folder, self.step) if held_out else None
+        self.history = LossHistory(folder, spec.loss, self.step)
         if checkpoint:
             _check_is_same_work(spec, checkpoint, folder, self.is_finished)
-        self.history = LossHistory(folder, spec.loss, self.step)
         self._first_step = self.step
         self._saved_at = time.monotonic()
         self._saving_seconds = 0.0
@@ -84,7 +84,7 @@ class TrainLoop:
     def has_stopped_early(self) -> bool:
         if self.validation is None or self.patience is None or self.position.epoch >= self.epochs:
             return False
-        return self.validation.since_best >= self.patience
+        return self.validation.since_best(self.history.idle_epochs) >= self.patience
 
     @property
     def owes_validation(self) -> bool:
@@ -138,6 +138,7 @@ class TrainLoop:
             "epochs": self.position.epoch,
             "step": self.step,
             "new_steps": self.step - self._first_step,
+            **({"skipped_steps": skipped} if (skipped := self.history.skipped_steps) else {}),
             "loss": loss,
             "terms": terms,
             "weights": str(folder / WEIGHTS),

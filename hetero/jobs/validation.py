@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Collection
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -41,11 +42,11 @@ class Validation:
     def latest(self) -> dict[str, Any] | None:
         return self._own[-1]["results"] if self._own else None
 
-    @property
-    def since_best(self) -> int:
-        """How many validations have brought no improvement."""
+    def since_best(self, idle_epochs: Collection[int]) -> int:
+        """How many validations have brought no improvement, though the weights were updated."""
         losses = list(map(_loss_of, self._own))
-        return len(losses) - 1 - losses.index(min(losses)) if losses else 0
+        later = self._own[losses.index(min(losses)) + 1 :] if losses else []
+        return sum(line["epoch"] not in idle_epochs for line in later)
 
     def has_seen(self, step: int) -> bool:
         return any(line["step"] == step for line in self._own)

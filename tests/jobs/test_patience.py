@@ -40,3 +40,19 @@ def test_training_stops_once_validation_has_not_improved_for_so_long(tmp_path, m
     assert last["epochs"] == 30 and not last["stopped_early"] and last["best"] == first["best"]
     with pytest.raises(SpecError, match="add --validation"):
         train("--patience=2")
+
+
+def test_epochs_whose_steps_all_overflow_are_told_and_cost_no_patience(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "spec.json").write_text(json.dumps(SPEC | {"autocast": "float16"}))
+    (tmp_path / "data.csv").write_text("x,y\n0,500\n")
+
+    def train(epochs):
+        line = "train spec.json --data=data.csv --validation=data.csv --patience=2 --in-process"
+        done = CliRunner().invoke(app, f"{line} --epochs={epochs}", catch_exceptions=False)
+        assert "overflowed and were skipped" in done.stderr
+        return json.loads(done.stdout)
+
+    assert train(5)["skipped_steps"] == 5
+    last = train(14)  # a gradient of 1,000 fits float16 at a scale of 2^6, down from 2^16
+    assert (last["skipped_steps"], last["best"]["epoch"]) == (10, 14)

@@ -181,3 +181,10 @@ def test_readyz_tells_of_a_recovery_and_requests_wait_it_out(http, client, learn
     assert client.run("digits", pixels=torch.ones(1, 64))
     assert torch.equal(client.run(learner, x=X)["y"], expected["y"])
     assert client.ready()
+
+
+def test_the_client_gives_a_skipped_steps_norm_as_a_number(rest_server, client):
+    rest_server.create(LEARNER | {"name": "halved", "autocast": "float16"})
+    result = client.train("halved", {"x": X * 100})
+    rest_server.http.delete("/v1/pipelines/halved")
+    assert result["skipped"] and result["grad_norm"] == float("inf")
