@@ -106,7 +106,8 @@ def _bytes_of_texts(skeleton: Any) -> int:
 
 
 def _place_of(tensor: Any, found: dict[int, tuple[int, Tensor]]) -> int:
-    return found.setdefault(id(tensor), (len(found), tensor))[0]
+    sent = tensor.clone() if hasattr(type(tensor), "is_stand_in") else tensor
+    return found.setdefault(id(tensor), (len(found), sent))[0]
 
 
 def _pickle(value: Any, found: dict[int, tuple[int, Tensor]]) -> bytes:

@@ -169,6 +169,49 @@ def test_ties_and_parents_that_read_a_weight():
         in_8_bits(Shrinking(2, 2))(torch.ones(2))
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: setattr(weight, "data", weight.data.clamp(-0.1, 0.1)),
+        lambda weight: weight.data.mul_(2),
+        lambda weight: weight[:, :2].zero_(),
+        lambda weight: weight.T.split(1)[0].copy_(torch.ones(1, 3)),
+        lambda weight: weight.__setitem__(0, 1.0),
+        lambda weight: torch.add(weight, 1, out=weight),
+    ],
+)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_no_write_is_lost(write, mode):
+    layer = in_8_bits(nn.Linear(4, 3))
+    with mode(), pytest.raises(ModuleError, match="writes to a weight that is held in 8 bits"):
+        write(layer.weight)
+
+
+class Showing(nn.Linear):
+    def forward(self, x):
+        copies = self.weight.double().mul_(2), self.weight.T.contiguous().add_(1)
+        lists = torch.tensor(self.weight.tolist()), torch.tensor(self.weight[1].numpy(force=True))
+        return [self.weight, self.weight[1:], *self.weight.split(2), *copies, *lists]
+
+
+class Holding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = Showing(WIDTH, 4)
+
+    def forward(self, x):
+        return self.layer(x)
+
+
+@pytest.mark.parametrize("placing", [{}, {"device_map": {"layer": "cpu"}}])
+def test_a_weight_and_its_views_can_be_read_and_returned(placing):
+    spec, plain = spec_of(type=f"{__name__}:Holding", **placing), Holding()
+    with hetero.Pipeline(spec, in_process=True) as pipeline, torch.no_grad():
+        nn.ModuleDict({"net": plain}).load_state_dict(pipeline.state_dict())
+        x = torch.ones(1, WIDTH)
+        assert_close(pipeline(x=x)["net"], plain(x))
+
+
 def test_floats_load_by_every_way_and_what_is_saved_loads_to_the_bit(tmp_path):
     x = torch.randn(3, WIDTH)
     with hetero.Pipeline(spec_of({"seed": 1}, quantize=None), in_process=True) as floats:

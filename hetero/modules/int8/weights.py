@@ -13,6 +13,7 @@ ROW_END = 8  # the bytes of a table's row after its values
 
 _AT_ONCE = 1 << 18  # elements, which as floats stay in a core's cache
 _LEAST_FLOAT16 = 2.0**-24
+_WRITTEN = "it writes to a weight that is held in 8 bits; drop quantize"
 _ARRIVING = "_hetero_arriving"
 
 
@@ -66,14 +67,67 @@ def sizes_of(values: Tensor) -> tuple[int, int]:
     return (columns - ROW_END, rows) if is_table(values) else (rows, columns)
 
 
-class Int8Weight(Tensor):
+class _ReadOnly(Tensor):
+    """Its floats are a copy, so a write to it or to a view of it would be lost, and is refused."""
+
+    is_stand_in = True  # it has no memory of its own, so a clone must cross in its place
+    _floats: Tensor
+
+    __torch_function__ = compat.no_torch_function
+
+    def floats(self) -> Tensor:
+        return self._floats
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if func is torch.ops.aten.detach.default and isinstance(args[0], Int8Weight):
+            return Int8Weight(args[0].int8, args[0].scale, args[0].is_transposed)
+        for place, argument in enumerate(compat.schema_of(func).arguments):
+            given = args[place] if place < len(args) else kwargs.get(argument.name)
+            leaves = compat.tree_leaves(given) if argument.is_write else ()
+            if any(isinstance(leaf, _ReadOnly) for leaf in leaves):
+                raise ModuleError(_WRITTEN)
+        args, kwargs = compat.tree_map_only(_ReadOnly, lambda w: w.floats(), (args, kwargs))
+        result = func(*args, **kwargs)
+        if not func.is_view:
+            return result
+        viewed = compat.storage_id(args[0])  # `to` and `reshape` may copy
+        return compat.tree_map_only(
+            Tensor, lambda t: _read_only(t) if compat.storage_id(t) == viewed else t, result
+        )
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        raise ModuleError(_WRITTEN)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.floats().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return self.floats().tolist()
+
+
+def _read_only(floats: Tensor) -> Tensor:
+    view = compat.make_wrapper_subclass(
+        _ReadOnly, floats.shape, floats.stride(), dtype=floats.dtype, device=floats.device
+    )
+    view._floats = floats
+    return view
+
+
+class Int8Weight(_ReadOnly):
     """The float weight that 8-bit values stand for. It is dequantized only for an operator."""
 
     int8: Tensor
     scale: Tensor
     is_transposed: bool
-
-    __torch_function__ = compat.no_torch_function
 
     def __new__(cls, values: Tensor, scale: Tensor, is_transposed: bool) -> "Int8Weight":
         shape = (*values.shape[:-2], *sizes_of(values)[:: -1 if is_transposed else 1])
@@ -81,16 +135,8 @@ class Int8Weight(Tensor):
         weight.int8, weight.scale, weight.is_transposed = values, scale, is_transposed
         return weight
 
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func is torch.ops.aten.detach.default:
-            return cls(args[0].int8, args[0].scale, args[0].is_transposed)
-        if isinstance(args[0], cls) and compat.schema_of(func).arguments[0].is_write:
-            raise ModuleError("it writes to a weight that is held in 8 bits; drop quantize")
-        args, kwargs = compat.tree_map_only(
-            cls, lambda w: dequantize(w.int8, w.scale, w.is_transposed), (args, kwargs or {})
-        )
-        return func(*args, **kwargs)
+    def floats(self) -> Tensor:
+        return dequantize(self.int8, self.scale, self.is_transposed)
 
     def untyped_storage(self) -> torch.UntypedStorage:
         """By which tied weights are known."""
