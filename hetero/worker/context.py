@@ -36,6 +36,7 @@ class WorkerContext:
     tell_of_compiling: Callable[[bool], None] = lambda is_compiling: None
     check_in: Callable[[int], bool] = lambda run: False  # the worker's
     compiled_neighbours: int = 0  # if it has compiled modules: the node's actors that do
+    optimizer_steps: int = 0  # of `hetero.Optimizer`s, which may leave weights' versions alone
     held: dict[int, Any] = field(default_factory=dict)
     """Values kept for the caller, by handle, until it sends a `Release`.
 

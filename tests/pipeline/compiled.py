@@ -99,3 +99,16 @@ def halves(x):
 
 def lengths(texts):
     return [len(text) for text in texts]
+
+
+class Graph(nn.Module):
+    """Wide enough for generated code to use threads, among which an error ends the process."""
+
+    def __init__(self):
+        super().__init__()
+        self.nodes = nn.Parameter(torch.randn(50, 64))
+
+    def forward(self, edges):
+        source, target = edges.unbind(1)
+        sums = torch.zeros_like(self.nodes).index_add(0, target, self.nodes.index_select(0, source))
+        return sums + self.nodes.detach()[edges].amax((0, 1))

@@ -151,3 +151,46 @@ def test_with_inductor_a_tables_gradient_has_torchs_own_bits():
         for pipeline in (fast, plain):
             pipeline(ids=ids)["y"].backward(gradient)
         assert_close(fast.gradients(), plain.gradients(), atol=0, rtol=0)
+
+
+def test_with_inductor_indexing_has_torchs_own_bits_and_errors():
+    edges, gradient = torch.randint(50, (20_000, 2)), torch.randn(50, 64)
+    with both({"type": f"{HERE}:Graph"}, {"edges": IDS["ids"]}) as (fast, plain):
+        results = [pipeline(edges=edges)["y"] for pipeline in (fast, plain)]
+        for result in results:
+            result.backward(gradient)
+        assert_close(
+            (results[0], fast.gradients()), (results[1], plain.gradients()), atol=0, rtol=0
+        )
+        for column, bad in [(0, 50), (0, -1), (1, 50), (1, -1)]:
+            wrong = edges.clone()
+            wrong[-1, column] = bad
+            with pytest.raises(ModuleError, match=r"out of (range|bounds)"):
+                fast(edges=wrong)
+
+
+class WritingToData(torch.optim.SGD):
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.data.sub_(weight.grad)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [(torch.optim.AdamW, {"fused": True}), (WritingToData, {})]
+)
+def test_folded_weights_follow_an_optimizer_that_leaves_versions_alone(monkeypatch, kind, options):
+    def folding(graph, inputs, options):
+        if torch.is_grad_enabled():
+            return graph.forward
+        held = {at: x.clone() for at, x in enumerate(inputs) if isinstance(x, nn.Parameter)}
+        return lambda *values: graph.forward(*(held.get(at, x) for at, x in enumerate(values)))
+
+    monkeypatch.setattr(compat, "compile_graph", folding)
+    x, plain = torch.randn(3, 4), nn.ModuleDict({"y": nn.Linear(4, 4)})
+    with start(SQUARE) as pipeline:
+        optimizer = hetero.Optimizer(pipeline, kind, lr=0.1, **options)
+        for _ in range(2):
+            plain.load_state_dict(pipeline.state_dict())
+            assert_close(infer(pipeline, x=x), plain["y"](x))
+            pipeline(x=x)["y"].sum().backward()
+            optimizer.step()

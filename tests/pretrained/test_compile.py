@@ -50,3 +50,16 @@ def test_generating(tmp_path, graphs):
     texts = texts_of([3, 5])
     assert_close(answer(texts, tokens, model | {"compile": True}), answer(texts, tokens, model))
     assert 0 < len(graphs) <= 3
+
+
+def test_checkpointed_layers_are_compiled_once_and_give_the_same_gradients(tmp_path, graphs):
+    save(tmp_path, "LlamaForCausalLM")
+    model = hf("model", "Model", tmp_path) | {"inputs": {"input_ids": "ids", "labels": "ids"}}
+    model["args"]["gradient_checkpointing"] = True
+    fields = {"inputs": {"ids": {"dtype": "int64"}}, "outputs": ["model.loss"]}
+    with running(model | {"compile": True}, **fields) as fast, running(model, **fields) as plain:
+        for ids in (torch.randint(9, shape) for shape in [(4, 7), (3, 9)]):
+            for pipeline in (fast, plain):
+                pipeline.train()(ids=ids)["model.loss"].backward()
+            assert_close(fast.gradients(), plain.gradients())
+        assert len(graphs) == 1 and "tag_activation_checkpoint" in graphs[0].code

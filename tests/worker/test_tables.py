@@ -147,6 +147,13 @@ def test_a_table_that_other_code_writes_to_is_not_kept_by_rows(write):
     assert not learner.changes.next_blocks()
 
 
+def test_a_table_that_a_fused_optimizer_updates_whole_is_not_kept_by_rows():
+    learner = Learner("SGD", lr=0.1, fused=True)
+    learner.table.weight.grad = torch.ones(200, 5)  # as where a dense layer is tied to it
+    learner.optimizers.update(["table.weight"], 0)
+    assert not learner.optimizers.freeze_changes(True)
+
+
 def test_a_schedule_is_torchs_from_any_step():
     args = {"max_lr": 0.5, "total_steps": 10}
     spec = ScheduleSpec(type="OneCycleLR", args=args, warmup_steps=4)

@@ -3,7 +3,7 @@
 import threading
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import CodeType
 from typing import Any
 
@@ -14,12 +14,14 @@ from torch._dynamo import convert_frame, types
 from torch._functorch import config as autograd_config
 from torch._inductor import config as inductor_config
 from torch._inductor import cpp_builder, exc
+from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx.experimental import _config as shape_config
 
 CompilerError = _dynamo.exc.TorchDynamoException
 mark_dynamic = _dynamo.maybe_mark_dynamic
 options_of_mode = _inductor.list_mode_options
 
+UNCOMPILED = "uncompiled"
 _NO_LIMIT = 1 << 30  # dynamo counts for all modules together, and at its limit stops compiling
 
 
@@ -31,6 +33,7 @@ def compiler_settings(freezes: bool) -> tuple[Any, Any, Any]:
             accumulated_recompile_limit=_NO_LIMIT,
             suppress_errors=False,
             allow_unspec_int_on_nn_module=True,  # a counter compiles twice, not for each value
+            skip_fwd_side_effects_in_bwd_under_checkpoint=True,  # or such a block runs uncompiled
         ),
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         inductor_config.patch(freezing=freezes),
@@ -40,9 +43,40 @@ def compiler_settings(freezes: bool) -> tuple[Any, Any, Any]:
 def compile_graph(
     graph: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]
 ) -> Callable[..., Any]:
-    """Its backward is compiled at once, and may run more than once."""
+    """Its backward is compiled at once, and may run more than once.
+
+    The option `UNCOMPILED` has operators that are to keep torch's own kernels.
+    """
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.decomposition import decompositions
+
+    options, table = dict(options), None
+    if operators := options.pop(UNCOMPILED, ()):
+        options["post_grad_custom_post_pass"] = _OwnKernels(operators)
+        table = {op: to for op, to in decompositions.items() if _packet_of(op) not in operators}
     with autograd_config.patch(donated_buffer=False, force_non_lazy_backward_lowering=True):
-        return _inductor.compile(graph, list(inputs), options)
+        compiled: Any = compile_fx(graph, inputs, config_patches=options, decompositions=table)
+    return compiled
+
+
+class _OwnKernels(CustomGraphPass):
+    """Not where one is a part of a larger operator, such as a loss."""
+
+    def __init__(self, operators: Collection[Any]) -> None:
+        self._names = sorted(map(str, operators))
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for node in graph.nodes:
+            origins = node.target, node.meta.get("original_aten", node.target)
+            if all(str(_packet_of(origin)) in self._names for origin in origins):
+                node.meta["should_fallback"] = True
+
+    def uuid(self) -> Any:
+        return self._names
+
+
+def _packet_of(operator: Any) -> Any:
+    return getattr(operator, "overloadpacket", None)
 
 
 def has_cpp_compiler() -> bool:

@@ -14,6 +14,14 @@ from torch.nn import functional
 from hetero.modules.ids import check_ids
 from hetero.worker.gpu_modules import check_offsets, check_range
 
+_aten = torch.ops.aten
+INDEXING = (
+    *(_aten.index, _aten.index_select, _aten.gather, _aten.take),
+    *(_aten.index_put, _aten.index_add, _aten.index_copy, _aten.index_fill, _aten.index_reduce),
+    *(_aten.scatter, _aten.scatter_add, _aten.scatter_reduce, _aten.put),
+)
+"""On a CPU these keep torch's own kernels, for the same reasons."""
+
 _TABLES = (functional.embedding, functional.embedding_bag)
 _LEAST_CLASS = {
     functional.cross_entropy: 0,

@@ -17,7 +17,7 @@ from hetero.errors import ModuleError, SpecError, summarize
 from hetero.modules.hf import Generate, Model
 from hetero.spec import ModuleSpec
 from hetero.worker.compiling import compat
-from hetero.worker.compiling.lookups import guard_lookups
+from hetero.worker.compiling.lookups import INDEXING, guard_lookups
 from hetero.worker.context import WorkerContext
 from hetero.worker.rehearsal import NOT_COMPILED
 from hetero.worker.state.dry_run import dry_run, undoing
@@ -115,6 +115,7 @@ class _Graphs:
         may_replay = self._is_on_gpu and not torch.is_grad_enabled()
         replays = may_replay and self._options.get(_CUDA_GRAPHS, False)
         options = self._options | {_CUDA_GRAPHS: replays, "fallback_random": True}
+        options[compat.UNCOMPILED] = () if self._is_on_gpu else INDEXING
         compiled = compat.compile_graph(graph, inputs, options)
         self.built += 1
 
@@ -191,7 +192,8 @@ class _Forward:
     def _choose_graphs(self) -> _Graphs:
         if self._freezings_left < 0 or torch.is_grad_enabled() or self._module.training:
             return self._graphs
-        if (versions := list(map(version_of, self._weights))) != self._versions:
+        versions = [self._compiler.context.optimizer_steps, *map(version_of, self._weights)]
+        if versions != self._versions:
             if self._frozen is not None:
                 compat.forget_graphs(self._frozen.code)
             self._versions, self._freezings_left = versions, self._freezings_left - 1

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from hetero import compat
 from hetero.errors import HeteroError, ModuleError, WorkerLostError, summarize
@@ -125,6 +126,9 @@ class OptimizerShard:
                 group["params"] = self._step_rows(group, weights, run_jobs)
             if any(group["params"] for group in groups):
                 self.optimizer.step()
+            for group in (group for group in groups if group.get("fused")):
+                # Those kernels do not count their writes, by which changed tables are known.
+                increment_version([weight for weight in group["params"] if weight.grad is not None])
         finally:
             for group, weights in zip(groups, every, strict=True):
                 group["params"] = weights
@@ -225,6 +229,7 @@ class OptimizerShards:
                 shard = OptimizerShard(call.kind, call.options, call.groups, parameters)
             if call.makes_state:
                 self._shards[call.key] = shard
+                self._context.optimizer_steps += 1
             shard.follow(call.groups)
             return call.method(shard)
         except HeteroError:
