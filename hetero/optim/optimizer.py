@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -54,6 +55,14 @@ class _PipelineWeight(nn.Parameter):
         )
 
 
+class _LocalState(defaultdict[Any, Any]):
+    was_cleared = False
+
+    def clear(self) -> None:
+        super().clear()
+        self.was_cleared = True
+
+
 class Optimizer(torch.optim.Optimizer):
     """Steps each weight where it lives, with a `kind` of torch optimizer and its `options`.
 
@@ -75,6 +84,7 @@ class Optimizer(torch.optim.Optimizer):
         self._key = next(_keys)
         self._with_state: set[Site | None] = set()
         self._losses_checked: dict[Site, int] = {}
+        self._added: list[list[Tensor]] = []  # of each group, as it was added
         self._local_parameters: dict[str, Tensor] = {}
         self._names: dict[Site | None, list[dict[int, str]]] = {None: []}
         defaults = _defaults_of(kind, options)
@@ -85,7 +95,7 @@ class Optimizer(torch.optim.Optimizer):
         _in_use[self._key] = self
         excuse(self)
         self._local = OptimizerShard(kind, options, self._groups(None), self._local_parameters)
-        self.state = self._local.optimizer.state
+        self._show_local_state()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group["params"], nn.Module):
@@ -93,6 +103,7 @@ class Optimizer(torch.optim.Optimizer):
         first = len(_members(self.param_groups))
         super().add_param_group(param_group)
         _check_no_tie_is_cut(_members(self.param_groups))
+        self._added.append(list(self.param_groups[-1]["params"]))
         for names in self._names.values():
             names.append({})
         for number, parameter in enumerate(self.param_groups[-1]["params"], first):
@@ -106,6 +117,7 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        self._follow_edits()
         self._check_nothing_is_lost()
         changes = self._update(OptimizerShard.step, needs_state=True, makes_state=True)
         self._with_state.update(self._names)
@@ -137,6 +149,7 @@ class Optimizer(torch.optim.Optimizer):
         return total.to(torch.get_default_dtype())
 
     def state_dict(self) -> dict[str, Any]:
+        self._follow_edits()
         shares = self._ask(OptimizerShard.state, needs_state=True)
         state = {key: value for share in shares for key, value in share.items() if type(key) is int}
         common = self._agreed(
@@ -154,6 +167,9 @@ class Optimizer(torch.optim.Optimizer):
         state = _fitting_state(state_dict, self.param_groups)
         common = {key: value for key, value in state_dict["state"].items() if type(key) is str}
         super().load_state_dict({**state_dict, "state": {}})
+        self._load_state(state, common)
+
+    def _load_state(self, state: dict[int, Any], common: dict[str, Any]) -> None:
         for site in self._sites():
             numbers = {number for names in self._names[site] for number in names}
             own = {
@@ -161,8 +177,25 @@ class Optimizer(torch.optim.Optimizer):
             } | common
             site.update(self._call(site, partial(OptimizerShard.load, state=own), makes_state=True))
         self._locally(partial(OptimizerShard.load, state=state | common))
-        self.state = self._local.optimizer.state
+        self._show_local_state()
         self._with_state.update(self._names)
+
+    def _show_local_state(self) -> None:
+        self._shown = _LocalState(dict, self._local.optimizer.state)
+        self.state = self._local.optimizer.state = self._shown
+
+    def _follow_edits(self) -> None:
+        """Of `param_groups` and `state`, which the processes' own optimizers do not share."""
+        now = [list(map(id, group["params"])) for group in self.param_groups]
+        if now != [list(map(id, members)) for members in self._added]:
+            raise SpecError(
+                "the weights in a hetero.Optimizer's param_groups were changed; add weights with "
+                "add_param_group, and stop training one with requires_grad_(False)"
+            )
+        if self.state is not self._shown or self._shown.was_cleared:
+            if self.state:
+                raise SpecError("a hetero.Optimizer's state was replaced; use load_state_dict")
+            self._load_state({}, {})
 
     def __getstate__(self) -> Any:
         raise SpecError("a hetero.Optimizer cannot be copied or pickled; use its state_dict()")

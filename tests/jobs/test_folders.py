@@ -1,8 +1,10 @@
 """Folders as Spark, pandas and people lay them out, and an output that is a folder of parts."""
 
 import json
+import re
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet as pq
@@ -142,3 +144,39 @@ def test_an_empty_file_among_others_has_no_rows(command, flags):
     assert pq.read_table("o")["y"].to_pylist() == [[1, 2], [3, 4], [5, 6]]
     refused = command(f"run s.yaml --data none --output p/ {flags}")
     assert refused.status == 2 and "none: there are no rows" in refused.stderr
+
+
+TAGS = "{dtype: string, ragged: true}"
+CUBES = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(8.0).reshape(2, 2, 2))
+
+
+@pytest.mark.parametrize(
+    ("declared", "column", "expected"),
+    [
+        (TAGS, ["['AC|DC']", "[np.str_('b'), np.str_('c')]"], [["AC|DC"], ["b", "c"]]),
+        (TAGS, ["('d', 'e')", "[a]|(b)"], [["d", "e"], ["[a]", "(b)"]]),
+        ("{ragged: true, missing: 0}", ["[1.0, nan]", "[2. nan]"], [[1, 0], [2, 0]]),
+        (TAGS, pa.array([["a"], ["b"]], pa.list_view(pa.string())), [["a"], ["b"]]),
+        ("{shape: [-1, 2], missing: 7}", [[1.0, 2.0], None], [[1, 2], [7, 7]]),
+        ("{shape: [-1, 2, 2]}", CUBES, CUBES.to_numpy_ndarray().tolist()),
+        (TAGS, ["['a']", "['b', Tag('c')]"], "row 2, key 'x': .* items cannot be read"),
+        ("{shape: [-1, 2]}", [[1.0, 2.0], None], "row 2, key 'x': it is null"),
+    ],
+)
+def test_lists_are_read_as_saved_or_refused(command, declared, column, expected):
+    write({"s.yaml": ECHO % declared, "d.parquet": {"x": column}})
+    done = command("run s.yaml --data d.parquet --output o.jsonl")
+    if isinstance(expected, str):
+        assert done.status == 2 and re.search(expected, done.stderr), done.stderr
+    else:
+        assert [line["y"] for line in lines("o.jsonl")] == expected
+
+
+def test_kept_nanoseconds_are_iso_and_true_does_not_become_a_number(command):
+    when = pa.array([1_577_934_000_000_000_001], pa.timestamp("ns"))
+    write({"s.yaml": ECHO % "{}", "d.parquet": {"x": [1.0], "k": when}})
+    command("run s.yaml --data d.parquet --output o.jsonl --keep k")
+    assert lines("o.jsonl")[0]["k"] == "2020-01-02T03:00:00.000000001"
+    write({"d.jsonl": '{"x": 1, "k": 1.5}\n{"x": 2, "k": true}'})
+    refused = command("run s.yaml --data d.jsonl --output o.parquet --keep k")
+    assert refused.status == 2 and "numbers beside true or false" in refused.stderr

@@ -47,6 +47,6 @@ def test_each_term_is_that_of_all_rows_as_one_batch():
 
 def test_ragged_rows_differ_by_their_items_and_by_their_lengths():
     def count_shown(rows):
-        return len(traits_shown({"x": rows}, possible_traits({"x": rows}, ())))
+        return len(traits_shown({"x": rows}, possible_traits({"x": rows}, (), ())))
 
     assert [count_shown([["a"], other]) for other in (["a"], ["b"], ["a", "a"])] == [0, 1, 2]

@@ -31,6 +31,11 @@ class Block(nn.Linear):
         return result
 
 
+class Noises:
+    def __getitem__(self, index):
+        return torch.rand(4)
+
+
 class Stack(nn.Module):
     def __init__(self):
         super().__init__()
@@ -85,6 +90,29 @@ class Stack(nn.Module):
         for block in self.blocks:
             x = block(x)
         return x @ block.weight
+
+    def within_try(self, x, log):
+        try:
+            for block in self.blocks:
+                x = block(x)
+        except ValueError:
+            log.append(x)
+        return x
+
+    def reads_a_property(self, x, log):
+        for block in self.blocks:
+            x = block(x, self._noise)
+        return x
+
+    def indexes_own_code(self, x, log):
+        noises = Noises()
+        for index, block in enumerate(self.blocks):
+            x = block(x, noises[index])
+        return x
+
+    @property
+    def _noise(self):
+        return torch.rand(4)
 
     def through_a_comprehension(self, x, log):
         for block in [nn.Sequential(inner, nn.Tanh()) for inner in self.blocks]:

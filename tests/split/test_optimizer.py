@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 
 import pytest
 import torch
@@ -123,6 +123,27 @@ def test_a_plain_optimizer_draws_one_warning_and_still_trains(split, plain, opti
     train(plain.mlp, optim.Adam(plain.mlp.parameters(), **options))
     assert len(caught) == 1
     assert_close(split.mlp.state_dict(), plain.mlp.state_dict())
+
+
+@pytest.mark.parametrize("clears", [True, False])
+def test_a_reset_of_the_state_reaches_the_workers(split, plain, clears):
+    ours = hetero.Optimizer(split.mlp, optim.SGD, lr=0.1, momentum=0.9)
+    theirs = optim.SGD(plain.mlp.parameters(), lr=0.1, momentum=0.9)
+    for model, optimizer in ((split.mlp, ours), (plain.mlp, theirs)):
+        train(model, optimizer)
+        if clears:
+            optimizer.state.clear()
+        else:
+            optimizer.state = defaultdict(dict)
+        train(model, optimizer)
+    assert_close(split.mlp.state_dict(), plain.mlp.state_dict())
+
+
+def test_an_edit_of_a_groups_weights_is_refused(split):
+    optimizer = hetero.Optimizer(split.mlp, optim.SGD, lr=0.1)
+    optimizer.param_groups[0]["params"].pop()
+    with pytest.raises(SpecError, match="add_param_group"):
+        optimizer.step()
 
 
 @pytest.mark.slow

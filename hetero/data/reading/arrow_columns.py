@@ -146,7 +146,7 @@ def _ragged(name: str, declared: InputSpec, array: Any) -> Value | None:
 
 def _split(declared: InputSpec, cells: Any) -> Any:
     """None if one may be a written list, or may have another separator."""
-    if pc.any(pc.starts_with(cells, "[")).as_py():
+    if pc.any(pc.match_substring_regex(cells, r"""^(?:\[|\((?:['"\d)-]|np\.))""")).as_py():
         return None
     if declared.separator is None and pc.any(pc.match_substring_regex(cells, r"[,;\s\pZ]")).as_py():
         return None

@@ -6,10 +6,13 @@ from decimal import Decimal
 from itertools import chain
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
 from hetero.data.cells import conform_written
 from hetero.data.conforming import Value, conform, fits_shape
 from hetero.data.conversations import add_tools, conversations, without_nulls
-from hetero.data.input_errors import input_error
+from hetero.data.input_errors import error_at, input_error
 from hetero.data.reading.arrow_columns import Cells, from_arrays, listed
 from hetero.spec import InputSpec
 
@@ -30,9 +33,12 @@ def from_columns(
         for tools in beside:
             add_tools(name, found, tools)
         return found
+    columns = list(map(_with_its_shape, columns))
     value = from_arrays(name, declared, columns)
     if value is None:
         cells = list(chain.from_iterable(zip(*map(_python_cells, columns), strict=True)))
+        if len(columns) == 1 and not declared.ragged:
+            cells = _without_null_rows(name, declared, cells)
         unshaped = declared if declared.ragged else declared.model_copy(update={"shape": None})
         value = conform_written(name, unshaped, cells)
     if declared.ragged:
@@ -43,6 +49,29 @@ def from_columns(
     if not is_whole_row:
         value = value.unflatten(0, (rows, len(columns)))
     return conform(name, declared, value)
+
+
+def _with_its_shape(column: Cells) -> Cells:
+    """Arrow stores a column of tensors flat."""
+    if not isinstance(column, pa.FixedShapeTensorArray) or column.null_count:
+        return column
+    values = np.ascontiguousarray(column.to_numpy_ndarray())
+    shaped = pa.array(values.reshape(-1))
+    for size in reversed(values.shape[1:]):
+        shaped = pa.FixedSizeListArray.from_arrays(shaped, size)
+    return shaped
+
+
+def _without_null_rows(name: str, declared: InputSpec, cells: list[Any]) -> list[Any]:
+    """Where one column holds rows of several numbers."""
+    sizes = (declared.shape or [])[1:]
+    if math.prod(sizes) == 1 or declared.is_list or not any(cell is None for cell in cells):
+        return cells
+    if declared.missing is None or -1 in sizes:
+        fault = "it is null; give the input a `missing` value, and a `shape` with all of its sizes"
+        raise error_at(name, ([cell is None for cell in cells].index(True),), fault)
+    filler = np.full(sizes, declared.missing).tolist()
+    return [filler if cell is None else cell for cell in cells]
 
 
 def _python_cells(column: Cells) -> list[Any]:

@@ -55,9 +55,11 @@ def parquet_pieces(
             raise lacking(absent[0], str(file.path))
         columns = [key for key in selection.wanted if key in schema.names]
         chunks = _chunks_of(metadata, columns)
+        views = tuple(f"{field.name}." for field in schema if "list_view" in str(field.type))
+        texts = {chunk.path_in_schema for chunk in chunks if _may_expand(chunk)}
         reader = opening(
             metadata=metadata,
-            read_dictionary=list({chunk.path_in_schema for chunk in chunks if _may_expand(chunk)}),
+            read_dictionary=[path for path in texts if not path.startswith(views)],
             buffer_size=_BUFFER_BYTES,
             pre_buffer=False,
         )

@@ -139,6 +139,8 @@ def _array_of(cells: Sequence[Any]) -> Any:
         parts = [_array_of([cell[key] for cell in cells]) for key in keys]
         return pa.StructArray.from_arrays(parts, names=keys)
     if not isinstance(first, np.ndarray):
+        if {bool, float} <= {*map(type, cells)}:  # Arrow would make 1.0 of true
+            raise pa.ArrowTypeError("numbers beside true or false")
         return pa.array(cells)
     array = pa.array(np.concatenate([cell.ravel() for cell in cells]))
     shapes = np.array([cell.shape for cell in cells])

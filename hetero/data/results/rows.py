@@ -62,7 +62,12 @@ def _kept_cells(column: Cells) -> list[Any]:
         cells = listed(column)
     except (OverflowError, ValueError):  # a time that Python's own types cannot hold
         return listed(column.cast(pa.string()))
-    return cells if _is_simple(column) else msgspec.to_builtins(cells, enc_hook=str)
+    return cells if _is_simple(column) else msgspec.to_builtins(cells, enc_hook=_as_text)
+
+
+def _as_text(value: Any) -> str:
+    """pandas' own times are no `datetime` to msgspec."""
+    return value.isoformat() if hasattr(value, "isoformat") else str(value)
 
 
 def _json_of_kept(cell: Any) -> bytes:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -30,7 +31,7 @@ from hetero.spec import ModuleSpec, PipelineSpec, WorkerSpec, source_of
 
 LINEAR_IN_LOSSES = ("Add", "Scale", "Identity")
 """Types that keep a sum of losses a sum of losses."""
-AVERAGE_OVER_TARGETS = ("CrossEntropyLoss", "NLLLoss")
+AVERAGE_OVER_TARGETS = ("CrossEntropyLoss", "LinearCrossEntropyLoss", "NLLLoss")
 
 _KEEP_ELEMENTS = ("Identity", "Cast", "Flatten", "Unflatten", "View", "Permute")
 _MOVE_ROWS = (
@@ -186,6 +187,8 @@ class RowAnalysis:
             return False
         if spec.type not in AVERAGE_OVER_TARGETS:
             return True
+        if smooths_weightless_class(spec):
+            return True
         if has_tokens(self._spec, spec):  # which a step computes first, to count them
             return False
         origin, casts = origin_of_targets(self._spec, spec)
@@ -215,6 +218,12 @@ def origin_of_targets(spec: PipelineSpec, loss: ModuleSpec) -> tuple[str, list[s
             casts.append(origin)
         origin = modules[origin].references[0]
     return origin, casts
+
+
+def smooths_weightless_class(loss: ModuleSpec) -> bool:
+    """Then targets that weigh nothing still add to the loss, but not to what it is divided by."""
+    is_smoothed = loss.type in AVERAGE_OVER_TARGETS and loss.args.get("label_smoothing")
+    return bool(is_smoothed) and 0 in np.ravel(loss.args.get("weight", ()))
 
 
 def has_tokens(spec: PipelineSpec, loss: ModuleSpec) -> bool:

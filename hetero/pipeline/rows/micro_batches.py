@@ -115,7 +115,8 @@ class BatchSplitter:
             yield from ((f"{name}.{mean}", factor / len(means)) for mean in means)
             return
         module = self._modules.get(reference)
-        if module is None or module.reduction or module.type not in LINEAR_IN_LOSSES:
+        is_sum = module and module.type in LINEAR_IN_LOSSES and not module.reduction
+        if not (module and is_sum) or self._spec.inputs.keys() & module.references:
             yield reference, factor
             return
         scale = getattr(self._built[module.name], "factor", 1.0)
@@ -240,8 +241,8 @@ def _own_losses_on(worker: Worker) -> dict[str, OwnLoss]:
 
 
 def weight_of_targets(loss: ModuleSpec, targets: Tensor) -> float:
-    ignored, class_weights = loss.args.get("ignore_index", -100), loss.args.get("weight")
-    kept = targets.long()[targets.long() != ignored]
+    ignored, class_weights = loss.args.get("ignore_index"), loss.args.get("weight")
+    kept = targets.long()[targets.long() != (-100 if ignored is None else ignored)]
     if class_weights is None:
         return len(kept)
     weights = torch.tensor(class_weights, dtype=torch.float64)

@@ -80,6 +80,10 @@ class RowSafety:
         self._cutting: dict[Hashable, Verdict] = {}
         losses = [module for module in self._spec.modules if module.reduction]
         self._read_by_losses = {name for loss in losses for name in loss.references}
+        named = [module.args.get("ignore_index") for module in self._spec.modules]
+        parts = (part for built in blueprint.modules.values() for part in built.modules())
+        named += [getattr(part, "ignore_index", None) for part in parts]
+        self._ignored = {index for index in named if type(index) is int}
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -199,7 +203,7 @@ class RowSafety:
         deadline: Deadline,
     ) -> None:
         """Within `exclusively`. `least` and `total` are numbers of rows, as for `two_parts`."""
-        untried = verdict.untried(possible_traits(batch, self._read_by_losses))
+        untried = verdict.untried(possible_traits(batch, self._read_by_losses, self._ignored))
         shown = traits_shown(batch, untried)
         first, second = two_parts(batch, shown, least, total)
         with self._driver.dispatcher.paused(deadline):

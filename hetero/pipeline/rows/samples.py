@@ -5,7 +5,7 @@ first batch to show another gets a trial of its own.
 """
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import cycle, islice
 from typing import Any
 
@@ -27,7 +27,10 @@ _LENGTH = math.inf  # in the place of a mark: how many items a ragged row has
 _SHORT_TEXT = 16  # characters
 
 
-def possible_traits(batch: Batch, read_by_losses: Collection[str]) -> set[Trait]:
+def possible_traits(
+    batch: Batch, read_by_losses: Collection[str], ignored: Collection[int]
+) -> set[Trait]:
+    """`ignored` are the targets that the model's own modules say they ignore."""
     traits: set[Trait] = set()
     for name, value in batch.items():
         if has_rows(value):
@@ -36,19 +39,27 @@ def possible_traits(batch: Batch, read_by_losses: Collection[str]) -> set[Trait]
                 traits.add((name, _LENGTH))
             is_dense = isinstance(value, Tensor) and not value.is_nested
             if is_dense and (name in read_by_losses or not _is_floating(value)):
-                marks = (*_MARKS, math.nan) if _is_floating(value) else _MARKS
+                marks = (*_MARKS, math.nan) if _is_floating(value) else (*_MARKS, *ignored)
                 traits.update((name, mark) for mark in marks)
     return traits
 
 
 def traits_shown(batch: Batch, among: Iterable[Trait]) -> dict[Trait, tuple[int, int]]:
     """Each with two rows that differ in it."""
-    shown, tables = {}, {}
+    return {
+        trait: (int(counts.argmin()), int(counts.argmax()))
+        for trait, counts in _counts(batch, among)
+        if np.ptp(counts)
+    }
+
+
+def _counts(batch: Batch, among: Iterable[Trait]) -> Iterator[tuple[Trait, np.ndarray]]:
+    """How much of each trait each row has, where any has some."""
+    tables = {}
     for trait in among:
         name, mark = trait
         if mark == _LENGTH:
-            if np.ptp(lengths := np.array(list(map(len, to_jsonable(batch[name]))))):
-                shown[trait] = int(lengths.argmin()), int(lengths.argmax())
+            yield trait, np.array(list(map(len, to_jsonable(batch[name]))))
             continue
         if name not in tables:
             tables[name] = _as_table(batch[name])
@@ -56,9 +67,8 @@ def traits_shown(batch: Batch, among: Iterable[Trait]) -> dict[Trait, tuple[int,
         hits = table != table[:1] if mark is None else table == mark
         if mark is not None and math.isnan(mark):
             hits = np.isnan(table)
-        if hits.any() and np.ptp(counts := hits.sum(1)):
-            shown[trait] = int(counts.argmin()), int(counts.argmax())
-    return shown
+        if hits.any():
+            yield trait, hits.sum(1)
 
 
 def two_parts(
@@ -69,6 +79,10 @@ def two_parts(
     firsts = _filled({row for row, _ in shown.values()}, rows, least)
     size = max(total - len(firsts), least + (least > 1))  # unequal parts show a wrong weighing
     seconds = _filled({row for _, row in shown.values()}, rows[::-1], size)
+    marks = dict(_counts(batch, (trait for trait in shown if trait[1] is not None)))
+    for _ in range(len(marks)):  # in parts that have as much of a mark, a wrong weighing is right
+        if even := [t for t, own in marks.items() if own[firsts].mean() == own[seconds].mean()]:
+            seconds.append(shown[even[0]][1])
     return take_rows(batch, torch.tensor(firsts)), take_rows(batch, torch.tensor(seconds))
 
 

@@ -13,7 +13,11 @@ from hetero.errors import InputError, ModuleError, SpecError
 from hetero.modules import is_foreign
 from hetero.modules.hf.losses import DIVISOR, ROUTING, balancing_loss
 from hetero.modules.hf.padding import TOKENIZERS
-from hetero.modules.rows.independence import AVERAGE_OVER_TARGETS, targets_of
+from hetero.modules.rows.independence import (
+    AVERAGE_OVER_TARGETS,
+    smooths_weightless_class,
+    targets_of,
+)
 from hetero.modules.training.metrics import Metric
 from hetero.pipeline.agreement import tolerance_for
 from hetero.pipeline.rows.micro_batches import BatchSplitter, weight_of_targets
@@ -91,6 +95,12 @@ class Evaluation:
             divisor = outputs[reference + DIVISOR].item()
         else:
             divisor = _divisor_of(self.losses[reference], batch, outputs)
+        if not divisor and smooths_weightless_class(self.losses[reference]):
+            raise SpecError(
+                f"the loss '{reference}' has no value on a batch whose targets all have the weight "
+                "0, as label_smoothing still counts them; use ignore_index for that class",
+                f"modules.{source_of(reference)}.args",
+            )
         routing = outputs.get(reference + ROUTING, _Sum().routing).double()
         mean = value - balancing_loss(routing)
         return _Sum(mean * divisor if divisor else 0.0, divisor, routing)

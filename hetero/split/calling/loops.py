@@ -8,12 +8,15 @@ many. Any other loop gets its blocks one by one, with the same results.
 """
 
 import ast
+import copy
 import linecache
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
+
+from torch import nn
 
 from hetero.split.calling.messages import Given
 
@@ -33,13 +36,18 @@ class Chain:
     def foresee(self, frame: FrameType, count: int) -> list[Given] | None:
         """Every block's arguments but the first, as they are before any block has run."""
         assert self.lookups is not None
-        variables = {**frame.f_locals, "<collect>": _collect}
+        variables = {
+            **frame.f_locals,
+            "<collect>": _collect,
+            "<attribute>": _attribute,
+            "<item>": _item,
+        }
         try:
             return [
                 eval(self.lookups, frame.f_globals, variables | {self.index or "": index})
                 for index in range(count)
             ]
-        except Exception:  # the loop itself will raise it, if it still holds by then
+        except Exception:  # a lookup would run code, or is one at which the loop may fail
             return None
 
 
@@ -61,7 +69,10 @@ def _chains_in(code: CodeType) -> dict[int, Chain]:
     for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
         first_line = min([function.lineno, *(node.lineno for node in function.decorator_list)])
         if (function.name, first_line) == (code.co_name, code.co_firstlineno):
-            loops = (node for node in ast.walk(function) if isinstance(node, ast.For))
+            # A handler would see the value from before the first block, not the last to succeed.
+            handled = (node for node in ast.walk(function) if isinstance(node, ast.Try))
+            left = {part for statement in handled for part in ast.walk(statement)}
+            loops = (n for n in ast.walk(function) if isinstance(n, ast.For) and n not in left)
             return {loop.lineno: c for loop in loops if (c := _as_chain(loop, function, code))}
     return {}
 
@@ -98,7 +109,32 @@ def _as_chain(loop: ast.For, function: ast.FunctionDef, code: CodeType) -> Chain
     if all(isinstance(n, ast.Constant) or _is_name(n, *own - {index}) for n in others):
         return Chain(index, None)
     collecting = ast.Expression(ast.Call(ast.Name("<collect>", ast.Load()), rest, named))
-    return Chain(index, compile(ast.fix_missing_locations(collecting), code.co_filename, "eval"))
+    collecting = ast.fix_missing_locations(_OnlyStored().visit(copy.deepcopy(collecting)))
+    return Chain(index, compile(collecting, code.co_filename, "eval"))
+
+
+class _OnlyStored(ast.NodeTransformer):
+    """Makes a lookup raise rather than run code, which would then run twice."""
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        arguments = [self.visit(node.value), ast.Constant(node.attr)]
+        return ast.Call(ast.Name("<attribute>", ast.Load()), arguments, [])
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        holder = ast.Call(ast.Name("<item>", ast.Load()), [self.visit(node.value)], [])
+        return ast.Subscript(holder, self.visit(node.slice), ast.Load())
+
+
+def _attribute(holder: Any, name: str) -> Any:
+    if isinstance(getattr(type(holder), name, None), property):
+        raise LookupError(name)
+    return getattr(holder, name)
+
+
+def _item(holder: Any) -> Any:
+    if isinstance(type(holder).__getitem__, FunctionType) and not isinstance(holder, nn.Module):
+        raise LookupError(type(holder))
+    return holder
 
 
 def _is_name(node: ast.AST, *names: str) -> bool:
