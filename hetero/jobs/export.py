@@ -10,6 +10,7 @@ import torch
 from hetero.errors import (
     CheckpointError,
     ConflictError,
+    OtherModelError,
     SpecError,
     did_you_mean,
     explaining_os_errors,
@@ -25,7 +26,14 @@ from hetero.modules.hf.loading import (
 from hetero.modules.hf.model import PROBLEM_TYPES
 from hetero.modules.hf.padding import NO_PADDING_TOKEN, TOKENIZERS
 from hetero.modules.hf.wiring import classes_of, problem_type_of
-from hetero.pipeline.identity import bases_in, check_same_bases, pinned
+from hetero.pipeline.identity import (
+    Identity,
+    bases_in,
+    check_same_bases,
+    differences,
+    identity_of_spec,
+    pinned,
+)
 from hetero.spec import ModuleSpec, PipelineSpec, source_of
 from hetero.storage.checkpoint import open_checkpoint, saved_manifest
 from hetero.storage.state_dicts import ChunkedStateDict, Without, check_fit, copy
@@ -55,17 +63,37 @@ def export_pretrained(
     """The folder appears whole or not at all. Gives the name of the module that it holds."""
     saved = TensorFile(weights) if weights else None
     module = _chosen(spec, name)
-    if saved and bases_in(saved.metadata) and (manifest := saved_manifest(saved.path.parent)):
+    manifest = saved_manifest(saved.path.parent) if saved else None
+    if saved and manifest and bases_in(saved.metadata):
         module = _chosen(pinned(spec, manifest.identity), name)  # the hub's may have moved on
     with explaining_os_errors(f"write {output}"):
         if output.exists() and (output.is_file() or any(output.iterdir())):
             raise ConflictError(f"{output} exists already; give --output a new or empty folder")
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{output.name}-", dir=output.parent) as scratch:
-            draft = Path(scratch, "model")
-            _save(spec, module, _trained(spec, module, saved), draft, merges)
+            draft, built = Path(scratch, "model"), _trained(spec, module, saved)
+            if saved and manifest:
+                _check_meaning(spec, module, manifest.identity, saved.path.parent)
+            _save(spec, module, built, draft, merges)
             draft.replace(output)
     return module.name
+
+
+def _check_meaning(spec: PipelineSpec, module: ModuleSpec, saved: Identity, folder: Path) -> None:
+    """The order of classes and the adapters' scale show in no shape."""
+    among = {name for name, declared in spec.inputs.items() if declared.classes is not None}
+    among |= {module.name} if module.args.get("lora") is not None else set()
+    untyped = {key: value for key, value in module.args.items() if key != "problem_type"}
+    earlier = spec.model_copy(update={"modules": [module.model_copy(update={"args": untyped})]})
+    found = [
+        differences(saved, identity_of_spec(own), ("input", "module"), among)
+        for own in (spec, earlier)
+    ]
+    if all(found):
+        raise OtherModelError(
+            f"the weights in {folder} are another model's: {found[0]} changed since they were "
+            "trained; export with the spec that trained them"
+        )
 
 
 def _chosen(spec: PipelineSpec, name: str | None) -> ModuleSpec:

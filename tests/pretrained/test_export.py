@@ -1,6 +1,7 @@
 """An exported classifier gives the trained one's scores, in transformers' own pipeline."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.testing import assert_close
 from typer.testing import CliRunner
 
 from hetero.cli.main import app
-from hetero.errors import SpecError
+from hetero.errors import OtherModelError, SpecError
 from tests.jobs.conftest import bucket, endpoint  # noqa: F401
 from tests.pretrained.support import TEXTS, answer, hf, running, save, spec_of, transformers
 
@@ -97,6 +98,20 @@ def test_a_head_that_was_trained_again_has_its_new_classes_and_its_texts_length(
     export_run(tmp_path)
     assert transformers.AutoConfig.from_pretrained(tuned).id2label == {0: "ham", 1: "spam"}
     assert answer(TEXTS, hf("tokens", "Tokenizer", tuned))["input_ids"].shape == (5, 4)
+    shutil.rmtree(tuned)
+    inputs["y"]["classes"].reverse()
+    (tmp_path / "spec.json").write_text(json.dumps(spec_of(*modules, **fields)))
+    with pytest.raises(OtherModelError, match="input 'y' changed"):
+        export_run(tmp_path)
+
+
+def test_adapters_are_not_exported_at_another_scale(tmp_path):
+    export(tmp_path, "BertModel", None, ONE, lora={"r": 2, "lora_alpha": 4})
+    shutil.rmtree(tmp_path / "tuned")
+    spec = tmp_path / "spec.json"
+    spec.write_text(spec.read_text().replace('"lora_alpha": 4', '"lora_alpha": 64'))
+    with pytest.raises(OtherModelError, match="module 'model' changed"):
+        export_run(tmp_path)
 
 
 @pytest.mark.parametrize("classes", [["ham", "spam"], ["low", "middle", "high"]])
