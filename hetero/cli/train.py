@@ -82,7 +82,8 @@ def train(
     from hetero.jobs.train_loop import FILES, TrainLoop
     from hetero.jobs.training_data import TrainingData
     from hetero.pipeline.running.evaluation import check_can_evaluate
-    from hetero.storage.checkpoint import saved_manifest
+    from hetero.pipeline.state.manager import of_another_model
+    from hetero.storage.checkpoint import WEIGHTS, saved_manifest
     from hetero.storage.folder_lock import locked_folder
     from hetero.storage.stored_folder import stored_folder
 
@@ -131,6 +132,9 @@ def train(
         stack.enter_context(redirect_stdout(sys.stderr))
         stack.enter_context(locked_folder(folder, "training run"))
         loop = TrainLoop(loaded, batches, epochs, folder, held_out, patience, stored)
+        is_own = loaded.weights and Path(loaded.weights).resolve() == (folder / WEIGHTS).resolve()
+        if weights and saved and saved.identity.get("start") == "" and not is_own:
+            raise of_another_model(place, "the initial weights")
         if stored:
             stored.tidy()
         if loop.is_finished and not loop.owes_validation:

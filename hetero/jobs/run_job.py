@@ -250,7 +250,14 @@ class RunJob(Job):
             yield self._store
 
     def compute(self, pipeline: Pipeline, after_batch: Callable[[], None]) -> None:
-        self._admit(identity_of_job(self._spec, pipeline))
+        identity, facts = identity_of_job(self._spec, pipeline), self._store.facts
+        if "spec" in facts and facts.get("weights", identity["weights"]) != identity["weights"]:
+            # A folder of version 1 has a digest of each shard by itself.
+            by_shards = pipeline.state_manager.digest(is_untouched=True, joins_shards=False)
+            self._store.note(
+                {"weights": identity["weights"]} if facts["weights"] == by_shards else {}
+            )
+        self._admit(identity)
         runner = BatchRunner(pipeline, self._options.batch_size)
         for result in self._rows.compute(runner, self._store):
             if not isinstance(result, BadRow):

@@ -23,7 +23,8 @@ from hetero.service.spec_policy import check_still_allowed
 from hetero.service.state import Given, Record, Store
 from hetero.spec import PipelineSpec, load_spec
 from hetero.spec.edits import with_edit
-from hetero.storage.checkpoint import saved_manifest
+from hetero.storage.checkpoint import Manifest, saved_manifest
+from hetero.storage.row_changes import read_changes
 
 logger = logging.getLogger(__name__)
 
@@ -94,6 +95,8 @@ class Launcher:
             found = None  # its file holds the very weights that were learned
         if found := state.differences_from(saved, MODEL) or found:
             raise _would_discard(new.name, f"{found} changed", _BY_PUT)
+        if earlier.step and (rounding := _rounding(old.spec, new.spec)):
+            raise _would_discard(new.name, rounding, f"GET them first, and {_BY_PUT}")
         state.go_on_from(earlier, scratch)
 
     def replace_stopped(self, old: ServedPipeline, spec: PipelineSpec) -> ServedPipeline:
@@ -134,7 +137,9 @@ class Launcher:
     ) -> ServedPipeline:
         """Of a pipeline that is not running."""
         cause = "the initial weights changed"
-        if is_same_start:
+        if (rounding := _rounding(stored.spec, edited.spec)) and self._was_trained(stored):
+            cause = rounding
+        elif is_same_start:
             self._settle_before(stored, edited.spec)
             try:
                 return self.launch(replace(edited, id=stored.id, is_stored=True))
@@ -156,10 +161,19 @@ class Launcher:
                 served.require_pipeline().state_manager.settle()
 
     def _identity_of(self, record: Record) -> Identity:
+        manifest = self._manifest_of(record)
+        return manifest.identity if manifest else {}
+
+    def _was_trained(self, record: Record) -> bool:
+        history, manifest = self._store.history(record), self._manifest_of(record)
+        if not (history and manifest and (snapshot := history.snapshot())):
+            return False
+        return bool(manifest.step or history.steps() or read_changes(snapshot))
+
+    def _manifest_of(self, record: Record) -> Manifest | None:
         history = self._store.history(record)
         snapshot = history and history.snapshot()
-        manifest = saved_manifest(snapshot) if snapshot else None
-        return manifest.identity if manifest else {}
+        return saved_manifest(snapshot) if snapshot else None
 
     def _start(self, record: Record, spec: PipelineSpec) -> ServedPipeline:
         settings = self._settings
@@ -187,6 +201,16 @@ class Launcher:
             served.close()
             self._store.purge(served.name)
             raise
+
+
+def _rounding(old: PipelineSpec, new: PipelineSpec) -> str | None:
+    """Of trained weights a server has the only copy. Under adapters only the base is rounded."""
+    floats = {module.name for module in old.modules if not module.quantize}
+    for module in new.modules:
+        has_adapters = module.args.get("lora") is not None or module.args.get("adapter")
+        if module.quantize and module.name in floats and not has_adapters:
+            return f"quantize would round those of module '{module.name}' for good"
+    return None
 
 
 def _would_discard(name: str, cause: str, fix: str) -> HeteroError:

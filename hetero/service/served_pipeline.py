@@ -63,7 +63,7 @@ class ServedPipeline:
         self._inherited: tuple[Statistics, set[int]] | None = None
         self._weights_lock = asyncio.Lock()
         self._successor: ServedPipeline | None = None
-        self._digest: tuple[tuple[int, int], str] | None = None  # after so many loads and steps
+        self._digest: tuple[tuple[int, ...], str] | None = None  # by `_version_of_weights`
         self._digesting: asyncio.Future[str] | None = None
         self._idle = asyncio.Event()
         self._compile_time = None if pipeline is None else pipeline.driver.workers.compile_time
@@ -246,7 +246,7 @@ class ServedPipeline:
         state = self.require_pipeline().state_manager
         if known := self._known_digest():
             return known
-        version = state.loads, state.step
+        version = self._version_of_weights()
         self._digest = version, (digest := state.digest(is_untouched))
         return digest
 
@@ -293,9 +293,13 @@ class ServedPipeline:
         self.usage.record_run(rows, requests, seconds, *times)
 
     def _known_digest(self) -> str | None:
-        state = self.pipeline and self.pipeline.state_manager
         version, digest = self._digest or (None, None)
-        return digest if state and version == (state.loads, state.step) else None
+        return digest if self.pipeline and version == self._version_of_weights() else None
+
+    def _version_of_weights(self) -> tuple[int, ...]:
+        pipeline = self.require_pipeline()
+        state, runs = pipeline.state_manager, pipeline.driver.dispatcher.answered
+        return state.loads, state.step, runs if state.changes_in_inference else -1
 
     async def _run_exclusively(self, call: Callable[["ServedPipeline"], T]) -> T:
         """Make blocking calls one at a time, so that those waiting hold no thread.

@@ -86,6 +86,13 @@ class History:
             self._folder = stack.pop_all()
         self._snapshot, self._entries, self._batches = folder, [], None
 
+    def has_learned(self) -> bool:
+        """False if its snapshot only holds the weights that the pipeline was built with."""
+        return True
+
+    def begin_afresh(self) -> None:
+        """The present snapshot counts as the first."""
+
     def begin_increment(self) -> Path:
         """Gives the snapshot's folder, or a new and empty one if there is no snapshot."""
         self._batches = None  # so that this file goes with the steps that the increment holds

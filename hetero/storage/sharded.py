@@ -16,6 +16,7 @@ from hetero.scheduler.shards import rows_of_shard, whole_name
 from hetero.spec import PipelineSpec
 from hetero.storage.row_changes import ROWS, Block
 from hetero.storage.state_dicts import Piece, TensorInfo
+from hetero.storage.weight_checks import joined_checksum
 
 
 class ShardLayout:
@@ -75,6 +76,19 @@ class ShardLayout:
             own = {part: block[name][is_own] for name, (part, _) in zip(names, shards, strict=True)}
             if is_own.any():
                 yield own | {ROWS: block[ROWS][is_own] - rows.start}
+
+    def whole_checksums(
+        self, checksums: Mapping[str, int], infos: Mapping[str, TensorInfo]
+    ) -> dict[str, int]:
+        """As `checksums_of` gives them for the undivided tensors, which `infos` describe."""
+        whole = {}
+        for name in dict.fromkeys(map(self.whole_name, checksums)):
+            whole[name] = checksums.get(name, 0)
+            for part, rows in self.parts(name).items():
+                dtype, shape = infos[name]
+                size = len(rows) * prod(shape[1:]) * dtype.itemsize
+                whole[name] = joined_checksum(whole[name], checksums.get(part, 0), size)
+        return whole
 
     def whole_gradients(self, gradients: Mapping[str, Tensor | None]) -> dict[str, Tensor | None]:
         whole: dict[str, Tensor | None] = {}

@@ -19,6 +19,24 @@ def checksums_of(source: Source) -> dict[str, int]:
     return checksums
 
 
+def joined_checksum(first: int, second: int, size: int) -> int:
+    """Of some bytes followed by `size` others, from the CRC-32 of each, as `crc32_combine` is."""
+    power = 1 << 23  # x^8, with the highest term in the lowest bit
+    while size:
+        first = _times(first, power) if size & 1 else first
+        power, size = _times(power, power), size >> 1
+    return first ^ second
+
+
+def _times(one: int, other: int) -> int:
+    """Of two polynomials over GF(2), modulo that of CRC-32."""
+    product = 0
+    for bit in reversed(range(32)):
+        product ^= other if one >> bit & 1 else 0
+        other = other >> 1 ^ (0xEDB88320 if other & 1 else 0)
+    return product
+
+
 def check_finite(source: Source, held: Source, buffers: Container[str], origin: str) -> None:
     """Raise for a value that would be NaN or infinite among the `held` weights.
 

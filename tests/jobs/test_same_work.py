@@ -181,3 +181,10 @@ def test_a_streamed_run_that_an_earlier_release_left_unfinished_goes_on(command)
     done = command("train spec.yaml --data rows.csv --batch-size 10000 --checkpoint checkpoint")
     assert "streamed" in done.stderr
     assert (done.result["step"], done.result["new_steps"]) == (15, 9)
+
+
+@pytest.mark.parametrize("file", ["c/best.safetensors", "typo.safetensors"])
+def test_weights_that_a_resumed_run_would_not_use_are_refused(command, file):
+    assert command(f"{TRAIN} --validation d.csv --batch-size 20").status == 0
+    refused = command(f"{TRAIN} --batch-size 20 --epochs 2 --weights {file}")
+    assert refused.status == 2 and "the initial weights changed" in refused.stderr

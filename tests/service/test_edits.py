@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import hetero
 from hetero.errors import ConflictError, InputError
+from tests.pretrained.support import save
 from tests.server import Server
 
 VERSION_2 = Path(__file__).parent / "state-version-2"
@@ -257,3 +258,89 @@ def test_a_folder_of_version_2_opens_whole_and_goes_on(tmp_path, edit):
         assert_close(client.state_dict("bags"), later, rtol=0, atol=0)
     modes = [stat.S_IMODE((state / e).stat().st_mode) for e in ("state.sqlite3", "snapshots")]
     assert modes == [0o600, 0o700]
+
+
+def test_a_pipeline_that_has_learned_nothing_starts_from_the_present_code(restarts):
+    code, spec = restarts.folder / "built_model.py", spec_of(kind="built_model:Scaled")
+    start = (
+        "    def reset_parameters(self):\n        self.weight.data[:] = self.bias.data[:] = {}\n"
+    )
+    for value in (2, 100.0, 3):
+        code.write_text(CODE.format(1) + start.format(value))
+        with restarts.server(spec) as server, client_of(server) as client:
+            assert client.state_dict("p")["y.bias"].item() == value
+
+
+def test_a_pipeline_that_has_learned_nothing_has_its_folders_present_weights(restarts):
+    folder = restarts.folder / "model"
+    module = {"name": "m", "type": "hf.Model", "args": {"name": str(folder)}}
+    spec = {"name": "p", "inputs": {"ids": {"dtype": "int64"}}, "modules": [module]}
+    model, key = save(folder, "BertModel"), "embeddings.LayerNorm.bias"
+    for value in (1, 2):
+        model.get_parameter(key).data.fill_(value)
+        model.save_pretrained(folder)
+        with restarts.server(spec) as server, client_of(server) as client:
+            assert (client.state_dict("p")[f"m.model.{key}"] == value).all()
+
+
+def test_trained_weights_are_not_rounded_by_an_edit(restarts):
+    rounded = spec_of(optimizer=None)
+    rounded["modules"][0]["quantize"] = "int8"
+    with restarts.server(spec_of()) as server, client_of(server) as client:
+        client.train("p", {"x": X})
+        with pytest.raises(ConflictError, match="quantize would round those of module 'y'"):
+            client.replace("p", rounded)
+    assert "quantize would round" in restarts.refusal(rounded)
+
+
+@pytest.mark.parametrize(
+    ("kind", "added"),
+    [("Adam", {"amsgrad": True}), ("RMSprop", {"momentum": 0.9, "centered": True})],
+)
+def test_an_optimizers_new_argument_gets_its_state(client, kind, added):
+    client.create(spec_of(optimizer={"type": kind}))
+    client.train("p", {"x": X})
+    before = client.state_dict("p")
+    client.replace("p", spec_of(optimizer={"type": kind, "args": added}))
+    assert client.train("p", {"x": X})["step"] == 2
+    assert 0 < (client.state_dict("p")["y.bias"] - before["y.bias"]).abs() < 1
+
+
+def test_a_trained_table_can_be_frozen_and_sharded_and_keeps_its_digest(restarts):
+    args = {"num_embeddings": 1000, "embedding_dim": 3, "sparse": True}
+    table = {"name": "rows", "type": "Embedding", "args": args}
+    spec = spec_of(inputs={"ids": {"dtype": "int64"}}, optimizer="Adagrad", outputs=["rows"])
+    cost = spec["modules"][-1]
+    with restarts.server(spec | {"modules": [table, cost]}) as server, client_of(server) as client:
+        client.train("p", {"ids": torch.tensor([1, 999])})
+        expected = client.state_dict("p"), client.describe("p")["weights_digest"]
+    for edit in ({"frozen": True}, {"frozen": True, "shards": 3}):
+        edited = spec | {"modules": [table | edit, cost], "optimizer": None}
+        with restarts.server(edited) as server, client_of(server) as client:
+            assert_close(client.state_dict("p"), expected[0], rtol=0, atol=0)
+            assert client.describe("p")["weights_digest"] == expected[1]
+
+
+class Counting(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        return x + self.calls.add_(1)
+
+
+def test_a_buffer_that_inference_changes_shows_in_the_digest_and_survives_a_stop(restarts):
+    spec = {
+        "name": "p",
+        "inputs": {"x": {}},
+        "modules": [{"name": "y", "type": f"{__name__}:Counting"}],
+    }
+    with restarts.server(spec) as server, client_of(server) as client:
+        digests = set()
+        for _ in range(3):
+            client.run("p", {"x": X})
+            digests.add(client.describe("p")["weights_digest"])
+        assert len(digests) == 3
+    with restarts.server(spec) as server, client_of(server) as client:
+        assert client.state_dict("p")["y.calls"] == 3

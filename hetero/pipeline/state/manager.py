@@ -11,7 +11,7 @@ from torch import Tensor
 from hetero.errors import InputError, OtherModelError
 from hetero.modules import Blueprint
 from hetero.modules.training.optimizers import describe_optimizers
-from hetero.pipeline.identity import MODEL, Identity, bases_in, identity_of_shapes
+from hetero.pipeline.identity import CODE, MODEL, Identity, bases_in, identity_of_shapes
 from hetero.pipeline.setup import PipelineSetup
 from hetero.pipeline.state.builds import Builds, digest_of
 from hetero.pipeline.state.recovery import Recovery, Replay
@@ -19,7 +19,7 @@ from hetero.pipeline.state.snapshots import Snapshots
 from hetero.pipeline.state.worker_state import WorkerState
 from hetero.runtime.driver import Driver
 from hetero.spec import source_of
-from hetero.storage.checkpoint import open_checkpoint
+from hetero.storage.checkpoint import open_checkpoint, saved_manifest
 from hetero.storage.history import History
 from hetero.storage.state_dicts import ChunkedStateDict, Source, fetch
 from hetero.storage.tensor_file import TensorFile, write_tensor_file, writing
@@ -70,7 +70,10 @@ class StateManager:
                 built = self._builds.survey(with_weights=not is_stored and path is None)
                 shapes = identity_of_shapes(workers.weights().describe())
                 workers.identity = built | shapes | {"start": ""}
-            if is_stored:
+            if is_stored and path is None and self._has_only_an_old_build():
+                self.snapshots.take_whole()
+                history.begin_afresh()
+            elif is_stored:
                 recovery.resume()
             elif path is not None:
                 file = TensorFile(Path(path))
@@ -83,12 +86,27 @@ class StateManager:
 
         self._exclusively(load)
 
+    def _has_only_an_old_build(self) -> bool:
+        """Whether nothing was learned, and the code or a folder may now give other weights."""
+        snapshot = self._history.snapshot()
+        if not snapshot or self._history.has_learned() or not (saved := saved_manifest(snapshot)):
+            return False
+        has_folder = any(value.startswith("folder ") for value in self.identity.values())
+        return has_folder or bool(self.differences_from(saved.identity, CODE))
+
     def settle(self) -> None:
         """Leave nothing to replay, so that the next start may have other code or settings."""
-        if self._history.steps():
+        if self.changes_in_inference:
+            self._exclusively(self.snapshots.take_whole)
+        elif self._history.steps():
             self._exclusively(self.snapshots.empty_journal)
 
-    def digest(self, is_untouched: bool = False) -> str:
+    @property
+    def changes_in_inference(self) -> bool:
+        """Whether a forward in eval mode has been seen to change a saved buffer."""
+        return bool(self._driver.supervisor.changed_by_inference)
+
+    def digest(self, is_untouched: bool = False, joins_shards: bool = True) -> str:
         """Of all weights. If nothing has run since the start, some may be known already."""
 
         def take() -> str:
@@ -96,7 +114,10 @@ class StateManager:
             known = self._builds.initial_checksums() if is_as_built else {}
             unknown = [address for address in self._driver.first_replicas if address not in known]
             taken = self._driver.call_each(unknown, Weights.digest)
-            return digest_of([*known.values(), *taken, bases_in(self.identity)])
+            sums = {name: own for share in (*known.values(), *taken) for name, own in share.items()}
+            if joins_shards and any(module.shards > 1 for module in self._spec.modules):
+                sums = self.workers.layout.whole_checksums(sums, self.workers.weights().describe())
+            return digest_of([sums, bases_in(self.identity)])
 
         return self._exclusively(take)
 
@@ -198,7 +219,7 @@ class StateManager:
                 raise
 
 
-def of_another_model(folder: Path, difference: str) -> OtherModelError:
+def of_another_model(folder: object, difference: str) -> OtherModelError:
     return OtherModelError(
         f"the checkpoint in {folder} is another model's: {difference} changed since it was saved; "
         "undo that, or use another folder, with its weights.safetensors as the spec's weights"

@@ -73,8 +73,7 @@ class StateFolder(Store):
         return StoredHistory(self._database, self._snapshots, record.id)
 
     def has_learned(self, record: Record) -> bool:
-        query = "SELECT 1 FROM pipelines WHERE id = ? AND has_learned"
-        return bool(self._database.execute(query, record.id))
+        return self.history(record).has_learned()
 
     def last_given(self, record: Record, now: PipelineSpec) -> Given:
         given, model, command_line = self._given(record)

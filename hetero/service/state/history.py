@@ -35,6 +35,13 @@ class StoredHistory(History):
         ((name,),) = self._database.execute("SELECT snapshot FROM pipelines WHERE id = ?", self._id)
         return None if name is None else self._snapshots / name
 
+    def has_learned(self) -> bool:
+        query = "SELECT 1 FROM pipelines WHERE id = ? AND has_learned"
+        return bool(self._database.execute(query, self._id))
+
+    def begin_afresh(self) -> None:
+        self._database.execute("UPDATE pipelines SET has_learned = 0 WHERE id = ?", self._id)
+
     def begin_increment(self) -> Path:
         folder = self.snapshot()
         assert folder is not None  # a durable history takes one at its first start

@@ -174,7 +174,7 @@ class ChangedRows:
         """Put a snapshot's rows back, into a table and into these tensors of its state."""
         rows, targets = block[ROWS], {**self._weights.parameters(), **state}
         with contextlib.ExitStack() as stack:
-            for name in block.keys() - {ROWS}:
+            for name in block.keys() & targets.keys():  # a frozen table has no optimizer state
                 if name in self._tables:
                     numbers = rows.numpy(force=True)
                     stack.enter_context(self._tables[name].changing(numbers, is_recent=False))

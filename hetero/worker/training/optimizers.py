@@ -17,6 +17,12 @@ from hetero.worker.training.optimizer_shard import Group, OptimizerShard
 from hetero.worker.training.table_threads import RunJobs, one_by_one
 
 _TRIAL_STEPS = 30  # after which a momentum of 0.9 has nearly its full effect
+# What torch makes only at a weight's first step, though an edit may ask for it later.
+_STATE_BY_ARGUMENT = {
+    "Adam": {"amsgrad": "max_exp_avg_sq"},
+    "AdamW": {"amsgrad": "max_exp_avg_sq"},
+    "RMSprop": {"momentum": "momentum_buffer", "centered": "grad_avg"},
+}
 
 
 class _Optimizer:
@@ -89,6 +95,9 @@ class _Optimizer:
             for entry, value in saved[name].items():
                 if isinstance(value, Tensor) and value.dim() == 0:
                     loaded[entry] = value.to(loaded[entry].device)
+            for argument, entry in _STATE_BY_ARGUMENT.get(self._spec.type, {}).items():
+                if self._spec.args.get(argument) and entry not in loaded:
+                    loaded[entry] = torch.zeros_like(weight)
 
     @cached_property
     def _schedule(self) -> Schedule | None:
