@@ -67,6 +67,10 @@ def check_outside_data(flag: str, folder: "Location", *data: "Location | None") 
                 raise SpecError(f"{folder} lies in the data folder {shown}; name another {flag}")
 
 
+def is_same_file(one: "Location", other: "Location") -> bool:
+    return _identity(one) is not None and _identity(one) == _identity(other)
+
+
 def _identity(path: "Location") -> object:
     """The same for all names of a file. None for a path that leads nowhere."""
     if not isinstance(path, Path):

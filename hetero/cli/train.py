@@ -9,7 +9,12 @@ from typing import Annotated, Any
 from typer import Exit, Option, echo
 
 from hetero.cli import options
-from hetero.cli.destinations import check_destinations, check_outlives_job, check_outside_data
+from hetero.cli.destinations import (
+    check_destinations,
+    check_outlives_job,
+    check_outside_data,
+    is_same_file,
+)
 from hetero.cli.loading import locate, open_spec, start_pipeline, tell
 from hetero.cli.signals import StopRequest, exit_on_stop_signals
 from hetero.errors import SpecError
@@ -132,8 +137,8 @@ def train(
         stack.enter_context(redirect_stdout(sys.stderr))
         stack.enter_context(locked_folder(folder, "training run"))
         loop = TrainLoop(loaded, batches, epochs, folder, held_out, patience, stored)
-        is_own = loaded.weights and Path(loaded.weights).resolve() == (folder / WEIGHTS).resolve()
-        if weights and saved and saved.identity.get("start") == "" and not is_own:
+        began_without = saved is not None and saved.identity.get("start") == ""
+        if weights and began_without and not is_same_file(locate(weights), place / WEIGHTS):
             raise of_another_model(place, "the initial weights")
         if stored:
             stored.tidy()

@@ -188,3 +188,6 @@ def test_weights_that_a_resumed_run_would_not_use_are_refused(command, file):
     assert command(f"{TRAIN} --validation d.csv --batch-size 20").status == 0
     refused = command(f"{TRAIN} --batch-size 20 --epochs 2 --weights {file}")
     assert refused.status == 2 and "the initial weights changed" in refused.stderr
+    assert (
+        command(f"{TRAIN} --batch-size 20 --epochs 2 --weights c/weights.safetensors").status == 0
+    )
