@@ -202,6 +202,16 @@ def schema_of(operator: Any) -> torch.FunctionSchema:
     return operator._schema
 
 
+def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that it changes in place, with lists of them flattened."""
+    return [
+        leaf
+        for place, argument in enumerate(schema_of(operator).arguments)
+        if argument.is_write
+        for leaf in tree_leaves(args[place] if place < len(args) else kwargs.get(argument.name))
+    ]
+
+
 class DispatchMode(TorchDispatchMode):
     """A `TorchDispatchMode` that does not import torch's compiler, which takes a second or two."""
 

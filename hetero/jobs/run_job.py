@@ -254,9 +254,8 @@ class RunJob(Job):
         if "spec" in facts and facts.get("weights", identity["weights"]) != identity["weights"]:
             # A folder of version 1 has a digest of each shard by itself.
             by_shards = pipeline.state_manager.digest(is_untouched=True, joins_shards=False)
-            self._store.note(
-                {"weights": identity["weights"]} if facts["weights"] == by_shards else {}
-            )
+            if facts["weights"] == by_shards:
+                self._store.note({"weights": identity["weights"]})
         self._admit(identity)
         runner = BatchRunner(pipeline, self._options.batch_size)
         for result in self._rows.compute(runner, self._store):

@@ -23,7 +23,7 @@ from hetero.service.spec_policy import check_still_allowed
 from hetero.service.state import Given, Record, Store
 from hetero.spec import PipelineSpec, load_spec
 from hetero.spec.edits import with_edit
-from hetero.storage.checkpoint import Manifest, saved_manifest
+from hetero.storage.checkpoint import saved_manifest
 from hetero.storage.row_changes import read_changes
 
 logger = logging.getLogger(__name__)
@@ -161,19 +161,17 @@ class Launcher:
                 served.require_pipeline().state_manager.settle()
 
     def _identity_of(self, record: Record) -> Identity:
-        manifest = self._manifest_of(record)
+        history = self._store.history(record)
+        snapshot = history and history.snapshot()
+        manifest = saved_manifest(snapshot) if snapshot else None
         return manifest.identity if manifest else {}
 
     def _was_trained(self, record: Record) -> bool:
-        history, manifest = self._store.history(record), self._manifest_of(record)
-        if not (history and manifest and (snapshot := history.snapshot())):
-            return False
-        return bool(manifest.step or history.steps() or read_changes(snapshot))
-
-    def _manifest_of(self, record: Record) -> Manifest | None:
         history = self._store.history(record)
         snapshot = history and history.snapshot()
-        return saved_manifest(snapshot) if snapshot else None
+        if not (history and snapshot and (manifest := saved_manifest(snapshot))):
+            return False
+        return bool(manifest.step or history.steps() or read_changes(snapshot))
 
     def _start(self, record: Record, spec: PipelineSpec) -> ServedPipeline:
         settings = self._settings

@@ -51,6 +51,14 @@ def listed(cells: Cells) -> list[Any]:
     return cells.to_pylist()
 
 
+def fixed_size_lists(array: np.ndarray) -> Any:
+    """A column with a cell for each row, whose type has the rows' shape."""
+    column = pa.array(np.ascontiguousarray(array).reshape(-1))
+    for size in reversed(array.shape[1:]):
+        column = pa.FixedSizeListArray.from_arrays(column, size)
+    return column
+
+
 def _flat(name: str, declared: InputSpec, arrays: Sequence[Any]) -> Value | None:
     if declared.dtype == "string":
         return _texts(declared, arrays[0])

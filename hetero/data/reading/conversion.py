@@ -13,7 +13,7 @@ from hetero.data.cells import conform_written
 from hetero.data.conforming import Value, conform, fits_shape
 from hetero.data.conversations import add_tools, conversations, without_nulls
 from hetero.data.input_errors import error_at, input_error
-from hetero.data.reading.arrow_columns import Cells, from_arrays, listed
+from hetero.data.reading.arrow_columns import Cells, fixed_size_lists, from_arrays, listed
 from hetero.spec import InputSpec
 
 
@@ -55,11 +55,7 @@ def _with_its_shape(column: Cells) -> Cells:
     """Arrow stores a column of tensors flat."""
     if not isinstance(column, pa.FixedShapeTensorArray) or column.null_count:
         return column
-    values = np.ascontiguousarray(column.to_numpy_ndarray())
-    shaped = pa.array(values.reshape(-1))
-    for size in reversed(values.shape[1:]):
-        shaped = pa.FixedSizeListArray.from_arrays(shaped, size)
-    return shaped
+    return fixed_size_lists(column.to_numpy_ndarray())
 
 
 def _without_null_rows(name: str, declared: InputSpec, cells: list[Any]) -> list[Any]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from hetero.adapters import ragged
 from hetero.data.batches import is_list_of_rows
 from hetero.data.jsonable import to_array
-from hetero.data.reading.arrow_columns import Cells, listed
+from hetero.data.reading.arrow_columns import Cells, fixed_size_lists, listed
 
 PACKED = pa.large_binary()
 _ARRAY = 1  # the code of its MessagePack extension
@@ -94,10 +94,7 @@ def with_plain_lists(kind: Any) -> Any:
 def _of_array(array: np.ndarray) -> Any:
     if array.dtype.kind == "c" or 0 in array.shape[1:]:
         return packed(list(array))
-    column = pa.array(np.ascontiguousarray(array).reshape(-1))
-    for size in reversed(array.shape[1:]):
-        column = pa.FixedSizeListArray.from_arrays(column, size)
-    return column
+    return fixed_size_lists(array)
 
 
 def _encode_array(value: Any) -> msgspec.msgpack.Ext:

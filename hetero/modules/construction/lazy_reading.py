@@ -19,7 +19,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from hetero.compat import DispatchMode, schema_of, tree_leaves, tree_map_only
+from hetero.compat import DispatchMode, tree_leaves, tree_map_only, written_by
 from hetero.modules.construction.generators import generator_lock
 from hetero.modules.construction.untouched import RawReads, needs_no_values, untouched
 
@@ -78,11 +78,8 @@ class _LazyCopies(DispatchMode):
             return func(*args, **kwargs)
         if func in _COPIES and (copy := self._put_off(func, args, kwargs)) is not None:
             return copy
-        for place, argument in enumerate(schema_of(func).arguments):
-            if argument.is_write:
-                given = args[place] if place < len(args) else kwargs.get(argument.name)
-                for target in _plain_tensors(given):
-                    self._before_write(target)
+        for target in _plain_tensors(written_by(func, args, kwargs)):
+            self._before_write(target)
         return self._run(func, args, kwargs)
 
     def before_raw_access(self, tensor: Tensor) -> None:

@@ -83,11 +83,8 @@ class _ReadOnly(Tensor):
         kwargs = kwargs or {}
         if func is torch.ops.aten.detach.default and isinstance(args[0], Int8Weight):
             return Int8Weight(args[0].int8, args[0].scale, args[0].is_transposed)
-        for place, argument in enumerate(compat.schema_of(func).arguments):
-            given = args[place] if place < len(args) else kwargs.get(argument.name)
-            leaves = compat.tree_leaves(given) if argument.is_write else ()
-            if any(isinstance(leaf, _ReadOnly) for leaf in leaves):
-                raise ModuleError(_WRITTEN)
+        if any(isinstance(leaf, _ReadOnly) for leaf in compat.written_by(func, args, kwargs)):
+            raise ModuleError(_WRITTEN)
         args, kwargs = compat.tree_map_only(_ReadOnly, lambda w: w.floats(), (args, kwargs))
         result = func(*args, **kwargs)
         if not func.is_view:
