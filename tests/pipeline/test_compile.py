@@ -153,7 +153,9 @@ def test_with_inductor_a_tables_gradient_has_torchs_own_bits():
         assert_close(fast.gradients(), plain.gradients(), atol=0, rtol=0)
 
 
-def test_with_inductor_indexing_has_torchs_own_bits_and_errors():
+def test_with_inductor_indexing_has_torchs_own_bits_and_errors(monkeypatch, tmp_path):
+    monkeypatch.setenv("CI", "true")  # which makes inductor stricter, unless its cache answers
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     edges, gradient = torch.randint(50, (20_000, 2)), torch.randn(50, 64)
     with both({"type": f"{HERE}:Graph"}, {"edges": IDS["ids"]}) as (fast, plain):
         results = [pipeline(edges=edges)["y"] for pipeline in (fast, plain)]

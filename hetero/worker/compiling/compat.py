@@ -48,15 +48,25 @@ def compile_graph(
     The option `UNCOMPILED` has operators that are to keep torch's own kernels.
     """
     from torch._inductor.compile_fx import compile_fx
-    from torch._inductor.decomposition import decompositions
 
     options, table = dict(options), None
     if operators := options.pop(UNCOMPILED, ()):
         options["post_grad_custom_post_pass"] = _OwnKernels(operators)
-        table = {op: to for op, to in decompositions.items() if _packet_of(op) not in operators}
+        table = _decompositions_without(operators)
     with autograd_config.patch(donated_buffer=False, force_non_lazy_backward_lowering=True):
         compiled: Any = compile_fx(graph, inputs, config_patches=options, decompositions=table)
     return compiled
+
+
+def _decompositions_without(operators: Collection[Any]) -> dict[Any, Any]:
+    """Where the variable CI is set, inductor refuses to call a kernel that it was not told of."""
+    from torch._inductor import lowering
+    from torch._inductor.decomposition import decompositions
+
+    table = {op: to for op, to in decompositions.items() if _packet_of(op) not in operators}
+    for op in decompositions.keys() - table.keys() - lowering.lowerings.keys():
+        lowering.make_fallback(op, lowering.require_contiguous, override_decomp=True)
+    return table
 
 
 class _OwnKernels(CustomGraphPass):
