@@ -5,16 +5,17 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from importlib.util import find_spec
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hetero.errors import SpecError, UnreadableError
 
 if TYPE_CHECKING:
     from hetero.data.stores import Location
-    from hetero.spec import PipelineSpec
+    from hetero.spec import InputSpec, PipelineSpec
 
 _RAYS_COPIES = "/runtime_resources/working_dir_files/"
+_DATA = ("data", "validation")
 
 
 def check_destinations(
@@ -35,6 +36,12 @@ def check_destinations(
             if (own := _identity(path)) is not None and _is_file(path):
                 for what in (what for what, each in files_read() if _identity(each) == own):
                     raise SpecError(f"{path}: this is {what}; name another {flag}")
+            for what in filter(given.__contains__, _DATA):
+                if _would_be_read(loaded, given[what], path):
+                    raise SpecError(
+                        f"{path}: once written, this would be read as a file of the {what} "
+                        f"{given[what]}; name another {flag}"
+                    )
             place = path.resolve() if isinstance(path, Path) else path
             if (other := flags.setdefault(place, flag)) != flag:
                 raise SpecError(
@@ -55,13 +62,11 @@ def check_outlives_job(flag: str, path: "Location | None") -> None:
 
 def check_outside_data(flag: str, folder: "Location", *data: "Location | None") -> None:
     """What is written in a folder of data would be read as data the next time."""
-
-    def whole(path: "Location") -> PurePath:
-        return path.resolve() if isinstance(path, Path) else PurePath(path.scheme, path.key)
+    from hetero.data.stores import resolved
 
     for source in filter(None, data):
-        if whole(folder).is_relative_to(whole(source)) and source.is_dir():
-            parts = whole(folder).relative_to(whole(source)).parts
+        if resolved(folder).is_relative_to(resolved(source)) and source.is_dir():
+            parts = resolved(folder).relative_to(resolved(source)).parts
             if not any(part.startswith(".") for part in parts):
                 shown = source.resolve() if isinstance(source, Path) else source
                 raise SpecError(f"{folder} lies in the data folder {shown}; name another {flag}")
@@ -90,7 +95,7 @@ def _files_read(
     for what, path in given.items():
         if _is_file(path):
             yield f"the {what} itself", path
-        elif what in ("data", "validation"):
+        elif what in _DATA:
             yield from ((f"a file of the {what}", each) for each in _data_files(loaded, path))
     if loaded.weights:
         yield "the weights itself", Path(loaded.weights)
@@ -108,8 +113,19 @@ def _files_read(
 def _data_files(loaded: "PipelineSpec", path: "Location") -> "Iterable[Location]":
     from hetero.data.reading.dataset import files_in
 
-    needed = loaded.needed([*loaded.outputs, *loaded.evaluated])
-    inputs = {name: each for name, each in loaded.inputs.items() if name in needed}
     with contextlib.suppress(UnreadableError):  # reading it will say why
-        return files_in(path, inputs)
+        return files_in(path, _inputs_read(loaded))
     return ()
+
+
+def _would_be_read(loaded: "PipelineSpec", data: "Location", file: "Location") -> bool:
+    from hetero.data.reading.dataset import would_read
+
+    with contextlib.suppress(UnreadableError):
+        return would_read(data, _inputs_read(loaded), file)
+    return False
+
+
+def _inputs_read(loaded: "PipelineSpec") -> "dict[str, InputSpec]":
+    needed = loaded.needed([*loaded.outputs, *loaded.evaluated])
+    return {name: each for name, each in loaded.inputs.items() if name in needed}

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Option, echo
 
 from hetero.cli import options
-from hetero.cli.destinations import check_destinations
+from hetero.cli.destinations import check_destinations, check_outlives_job
 from hetero.cli.loading import default_batch_size, locate, open_spec, start_pipeline
 from hetero.cli.signals import exit_on_stop_signals
 from hetero.errors import SpecError
@@ -76,7 +76,7 @@ def run(
     exit_on_stop_signals()
     loaded = open_spec(spec, fallback=fallback, weights=weights)
     source, target = locate(data), locate(output) if output else None
-    check_destinations({"--output": target, "--trace": trace}, loaded, spec=spec, data=source)
+    check_outlives_job("--output", target)
 
     from hetero.cli.parallel import check_parallel, run_in_parallel
     from hetero.cli.progress import showing_rows, telling_how_far
@@ -89,20 +89,22 @@ def run(
     from hetero.jobs.run_job import JobOptions, RunJob
     from hetero.jobs.shared_folder import has_shared_rows
 
-    if trace is not None:
-        check_writable(trace, in_place=True)
     table, skips = TableOptions(**table_flags), on_error is OnError.SKIP
     in_parts = bool(output and output.endswith("/"))
+    is_job = target is not None and (in_parts or is_row_format(target.suffix))
+    rows = JobOutput(target, in_parts) if target and is_job else None
+    if rows:
+        rows.check()
+    written = rows.to_check(skips) if rows else target
+    check_destinations({"--output": written, "--trace": trace}, loaded, spec=spec, data=source)
+    if trace is not None:
+        check_writable(trace, in_place=True)
     check_parallel(parallel, in_parts, in_process, trace)
     keywords: dict[str, Any] = {"address": address, "timeout": timeout}
     keywords |= {"wait_for_nodes": wait_for_nodes, "trace": trace, "in_process": in_process}
     with redirect_stdout(sys.stderr):  # nothing that a module prints may get into the JSON
         job = None
-        if target is not None and (in_parts or is_row_format(target.suffix)):
-            rows = JobOutput(target, in_parts)
-            rows.check()
-            written: dict[str, Any] = {"--output": rows.replaced(), "--trace": trace}
-            check_destinations(written, loaded, spec=spec, data=source)
+        if rows:
             columns = list(dict.fromkeys(filter(None, map(str.strip, keep.split(",")))))
             size = batch_size or default_batch_size(loaded, loaded.outputs, DEFAULT_BATCH_SIZE)
             job = JobOptions(source, rows, size, columns, skips, table, restart)

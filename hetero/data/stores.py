@@ -6,7 +6,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
 from hetero.errors import SpecError, UnreadableError
@@ -169,6 +169,11 @@ def opened(path: Location) -> Iterator[Any]:
     else:
         with path.open("rb") as file:
             yield file
+
+
+def resolved(path: Location) -> PurePath:
+    """In a form that tells whether one location lies in another."""
+    return PurePath(path.scheme, path.key) if isinstance(path, Url) else path.resolve()
 
 
 def files_below(folder: Location) -> list[str]:

@@ -49,9 +49,12 @@ class JobOutput:
             return [location / name for name in location.files()]
         return list(location.iterdir()) if os.path.isdir(location) else []
 
-    def replaced(self) -> list[Location]:
-        """With the list of bad rows, unless that lies beside an unfinished job and is its own."""
-        return self.files() + ([] if os.path.exists(self.work_folder) else [self.errors_file])
+    def to_check(self, skips_bad_rows: bool) -> list[Location]:
+        """What it would write or remove. An unfinished job may go on to where it was let begin."""
+        if os.path.exists(self.work_folder):
+            return [file for file in self.files() if file.is_file()]
+        has_errors = skips_bad_rows or self.errors_file.is_file()
+        return (self.files() or [self.location / PART.format(0)]) + [self.errors_file] * has_errors
 
     def check(self) -> None:
         """Refuse before the work whatever is sure to keep its result from being written."""

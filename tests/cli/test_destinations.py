@@ -36,6 +36,14 @@ weights: w.safetensors
         ("tune s.yaml --data d.csv --output s.yaml", "the spec itself"),
         ("run s.yaml --data d.csv --output d.csv", "the data itself"),
         ("run s.yaml --data . --output d.csv", "a file of the data"),
+        ("run s.yaml --data . --output new.parquet", "would be read as a file of the data"),
+        ("run s.yaml --data . --output parts/", "would be read as a file of the data"),
+        ("run s.yaml --data . --output new.json", "would be read as a file of the data"),
+        ("run s.yaml --data *.csv --output new.csv", "would be read as a file of the data"),
+        ("run s.yaml --data *.jsonl --output n.csv --on-error skip", "n.csv.errors.jsonl: once"),
+        ("profile s.yaml --data . --output new.json", "would be read as a file of the data"),
+        ("train s.yaml --data **/*.csv --checkpoint c", "c/history.csv: once written"),
+        ("train s.yaml --data d.csv --validation . --checkpoint .c --trace t.json", "validation"),
         ("run s.yaml --data *.csv --trace history.csv", "a file of the data"),
         ("run s.yaml --data o.csv.errors.jsonl --output o.csv", "the data itself"),
         ("train s.yaml --data history.csv --checkpoint .", "name another --checkpoint"),
@@ -57,6 +65,25 @@ def test_an_input_is_not_overwritten(tmp_path, monkeypatch, command, fault):
     with pytest.raises(SpecError, match=fault):
         CliRunner().invoke(app, command.split(), catch_exceptions=False)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("data", "output"), [("d", "d/_out/y.csv"), ("d/*.csv", "d/y.jsonl"), ("d/x.csv", "d/y.csv")]
+)
+def test_an_output_may_lie_beside_data_that_it_will_be_no_part_of(
+    tmp_path, monkeypatch, data, output
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    (tmp_path / "s.yaml").write_text(SPEC + "outputs: [y]")
+    (tmp_path / "d" / "_out").mkdir(parents=True)
+    (tmp_path / "d" / "x.csv").write_text("x\n1\n2\n")
+    save_file({"y.weight": torch.ones(1, 1)}, "w.safetensors")
+    command, results = f"run s.yaml --in-process --data {data} --output {output}", []
+    for _ in range(2):
+        assert CliRunner().invoke(app, command.split(), catch_exceptions=False).exit_code == 0
+        results.append((tmp_path / output).read_text())
+    assert results[0] == results[1] and "2" in results[0].splitlines()[-1]
 
 
 def test_a_replaced_file_keeps_its_permissions(tmp_path):

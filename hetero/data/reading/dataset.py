@@ -16,7 +16,7 @@ from hetero.data.reading.delimited.reader import CsvFile, FirstColumns
 from hetero.data.reading.files import DataFile, format_of
 from hetero.data.reading.header import Header, fold
 from hetero.data.reading.json_files import json_keys, json_lines_pieces, json_pieces
-from hetero.data.reading.listing import listing, partitions_of
+from hetero.data.reading.listing import listing, name_in_listing, partitions_of
 from hetero.data.reading.options import TableOptions
 from hetero.data.reading.parquet import parquet_keys, parquet_pieces
 from hetero.data.reading.pieces import WHOLE, Limits, Piece, Reading
@@ -163,6 +163,14 @@ def files_in(path: Location, inputs: Mapping[str, InputSpec]) -> list[Location]:
     folder, names = listing(path)
     tables, row_files = _tables_and_row_files(names, inputs)
     return [folder / name for name in row_files or tables]
+
+
+def would_read(path: Location, inputs: Mapping[str, InputSpec], file: Location) -> bool:
+    """Whether a `Dataset` would read this file, once it is there."""
+    if (name := name_in_listing(path, file)) is None:
+        return False
+    tables, row_files = _tables_and_row_files([*listing(path)[1], name], inputs)
+    return name in (row_files or tables)
 
 
 def _tables_and_row_files(

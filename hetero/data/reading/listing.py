@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from hetero.data.reading.files import Partition
-from hetero.data.stores import Location, Url
+from hetero.data.stores import Location, Url, resolved
 from hetero.errors import UnreadableError
 
 _LITTER = ("thumbs.db", "desktop.ini", "_success", "_metadata", "_common_metadata", "__macosx")
@@ -22,19 +22,12 @@ _LOGS = {"_delta_log": "a Delta", ".hoodie": "a Hudi", "metadata/version-hint.te
 
 def listing(path: Location, leave_out: Collection[Location] = ()) -> tuple[Location, list[str]]:
     """A folder, and the files' names within it. Hidden files and systems' litter are left out."""
-    whole = path.key if isinstance(path, Url) else path
-    if path.is_dir():
-        folder, pattern = path, "**"
-    elif not glob.has_magic(str(whole)) or (isinstance(path, Path) and os.path.lexists(path)):
+    if (searched := _folder_and_pattern(path)) is None:
         if isinstance(path, Url) and not path.is_file():
             path.check_bucket()
             raise UnreadableError(f"{path}: there is no file there; check the path")
         return path.parent, [path.name]
-    else:
-        fixed = list(takewhile(lambda part: not glob.has_magic(part), whole.parts))
-        folder, pattern = path, "/".join(whole.parts[len(fixed) :])
-        for _ in whole.parts[len(fixed) :]:
-            folder = folder.parent
+    folder, pattern = searched
     found = sorted({tuple(name.split("/")) for name in _matching(folder, pattern)})
     _refuse_logged_tables(folder, found)
     left_out = set(map(_absolute, leave_out))
@@ -43,6 +36,16 @@ def listing(path: Location, leave_out: Collection[Location] = ()) -> tuple[Locat
     if not names:
         raise UnreadableError(f"{path}: there is no file there; check the path")
     return folder, names
+
+
+def name_in_listing(path: Location, file: Location) -> str | None:
+    """What `listing` would call the file, once it is there. None if it would not be listed."""
+    if (searched := _folder_and_pattern(path)) is None:
+        return None
+    top, pattern, own = resolved(searched[0]), searched[1], resolved(file)
+    parts = own.relative_to(top).parts if own.is_relative_to(top) else ()
+    is_listed = parts and _matches(parts, pattern.split("/")) and _is_data(parts, pattern)
+    return "/".join(parts) if is_listed else None
 
 
 def partitions_of(names: Sequence[str]) -> list[dict[str, Partition]]:
@@ -62,6 +65,19 @@ def partitions_of(names: Sequence[str]) -> list[dict[str, Partition]]:
         return Partition(text, text if key not in numeric else int(text) if text else None)
 
     return [{key: typed(key, each.get(key)) for key in keys} for each in texts]
+
+
+def _folder_and_pattern(path: Location) -> tuple[Location, str] | None:
+    """None if it names one file."""
+    whole = path.key if isinstance(path, Url) else path
+    if path.is_dir():
+        return path, "**"
+    if not glob.has_magic(str(whole)) or (isinstance(path, Path) and os.path.lexists(path)):
+        return None
+    folder, fixed = path, list(takewhile(lambda part: not glob.has_magic(part), whole.parts))
+    for _ in whole.parts[len(fixed) :]:
+        folder = folder.parent
+    return folder, "/".join(whole.parts[len(fixed) :])
 
 
 def _matching(folder: Location, pattern: str) -> list[str]:
