@@ -118,7 +118,7 @@ class PipelineSetup:
                 )
         changes.reset()
         by_module = {module.name: module.optimizer or usual for module in modules}
-        specs = {name: by_module[source_of(name)] for name in trainable}
+        specs = {name: by_module[source_of(name)] for name in weights.parameters()}
         return Optimizers(trainable, specs, usual.schedule, changes)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hetero.errors import OtherModelError
 from hetero.scheduler.shards import rows_of_shard, whole_name
 from hetero.spec import PipelineSpec
 from hetero.storage.row_changes import ROWS, Block
@@ -58,6 +59,16 @@ class ShardLayout:
             own = {part: (dtype, (len(rows), *shape[1:]) if shape else ()) for part, rows in parts}
             divided |= own or {name: (dtype, shape)}
         return divided
+
+    def check_divides(self, state: Mapping[str, TensorInfo]) -> None:
+        """Only a frozen table can have shards and an optimizer whose state is not by rows."""
+        for name, (_, shape) in state.items():
+            rows = sum(map(len, self.parts(name).values()))
+            if rows and shape and (shape[0] != rows or ":" in name.rpartition("/")[2]):
+                raise OtherModelError(
+                    f"the saved optimizer state '{name}' cannot be divided among shards; remove "
+                    "the table's `shards`, or begin anew from the saved weights"
+                )
 
     def whole_block(self, block: Block) -> Block:
         name = next(name for name in block if name != ROWS)

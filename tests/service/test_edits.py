@@ -1,5 +1,6 @@
 """An edit of a served pipeline, by PUT or on the command line, keeps what it has learned."""
 
+import contextlib
 import json
 import shutil
 import stat
@@ -12,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import hetero
-from hetero.errors import ConflictError, InputError
+from hetero.errors import CheckpointError, ConflictError, InputError
 from tests.pretrained.support import save
 from tests.server import Server
 
@@ -319,6 +320,51 @@ def test_a_trained_table_can_be_frozen_and_sharded_and_keeps_its_digest(restarts
         with restarts.server(edited) as server, client_of(server) as client:
             assert_close(client.state_dict("p"), expected[0], rtol=0, atol=0)
             assert client.describe("p")["weights_digest"] == expected[1]
+
+
+def two_layers(sparse, optimizer, **of_table):
+    args = {"num_embeddings": 9, "embedding_dim": 2, "sparse": sparse}
+    table = {"name": "rows", "type": "Embedding", "args": args, **of_table}
+    spec = spec_of(inputs={"ids": {"dtype": "int64"}}, optimizer=optimizer)
+    return spec | {"modules": [table, *spec["modules"]]}
+
+
+@pytest.mark.parametrize(
+    ("kind", "args", "sparse"),
+    [("Adam", {}, False), ("Adagrad", {"initial_accumulator_value": 0.5}, True)],
+)
+@pytest.mark.parametrize("how", ["put", "restart"])
+def test_a_frozen_module_goes_on_from_its_optimizer_state(restarts, how, kind, args, sparse):
+    layers = {"rows": torch.nn.Embedding(9, 2, sparse=sparse), "y": torch.nn.Linear(2, 1)}
+    model = torch.nn.ModuleDict(layers)
+    optimizer = getattr(torch.optim, kind)(model.parameters(), lr=0.1, **args)
+    stages = [({}, [1, 8]), ({"frozen": True}, [2]), ({"frozen": True, "shards": 2}, [3])]
+    client = None
+    with contextlib.ExitStack() as stack:
+        for number, (edit, ids) in enumerate([*stages, ({}, [1, 4])]):
+            spec = two_layers(sparse, {"type": kind, "args": args | {"lr": 0.1}}, **edit)
+            if number and how == "put":
+                client.replace("p", spec)
+            else:
+                stack.close()
+                client = stack.enter_context(client_of(stack.enter_context(restarts.server(spec))))
+            if not number:
+                model.load_state_dict(client.state_dict("p"))
+            model["rows"].requires_grad_(not edit)
+            for _ in range(2):
+                client.train("p", {"ids": torch.tensor(ids)})
+                optimizer.zero_grad()
+                model["y"](model["rows"](torch.tensor(ids))).tanh().abs().sum().backward()
+                optimizer.step()
+        assert_close(client.state_dict("p"), dict(model.state_dict()))
+
+
+def test_state_that_shards_cannot_divide_is_refused_and_kept(client):
+    client.create(two_layers(False, "Adafactor"))
+    client.train("p", {"ids": torch.tensor([1, 8])})
+    with pytest.raises(CheckpointError, match="cannot be divided among shards"):
+        client.replace("p", two_layers(False, "Adafactor", frozen=True, shards=2))
+    assert client.train("p", {"ids": torch.tensor([1])})["step"] == 2
 
 
 class Counting(torch.nn.Module):

@@ -111,6 +111,8 @@ class WorkerState:
         infos = base.optimizer_state.describe() if base else {}
         if changes is not None:
             infos = infos | changes.changes.describe() | changes.optimizer_state.describe()
+        if self.spec.optimizer:
+            self.layout.check_divides(infos)
         driver.call_each(addresses, TrainingStep.forget)
         driver.call_each(addresses, Optimizers.make_room_for_state, self.layout.shard_infos(infos))
         weights, state = self.weights(among), self._whole(Optimizers.staged_state, among)

@@ -110,8 +110,7 @@ class _Table:
 
     def _block(self, numbers: np.ndarray) -> Block:
         rows = torch.from_numpy(numbers)
-        on_device = rows.to(self.weight.device)
-        values = {name: tensor.index_select(0, on_device) for name, tensor in self.tensors.items()}
+        values = {k: v.index_select(0, rows.to(v.device)) for k, v in self.tensors.items()}
         return {ROWS: rows, **values}
 
 
@@ -174,7 +173,7 @@ class ChangedRows:
         """Put a snapshot's rows back, into a table and into these tensors of its state."""
         rows, targets = block[ROWS], {**self._weights.parameters(), **state}
         with contextlib.ExitStack() as stack:
-            for name in block.keys() & targets.keys():  # a frozen table has no optimizer state
+            for name in block.keys() & targets.keys():  # with no optimizer there is no state
                 if name in self._tables:
                     numbers = rows.numpy(force=True)
                     stack.enter_context(self._tables[name].changing(numbers, is_recent=False))

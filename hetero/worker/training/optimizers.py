@@ -112,15 +112,20 @@ class Optimizers:
         schedule: ScheduleSpec | None,
         changes: ChangedRows,
     ) -> None:
-        """`specs` has each weight's optimizer, by the weight's name."""
+        """`specs` has each weight's optimizer by the weight's name, also for frozen weights.
+
+        The state of those rests in host memory, as it was loaded, for when they train again.
+        """
         self.specs = specs
+        self._frozen = specs.keys() - parameters.keys()
+        self._resting: dict[str, Tensor] = {}
         self._changes = changes
         self._staged = ChunkedStateDict({})
         alike: dict[str, _Optimizer] = {}
-        for name, spec in specs.items():
-            key = repr((spec.type, spec.args))
-            alike.setdefault(key, _Optimizer(spec, schedule, changes))
-            alike[key].parameters[name] = parameters[name]
+        for name, weight in parameters.items():
+            key = repr((specs[name].type, specs[name].args))
+            alike.setdefault(key, _Optimizer(specs[name], schedule, changes))
+            alike[key].parameters[name] = weight
         self._optimizers = list(alike.values())
 
     def check_schedule(self, step: int) -> None:
@@ -149,7 +154,8 @@ class Optimizers:
     def state(self) -> ChunkedStateDict:
         """As tensors named `<parameter>/<entry>`."""
         states = [optimizer.state() for optimizer in self._optimizers]
-        return ChunkedStateDict(flatten({k: v for state in states for k, v in state.items()}))
+        in_use = flatten({k: v for state in states for k, v in state.items()})
+        return ChunkedStateDict(in_use | self._resting)
 
     def freeze_changes(self, since_base: bool) -> dict[str, TensorInfo]:
         return self._changes.freeze(self.state().tensors, since_base)
@@ -160,7 +166,7 @@ class Optimizers:
         """Of these tensors it takes its own weights', filled as before their first step."""
         for optimizer in self._optimizers:
             optimizer.forget()
-        staged = {}
+        staged, self._resting = {}, {}
         for name, (dtype, shape) in infos.items():
             if (spec := self.specs.get(parameter_of(name))) is not None:
                 first = (
@@ -176,6 +182,8 @@ class Optimizers:
         self._changes.write(block, self._staged.tensors)
 
     def install_state(self) -> None:
-        saved, self._staged = unflatten(self._staged.tensors), ChunkedStateDict({})
+        staged, self._staged = self._staged.tensors, ChunkedStateDict({})
+        self._resting = {k: v for k, v in staged.items() if parameter_of(k) in self._frozen}
+        saved = unflatten(staged)
         for optimizer in self._optimizers:
             optimizer.load(saved)
