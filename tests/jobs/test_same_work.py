@@ -175,6 +175,15 @@ def test_training_refuses_other_initial_weights_but_does_not_need_its_own(comman
     assert command(f"{TRAIN} --weights c/weights.safetensors --epochs 4").result["step"] == 4
 
 
+def test_a_sharded_job_that_an_earlier_release_left_unfinished_goes_on(command):
+    shutil.copytree(UNFINISHED.with_name("sharded_version_1"), ".", dirs_exist_ok=True)
+    run = "run spec.yaml --data data.csv --on-error skip --output"
+    assert command(f"{run} out.jsonl").result["resumed_from"] >= 8
+    assert command(f"{run} anew.jsonl").status == 0
+    assert len(column("out.jsonl")) == 12
+    torch.testing.assert_close(column("out.jsonl"), column("anew.jsonl"))
+
+
 def test_a_streamed_run_that_an_earlier_release_left_unfinished_goes_on(command):
     shutil.copytree(UNFINISHED.with_name("streamed_version_1"), ".", dirs_exist_ok=True)
     Path("rows.csv").write_text("x\n" + "".join(f"{row % 7}\n" for row in range(150_000)))

@@ -261,6 +261,20 @@ def test_a_folder_of_version_2_opens_whole_and_goes_on(tmp_path, edit):
     assert modes == [0o600, 0o700]
 
 
+def test_steps_of_version_2_are_repeated_with_no_backward_from_a_factor_of_0(tmp_path):
+    shutil.copytree(f"{VERSION_2}-zero-factor", tmp_path, dirs_exist_ok=True)
+    acknowledged = load_file(tmp_path / "acknowledged.safetensors")
+    server = Server("--in-process", "--state-dir", tmp_path / "state")
+    with server, client_of(server) as client:
+        assert_close(client.state_dict("p"), acknowledged)
+        assert client.train("p", {"x": X})["step"] == 4
+        later = client.state_dict("p")
+        assert_close(later["b.weight"], acknowledged["b.weight"] * 0.95)  # decayed, as in torch
+        server.kill()
+        server.start()
+        assert_close(client.state_dict("p"), later, rtol=0, atol=0)
+
+
 def test_a_pipeline_that_has_learned_nothing_starts_from_the_present_code(restarts):
     code, spec = restarts.folder / "built_model.py", spec_of(kind="built_model:Scaled")
     start = (
