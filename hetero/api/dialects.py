@@ -4,7 +4,7 @@ from typing import Literal
 
 Dialect = Literal["hetero", "triton", "openai"]
 
-_STANDARD = frozenset({"models", "embeddings", "rerank", "audio", "chat", "completions"})
+_STANDARD = {"models", "embeddings", "rerank", "audio", "chat", "completions", "responses"}
 
 
 def dialect_of(path: str) -> Dialect:

@@ -34,6 +34,7 @@ CALLS = {
         "content": {"close": "<end>", "content": "text"},
     },
 }
+CALLING = "{% for m in messages if m.tool_calls %}q {% endfor %}"
 TOOLS = [{"type": "function", "function": {"name": "c", "parameters": {"type": "object"}}}]
 
 
@@ -52,7 +53,7 @@ def step(name):
 
 def save_scripted(folder, script):
     """A model that follows each of these words with the next."""
-    shows_tools = {"chat_template": "{% if tools %}s {% endif %}" + CHAT["chat_template"]}
+    shows_tools = {"chat_template": "{% if tools %}s {% endif %}" + CALLING + CHAT["chat_template"]}
     options = shows_tools | {"response_template": CALLS}
     model = support.save(folder, "LlamaForCausalLM", options, hidden_size=len(WORDS))
     ids = support.ids_of(script)[0]
@@ -176,6 +177,32 @@ def test_samples_differ_unless_seeded(client, name):
     assert (same, one) == (first, first[:1])
     assert other != one
     assert sample(top_p=0) == sample(extra_body={"top_k": 1}) == sample(temperature=0)
+
+
+@pytest.mark.parametrize("name", ["llama", "plain"])
+def test_each_choice_of_each_prompt_is_sampled_by_itself(client, name):
+    def sample(seed):
+        options = ENDLESS | {"max_tokens": 20, "temperature": 1.5, "n": 2, "seed": seed}
+        answer = client.completions.create(model=name, prompt=["a"] * 20, **options)
+        return [choice.text for choice in answer.choices]
+
+    assert len(set(sample(None))) == len(set(alone := sample(3))) == 40
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(sample, [3] * 3)) == [alone] * 3
+
+
+def test_earlier_calls_that_the_template_would_leave_out_are_refused(client):
+    call = {"id": "1", "type": "function", "function": {"name": "c", "arguments": "{}"}}
+    messages = [*talk("a"), {"role": "assistant", "tool_calls": [call]}, *talk("b")]
+    with pytest.raises(openai.BadRequestError, match=r"tool_calls, which .* leaves out"):
+        client.chat.completions.create(model="llama", messages=messages)
+
+
+def test_a_null_asks_for_nothing(client):
+    options = {"model": "llama", "messages": talk("a"), "max_tokens": 1}
+    assert client.chat.completions.create(**options, verbosity=None, prediction=None).choices
+    with pytest.raises(openai.BadRequestError, match="cannot honour that 'min_tokens'"):
+        client.chat.completions.create(**options, extra_body={"min_tokens": 1})
 
 
 @pytest.mark.parametrize("name", ["llama", "plain"])

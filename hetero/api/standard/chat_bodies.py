@@ -32,7 +32,10 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "tool_choice": ("auto", "none"),
     "best_of": (1,),
     "suffix": ("",),
+    "min_tokens": (0,),
+    "ignore_eos": (False,),
     **dict.fromkeys(["functions", "function_call", "reasoning_effort", "audio"], ()),
+    **dict.fromkeys(["verbosity", "prediction", "web_search_options"], ()),
 }
 
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -65,13 +68,15 @@ class Body(msgspec.Struct, forbid_unknown_fields=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     logprobs: bool | int | None = None
+    min_tokens: Any = None
+    ignore_eos: Any = None
     user: str | None = None  # it has no effect on the answer
 
     @property
     def choices(self) -> int:
         return self.n or 1
 
-    def settings(self, tools: list[dict[str, Any]]) -> ChatSettings:
+    def settings(self, tools: list[dict[str, Any]], prompts: int = 1) -> ChatSettings:
         """A seed is drawn here, so that a run which is repeated gives the same text."""
         given = {key: getattr(self, key) for key in _SAMPLING} | {"max_new_tokens": self.max_tokens}
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
@@ -80,6 +85,7 @@ class Body(msgspec.Struct, forbid_unknown_fields=True):
             keywords={key: value for key, value in given.items() if value is not None},
             seed=0 if self.temperature == 0 else seed,  # equal requests can be merged
             choices=self.choices,
+            prompts=prompts,
             stop=[string for string in stops if string],
             tools=tools,
             frequency_penalty=self.frequency_penalty or 0.0,
@@ -101,6 +107,9 @@ class ChatBody(Body):
     function_call: Any = None
     reasoning_effort: Any = None
     audio: Any = None
+    verbosity: Any = None
+    prediction: Any = None
+    web_search_options: Any = None
     # These have no effect on the answer.
     metadata: Any = None
     store: bool | None = None

@@ -23,6 +23,7 @@ class ChatSettings(msgspec.Struct, omit_defaults=True):
     keywords: dict[str, Any] = {}  # for transformers' `generate`
     seed: int = 0
     choices: int = 1  # so many rows in a row have one prompt
+    prompts: int = 1  # of one request, with whose rows those of an equal request may be joined
     stop: list[str] = []
     tools: list[dict[str, Any]] = []
     frequency_penalty: float = 0.0
@@ -30,7 +31,7 @@ class ChatSettings(msgspec.Struct, omit_defaults=True):
     logit_bias: dict[int, float] = {}
 
     def seed_of(self, row: int) -> int:
-        return zlib.crc32(f"{self.seed}/{row % self.choices}".encode())
+        return zlib.crc32(f"{self.seed}/{row % (self.prompts * self.choices)}".encode())
 
     def sampling(self, has_top_k: bool) -> dict[str, Any]:
         """Its keywords, and whether to sample. transformers' `top_k` of 50 is no model's wish."""
@@ -108,7 +109,7 @@ class Answer:
         """True once it has ended, after which it ignores tokens."""
         if not self.has_ended:
             self._tokens += 1
-            self._take(self._reader.add(token))
+            self._take(self._reader.add(token).rstrip("\ufffd"))  # a character that lacks bytes
             self._is_stopped |= token in self._ends
             self.has_ended = self._is_stopped or self._tokens >= self._limit
         return self.has_ended

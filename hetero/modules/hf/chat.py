@@ -139,11 +139,6 @@ class Chat(nn.Module):
         ]
         if self.training and self.is_learned:
             calls = any("tool_calls" in messages[turn] for turn in turns)
-            if calls and "tool_calls" not in template:
-                raise ModuleError(
-                    "has tool_calls, which the model's chat template leaves out; write them in "
-                    "the message's content, as the model is to say them"
-                )
             if not (calls or any(messages[turn]["content"].strip() for turn in turns)):
                 raise ModuleError(
                     "has nothing to learn from; give it an assistant's answer, or leave it out"
@@ -184,6 +179,11 @@ class Chat(nn.Module):
         tools: Any = None,
     ) -> Any:
         """Only transformers runs a template, which it does in a sandbox."""
+        if "tool_calls" not in template and any(each.get("tool_calls") for each in messages):
+            raise ModuleError(
+                "has tool_calls, which the model's chat template leaves out; write them in "
+                "the message's content, as the model is to say them"
+            )
         try:
             return self.tokenizer.apply_chat_template(
                 messages,
