@@ -54,7 +54,8 @@ _NAMES = {
     "partitions": "the names of the data's folders",
 }
 _OF_A_MODULE = {"type", "args", "inputs", "dtype", "cast_in", "cast_out"}
-_WITHOUT_EFFECT = {"revision", "gradient_checkpointing"}  # of a revision, its commit counts
+# Of a revision, its commit counts.
+_WITHOUT_EFFECT = {"revision", "gradient_checkpointing", "max_seconds"}
 _OF_AN_INPUT = {"dtype", "ragged", "missing", "classes"}
 
 

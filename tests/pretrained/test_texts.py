@@ -1,6 +1,8 @@
 """Where a text is cut, and that padding changes no answer, beside transformers on a text alone."""
 
+import itertools
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ from typer.testing import CliRunner
 
 from hetero.cli.main import app
 from hetero.errors import ModuleError, SpecError
+from hetero.modules.hf import Tokenizer
 from tests.pretrained.support import TEXTS, answer, hf, ids_of, running, save, spec_of, transformers
 
 LONG = "a b " * 20 + "s"
@@ -26,6 +29,29 @@ def test_a_text_is_read_whole_or_refused(tmp_path, kind, most, tokenizer):
         assert_close(found, model(ids_of("a " * most)).last_hidden_state)
         with pytest.raises(ModuleError, match="max_length"):
             pipeline(text=["b", "a " * (most + 1)])
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("most", [7, 8])
+def test_two_long_texts_are_cut_as_the_library_cuts_them_and_never_joined_whole(
+    tmp_path, monkeypatch, side, most
+):
+    save(tmp_path, "BertModel", {"truncation_side": side})
+    words = random.Random(0).choices("abcdefgh", k=500)
+    lengths = list(itertools.product([2, 20, 33, 34, 300, 301], repeat=2))
+    columns = [[" ".join(words[at : at + pair[at]]) for pair in lengths] for at in (0, 1)]
+    module = Tokenizer(str(tmp_path), max_length=most)
+    assert module.tokenizer.truncation_side == side
+    expected = module.tokenizer(*columns, truncation=True, max_length=most, padding=True)
+    joined, call = [], type(module.tokenizer).__call__
+
+    def recording(tokenizer, *texts, **options):
+        joined.extend(zip(*texts, strict=True) if len(texts) == 2 else ())
+        return call(tokenizer, *texts, **options)
+
+    monkeypatch.setattr(type(module.tokenizer), "__call__", recording)
+    assert module(*columns)["input_ids"].tolist() == expected["input_ids"]
+    assert max(min(len(text.split()) for text in pair) for pair in joined) <= 4 * most
 
 
 def test_a_pair_that_is_too_long_together_is_refused(tmp_path):

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 import hetero
 from hetero.cli.main import app
 from hetero.errors import ModuleError
+from hetero.spec import parse_spec
 from tests.pretrained.support import clip, hf, running, spec_of, transformers
 
 FILES = {"file": {"dtype": "bytes"}}
@@ -45,6 +46,16 @@ def test_each_clip_gets_its_answer_alone(tmp_path, head, has_mask):
     with running(*modules_of(tmp_path), inputs=FILES) as pipeline, torch.no_grad():
         found = pipeline(file=[file for _, file in CLIPS])["model"]["logits"]
     assert_close(list(found.unbind()), [alone(samples).logits[0] for samples, _ in CLIPS])
+
+
+def test_a_sound_classifier_by_its_name_takes_clips_up_to_a_limit(tmp_path):
+    alone = save_wav2vec2(tmp_path, "ForSequenceClassification")
+    spec = parse_spec(CliRunner().invoke(app, ["init", str(tmp_path)]).stdout.encode())
+    with hetero.Pipeline(spec, in_process=True) as pipeline, torch.no_grad():
+        found = pipeline(file=[CLIPS[0][1]])["labels"]["score"]
+        assert_close(found.flatten(), alone(CLIPS[0][0]).logits.softmax(1).amax(1))
+        with pytest.raises(ModuleError, match=r"lasts 121\.0 s, .* is 120 s"):
+            pipeline(file=[clip(121)[1]])
 
 
 def test_a_clips_frames_are_pooled_without_padding(tmp_path):

@@ -320,13 +320,16 @@ def test_samples_differ(listener):
     assert len({listener[1](file, temperature=1, language="en").text for _ in range(4)}) > 1
 
 
-@pytest.mark.parametrize(("container", "codec"), [("mp4", "aac"), ("webm", "libopus")])
+@pytest.mark.parametrize(
+    ("container", "codec"),
+    [("mp4", "aac"), ("webm", "libopus"), ("ogg", "flac"), ("adts", "aac"), ("mpeg", "mp2")],
+)
 def test_what_phones_and_browsers_record_is_read(container, codec):
     from hetero.modules.hf.media import read_sound
 
     tone = (np.sin(np.arange(16000) * 0.2) / 2).astype(np.float32)
     frame = av.AudioFrame.from_ndarray(tone[None], "flt", "mono")
-    frame.sample_rate = 16000
+    frame.sample_rate, frame.pts = 16000, 0
     with av.open(file := io.BytesIO(), "w", container) as recording:
         stream = recording.add_stream(codec, 16000, layout="mono")
         recording.mux([*stream.encode(frame), *stream.encode(None)])

@@ -51,15 +51,15 @@ def decode_json(
         unknown = re.fullmatch("Object contains unknown field `(.{,100})`", str(error))
         hint = unknown and did_you_mean(unknown[1], getattr(decoder.type, "__struct_fields__", ()))
         if not hint and "unknown field" in str(error):
-            hint = "; leave it out, since it would have no effect"
+            hint = "; leave it out, since it is not supported"
         raise InputError(
             f"the body has the wrong form ({error!s:.200}){hint or '; /docs has an example'}"
         ) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         cause = re.sub(r"(?<=\(byte )\d+", lambda at: str(place_in_body(int(at[0]))), str(error))
         raise UnreadableError(
-            f"the body is not valid JSON ({cause}); send UTF-8 JSON, with non-finite numbers "
-            'as "NaN", "Infinity" and "-Infinity"'
+            f"the body is not valid JSON ({cause}); send UTF-8 JSON, with no half of a surrogate "
+            'pair, and non-finite numbers as "NaN", "Infinity" and "-Infinity"'
         ) from None
     except RecursionError:
         raise TooLargeError("the body is nested too deeply; send a flatter one") from None

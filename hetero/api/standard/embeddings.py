@@ -99,8 +99,8 @@ def _keywords_for_ids(spec: PipelineSpec, prompt_name: str | None) -> Keywords:
     is_plain = [module.type for module in readers] == ["hf.Tokenizer"]
     if not is_plain or prompt_name or readers[0].args.get("prompt_name"):
         raise InputError(
-            f"pipeline '{spec.name}' does more to a text than tokenize it, so it takes no token "
-            "ids; send the text itself",
+            f"pipeline '{spec.name}' adds a prompt to a text, or does more than tokenize it, so it "
+            "takes no token ids; send the text itself",
             "input",
         )
     return {readers[0].name: {"as_ids": True}}

@@ -109,8 +109,8 @@ async def _transcribe(
     if modules is None and (asked := [key for key in settings if settings[key]]):
         field = "response_format" if asked[0] == "timestamps" else asked[0]
         raise InputError(
-            f"pipeline '{spec.name}' has no hf.Generate straight after its hf.Processor, so it "
-            f"cannot honour this {field}; leave that out",
+            f"pipeline '{spec.name}' cannot honour this {field}, which needs a model such as "
+            "Whisper in an hf.Generate straight after the hf.Processor; leave that out",
             field,
         )
     is_decoded = modules is not None and _is_output(spec, modules[1])

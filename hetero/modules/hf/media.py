@@ -28,7 +28,14 @@ _SOUND_PACKAGES = ("av", "soundfile", "soxr")
 _SECONDS_COUNTED_PAST_LIMIT = 60  # so that the error can give the length
 _BLOCK_FRAMES = 1 << 16
 _OGG_FIRST_PAGE = b"OggS\0\2"
-_MATROSKA = b"\x1aE\xdf\xa3"
+# What phones and browsers record, and libsndfile cannot read: FFmpeg's names, by how files begin.
+_CONTAINERS = {
+    "mp4": rb"....ftyp",
+    "matroska": rb"\x1aE\xdf\xa3",
+    "ogg": rb"OggS.{24}\x7fFLAC",
+    "mpeg": rb"\0\0\x01\xba",
+    "aac": rb"\xff[\xf0\xf1\xf8\xf9]",
+}
 _TAGS = (b"ID3", b"TAG", b"APET")
 
 _Block = tuple[int, np.ndarray]
@@ -135,7 +142,8 @@ def read_sound(content: bytes, rate: int, most_seconds: float = MOST_SOUND_SECON
     except (soundfile.LibsndfileError, av.FFmpegError) as error:
         cause = getattr(error, "error_string", None) or error.strerror
         raise ModuleError(
-            f"is not sound that can be read ({cause}); use WAV, FLAC, Ogg, MP3, M4A or WebM"
+            f"is not sound that can be read ({cause}); send a whole, undamaged file of WAV, FLAC, "
+            "Ogg, MP3, MPEG, AAC, M4A or WebM"
         ) from None
     parts = []
     for own_rate, run in groupby(blocks, itemgetter(0)):  # joined files may differ in it
@@ -174,9 +182,10 @@ def _decoded(content: bytes) -> Generator[_Block, None, None]:
     """libsndfile is exact to the sample, but stops at the length that it reads or guesses."""
     import soundfile
 
-    if content[4:8] == b"ftyp" or content.startswith(_MATROSKA):  # as phones and browsers record
-        yield from _to_the_end(content, "matroska" if content.startswith(_MATROSKA) else "mp4")
-        return
+    for container, start in _CONTAINERS.items():
+        if re.match(start, content, re.DOTALL):
+            yield from _to_the_end(content, container)
+            return
     with soundfile.SoundFile(io.BytesIO(content)) as file:
         is_chained = file.format == "OGG" and content.count(_OGG_FIRST_PAGE) > 1
         if file.format in ("MP3", "FLAC") or is_chained:

@@ -95,9 +95,11 @@ class Model(nn.Module):
     def reports(self, with_new_weights: bool) -> list[str]:
         """How it differs from its checkpoint, as sentences that lack their subject."""
         reports = []
-        if self.untrained and with_new_weights and not self.hides_pooler:
+        # SpecAugment's mask has no part in an answer.
+        untrained = [name for name in self.untrained if not name.endswith("masked_spec_embed")]
+        if untrained and with_new_weights and not self.hides_pooler:
             reports.append(
-                f"starts with random values for {listed(self.untrained, 12)}, which its checkpoint "
+                f"starts with random values for {listed(untrained, 12)}, which its checkpoint "
                 "lacks; train them or load weights before you rely on its answers"
             )
         if self._unused:

@@ -26,6 +26,9 @@ MODEL = "model"
 """The name of the module that holds the weights, which is still to be placed."""
 
 _NEW_TOKENS = 256  # unless the model says otherwise, or has little room
+# A model that hears a clip in one pass, as wav2vec2 does, takes about 1 GiB for each minute.
+_WHOLE_CLIP_SECONDS, _WHOLE_CLIPS = 120, 2
+_SOUND = ("input_values", "input_features")
 _RESULTS = {"Labels": "labels", "Decode": "answer"}
 
 
@@ -39,7 +42,10 @@ def model_fields(name: str, dtype: str) -> Fields:
     with _reading(name):
         fields = _fields(name, dtype)
     is_generating = any(module["type"] == "hf.Generate" for module in fields["modules"])
-    return fields | {"batching": {"max_size": 8 if is_generating else 32}}
+    size = 8 if is_generating else 32
+    if "max_seconds" in fields["modules"][0]["args"]:
+        size = _WHOLE_CLIPS
+    return fields | {"batching": {"max_size": size}}
 
 
 @contextmanager
@@ -66,19 +72,22 @@ def _fields(name: str, dtype: str) -> Fields:
         return rerank_fields(name, config, dtype)
     if find_file(name, None, "modules.json"):
         return embedding_fields(name, config)
+    model_class = getattr(import_transformers(), saved, None)
+    takes = getattr(model_class, "main_input_name", "input_ids")
     if saved.endswith("ForSequenceClassification"):
+        if takes in _SOUND:
+            return _of_whole_clips(name, "Model", "Labels")
         if config.num_labels == 1:
             return rerank_fields(name, config, dtype)
         return _chain(name, "text", "string", "Tokenizer", "Model", "Labels")
     if saved.endswith("ForTokenClassification"):
         return _chain(name, "text", "string", "Tokenizer", "Model", "Labels")
-    if saved.endswith(("ForImageClassification", "ForAudioClassification")):
+    if saved.endswith("ForImageClassification"):
         return _chain(name, "file", "bytes", "Processor", "Model", "Labels")
+    if saved.endswith("ForAudioClassification"):
+        return _of_whole_clips(name, "Model", "Labels")
     if saved.endswith("ForCTC"):
-        fields = _chain(name, "file", "bytes", "Processor", "Model", "Decode")
-        return {"task": "transcription"} | fields
-    model_class = getattr(import_transformers(), saved, None)
-    takes = getattr(model_class, "main_input_name", "input_ids")
+        return {"task": "transcription"} | _of_whole_clips(name, "Model", "Decode")
     if hasattr(model_class, "generate"):
         return _generating_fields(name, config, takes)
     if takes == "input_ids" and (saved.endswith(("Model", "MaskedLM", "PreTraining")) or not saved):
@@ -90,6 +99,8 @@ def _generating_fields(name: str, config: Any, takes: str) -> Fields:
     if takes != "input_ids":
         fields = _chain(name, "file", "bytes", "Processor", "Generate", "Decode")
         if config.model_type != "whisper":  # which keeps within its positions itself
+            if takes in _SOUND:
+                fields = _of_whole_clips(name, "Generate", "Decode")
             fields["modules"][1]["args"] |= _generation_settings(name, config)
         return fields if takes == "pixel_values" else {"task": "transcription"} | fields
     if load_tokenizer(name, None).chat_template and not config.is_encoder_decoder:
@@ -107,6 +118,12 @@ def _generation_settings(name: str, config: Any) -> Fields:
     settings = {key: saved[key] for key in keys if key != "max_length" and saved[key] is not None}
     room = (positions_in(config) or 4 * _NEW_TOKENS) // 4
     return {"max_new_tokens": max(min(_NEW_TOKENS, room), 1)} | settings
+
+
+def _of_whole_clips(name: str, model: str, last: str) -> Fields:
+    fields = _chain(name, "file", "bytes", "Processor", model, last)
+    fields["modules"][0]["args"]["max_seconds"] = _WHOLE_CLIP_SECONDS
+    return fields
 
 
 def _chain(name: str, input_name: str, dtype: str, first: str, model: str, last: str) -> Fields:

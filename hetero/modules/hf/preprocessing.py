@@ -81,7 +81,10 @@ class Tokenizer(nn.Module):
         if self._lowers:
             columns = [[row.lower() for row in texts] for texts in columns]
         # One token more shows a text that is too long, and the others are not padded to its length.
-        most = self.max_length or self.limit + 1
+        most, uncut = self.max_length or self.limit + 1, columns
+        if text_pair is not None and self.tokenizer.is_fast:
+            pairs = [self._shortened([*pair], most) for pair in zip(*columns, strict=True)]
+            columns = [list(texts) for texts in zip(*pairs, strict=True)]
         options = {"padding": True, "truncation": True, "max_length": most}
         tokens = dict(
             self.tokenizer(*columns, return_tensors="pt", return_attention_mask=True, **options)
@@ -91,7 +94,7 @@ class Tokenizer(nn.Module):
         if self.max_length is None and tokens["input_ids"].shape[1] > self.limit:
             what = "text" if text_pair is None else "pair of texts"
             row = int(tokens["attention_mask"].sum(1).argmax())
-            whole = self.tokenizer(*(texts[row] for texts in columns), verbose=False)["input_ids"]
+            whole = self.tokenizer(*(texts[row] for texts in uncut), verbose=False)["input_ids"]
             raise ModuleError(
                 f"{f'{what} {row}' if text[1:] else f'the {what}'} has more than the model's "
                 f"{self.limit:,} tokens ({len(whole):,}); shorten it, or give a max_length to cut "
@@ -105,6 +108,23 @@ class Tokenizer(nn.Module):
             return 0
         ids = self([""], prompt_name=prompt_name)["input_ids"][0].tolist()
         return len(ids) - (ids[-1] in self.tokenizer.all_special_ids)
+
+    def _shortened(self, pair: list[str], most: int) -> list[str]:
+        """It gives the same `most` tokens, in memory that does not grow with both lengths' product.
+
+        tokenizers joins each piece that it cuts off one text with each piece of the other. The
+        longer text stays whole, since which one that is decides where an odd token goes.
+        """
+        if min(map(len, pair)) <= 4 * most:
+            return pair
+        options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
+        spans = self.tokenizer(pair, **options)["offset_mapping"]
+        at = int(len(spans[1]) < len(spans[0]))
+        if len(spans[at]) > 4 * most:
+            cuts_start = self.tokenizer.truncation_side == "left"
+            start, end = spans[at][-2 * most if cuts_start else 2 * most]
+            pair[at] = pair[at][start:] if cuts_start else pair[at][:end]
+        return pair
 
     def _checked_ids(self, ids: list[int]) -> list[int]:
         """Some clients send the ids of another model's tokenizer, which lack this one's marks."""
@@ -137,8 +157,16 @@ class Processor(nn.Module):
 
     feeds_generation = False  # `fit_to_spec` tells it; Whisper then takes more than one window
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
+    def __init__(
+        self, name: str, revision: str | None = None, max_seconds: float = MOST_SOUND_SECONDS
+    ) -> None:
         super().__init__()
+        if type(max_seconds) not in (int, float) or not 0 < max_seconds <= MOST_SOUND_SECONDS:
+            raise SpecError(
+                f"max_seconds is {max_seconds!r:.60}; give a number above 0, up to "
+                f"{MOST_SOUND_SECONDS}"
+            )
+        self.max_seconds = max_seconds
         whole = load_processor(name, revision)
         self.processor = getattr(whole, "image_processor", None) or getattr(
             whole, "feature_extractor", whole
@@ -174,7 +202,7 @@ class Processor(nn.Module):
             if self.rate is None:
                 return read_picture(files[index])
             most = MOST_SOUND_SECONDS if self._takes_long_sound else _most_seconds(self.processor)
-            return read_sound(files[index], self.rate, most)
+            return read_sound(files[index], self.rate, min(most, self.max_seconds))
         except ModuleError as error:
             raise ModuleError(f"{f'file {index}' if files[1:] else 'the file'} {error}") from None
 
