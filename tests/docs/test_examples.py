@@ -134,7 +134,9 @@ def test_an_example_answers_as_transformers_does(example, ray_cluster, server, t
 
     with hetero.Pipeline(spec) as pipeline:
         run_job(pipeline, data, tmp_path / "out.jsonl")
-        assert pipeline.plan.notes == ()  # so the rows did run together
+        plain = "module 'tokens' is batched in the plain way, not continuously, since its model has"
+        notes = (f"{plain} an encoder",) * (example in ("transcribe", "translate"))
+        assert pipeline.plan.notes == notes  # so the rows did run together
     found = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     assert [{key: row[key] for key in spec.outputs} for row in found] == expected
 

@@ -164,6 +164,7 @@ def test_with_inductor_indexing_has_torchs_own_bits_and_errors(monkeypatch, tmp_
         assert_close(
             (results[0], fast.gradients()), (results[1], plain.gradients()), atol=0, rtol=0
         )
+        assert any(tmp_path.glob("fxgraph/*"))  # so a restart need not compile it again
         for column, bad in [(0, 50), (0, -1), (1, 50), (1, -1)]:
             wrong = edges.clone()
             wrong[-1, column] = bad

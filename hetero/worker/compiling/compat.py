@@ -3,7 +3,7 @@
 import threading
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any
 
@@ -51,29 +51,38 @@ def compile_graph(
 
     options, table = dict(options), None
     if operators := options.pop(UNCOMPILED, ()):
-        options["post_grad_custom_post_pass"] = _OwnKernels(operators)
-        table = _decompositions_without(operators)
+        names = sorted(map(str, operators))
+        options["post_grad_custom_post_pass"] = _OwnKernels(names)
+        table = _DecompositionsWithout(names)
     with autograd_config.patch(donated_buffer=False, force_non_lazy_backward_lowering=True):
         compiled: Any = compile_fx(graph, inputs, config_patches=options, decompositions=table)
     return compiled
 
 
-def _decompositions_without(operators: Collection[Any]) -> dict[Any, Any]:
-    """Where the variable CI is set, inductor refuses to call a kernel that it was not told of."""
-    from torch._inductor import lowering
-    from torch._inductor.decomposition import decompositions
+class _DecompositionsWithout(dict[Any, Any]):
+    """inductor's, but for those of the operators with these names."""
 
-    table = {op: to for op, to in decompositions.items() if _packet_of(op) not in operators}
-    for op in decompositions.keys() - table.keys() - lowering.lowerings.keys():
-        lowering.make_fallback(op, lowering.require_contiguous, override_decomp=True)
-    return table
+    def __init__(self, names: list[str]) -> None:
+        from torch._inductor import lowering
+        from torch._inductor.decomposition import decompositions
+
+        self._names = names
+        for op, decomposition in decompositions.items():
+            if str(_packet_of(op)) not in names:
+                self[op] = decomposition
+            elif op not in lowering.lowerings:  # or it is refused, where the variable CI is set
+                lowering.make_fallback(op, lowering.require_contiguous, override_decomp=True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The graph cache pickles it for a key, and is passed over if that fails, as for a dict."""
+        return type(self), (self._names,)
 
 
 class _OwnKernels(CustomGraphPass):
     """Not where one is a part of a larger operator, such as a loss."""
 
-    def __init__(self, operators: Collection[Any]) -> None:
-        self._names = sorted(map(str, operators))
+    def __init__(self, names: list[str]) -> None:
+        self._names = names
 
     def __call__(self, graph: fx.Graph) -> None:
         for node in graph.nodes:
