@@ -36,12 +36,8 @@ def check_destinations(
             if (own := _identity(path)) is not None and _is_file(path):
                 for what in (what for what, each in files_read() if _identity(each) == own):
                     raise SpecError(f"{path}: this is {what}; name another {flag}")
-            for what in filter(given.__contains__, _DATA):
-                if _would_be_read(loaded, given[what], path):
-                    raise SpecError(
-                        f"{path}: once written, this would be read as a file of the {what} "
-                        f"{given[what]}; name another {flag}"
-                    )
+            else:
+                _check_becomes_no_data(flag, path, loaded, given)
             place = path.resolve() if isinstance(path, Path) else path
             if (other := flags.setdefault(place, flag)) != flag:
                 raise SpecError(
@@ -118,12 +114,18 @@ def _data_files(loaded: "PipelineSpec", path: "Location") -> "Iterable[Location]
     return ()
 
 
-def _would_be_read(loaded: "PipelineSpec", data: "Location", file: "Location") -> bool:
-    from hetero.data.reading.dataset import would_read
+def _check_becomes_no_data(
+    flag: str, new: "Location", loaded: "PipelineSpec", given: "Mapping[str, Location]"
+) -> None:
+    for what in filter(given.__contains__, _DATA):
+        from hetero.data.reading.dataset import would_read
 
-    with contextlib.suppress(UnreadableError):
-        return would_read(data, _inputs_read(loaded), file)
-    return False
+        with contextlib.suppress(UnreadableError):  # reading it will say why
+            if would_read(given[what], _inputs_read(loaded), new):
+                raise SpecError(
+                    f"{new}: once written, this would be read as a file of the {what} "
+                    f"{given[what]}; name another {flag}"
+                )
 
 
 def _inputs_read(loaded: "PipelineSpec") -> "dict[str, InputSpec]":

@@ -91,9 +91,9 @@ def run(
 
     table, skips = TableOptions(**table_flags), on_error is OnError.SKIP
     in_parts = bool(output and output.endswith("/"))
-    is_job = target is not None and (in_parts or is_row_format(target.suffix))
-    rows = JobOutput(target, in_parts) if target and is_job else None
-    if rows:
+    rows = None
+    if target is not None and (in_parts or is_row_format(target.suffix)):
+        rows = JobOutput(target, in_parts)
         rows.check()
     written = rows.to_check(skips) if rows else target
     check_destinations({"--output": written, "--trace": trace}, loaded, spec=spec, data=source)

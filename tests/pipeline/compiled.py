@@ -16,7 +16,7 @@ def graphs(monkeypatch):
     """Those that were compiled, by a back end that runs them as they are."""
     found = []
 
-    def back_end(graph, inputs, options):
+    def back_end(graph, inputs, options, uncompiled):
         found.append(graph)
         return graph.forward
 
@@ -79,7 +79,7 @@ class SlowToCompile(nn.Module):
         self.linear = nn.Linear(4, 4)
         if not self.linear.weight.is_meta:
 
-            def back_end(graph, inputs, options):
+            def back_end(graph, inputs, options, uncompiled):
                 time.sleep(seconds if torch.is_grad_enabled() else 0)
                 with Path(log).open("a") as file:
                     file.write("compiled\n")

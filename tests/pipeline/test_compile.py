@@ -182,7 +182,7 @@ class WritingToData(torch.optim.SGD):
     ("kind", "options"), [(torch.optim.AdamW, {"fused": True}), (WritingToData, {})]
 )
 def test_folded_weights_follow_an_optimizer_that_leaves_versions_alone(monkeypatch, kind, options):
-    def folding(graph, inputs, options):
+    def folding(graph, inputs, options, uncompiled):
         if torch.is_grad_enabled():
             return graph.forward
         held = {at: x.clone() for at, x in enumerate(inputs) if isinstance(x, nn.Parameter)}

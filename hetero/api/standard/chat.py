@@ -113,7 +113,7 @@ async def complete(request: Request) -> Response:
             )
         rows = [[{"role": "user", "content": prompt}] for prompt in prompts]
         keywords = {readers[0].name: {"request": {"is_plain_text": True}}}
-    choices = Choices(request, served, rows, body.settings([], len(prompts)), keywords)
+    choices = Choices(request, served, rows, body.settings([]), keywords)
     return await _answer(request, choices, _Format(body, prompts if body.echo else []))
 
 

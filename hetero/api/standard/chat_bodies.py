@@ -76,7 +76,7 @@ class Body(msgspec.Struct, forbid_unknown_fields=True):
     def choices(self) -> int:
         return self.n or 1
 
-    def settings(self, tools: list[dict[str, Any]], prompts: int = 1) -> ChatSettings:
+    def settings(self, tools: list[dict[str, Any]]) -> ChatSettings:
         """A seed is drawn here, so that a run which is repeated gives the same text."""
         given = {key: getattr(self, key) for key in _SAMPLING} | {"max_new_tokens": self.max_tokens}
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
@@ -85,7 +85,6 @@ class Body(msgspec.Struct, forbid_unknown_fields=True):
             keywords={key: value for key, value in given.items() if value is not None},
             seed=0 if self.temperature == 0 else seed,  # equal requests can be merged
             choices=self.choices,
-            prompts=prompts,
             stop=[string for string in stops if string],
             tools=tools,
             frequency_penalty=self.frequency_penalty or 0.0,

@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from hetero.api.request import Request
 from hetero.api.standard.texts import Keywords, misfit
 from hetero.errors import InputError, ModuleError, WorkerLostError
@@ -54,7 +56,7 @@ class Choices:
         keywords: Keywords,
     ) -> None:
         """`keywords` are for the modules before the model."""
-        spec = served.spec
+        spec, settings = served.spec, replace(settings, prompts=len(prompts))
         self._served, self._settings, self._started = served, settings, request.started
         self._generator = next(reversed(task_modules(spec, "hf.Generate")), None)
         self._decoders = task_modules(spec, "hf.Decode")

@@ -21,7 +21,6 @@ CompilerError = _dynamo.exc.TorchDynamoException
 mark_dynamic = _dynamo.maybe_mark_dynamic
 options_of_mode = _inductor.list_mode_options
 
-UNCOMPILED = "uncompiled"
 _NO_LIMIT = 1 << 30  # dynamo counts for all modules together, and at its limit stops compiling
 
 
@@ -41,18 +40,17 @@ def compiler_settings(freezes: bool) -> tuple[Any, Any, Any]:
 
 
 def compile_graph(
-    graph: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]
+    graph: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any], uncompiled: Sequence[Any]
 ) -> Callable[..., Any]:
     """Its backward is compiled at once, and may run more than once.
 
-    The option `UNCOMPILED` has operators that are to keep torch's own kernels.
+    The `uncompiled` operators keep torch's own kernels.
     """
     from torch._inductor.compile_fx import compile_fx
 
-    options, table = dict(options), None
-    if operators := options.pop(UNCOMPILED, ()):
-        names = sorted(map(str, operators))
-        options["post_grad_custom_post_pass"] = _OwnKernels(names)
+    table = None
+    if names := sorted(map(str, uncompiled)):
+        options = options | {"post_grad_custom_post_pass": _OwnKernels(names)}
         table = _DecompositionsWithout(names)
     with autograd_config.patch(donated_buffer=False, force_non_lazy_backward_lowering=True):
         compiled: Any = compile_fx(graph, inputs, config_patches=options, decompositions=table)

@@ -115,8 +115,7 @@ class _Graphs:
         may_replay = self._is_on_gpu and not torch.is_grad_enabled()
         replays = may_replay and self._options.get(_CUDA_GRAPHS, False)
         options = self._options | {_CUDA_GRAPHS: replays, "fallback_random": True}
-        options[compat.UNCOMPILED] = () if self._is_on_gpu else INDEXING
-        compiled = compat.compile_graph(graph, inputs, options)
+        compiled = compat.compile_graph(graph, inputs, options, () if self._is_on_gpu else INDEXING)
         self.built += 1
 
         def run(*values: Any) -> Any:
